@@ -1,0 +1,100 @@
+"""Tilewright, an auto-tuner for tensor kernels.
+
+Names are imported on first use, so that the command line starts quickly and calling a kernel never loads the tuner.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tilewright.kernels.errors import DefinitionError, InputError, ScheduleError
+    from tilewright.kernels.expr.define import compute, placeholder, reduce_axis, var
+    from tilewright.kernels.expr.einsum import einsum
+    from tilewright.kernels.expr.functions import (
+        abs,
+        cos,
+        erf,
+        exp,
+        log,
+        max,
+        maximum,
+        min,
+        minimum,
+        sin,
+        sqrt,
+        sum,
+        tanh,
+        where,
+    )
+    from tilewright.kernels.expr.nodes import Tensor
+    from tilewright.kernels.expr.workload import Workload
+    from tilewright.kernels.ops.specs import workload
+    from tilewright.kernels.runtime.build import build
+    from tilewright.kernels.runtime.kernel import Kernel
+    from tilewright.kernels.schedule.schedule import Schedule
+    from tilewright.kernels.schedule.trace import Trace
+    from tilewright.storage.store import Store
+else:
+    _NAMES_BY_MODULE = {
+        "kernels.errors": "DefinitionError InputError ScheduleError",
+        "kernels.expr.define": "compute placeholder reduce_axis var",
+        "kernels.expr.einsum": "einsum",
+        "kernels.expr.functions": "abs cos erf exp log max maximum min minimum sin sqrt sum tanh where",
+        "kernels.expr.nodes": "Tensor",
+        "kernels.expr.workload": "Workload",
+        "kernels.ops.specs": "workload",
+        "kernels.runtime.build": "build",
+        "kernels.runtime.kernel": "Kernel",
+        "kernels.schedule.schedule": "Schedule",
+        "kernels.schedule.trace": "Trace",
+        "storage.store": "Store",
+    }
+    _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
+    _SUBMODULES = ("analysis", "measure", "ops", "search", "template", "viz")
+
+    def __getattr__(name):
+        if name in _SUBMODULES:
+            return import_module(f"tilewright.{name}")
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'tilewright' has no attribute {name!r}")
+        globals()[name] = getattr(import_module(f"tilewright.{_MODULE_OF[name]}"), name)
+        return globals()[name]
+
+    def __dir__():
+        return [*__all__, *_SUBMODULES]
+
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DefinitionError",
+    "InputError",
+    "Kernel",
+    "Schedule",
+    "ScheduleError",
+    "Store",
+    "Tensor",
+    "Trace",
+    "Workload",
+    "abs",
+    "build",
+    "compute",
+    "cos",
+    "einsum",
+    "erf",
+    "exp",
+    "log",
+    "max",
+    "maximum",
+    "min",
+    "minimum",
+    "placeholder",
+    "reduce_axis",
+    "sin",
+    "sqrt",
+    "sum",
+    "tanh",
+    "var",
+    "where",
+    "workload",
+]
