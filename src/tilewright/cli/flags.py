@@ -1,0 +1,38 @@
+"""The arguments that several commands share."""
+
+import argparse
+from collections.abc import Callable
+
+WORKLOAD_HELP = "a spec (matmul:m=512,n=512,k=512), file.py:name, module:name, or a suite (.toml, .csv)"
+
+
+def at_least(minimum: int) -> Callable[[str], int]:
+    """An argparse `type` for whole numbers from `minimum` up."""
+
+    def parse(text: str) -> int:
+        if not text.strip().isdecimal() or int(text) < minimum:
+            raise argparse.ArgumentTypeError(f"expected a whole number of at least {minimum}, got {text!r}")
+        return int(text)
+
+    return parse
+
+
+def add_workloads(parser: argparse.ArgumentParser, nargs: str = "+") -> None:
+    """Adds `args.workloads`, for `tilewright.tasks.suite.resolve`."""
+    parser.add_argument("workloads", metavar="WORKLOAD", nargs=nargs, help=WORKLOAD_HELP)
+
+
+def add_store(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--store", metavar="DIR", help="default: $TILEWRIGHT_STORE, else your data directory")
+
+
+def add_threads(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--threads", metavar="N", type=at_least(1), help="default: the cores that this process may use")
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--target", metavar="T", help="native (the default) or an LLVM CPU name, such as znver3")
+
+
+def add_scheduler(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--scheduler", metavar="ADDRESS", help="the Dask scheduler; default: $TILEWRIGHT_SCHEDULER")
