@@ -1,0 +1,1 @@
+"""Design spaces, the strategies that search them, and the schedulers that share trials among tasks."""

@@ -1,0 +1,107 @@
+"""Design spaces. A space is code that puts named choices to a chooser and makes a schedule from the answers.
+
+It is never enumerated: strategies rerun it with other answers, so its size costs nothing, and its Python may branch.
+"""
+
+from __future__ import annotations
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.schedule.choice import Chooser, following
+from tilewright.kernels.schedule.schedule import Schedule
+
+if TYPE_CHECKING:
+    from tilewright.tasks.search.context import TuneContext
+
+_SKETCHES = 32  # random derivations that stand for the rules' structural alternatives
+
+
+class SpaceGenerator(ABC):
+    """A design space. Subclasses implement `schedules`."""
+
+    name: str  # stored with each trial: decisions mean something only within the space that asked for them
+    records_invalid = True  # whether a point that raises costs a trial, with error 1, or is silently passed over
+
+    def initialize_with_tune_context(self, context: TuneContext) -> None:
+        self.context = context
+
+    @abstractmethod
+    def schedules(self, mod: Workload, chooser: Chooser | None, seed: int | None) -> list[Schedule]:
+        """Runs the space once, on `Schedule(mod, seed, chooser=chooser)`, and returns one schedule or several.
+
+        Every decision must be put to the chooser, by a sampling instruction or `sch.choose`. To mark the point as
+        invalid, raise a `ValueError`, as `ScheduleError` and `InstantiationError` are.
+        """
+
+    def default_chooser(self, mod: Workload) -> Chooser:
+        """The answers of trial 0."""
+        return following({})
+
+    def generate_design_space(self, mod: Workload) -> list[Schedule]:
+        """Schedules whose traces, read without their decisions, describe the space."""
+        context = getattr(self, "context", None)
+        return self.schedules(mod, None, context.next_seed() if context else None)
+
+
+class ScheduleFn(SpaceGenerator):
+    """The space of a function that schedules its argument, or returns the schedule or schedules to use instead."""
+
+    def __init__(self, sch_fn: Callable[[Schedule], Schedule | Sequence[Schedule] | None]) -> None:
+        self.sch_fn = sch_fn
+        self.name = f"function:{getattr(sch_fn, '__name__', type(sch_fn).__name__)}"
+
+    def schedules(self, mod: Workload, chooser: Chooser | None, seed: int | None) -> list[Schedule]:
+        sch = Schedule(mod, seed, chooser=chooser)
+        made = self.sch_fn(sch)
+        if made is None:
+            return [sch]
+        if isinstance(made, Schedule):
+            return [made]
+        if isinstance(made, list | tuple) and all(isinstance(each, Schedule) for each in made):
+            return list(made)
+        raise TypeError(f"a schedule function returns None, a Schedule or a list of them, not {made!r}")
+
+
+class RuleSpace(SpaceGenerator):
+    """The space that the context's `sch_rules`, or else the built-in rules, derive from the expression."""
+
+    name = "rules"
+    records_invalid = False
+
+    def schedules(self, mod: Workload, chooser: Chooser | None, seed: int | None) -> list[Schedule]:
+        from tilewright.kernels.space.derive import derive
+
+        context = self.context
+        return [derive(mod, context.resolved_target, context.num_threads, chooser, seed=seed, rules=context.sch_rules)]
+
+    def generate_design_space(self, mod: Workload) -> list[Schedule]:
+        sketches = self.schedules(mod, self.default_chooser(mod), None)
+        for _ in range(_SKETCHES):
+            try:
+                sketches += super().generate_design_space(mod)
+            except ValueError:
+                continue
+        return sketches
+
+
+def as_space(space: SpaceGenerator | Callable[..., Any] | None) -> SpaceGenerator:
+    """None is the rules' space, a function of one argument a schedule function, and one of two a knob template."""
+    if space is None:
+        return RuleSpace()
+    if isinstance(space, SpaceGenerator):
+        return space
+    if callable(space):
+        parameters = inspect.signature(space).parameters.values()
+        required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
+        if len(required) == 1:
+            return ScheduleFn(space)
+        if len(required) == 2:
+            from tilewright.tasks.template.space import TemplateSpace
+
+            return TemplateSpace(space)
+    raise InputError(f"{space!r} is not a space: give a schedule function f(sch) or a knob template f(sch, cfg)")

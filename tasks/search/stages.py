@@ -1,0 +1,33 @@
+"""The seam between the tuning loop and an orchestrator: every stage is handed to a wrapper, which runs it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal, Protocol, TypeVar
+
+T = TypeVar("T")
+StageName = Literal["plan", "sample", "build", "run", "record", "confirm"]
+
+
+@dataclass(frozen=True)
+class Stage:
+    """One stage of one workload. `plan` and `confirm` happen once, and have no round."""
+
+    name: StageName
+    workload: str
+    round: int | None = None
+
+    def __str__(self) -> str:
+        return f"{self.name} {self.workload}" + ("" if self.round is None else f" round {self.round}")
+
+
+class StageWrapper(Protocol):
+    def __call__(self, stage: Stage, work: Callable[[], T], /) -> T:
+        """Calls `work` in this process and thread, and returns its result or lets its exception through.
+
+        Results are live objects: never cache or persist them, for the store is the only checkpoint. After an
+        exception it is safe to call `work` again.
+        """
+
+
+def call_directly(stage: Stage, work: Callable[[], T], /) -> T:
+    return work()

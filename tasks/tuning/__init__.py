@@ -1,0 +1,1 @@
+"""A tuning run: budgets, transfer, recording and confirmation around the task scheduler."""
