@@ -1,0 +1,164 @@
+"""DuckDB, in memory, over a store's files. Each query gets its own connection and its own list of files."""
+
+import glob
+import re
+import tempfile
+import uuid
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import duckdb
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.storage.files import Directory
+from tilewright.storage.tables import TABLES, Table
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+T = TypeVar("T")
+Files = Mapping[Table[Any], Sequence[Path]]
+
+_MISTAKES = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException, duckdb.PermissionException)
+
+
+def connect() -> duckdb.DuckDBPyConnection:
+    """A connection that downloads nothing, sees no Python variables and leaves nothing in the working directory."""
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+            "temp_directory": str(Path(tempfile.gettempdir(), f"tilewright-{uuid.uuid4().hex}")),
+        }
+    )
+    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
+    return connection
+
+
+def read(directory: Directory, names: Iterable[str], action: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
+    """Runs `action` with the named views in place, and again if a file was compacted away or proves damaged."""
+    views = _with_dependencies(names)
+    while True:
+        files = {table: directory.files(table) for table in TABLES if f"stored_{table.name}" in views}
+        patterns = {table: [glob.escape(str(path)) for path in paths] for table, paths in files.items()}
+        try:
+            with connect() as connection:
+                connection.execute(_definitions(patterns, views))
+                return action(connection)
+        except _MISTAKES:
+            raise
+        except (duckdb.Error, UnicodeDecodeError) as error:
+            if not _blame_files(directory, files, str(error)):
+                raise
+
+
+def fetch(directory: Directory, query: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
+    """The rows of one of our own queries."""
+
+    def run(connection: duckdb.DuckDBPyConnection) -> list[dict[str, Any]]:
+        result = connection.execute(query, parameters)
+        columns = [column[0] for column in result.description]
+        return [dict(zip(columns, row, strict=True)) for row in result.fetchall()]
+
+    return read(directory, _sources(query), run)
+
+
+def fetch_read_only(directory: Directory, query: str) -> "pa.Table":
+    """The result of a user's query, which can read the store and do nothing else."""
+
+    def run(connection: duckdb.DuckDBPyConnection) -> "pa.Table":
+        connection.execute("SET allowed_directories = ?", [[str(directory.path), glob.escape(str(directory.path))]])
+        connection.execute("SET enable_external_access = false; SET lock_configuration = true")
+        # Those settings would still let COPY write into the store. The `query` function takes only a pure SELECT.
+        return connection.sql(f"FROM query({literal(query)})").to_arrow_table()
+
+    try:
+        return read(directory, _views(), run)
+    except duckdb.Error as error:
+        raise InputError(_explain(error)) from None
+
+
+def view_script(directory: Directory) -> str:
+    """SQL that makes the same views in any DuckDB. They follow the folders that hold files by now."""
+    patterns = {
+        table: [f"{glob.escape(str(directory.path / table.name))}/[!.]*.parquet"] if directory.files(table) else []
+        for table in TABLES
+    }
+    return "SET TimeZone = 'UTC';\n\n" + _definitions(patterns, _with_dependencies(_views()))
+
+
+def literal(text: str) -> str:
+    return "'" + text.replace("'", "''") + "'"
+
+
+def _explain(error: duckdb.Error) -> str:
+    cause = " ".join(str(error).partition("\n\nLINE")[0].split())
+    if "single SELECT" in cause or isinstance(error, duckdb.PermissionException):
+        return f"SQL here only reads the store: give one SELECT, DESCRIBE, SUMMARIZE or SHOW ({cause})"
+    if "Table with name" in cause:
+        return f"{cause.partition('!')[0]}; the views are {', '.join(_views())}"
+    return cause
+
+
+def _blame_files(directory: Directory, files: Files, message: str) -> bool:
+    """Whether a failed query deserves another try, with the files as they now are."""
+    suspects = [(table, path) for table, paths in files.items() for path in paths]
+    if any(set(paths) - set(directory.files(table)) for table, paths in files.items()):
+        return True
+    named = [(table, path) for table, path in suspects if path.name in message]
+    return sum(directory.set_aside_if_damaged(table, path) for table, path in named or suspects) > 0
+
+
+@cache
+def _views() -> dict[str, str]:
+    """Each view's definition, by name, in the order of creation."""
+    codes = ", ".join(f"({code.value}, {literal(code.name)})" for code in MeasureErrorNo)
+    text = f"CREATE VIEW errors AS\nSELECT * FROM (VALUES {codes}) codes(error_no, error);\n"
+    text += Path(__file__).with_name("views.sql").read_text(encoding="utf-8")
+    return {match[1]: match[0] for match in re.finditer(r"^CREATE VIEW (\w+) AS.*?;$", text, re.MULTILINE | re.DOTALL)}
+
+
+def _sources(query: str) -> set[str]:
+    return set(re.findall(r"(?:FROM|JOIN)\s+(\w+)", query))
+
+
+def _with_dependencies(names: Iterable[str]) -> set[str]:
+    """Only the views that a query needs are made, so that finding a winner never lists the trials."""
+    needed = set(names)
+    for name, definition in reversed(_views().items()):
+        if name in needed:
+            needed |= _sources(definition)
+    return needed
+
+
+def _definitions(patterns: Mapping[Table[Any], Sequence[str]], views: set[str]) -> str:
+    statements = [
+        f"CREATE VIEW stored_{table.name} AS\n{_rows_once(table, paths)};" for table, paths in patterns.items()
+    ]
+    return "\n\n".join(statements + [definition for name, definition in _views().items() if name in views]) + "\n"
+
+
+def _rows_once(table: Table[Any], patterns: Sequence[str]) -> str:
+    """A query for a table's rows. During a compaction a batch stands in two files, and is read from the first."""
+    if not patterns:
+        return f"SELECT {', '.join(f'NULL::{kind} AS {name}' for name, kind in table.columns.items())} WHERE false"
+
+    def scan(columns: Mapping[str, str]) -> str:
+        # With the schema given, no file is opened before it is read, and columns that an old one lacks are NULL.
+        schema = ", ".join(
+            f"'{n}': {{name: '{n}', type: '{kind}', default_value: NULL}}" for n, kind in columns.items()
+        )
+        return (
+            f"read_parquet([{', '.join(map(literal, patterns))}], hive_partitioning = false, schema = MAP {{{schema}}})"
+        )
+
+    return (
+        f"SELECT rows.* FROM {scan(table.columns)} rows\n"
+        f"SEMI JOIN (SELECT {table.identity} AS id, min(filename) AS file "
+        f"FROM {scan({table.identity: 'VARCHAR'})} GROUP BY id) first\n"
+        f"ON rows.{table.identity} = first.id AND rows.filename = first.file"
+    )

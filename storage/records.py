@@ -1,0 +1,220 @@
+"""What a store holds. Each record is one Parquet row; its annotations are the schema (see `tables.py`).
+
+Fields may be added, with a default, but never renamed or given another meaning: old stores must always open.
+"""
+
+import socket
+import time
+from dataclasses import dataclass, field
+from functools import cache
+from typing import Annotated, Any, Literal, Self, TypeAlias
+
+from tilewright import __version__
+
+Instant: TypeAlias = Annotated[float, "instant"]  # Unix time in Python, a timestamp in Parquet and SQL
+Json: TypeAlias = dict[str, Any]
+Origin: TypeAlias = Literal["default", "transfer", "search"]
+RunStatus: TypeAlias = Literal["running", "completed", "failed", "interrupted"]
+
+AUTOMATIC_SPACE = "rules"
+MIN_REGRESSION = 0.05  # a quiet machine reproduces a time to about this share, whatever one sitting's spread says
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Task:
+    """What is tuned, where, and under which conditions. Timings compare only within one task, which has one champion.
+
+    `Store.register` makes one. The name and the operation count come along for people and are no part of its identity.
+    """
+
+    workload: str = field(compare=False)
+    workload_key: str
+    target: str
+    machine: str  # the machine class
+    threads: int
+    sizes: str = ""  # the example sizes of symbolic extents in call order, as "8,128": keys are blind to names
+    cold: bool = False
+    rewrites: str = ""  # the permitted algebraic rewrites, sorted and joined by commas
+    flops: float = field(compare=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Versions:
+    """What built a kernel. Timings from other versions guide the search but decide nothing."""
+
+    tilewright_version: str
+    codegen_version: str
+    llvm_version: str
+
+    def builds_like(self, other: Self) -> bool:
+        return (self.codegen_version, self.llvm_version) == (other.codegen_version, other.llvm_version)
+
+
+@cache
+def current_versions() -> Versions:
+    from tilewright.kernels.codegen.compile import CODEGEN_VERSION, llvm_version  # queries need no compiler
+
+    return Versions(__version__, str(CODEGEN_VERSION), llvm_version())
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Measured:
+    """A program and its timing: what trials and champions have in common."""
+
+    task: Task
+    run: str
+    space: str = AUTOMATIC_SPACE  # or the name of a template or schedule function; decisions mean nothing outside it
+    decisions: Json  # by name; a template's knobs too
+    trace: str  # `json.dumps(trace.as_json())`; empty if no schedule came about
+    fingerprint: str
+    run_secs: tuple[float, ...] = ()  # the time of one call in each repeat, as measured
+    noisy: bool = False
+    host: str = field(default_factory=socket.gethostname)  # the machine that timed it
+    measured_at: Instant = field(default_factory=time.time)
+    versions: Versions = field(default_factory=current_versions)
+
+    @property
+    def is_current(self) -> bool:
+        return self.versions.builds_like(current_versions())
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Trial(Measured):
+    """One candidate of a search, failed or not."""
+
+    strategy: str
+    seed: int
+    round: int
+    trial: int  # counts from 0 within the run and task
+    elapsed: float  # seconds since the run began
+    origin: Origin
+    error_no: int = 0
+    error_msg: str = ""
+    seconds: float | None  # corrected for drift; None on failure
+    drift: float = 1.0  # the control kernel's time, relative to the start of the run
+    cost: float = 0.0  # seconds spent building and timing it
+    notes: Json = field(default_factory=dict)  # what a strategy needs to resume, such as a sampler's attributes
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Champion(Measured):
+    """The winner of one interleaved comparison or re-timing, stored also when it is the old champion again."""
+
+    seconds: float
+    spread: float  # the timing's uncertainty, as a share of `seconds`
+    default_seconds: float | None = None  # the default schedule, in the same comparison
+    previous_seconds: float | None = None  # the champion that it replaces or continues, in the same comparison
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Baseline:
+    """The yardsticks that the report holds a task's champion against. Any of them may be unknown."""
+
+    task: Task
+    numpy_seconds: float | None = None
+    peak_gflops: float | None = None  # the measured FMA peak for the task's type and threads
+    peak_gbps: float | None = None  # the measured memory bandwidth for its working set
+    measured_at: Instant = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Regression:
+    """A champion that has become slower than its stored time."""
+
+    task: Task
+    run: str
+    before_seconds: float
+    after_seconds: float
+    changed: str  # what differs between the two timings, in words; empty if nothing that we record does
+    measured_at: Instant
+
+    @classmethod
+    def between(cls, before: Champion, after: Champion) -> Self | None:
+        """The regression that re-timing `before` as `after` shows, or None if noise can explain the difference."""
+        noise = max(MIN_REGRESSION, 2 * (before.spread + after.spread))
+        if after.noisy or after.seconds <= before.seconds * (1 + noise):
+            return None
+        suspects = {
+            "CPU": (before.task.machine, after.task.machine),
+            "target": (before.task.target, after.task.target),
+            "LLVM": (before.versions.llvm_version, after.versions.llvm_version),
+            "Tilewright": (before.versions.tilewright_version, after.versions.tilewright_version),
+            "code generator": (before.versions.codegen_version, after.versions.codegen_version),
+            "host": (before.host, after.host),
+        }
+        return cls(
+            task=after.task,
+            run=after.run,
+            before_seconds=before.seconds,
+            after_seconds=after.seconds,
+            changed="; ".join(f"{name} {old} → {new}" for name, (old, new) in suspects.items() if old != new),
+            measured_at=after.measured_at,
+        )
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Pin:
+    """Holds a task's champion at one program, whatever later runs confirm. No fingerprint lifts the pin."""
+
+    task: Task
+    fingerprint: str | None
+    updated_at: Instant = field(default_factory=time.time)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Run:
+    """The state of a run. Every change is a new row, and the latest counts."""
+
+    run: str
+    status: RunStatus = "running"
+    settings: Json = field(default_factory=dict)  # what resuming it needs
+    message: str = ""  # why it failed
+    started_at: Instant = field(default_factory=time.time)
+    finished_at: Instant | None = None
+    updated_at: Instant = field(default_factory=time.time)
+    host: str = field(default_factory=socket.gethostname)
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoredWorkload:
+    """A workload's expression, from which any release can rebuild its winners."""
+
+    workload: str
+    workload_key: str
+    sizes: str
+    structure_key: str  # equal for workloads that differ only in their extents
+    extents: tuple[int, ...]  # of every tensor, to measure how near two such workloads are
+    flops: float
+    bytes: int  # of the inputs and outputs
+    expression: str
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Machine:
+    """A machine class, and a target that was timed on it."""
+
+    machine: str
+    target: str
+    machine_description: Json
+    target_description: str  # `Target.to_json()`, as text
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Imported:
+    """A record of another tuner's log. It never counts as a trial or a winner."""
+
+    record_key: str  # a hash of the content, by which a second import recognises it
+    tuner: str
+    format_version: str
+    source: str
+    line: int
+    name: str  # what the log calls the computation
+    arguments: str  # JSON
+    workload: str | None  # our equivalent spec, if we have one
+    target: str
+    cores: int | None
+    config: str  # JSON: the knobs, steps or trace
+    error_no: int
+    run_secs: tuple[float, ...]
+    seconds: float | None
+    measured_at: Instant | None

@@ -1,0 +1,265 @@
+"""`Store`: everything that tuning has measured, as records for the tuner and as SQL views for people."""
+
+import math
+import os
+import time
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from platformdirs import user_data_path
+
+from tilewright.storage import database, tables
+from tilewright.storage.files import Directory
+from tilewright.storage.records import (
+    AUTOMATIC_SPACE,
+    Baseline,
+    Champion,
+    Json,
+    Machine,
+    Pin,
+    Regression,
+    Run,
+    RunStatus,
+    StoredWorkload,
+    Task,
+    Trial,
+    current_versions,
+)
+from tilewright.storage.tables import R, Table
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+    from tilewright.kernels.expr.workload import Workload
+    from tilewright.kernels.platform.machine import MachineClass
+    from tilewright.kernels.target import Target
+
+_TASK_COLUMNS = ("workload_key", "target", "machine", "threads", "sizes", "cold", "rewrites")
+_IS_TASK = " AND ".join(f"{column} = ?" for column in _TASK_COLUMNS)
+
+
+class Store:
+    """A directory of tuning results: `path`, else `TILEWRIGHT_STORE`, else the user's data directory.
+
+    It holds no open files and takes no locks, so any number of threads, processes and machines may share one.
+    `path` and `sql` are public; the other methods serve the tuner.
+    """
+
+    def __init__(self, path: "str | os.PathLike[str] | Store | None" = None) -> None:
+        if isinstance(path, Store):
+            path = path.path
+        path = path or os.environ.get("TILEWRIGHT_STORE") or user_data_path("tilewright") / "store"
+        self.path: Path = Path(path).expanduser().resolve()
+        self.directory = Directory(self.path)
+
+    def __repr__(self) -> str:
+        return f"Store({str(self.path)!r})"
+
+    def sql(self, query: str) -> "pa.Table":
+        """Runs a query over the views `trials`, `best`, `runs` and so on. It cannot write, nor read other files."""
+        return database.fetch_read_only(self.directory, query)
+
+    def rows(self, query: str, *parameters: object) -> list[dict[str, Any]]:
+        """Runs a query of our own, with `?` parameters. Only the views named after FROM or JOIN are opened."""
+        return database.fetch(self.directory, query, parameters)
+
+    def register(
+        self,
+        workload: "Workload",
+        target: "Target",
+        machine: "MachineClass",
+        threads: int,
+        *,
+        cold: bool = False,
+        rewrites: Iterable[str] = (),
+    ) -> Task:
+        """Stores the workload's expression and the machine's description, and returns the task to record under."""
+        task = task_of(workload, target, machine, threads, cold=cold, rewrites=rewrites)
+        self._add(tables.WORKLOADS, [describe(workload)])
+        description = Machine(
+            machine=machine.key,
+            target=target.key,
+            machine_description=asdict(machine),
+            target_description=target.to_json(),
+        )
+        self._add(tables.MACHINES, [description])
+        return task
+
+    def workload(self, task: Task) -> "Workload":
+        """Rebuilds a registered task's workload from its stored expression."""
+        from tilewright.kernels.expr.workload import Workload
+
+        query = "SELECT expression FROM workloads WHERE workload_key = ? AND sizes = ?"
+        for row in self.rows(query, task.workload_key, task.sizes):
+            return Workload.from_json(row["expression"])
+        raise LookupError(f"the store lacks the expression of {task.workload}")
+
+    def start_run(self, name: str, settings: Json) -> Run:
+        """Marks a run as running. A resumed one keeps its starting time."""
+        earlier = self.run(name)
+        run = Run(run=name, settings=settings, started_at=earlier.started_at if earlier else time.time())
+        self._add(tables.RUNS, [run])
+        return run
+
+    def finish_run(self, run: Run, status: RunStatus, message: str = "") -> None:
+        now = time.time()
+        self._add(tables.RUNS, [replace(run, status=status, message=message, finished_at=now, updated_at=now)])
+
+    def run(self, name: str) -> Run | None:
+        return next(iter(self._select(tables.RUNS, "FROM runs WHERE run = ?", name)), None)
+
+    def add_trials(self, trials: Sequence[Trial]) -> None:
+        """Records one round of one task, whole or not at all. Doing so again, as a retry may, adds nothing."""
+        if trials:
+            first = trials[0]
+            self._add(tables.TRIALS, trials, slot=[first.run, *_identity(first.task), first.round, first.trial])
+
+    def trials(self, task: Task, *, run: str | None = None, earlier: int = 0) -> list[Trial]:
+        """A task's trials, oldest first: all of `run`, and up to `earlier` of the others, fastest and latest."""
+        query = f"""
+            WITH ranked AS (
+                SELECT run, trial, run IS NOT DISTINCT FROM ? AS wanted,
+                    row_number() OVER (PARTITION BY wanted ORDER BY seconds NULLS LAST, run, trial) AS by_speed,
+                    row_number() OVER (PARTITION BY wanted ORDER BY measured_at DESC, run, trial) AS by_age
+                FROM trials WHERE {_IS_TASK}
+            ), chosen AS (
+                FROM ranked QUALIFY wanted
+                    OR row_number() OVER (PARTITION BY wanted ORDER BY least(by_speed, by_age), by_speed) <= ?
+            )
+            FROM trials SEMI JOIN chosen USING (run, trial) WHERE {_IS_TASK} ORDER BY measured_at, run, trial
+        """
+        return self._select(tables.TRIALS, query, run, *_identity(task), earlier, *_identity(task))
+
+    def fingerprints(self, task: Task) -> list[tuple[str, int]]:
+        """(fingerprint, error code) of every program that the present versions have tried for a task."""
+        versions = current_versions()
+        query = f"""
+            SELECT DISTINCT fingerprint, error_no FROM trials
+            WHERE {_IS_TASK} AND codegen_version = ? AND llvm_version = ?
+        """
+        rows = self.rows(query, *_identity(task), versions.codegen_version, versions.llvm_version)
+        return [(row["fingerprint"], row["error_no"]) for row in rows]
+
+    def other_trials(self, task: Task, *, tasks: int = 16, each: int = 128) -> list[Trial]:
+        """A sample of successful trials from the latest other tasks on this task's target, to warm a cost model."""
+        key = ", ".join(_TASK_COLUMNS)
+        query = f"""
+            FROM trials SEMI JOIN (
+                SELECT {key}, run, trial FROM trials SEMI JOIN (
+                    SELECT {key} FROM best WHERE target = ? AND NOT ({_IS_TASK}) ORDER BY measured_at DESC LIMIT ?
+                ) USING ({key})
+                WHERE error_no = 0
+                QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY hash(fingerprint), run, trial) <= ?
+            ) USING ({key}, run, trial)
+            ORDER BY {key}, run, trial
+        """
+        return self._select(tables.TRIALS, query, task.target, *_identity(task), tasks, each)
+
+    def add_champion(self, champion: Champion) -> None:
+        """Records the outcome of a confirmation or a re-timing. It is the task's row in `best`, unless a pin holds."""
+        self._add(tables.CHAMPIONS, [champion])
+
+    def champion(self, task: Task) -> Champion | None:
+        return next(iter(self._select(tables.CHAMPIONS, f"FROM best WHERE {_IS_TASK}", *_identity(task))), None)
+
+    def champions(self, workload_key: str | None = None) -> list[Champion]:
+        """The champions of every task, or of those of one workload on any machine. Latest first."""
+        query = "FROM best WHERE workload_key = coalesce(?, workload_key) ORDER BY measured_at DESC"
+        return self._select(tables.CHAMPIONS, query, workload_key)
+
+    def nearest(
+        self, workload: "Workload", task: Task, *, space: str = AUTOMATIC_SPACE, limit: int = 4
+    ) -> list[Champion]:
+        """Other tasks' champions whose decisions are worth following: the same computation, the nearest shape first."""
+        ours = describe(workload)
+        query = """
+            SELECT best.*, extents FROM best JOIN workloads USING (workload_key, sizes)
+            WHERE structure_key = ? AND space = ? ORDER BY measured_at DESC
+        """
+
+        def distance(row: dict[str, Any]) -> float:
+            # In doublings of an extent. Another target or thread count shifts the best tiles as a few doublings do.
+            shape = sum(abs(math.log2(a / b)) for a, b in zip(ours.extents, row["extents"], strict=False))
+            threads = abs(math.log2(task.threads / row["threads"]))
+            return float(shape + 4 * (row["target"] != task.target) + threads + (row["machine"] != task.machine) / 2)
+
+        ranked = map(tables.CHAMPIONS.decode, sorted(self.rows(query, ours.structure_key, space), key=distance))
+        return [champion for champion in ranked if champion.task != task][:limit]
+
+    def pin(self, task: Task, fingerprint: str | None) -> None:
+        """Holds `best` at the champion with that fingerprint; None lifts the pin."""
+        self._add(tables.PINS, [Pin(task=task, fingerprint=fingerprint)])
+
+    def is_pinned(self, task: Task) -> bool:
+        return bool(self.rows(f"SELECT 1 FROM best WHERE pinned AND {_IS_TASK}", *_identity(task)))
+
+    def add_regression(self, regression: Regression) -> None:
+        self._add(tables.REGRESSIONS, [regression])
+
+    def add_baseline(self, baseline: Baseline) -> None:
+        self._add(tables.BASELINES, [baseline])
+
+    def baseline(self, task: Task) -> Baseline | None:
+        return next(iter(self._select(tables.BASELINES, f"FROM baselines WHERE {_IS_TASK}", *_identity(task))), None)
+
+    def _select(self, table: Table[R], query: str, *parameters: object) -> list[R]:
+        return [table.decode(row) for row in self.rows(query, *parameters)]
+
+    def _add(self, table: Table[R], items: Sequence[R], slot: object = None) -> None:
+        self.directory.write(table, table.encode(items, self._next_revision(table) if table.revised else None), slot)
+
+    def _next_revision(self, table: Table[Any]) -> int:
+        """The clock orders the rows of merged stores. Within one, a new row wins even if the clock is behind."""
+        (row,) = self.rows(f"SELECT coalesce(max(revision), 0) AS last FROM stored_{table.name}")
+        return max(time.time_ns() // 1000, int(row["last"]) + 1)
+
+
+def task_of(
+    workload: "Workload",
+    target: "Target",
+    machine: "MachineClass",
+    threads: int,
+    *,
+    cold: bool = False,
+    rewrites: Iterable[str] = (),
+) -> Task:
+    """The task that `Store.register` returns, for look-ups that must not write."""
+    return Task(
+        workload=workload.name,
+        workload_key=workload.key,
+        target=target.key,
+        machine=machine.key,
+        threads=threads,
+        sizes=_sizes(workload),
+        cold=cold,
+        rewrites=",".join(sorted(rewrites)),
+        flops=float(workload.flops),
+    )
+
+
+def describe(workload: "Workload") -> StoredWorkload:
+    import numpy as np
+
+    from tilewright.kernels.expr.serial import structure_key
+
+    arguments = (*workload.inputs, *workload.outputs)
+    return StoredWorkload(
+        workload=workload.name,
+        workload_key=workload.key,
+        sizes=_sizes(workload),
+        structure_key=structure_key(workload),
+        extents=tuple(extent for tensor in workload.tensors for extent in workload.shape_of(tensor)),
+        flops=float(workload.flops),
+        bytes=sum(math.prod(workload.shape_of(tensor)) * np.dtype(tensor.dtype).itemsize for tensor in arguments),
+        expression=workload.to_json(),
+    )
+
+
+def _sizes(workload: "Workload") -> str:
+    return ",".join(str(workload.sizes[variable.name]) for variable in workload.size_vars)
+
+
+def _identity(task: Task) -> list[object]:
+    return [getattr(task, column) for column in _TASK_COLUMNS]

@@ -1,0 +1,132 @@
+"""The store's tables, and the way between records and rows. The columns derive from the records' annotations."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, is_dataclass
+from datetime import datetime
+from functools import cache
+from types import NoneType, UnionType
+from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from tilewright.storage import records
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+
+R = TypeVar("R")
+
+_SQL_TYPES: dict[Any, str] = {
+    str: "VARCHAR",
+    int: "BIGINT",
+    float: "DOUBLE",
+    bool: "BOOLEAN",
+    tuple[int, ...]: "BIGINT[]",
+    tuple[float, ...]: "DOUBLE[]",
+    records.Instant: "TIMESTAMPTZ",
+    records.Json: "JSON",
+}
+_ENCODE: dict[str, Callable[[Any], Any]] = {
+    "VARCHAR": lambda text: text.encode(errors="replace").decode(),  # a lone surrogate is not UTF-8
+    "TIMESTAMPTZ": lambda instant: round(instant * 1e6),
+    "JSON": json.dumps,
+}
+_DECODE: dict[str, Callable[[Any], Any]] = {
+    "TIMESTAMPTZ": datetime.timestamp,
+    "JSON": json.loads,
+    "BIGINT[]": tuple,
+    "DOUBLE[]": tuple,
+}
+
+
+@dataclass(frozen=True)
+class Table(Generic[R]):
+    """A folder of Parquet files. Rows that share a value of `identity` were written together and count once."""
+
+    name: str
+    record: type[R]
+    order: tuple[str, ...]  # compaction sorts by these columns, so that look-ups skip most of a file
+    identity: str = "batch"
+    revised: bool = False  # whether later rows supersede earlier ones, by a `revision` column
+
+    @property
+    def columns(self) -> dict[str, str]:
+        """The SQL type of each column."""
+        columns = {name: kind for _, name, kind in _leaves(self.record)} | {self.identity: "VARCHAR"}
+        return columns | {"revision": "BIGINT"} if self.revised else columns
+
+    def encode(self, items: Sequence[R], revision: int | None = None) -> "pa.Table":
+        import pyarrow as pa  # loading a kernel reads through DuckDB alone, and starts sooner for it
+
+        values = {
+            name: [_convert(_ENCODE, kind, getattr(getattr(item, part) if part else item, name)) for item in items]
+            for part, name, kind in _leaves(self.record)
+        }
+        if self.identity not in values:
+            values[self.identity] = [digest(values)] * len(items)
+        if self.revised:
+            values["revision"] = [revision] * len(items)
+        arrow_types = {
+            "BIGINT": pa.int64(),
+            "DOUBLE": pa.float64(),
+            "BOOLEAN": pa.bool_(),
+            "BIGINT[]": pa.list_(pa.int64()),
+            "DOUBLE[]": pa.list_(pa.float64()),
+            "TIMESTAMPTZ": pa.timestamp("us", "UTC"),
+        }
+        return pa.table(values, pa.schema({n: arrow_types.get(kind, pa.string()) for n, kind in self.columns.items()}))
+
+    def decode(self, row: Mapping[str, Any]) -> R:
+        parts: dict[str, dict[str, Any]] = {"": {}}
+        for part, name, kind in _leaves(self.record):
+            parts.setdefault(part, {})[name] = _convert(_DECODE, kind, row[name])
+        hints = _hints(self.record)
+        return self.record(**parts.pop(""), **{part: hints[part](**values) for part, values in parts.items()})
+
+
+TRIALS = Table("trials", records.Trial, ("workload_key", "measured_at"))
+CHAMPIONS = Table("champions", records.Champion, ("workload_key", "revision"), revised=True)
+PINS = Table("pins", records.Pin, ("revision",), revised=True)
+RUNS = Table("runs", records.Run, ("revision",), revised=True)
+BASELINES = Table("baselines", records.Baseline, ("measured_at",))
+REGRESSIONS = Table("regressions", records.Regression, ("measured_at",))
+WORKLOADS = Table("workloads", records.StoredWorkload, ("workload_key",))
+MACHINES = Table("machines", records.Machine, ("machine",))
+IMPORTED = Table("imported", records.Imported, ("source", "line"), identity="record_key")
+
+# In the order that keeps a copy consistent at every moment: what a row refers to comes before it.
+TABLES: tuple[Table[Any], ...] = (WORKLOADS, MACHINES, RUNS, TRIALS, CHAMPIONS, PINS, BASELINES, REGRESSIONS, IMPORTED)
+
+
+def digest(content: object) -> str:
+    """A short name for JSON-like content."""
+    return hashlib.blake2b(json.dumps(content, default=str).encode(), digest_size=12).hexdigest()
+
+
+def _convert(converters: Mapping[str, Callable[[Any], Any]], kind: str, value: Any) -> Any:
+    return converters[kind](value) if kind in converters and value is not None else value
+
+
+@cache
+def _hints(record: type) -> dict[str, Any]:
+    return get_type_hints(record, include_extras=True)
+
+
+@cache
+def _leaves(record: type) -> tuple[tuple[str, str, str], ...]:
+    """(field that holds it or "", column, SQL type) for each column: a nested record's fields stand beside the rest."""
+
+    def walk() -> Iterator[tuple[str, str, str]]:
+        for name, hint in _hints(record).items():
+            if isinstance(hint, type) and is_dataclass(hint):
+                yield from ((name, column, kind) for _, column, kind in _leaves(hint))
+            else:
+                yield "", name, _sql_type(hint)
+
+    return tuple(walk())
+
+
+def _sql_type(hint: Any) -> str:
+    if get_origin(hint) in (Union, UnionType):
+        (hint,) = (option for option in get_args(hint) if option is not NoneType)
+    return "VARCHAR" if get_origin(hint) is Literal else _SQL_TYPES[hint]

@@ -1,0 +1,93 @@
+-- The public views. Each `stored_<table>` holds the rows of that folder, once each; `errors` names the error codes.
+-- A view may use only those above it.
+
+CREATE VIEW trials AS
+SELECT
+    run, workload, target, threads, strategy, seed, round, trial, elapsed, origin,
+    seconds, flops / nullif(seconds, 0) / 1e9 AS gflops, run_secs,
+    error_no, (SELECT error FROM errors WHERE errors.error_no = t.error_no) AS error, error_msg,
+    space, decisions, trace, fingerprint, drift, noisy, cost, notes, measured_at,
+    workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version
+FROM stored_trials t;
+
+CREATE VIEW decisions AS
+SELECT
+    run, workload, target, threads, trial, space,
+    d.key AS name, d.value ->> '$' AS value, try_cast(d.value ->> '$' AS DOUBLE) AS number,
+    seconds, gflops, error_no, workload_key, machine, sizes, cold, rewrites
+FROM trials, json_each(trials.decisions) d;
+
+CREATE VIEW history AS
+SELECT
+    workload, target, threads, run, measured_at,
+    seconds, flops / nullif(seconds, 0) / 1e9 AS gflops, spread, noisy, run_secs,
+    CASE fingerprint = lag(fingerprint) OVER task WHEN true THEN 'kept' WHEN false THEN 'promoted' ELSE 'first' END
+        AS outcome,
+    default_seconds, previous_seconds, space, decisions, trace, fingerprint,
+    workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version,
+    revision
+FROM stored_champions
+WINDOW task AS (PARTITION BY workload_key, target, machine, threads, sizes, cold, rewrites ORDER BY revision, batch);
+
+CREATE VIEW best AS
+WITH pins AS (
+    SELECT workload_key, target, machine, threads, sizes, cold, rewrites, fingerprint, true AS pinned
+    FROM stored_pins
+    QUALIFY row_number() OVER (
+        PARTITION BY workload_key, target, machine, threads, sizes, cold, rewrites ORDER BY revision DESC, batch DESC
+    ) = 1
+),
+latest AS (  -- on the narrow columns alone: an old store holds many traces that no longer matter
+    SELECT batch, coalesce(pinned, false) AS pinned
+    FROM stored_champions
+    LEFT JOIN pins USING (workload_key, target, machine, threads, sizes, cold, rewrites, fingerprint)
+    QUALIFY row_number() OVER (
+        PARTITION BY workload_key, target, machine, threads, sizes, cold, rewrites
+        ORDER BY pinned NULLS LAST, revision DESC, batch DESC
+    ) = 1
+)
+SELECT
+    workload, target, threads, seconds, flops / nullif(seconds, 0) / 1e9 AS gflops, spread,
+    default_seconds / nullif(seconds, 0) AS speedup, pinned, run, measured_at, noisy, run_secs,
+    default_seconds, previous_seconds, space, decisions, trace, fingerprint,
+    workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version
+FROM stored_champions JOIN latest USING (batch);
+
+CREATE VIEW runs AS
+SELECT run, status, started_at, finished_at, updated_at, message, host, settings
+FROM stored_runs
+QUALIFY row_number() OVER (PARTITION BY run ORDER BY revision DESC, batch DESC) = 1;
+
+CREATE VIEW regressions AS
+SELECT
+    workload, target, threads, run, measured_at, before_seconds, after_seconds,
+    after_seconds / nullif(before_seconds, 0) AS slowdown, changed, workload_key, machine, sizes, cold, rewrites, flops
+FROM stored_regressions;
+
+CREATE VIEW baselines AS
+SELECT
+    arg_max(workload, b.measured_at) AS workload, target, threads,
+    arg_max(numpy_seconds, b.measured_at) AS numpy_seconds,
+    arg_max(peak_gflops, b.measured_at) AS peak_gflops,
+    arg_max(peak_gbps, b.measured_at) AS peak_gbps,
+    max(b.measured_at) AS measured_at,
+    workload_key, machine, sizes, cold, rewrites, max(flops) AS flops
+FROM stored_baselines b
+GROUP BY workload_key, target, machine, threads, sizes, cold, rewrites;
+
+CREATE VIEW workloads AS
+SELECT workload, workload_key, sizes, flops, bytes, structure_key, extents, expression
+FROM stored_workloads
+QUALIFY row_number() OVER (PARTITION BY workload_key, sizes ORDER BY workload, batch) = 1;
+
+CREATE VIEW machines AS
+SELECT machine, target, machine_description, target_description::JSON AS target_description
+FROM stored_machines
+QUALIFY row_number() OVER (PARTITION BY machine, target ORDER BY batch) = 1;
+
+CREATE VIEW imported AS
+SELECT
+    tuner, name, workload, target, cores, seconds, run_secs,
+    error_no, (SELECT error FROM errors WHERE errors.error_no = i.error_no) AS error,
+    arguments::JSON AS arguments, config::JSON AS config, measured_at, format_version, source, line, record_key
+FROM stored_imported i;

@@ -1,0 +1,39 @@
+"""Records with plausible values, for tests that are about the store rather than about kernels."""
+
+from tilewright.storage.records import Champion, Task, Trial, Versions
+
+VERSIONS = Versions("0.1.0", "1", "20.1.0")
+
+
+def task(name="matmul", **changes):
+    fields = {"workload": name, "workload_key": f"key-{name}", "target": "cpu", "machine": "box", "threads": 1}
+    return Task(**fields | {"flops": 2e9} | changes)
+
+
+def _measured(of, run, fingerprint):
+    return {"task": of, "run": run, "fingerprint": fingerprint, "trace": "[[], []]", "versions": VERSIONS}
+
+
+def trial(of, number, seconds=1.0, run="first", **changes):
+    fields = _measured(of, run, f"program-{number}") | {
+        "decisions": {"C.i": 8, "pack": number % 2 == 0},
+        "strategy": "auto",
+        "seed": 0,
+        "round": number // 4,
+        "trial": number,
+        "elapsed": float(number),
+        "origin": "search" if number else "default",
+        "seconds": seconds,
+        "run_secs": (seconds,) if seconds else (),
+        "measured_at": 1.7e9 + number,
+    }
+    return Trial(**fields | changes)
+
+
+def champion(of, fingerprint, seconds, run="first", **changes):
+    return Champion(**_measured(of, run, fingerprint) | {"decisions": {}, "seconds": seconds, "spread": 0.01} | changes)
+
+
+def add_rounds(store, of, rounds, run="first"):
+    for first in range(0, 4 * rounds, 4):
+        store.add_trials([trial(of, number, 1 / (1 + number), run) for number in range(first, first + 4)])
