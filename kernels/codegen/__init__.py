@@ -1,0 +1,1 @@
+"""Code generation: from a loop program to LLVM IR and machine code."""

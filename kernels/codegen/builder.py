@@ -1,0 +1,274 @@
+"""Typed LLVM values, written as text.
+
+A pure instruction is emitted once, in the outermost open scope where its operands exist. That gives common
+subexpression elimination and loop-invariant code motion without any of LLVM's slower passes.
+"""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.target import Target
+
+_ELEMENTS = {"float32": "float", "float64": "double", "int8": "i8", "uint8": "i8", "int32": "i32", "int64": "i64"}
+_ELEMENTS |= {"bool": "i1", "ptr": "ptr", "void": "void"}
+_BITS = {"bool": 1, "int8": 8, "uint8": 8, "int32": 32, "int64": 64, "float32": 32, "float64": 64}
+_PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
+_UNSIGNED = ("uint8", "bool")
+
+
+def llvm_type(dtype: str, lanes: int = 1) -> str:
+    return _ELEMENTS[dtype] if lanes == 1 else f"<{lanes} x {_ELEMENTS[dtype]}>"
+
+
+def mangled(dtype: str, lanes: int = 1) -> str:
+    """The suffix that names a type in an intrinsic."""
+    element = "p0" if dtype == "ptr" else f"{'f' if is_float(dtype) else 'i'}{_BITS[dtype]}"
+    return element if lanes == 1 else f"v{lanes}{element}"
+
+
+class Value:
+    """A scalar (one lane) or a vector. Operators take Python numbers too, and broadcast a scalar to a vector."""
+
+    __slots__ = ("builder", "depth", "dtype", "lanes", "ref")
+
+    def __init__(self, builder: Builder, ref: str, dtype: str, lanes: int = 1, depth: int = 0) -> None:
+        self.builder, self.ref, self.dtype, self.lanes, self.depth = builder, ref, dtype, lanes, depth
+
+    @property
+    def type(self) -> str:
+        return llvm_type(self.dtype, self.lanes)
+
+    def __str__(self) -> str:
+        return f"{self.type} {self.ref}"
+
+    def like(self, other: Value | float) -> Value:
+        """`other` as a value; a Python number takes this one's type."""
+        return other if isinstance(other, Value) else self.builder.constant(other, self.dtype, self.lanes)
+
+    def instruction(self, name: str, other: Value | float) -> Value:
+        """Any two-operand LLVM instruction that cannot trap."""
+        left, right = self.builder.align(self, self.like(other))
+        return self.builder.pure(f"{name} {left}, {right.ref}", left.dtype, left.lanes, left, right)
+
+    def compare(self, op: str, other: Value | float) -> Value:
+        """As in Python, only `!=` is true of NaN."""
+        if is_float(self.dtype):
+            name = f"fcmp {'u' if op == '!=' else 'o'}{_PREDICATES[op]}"
+        else:
+            name = f"icmp {'' if op in ('==', '!=') else 'u' if self.dtype in _UNSIGNED else 's'}{_PREDICATES[op]}"
+        left, right = self.builder.align(self, self.like(other))
+        return self.builder.pure(f"{name} {left}, {right.ref}", "bool", left.lanes, left, right)
+
+    def select(self, then: Value, otherwise: Value | float) -> Value:
+        values = [then, then.like(otherwise)]
+        first, second = self.builder.align(*values, self)[:2] if self.lanes > 1 else self.builder.align(*values)
+        return self.builder.pure(f"select {self}, {first}, {second}", first.dtype, first.lanes, self, first, second)
+
+    def intrinsic(self, name: str, *others: Value | float) -> Value:
+        """`llvm.NAME` on operands of this type, such as `fabs`, `sqrt`, `rint`, `copysign` or `smax`."""
+        operands = self.builder.align(self, *map(self.like, others))
+        dtype, lanes = self.dtype, operands[0].lanes
+        return self.builder.call(f"llvm.{name}.{mangled(dtype, lanes)}", dtype, lanes, *operands)
+
+    def fma(self, factor: Value | float, addend: Value | float) -> Value:
+        """`self * factor + addend`, rounded once where the target can."""
+        return self.intrinsic("fmuladd", factor, addend)
+
+    def bitcast(self, dtype: str) -> Value:
+        return self.builder.pure(f"bitcast {self} to {llvm_type(dtype, self.lanes)}", dtype, self.lanes, self)
+
+    def convert(self, dtype: str) -> Value:
+        """A numeric conversion. A float outside the integer's range gives some integer, never poison."""
+        source, target = self.dtype, llvm_type(dtype, self.lanes)
+        if self.type == target:
+            return Value(self.builder, self.ref, dtype, self.lanes, self.depth)
+        wider = _BITS[dtype] > _BITS[source]
+        if is_float(source) and not is_float(dtype):
+            through = dtype if _BITS[dtype] >= 32 else "int32"
+            whole = self.builder.pure(f"fptosi {self} to {llvm_type(through, self.lanes)}", through, self.lanes, self)
+            return self.builder.pure(f"freeze {whole}", through, self.lanes, whole).convert(dtype)
+        if is_float(dtype):
+            name = (
+                ("fpext" if wider else "fptrunc") if is_float(source) else "uitofp" if source in _UNSIGNED else "sitofp"
+            )
+        else:
+            name = ("zext" if source in _UNSIGNED else "sext") if wider else "trunc"
+        return self.builder.pure(f"{name} {self} to {target}", dtype, self.lanes, self)
+
+    def broadcast(self, lanes: int) -> Value:
+        if self.lanes == lanes:
+            return self
+        if not self.ref.startswith(("%", "@")):
+            return Value(self.builder, f"splat ({self})", self.dtype, lanes)
+        text = f"insertelement {llvm_type(self.dtype, lanes)} poison, {self}, i32 0"
+        return self.builder.pure(text, self.dtype, lanes, self).shuffle([0] * lanes)
+
+    def lane(self, position: int) -> Value:
+        if self.lanes == 1:
+            return self
+        return self.builder.pure(f"extractelement {self}, i32 {position}", self.dtype, 1, self)
+
+    def shuffle(self, picks: Sequence[int], other: Value | None = None) -> Value:
+        """Picks lanes by number, counting on into `other`."""
+        if len(picks) == 1:
+            return self.lane(picks[0]) if other is None or picks[0] < self.lanes else other.lane(picks[0] - self.lanes)
+        second = other or Value(self.builder, "poison", self.dtype, self.lanes)
+        text = f"shufflevector {self}, {second}, {self.builder.vector(picks, 'int32')}"
+        return self.builder.pure(text, self.dtype, len(picks), self, second)
+
+    def __add__(self, other: Value | float) -> Value:
+        return self.instruction("fadd" if is_float(self.dtype) else "add", other)
+
+    def __sub__(self, other: Value | float) -> Value:
+        return self.instruction("fsub" if is_float(self.dtype) else "sub", other)
+
+    def __mul__(self, other: Value | float) -> Value:
+        return self.instruction("fmul" if is_float(self.dtype) else "mul", other)
+
+    def __truediv__(self, other: Value | float) -> Value:
+        return self.instruction("fdiv", other)
+
+    def __neg__(self) -> Value:
+        if is_float(self.dtype):
+            return self.builder.pure(f"fneg {self}", self.dtype, self.lanes, self)
+        return self.like(0) - self
+
+    def __and__(self, other: Value | int) -> Value:
+        return self.instruction("and", other)
+
+    def __or__(self, other: Value | int) -> Value:
+        return self.instruction("or", other)
+
+    def __xor__(self, other: Value | int) -> Value:
+        return self.instruction("xor", other)
+
+    def __invert__(self) -> Value:
+        return self ^ -1
+
+    def __lshift__(self, other: Value | int) -> Value:
+        return self.instruction("shl", other)
+
+    def __rshift__(self, other: Value | int) -> Value:
+        return self.instruction("ashr", other)
+
+
+@dataclass(slots=True)
+class _Scope:
+    lines: list[str] = field(default_factory=list)
+    known: dict[str, Value] = field(default_factory=dict)
+
+
+class Builder:
+    """The body of one function. `declarations` is shared by all functions of a module."""
+
+    def __init__(self, target: Target, declarations: dict[str, str]) -> None:
+        self.target, self.declarations = target, declarations
+        self._scopes = [_Scope()]
+        self._slots: list[str] = []
+        self._count = 0
+
+    def fresh(self, prefix: str = "v") -> str:
+        self._count += 1
+        return f"{prefix}{self._count}"
+
+    def constant(self, value: float, dtype: str, lanes: int = 1) -> Value:
+        return Value(self, _literal(value, dtype), dtype).broadcast(lanes)
+
+    def vector(self, values: Sequence[Any], dtype: str) -> Value:
+        elements = ", ".join([f"{_ELEMENTS[dtype]} {_literal(value, dtype)}" for value in values])
+        return Value(self, f"<{elements}>", dtype, len(values))
+
+    def align(self, *values: Value) -> list[Value]:
+        lanes = max([value.lanes for value in values])
+        return [value.broadcast(lanes) for value in values]
+
+    def pure(self, text: str, dtype: str, lanes: int, *operands: Value) -> Value:
+        """An instruction that can neither trap nor touch memory, so that it may run earlier than asked."""
+        depth = max([operand.depth for operand in operands], default=0)
+        scope = self._scopes[depth]
+        value = scope.known.get(text)
+        if value is None or value.dtype != dtype:
+            value = scope.known[text] = Value(self, f"%{self.fresh()}", dtype, lanes, depth)
+            scope.lines.append(f"  {value.ref} = {text}")
+        return value
+
+    def here(self, text: str, dtype: str, lanes: int = 1) -> Value:
+        """An instruction that runs exactly where it stands."""
+        value = Value(self, f"%{self.fresh()}", dtype, lanes, len(self._scopes) - 1)
+        self.line(f"  {value.ref} = {text}")
+        return value
+
+    def unchanging(self, text: str, dtype: str, lanes: int = 1) -> Value:
+        """A load of memory that keeps its value for the rest of the innermost scope, and so is needed only once."""
+        known = self._scopes[-1].known
+        if text not in known:
+            known[text] = self.here(text, dtype, lanes)
+        return known[text]
+
+    def line(self, text: str) -> None:
+        self._scopes[-1].lines.append(text)
+
+    def declare(self, name: str, result: str, arguments: Sequence[Value]) -> str:
+        """Declares a function, and gives the text of a call to it."""
+        self.declarations[name] = f"declare {result} @{name}({', '.join([argument.type for argument in arguments])})"
+        return f"call {result} @{name}({', '.join(map(str, arguments))})"
+
+    def call(self, name: str, dtype: str, lanes: int, *arguments: Value) -> Value:
+        """Calls a function that has no side effects."""
+        return self.pure(self.declare(name, llvm_type(dtype, lanes), arguments), dtype, lanes, *arguments)
+
+    def slot(self, type_text: str, alignment: int = 8) -> Value:
+        """Stack memory, which LLVM turns into registers where it can."""
+        name = f"%{self.fresh('slot')}"
+        self._slots.append(f"  {name} = alloca {type_text}, align {alignment}")
+        return Value(self, name, "ptr")
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Code that does not always run. Whatever is hoisted out of it lands before its first line."""
+        self._scopes.append(_Scope())
+        yield
+        finished = self._scopes.pop()
+        self._scopes[-1].lines.extend(finished.lines)
+
+    @contextmanager
+    def when(self, condition: Value) -> Iterator[None]:
+        """Runs the enclosed code only if a scalar condition holds."""
+        label = self.fresh("if")
+        with self.scope():
+            self.line(f"  br {condition}, label %{label}, label %{label}.end\n{label}:")
+            yield
+            self.line(f"  br label %{label}.end\n{label}.end:")
+
+    @contextmanager
+    def loop(self, start: Value, stop: Value) -> Iterator[Value]:
+        """Runs the enclosed code for each value of `range(start, stop)`."""
+        label, entered = self.fresh("for"), start.compare("<", stop)
+        with self.scope():
+            self.line(f"  br {entered}, label %{label}.pre, label %{label}.end\n{label}.pre:\n  br label %{label}")
+            self.line(f"{label}:")
+            counter = self.here(f"phi i64 [{start.ref}, %{label}.pre], [%{label}.next, %{label}.latch]", "int64")
+            yield counter
+            self.line(f"  br label %{label}.latch\n{label}.latch:\n  %{label}.next = add nsw {counter}, 1")
+            self.line(f"  %{label}.more = icmp slt i64 %{label}.next, {stop.ref}")
+            self.line(f"  br i1 %{label}.more, label %{label}, label %{label}.end\n{label}.end:")
+
+    def text(self) -> str:
+        return "\n".join(["entry:", *self._slots, *self._scopes[0].lines])
+
+
+def _literal(value: float, dtype: str) -> str:
+    if dtype == "bool":
+        return "true" if value else "false"
+    if not is_float(dtype):
+        half = 1 << (_BITS[dtype] - 1)
+        return str((int(value) + half) % (2 * half) - half)
+    if dtype == "float32":  # LLVM writes a float as the double of equal value
+        (value,) = struct.unpack("f", struct.pack("f", value))
+    return "0x" + struct.pack(">d", value).hex().upper()

@@ -1,0 +1,60 @@
+"""LLVM itself: from IR text to an object file or assembly."""
+
+from functools import cache
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from tilewright.kernels.target import Target
+
+
+def llvm_version() -> str:
+    return ".".join(map(str, llvm.llvm_version_info))
+
+
+def function_attributes(target: Target) -> str:
+    """The baseline CPU plus the target's features, so that no other instruction can slip in through the CPU's name."""
+    baseline = "x86-64" if target.architecture == "x86_64" else "generic"
+    features = ",".join(f"+{feature}" for feature in target.features)
+    bits = target.vector_bytes * 8
+    return (
+        f'nounwind "target-cpu"="{baseline}" "tune-cpu"="{target.name}" "target-features"="{features}" '
+        f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
+    )
+
+
+def compile_ir(text: str, target: Target) -> bytes:
+    """A position-independent object file."""
+    return bytes(_machine(target).emit_object(_optimized(text, target)))
+
+
+def assemble_ir(text: str, target: Target) -> str:
+    return str(_machine(target).emit_assembly(_optimized(text, target)))
+
+
+def _optimized(text: str, target: Target) -> Any:
+    """Only clean-up passes run: with LLVM's vectoriser and unroller off, the schedule alone decides the code."""
+    machine = _machine(target)
+    module = llvm.parse_assembly(text)
+    module.triple, module.data_layout = target.triple, str(machine.target_data)
+    module.verify()
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_always_inliner_pass()
+    passes.add_sroa_pass()
+    passes.add_instruction_combine_pass()
+    passes.add_simplify_cfg_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+@cache
+def _machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    return llvm.Target.from_triple(target.triple).create_target_machine(
+        cpu="x86-64" if target.architecture == "x86_64" else "generic",
+        features=",".join(f"+{feature}" for feature in target.features),
+        opt=3,
+        reloc="pic",
+        codemodel="small",
+    )

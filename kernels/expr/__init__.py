@@ -1,0 +1,1 @@
+"""Tensor expressions: the nodes, the language that users write, and workloads."""

@@ -1,0 +1,195 @@
+"""The normal form that schedules work on: index arithmetic as `Index` and `Holds`, and gathers checked."""
+
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from functools import reduce
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from tilewright.kernels.expr.dtypes import BOOL, INDEX, is_float
+from tilewright.kernels.expr.nodes import (
+    COMPARISONS,
+    Binary,
+    Cast,
+    Const,
+    Expr,
+    Holds,
+    Index,
+    Load,
+    Read,
+    Select,
+    Tensor,
+    Unary,
+    Var,
+)
+from tilewright.kernels.expr.walk import rewrite
+from tilewright.kernels.index.affine import OPERATIONS, Affine, affine, maximum
+
+TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
+
+_INDEX_OPERATIONS: dict[str, Callable[[Affine, Affine], Affine]] = {"+": operator.add, "-": operator.sub, **OPERATIONS}
+_LARGEST_EXPANDED_POWER = 16
+_LARGEST_INDEX = 2**62
+_bodies: WeakKeyDictionary[Tensor, Expr] = WeakKeyDictionary()
+
+
+def normal_body(tensor: Tensor) -> Expr:
+    assert tensor.body is not None
+    if tensor not in _bodies:
+        _bodies[tensor] = share_equal_nodes(normalize(tensor.body))
+    return _bodies[tensor]
+
+
+def normalize(expr: Expr) -> Expr:
+    return rewrite(expr, _normalize_node)
+
+
+def as_affine(expr: Expr) -> Affine | None:
+    """`expr` as pure index arithmetic, or None if it depends on data."""
+    normal = normalize(expr)
+    return normal.value if isinstance(normal, Index) else None
+
+
+def as_expr(value: Affine) -> Expr:
+    """The inverse of `as_affine`, in the nodes that users write."""
+    parts: list[Expr] = []
+    for atom, weight in value.terms.items():
+        node = atom if isinstance(atom, Var) else Binary(atom.op, as_expr(atom.left), as_expr(atom.right), INDEX)
+        parts.append(node if weight == 1 else Binary("*", node, Const(weight, INDEX), INDEX))
+    if value.offset or not parts:
+        parts.append(Const(value.offset, INDEX))
+    return reduce(lambda left, right: Binary("+", left, right, INDEX), parts)
+
+
+def holds(value: Affine) -> Expr:
+    return TRUE if value.lo >= 0 else FALSE if value.hi < 0 else Holds(value)
+
+
+def all_of(*conditions: Expr) -> Expr:
+    return reduce(lambda left, right: fold(Binary("&", left, right, BOOL)), conditions, TRUE)
+
+
+def negate(condition: Expr) -> Expr:
+    match condition:
+        case Const():
+            return FALSE if condition.value else TRUE
+        case Holds():
+            return Holds(-condition.value - 1)
+        case Unary(op="~"):
+            return condition.operand
+    return Unary("~", condition, BOOL)
+
+
+def implied_facts(condition: Expr, truth: bool = True) -> Iterator[Affine]:
+    """Indices that are at least zero whenever a normal `condition` has the value `truth`."""
+    match condition:
+        case Holds():
+            yield condition.value if truth else -condition.value - 1
+        case Unary(op="~"):
+            yield from implied_facts(condition.operand, not truth)
+        case Binary() if condition.op == ("&" if truth else "|"):
+            yield from implied_facts(condition.left, truth)
+            yield from implied_facts(condition.right, truth)
+
+
+def fold(node: Expr) -> Expr:
+    """Drops the logic and the arms that constant conditions decide."""
+    match node:
+        case Select(condition=Const(value=truth)):
+            return node.then if truth else node.otherwise
+        case Unary(op="~"):
+            return negate(node.operand) if isinstance(node.operand, Const | Holds | Unary) else node
+        case Binary(op="&" | "|") if node.dtype == BOOL:
+            for known, other in ((node.left, node.right), (node.right, node.left)):
+                if isinstance(known, Const):
+                    return other if bool(known.value) == (node.op == "&") else known
+    return node
+
+
+def substitute(expr: Expr, values: Mapping[Var, Affine]) -> Expr:
+    """Replaces variables in a normal expression."""
+
+    def change(node: Expr) -> Expr:
+        match node:
+            case Index():
+                return Index(node.value.substitute(values))
+            case Holds():
+                return holds(node.value.substitute(values))
+            case Load():
+                return Load(node.buffer, node.index.substitute(values), node.gathered)
+        return fold(node)
+
+    return rewrite(expr, change)
+
+
+def share_equal_nodes(expr: Expr) -> Expr:
+    """Makes equal subexpressions one node."""
+    known: dict[tuple[Any, ...], Expr] = {}
+
+    def share(node: Expr) -> Expr:
+        if isinstance(node, Var):
+            return node
+        fields = [repr(node.value), node.dtype] if isinstance(node, Const) else []
+        fields = fields or [getattr(node, name) for name in node.__match_args__]
+        return known.setdefault((type(node), *fields), node)
+
+    return rewrite(expr, share)
+
+
+def _normalize_node(node: Expr) -> Expr:
+    match node:
+        case Var():
+            return Index(affine(node))
+        case Const() if node.dtype == INDEX and abs(node.value) < _LARGEST_INDEX:
+            return Index(affine(int(node.value)))
+        case Unary(op="-" | "abs", operand=Index(value=value)):
+            return Index(-value if node.op == "-" else maximum(value, -value))
+        case Binary(op="**"):
+            return _expand_power(node)
+        case Binary(left=Index(value=left), right=Index(value=right)) if node.op in COMPARISONS:
+            return _compare(node.op, left - right)
+        case Binary(left=Index(value=left), right=Index(value=right)) if node.op in _INDEX_OPERATIONS:
+            result = _INDEX_OPERATIONS[node.op](left, right)
+            wraps = any(_LARGEST_INDEX < abs(bound) < np.inf for bound in (result.lo, result.hi))
+            return node if wraps else Index(result)
+        case Read():
+            extents = node.tensor.extents
+            return Read(node.tensor, tuple(_checked(index, n) for index, n in zip(node.indices, extents, strict=True)))
+    return fold(node)
+
+
+def _compare(op: str, gap: Affine) -> Expr:
+    if op in ("==", "!="):
+        equal = all_of(holds(gap), holds(-gap))
+        return equal if op == "==" else negate(equal)
+    return holds({"<": -gap - 1, "<=": -gap, ">": gap - 1, ">=": gap}[op])
+
+
+def _checked(index: Expr, extent: Affine) -> Expr:
+    if isinstance(index, Index) or (isinstance(index, Binary) and index.op == "checked"):
+        return index
+    return Binary("checked", index, Index(extent), INDEX)
+
+
+def _expand_power(node: Binary) -> Expr:
+    """Small whole and half powers become products and a square root."""
+    base, dtype = node.left, node.dtype
+    exponent = node.right.value if isinstance(node.right, Const | Index) else None
+    exponent = exponent.constant if isinstance(exponent, Affine) else exponent
+    if exponent is None or (is_float(dtype) and (not abs(exponent) <= _LARGEST_EXPANDED_POWER or exponent * 2 % 1)):
+        return node
+    one = _normalize_node(Const(1.0 if is_float(dtype) else 1, dtype))
+    factors: list[Expr] = [Unary("sqrt", base, dtype)] if exponent % 1 else []
+    remaining = int(abs(exponent))
+    while remaining:
+        if remaining & 1:
+            factors.append(base)
+        base, remaining = _normalize_node(Binary("*", base, base, dtype)), remaining >> 1
+    result = reduce(lambda a, b: _normalize_node(Binary("*", a, b, dtype)), factors) if factors else one
+    return Binary("/", one, result, dtype) if exponent < 0 else result
+
+
+def cast(expr: Expr, dtype: str) -> Expr:
+    return expr if expr.dtype == dtype else Cast(expr, dtype)

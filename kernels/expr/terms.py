@@ -1,0 +1,214 @@
+"""What users compute with: a wrapper that gives nodes Python's operators and NumPy's type promotion."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from numbers import Integral, Real
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.dtypes import BOOL, BYTES, INDEX, dtype_name, is_float
+from tilewright.kernels.expr.nodes import COMPARISONS, Binary, Cast, Const, Expr, Read, Reduce, Select, Tensor, Unary
+from tilewright.kernels.expr.normal import as_expr, cast
+from tilewright.kernels.expr.printing import format_expr
+from tilewright.kernels.expr.walk import children, postorder
+from tilewright.kernels.index.affine import Affine
+
+
+def _operator(op: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
+    return lambda self, other: binary(op, other, self) if reflected else binary(op, self, other)
+
+
+class Term:
+    """A value inside `tw.compute`.
+
+    A `weak` term is made of Python numbers and indices alone. It has no precision of its own, and takes that of
+    whatever it meets; on its own, a weak float is a float32.
+    """
+
+    __slots__ = ("node", "weak")
+    __array_ufunc__ = None  # so that `np.float32(2) * term` comes to us
+
+    def __init__(self, node: Expr, weak: bool = False) -> None:
+        self.node, self.weak = node, weak
+
+    @property
+    def dtype(self) -> str:
+        return "float32" if self.weak and is_float(self.node.dtype) else self.node.dtype
+
+    def astype(self, dtype: Any) -> Term:
+        return Term(converted(self, dtype_name(dtype)))
+
+    __add__, __radd__ = _operator("+"), _operator("+", True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", True)
+    __and__, __rand__ = _operator("&"), _operator("&", True)
+    __or__, __ror__ = _operator("|"), _operator("|", True)
+    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
+    __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+
+    def __hash__(self) -> int:
+        return hash(self.node)
+
+    def __pos__(self) -> Term:
+        return self
+
+    def __neg__(self) -> Term:
+        value = as_number(self)
+        return Term(Unary("-", value.node, value.node.dtype), value.weak)
+
+    def __abs__(self) -> Term:
+        value = as_number(self)
+        return Term(Unary("abs", value.node, value.node.dtype), value.weak)
+
+    def __invert__(self) -> Term:
+        return Term(Unary("~", as_condition(self, "~"), BOOL))
+
+    def __bool__(self) -> NoReturn:
+        raise DefinitionError(
+            f"`{self}` has no truth value until the kernel runs. Write tw.where(c, a, b) for `if`; &, | and ~ for "
+            "`and`, `or` and `not`; (a < i) & (i < b) for `a < i < b`; tw.maximum and tw.minimum for max and min."
+        )
+
+    def __index__(self) -> NoReturn:
+        raise DefinitionError(
+            f"`{self}` has no value until the kernel runs, so it cannot index a list, bound a range or go to `math`. "
+            "Use a tw.placeholder for a table, tw.reduce_axis for a loop, and tw.exp and its kin for functions."
+        )
+
+    def __repr__(self) -> str:
+        return format_expr(self.node)
+
+
+def as_term(value: Any) -> Term:
+    if isinstance(value, Term):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return Term(Const(bool(value), BOOL))
+    if isinstance(value, Integral):
+        return Term(_constant(int(value), INDEX), weak=True)
+    if isinstance(value, Real):
+        return Term(Const(float(value), "float64"), weak=True)
+    if isinstance(value, Tensor):
+        if not value.extents:
+            return read(value, ())
+        raise DefinitionError(f"tensor {value.name} is used as a value: index it, as in {value.name}[i]")
+    raise DefinitionError(f"a {type(value).__name__} cannot be part of an expression: use a number or a tensor element")
+
+
+def as_number(value: Any) -> Term:
+    """In arithmetic, a condition counts as 0 or 1."""
+    term = as_term(value)
+    return Term(Cast(term.node, INDEX), weak=True) if term.dtype == BOOL else term
+
+
+def as_float(value: Any) -> Term:
+    term = as_number(value)
+    if is_float(term.dtype):
+        return term
+    return Term(converted(term, "float64"), weak=term.weak or BYTES[term.dtype] == 1)
+
+
+def as_condition(value: Any, user: str) -> Expr:
+    term = as_term(value)
+    if term.dtype != BOOL:
+        raise DefinitionError(
+            f"{user} takes conditions, but `{term}` is a {term.dtype}: compare it, and put each comparison in "
+            "parentheses, as in (i > 0) & (x != 0)"
+        )
+    return term.node
+
+
+def extent_term(extent: Affine) -> int | Term:
+    return Term(as_expr(extent), weak=True) if extent.terms else extent.offset
+
+
+def converted(term: Term, dtype: str) -> Expr:
+    """The term's node at `dtype`. A weak float is recomputed at that precision, not rounded from float64."""
+    node = term.node
+    if term.weak and isinstance(node, Const) and (is_float(dtype) or not is_float(node.dtype)):
+        return _constant(node.value, dtype)
+    if term.weak and node.dtype == "float64" and dtype == "float32":
+        return _as_float32(node)
+    return cast(node, dtype)
+
+
+def unify(first: Any, second: Any) -> tuple[Expr, Expr, bool]:
+    """Both operands at one type, and whether the result is still weak."""
+    left, right = as_number(first), as_number(second)
+    if left.weak != right.weak:
+        strong, weak = (right, left) if left.weak else (left, right)
+        if is_float(strong.dtype) or (isinstance(weak.node, Const) and weak.dtype == INDEX):
+            return converted(left, strong.dtype), converted(right, strong.dtype), False
+        if is_float(weak.dtype):
+            left, right = as_float(left), as_float(right)
+    dtype = np.promote_types(left.node.dtype, right.node.dtype).name
+    if dtype not in BYTES:  # int8 with uint8
+        dtype = "int32"
+    return converted(left, dtype), converted(right, dtype), left.weak and right.weak
+
+
+def binary(op: str, first: Any, second: Any) -> Term:
+    if op in ("&", "|"):
+        return Term(Binary(op, as_condition(first, op), as_condition(second, op), BOOL))
+    left, right, weak = unify(first, second)
+    whole_power = isinstance(right, Const) and right.value >= 0
+    if not is_float(left.dtype) and (op == "/" or (op == "**" and not whole_power)):
+        left, right, weak = unify(as_float(Term(left, weak)), as_float(Term(right, weak)))
+    if op in ("//", "%"):
+        if is_float(left.dtype):
+            raise DefinitionError(f'{op} takes indices and integers, not floats: convert with .astype("int64")')
+        if isinstance(right, Const) and right.value == 0:
+            raise DefinitionError(f"`{format_expr(left)} {op} 0` divides by zero")
+    if op in COMPARISONS:
+        return Term(Binary(op, left, right, BOOL))
+    return Term(Binary(op, left, right, left.dtype), weak)
+
+
+def read(tensor: Tensor, indices: tuple[Any, ...]) -> Term:
+    if len(indices) != tensor.ndim:
+        raise DefinitionError(f"{tensor!r} takes {tensor.ndim} indices, not {len(indices)}")
+    if any(isinstance(index, slice) or index is None or index is Ellipsis for index in indices):
+        raise DefinitionError(f"{tensor.name} cannot be sliced: give one index for each dimension")
+    terms = [as_number(index) for index in indices]
+    for term in terms:
+        if is_float(term.dtype):
+            raise DefinitionError(f'the index `{term}` of {tensor.name} is a float: use // or .astype("int64")')
+    return Term(Read(tensor, tuple(converted(term, INDEX) for term in terms)))
+
+
+def _constant(value: int | float, dtype: str) -> Const:
+    if is_float(dtype):
+        with np.errstate(over="ignore"):
+            return Const(float(np.dtype(dtype).type(value)), dtype)
+    if not np.iinfo(dtype).min <= value <= np.iinfo(dtype).max:
+        raise DefinitionError(f"{value} does not fit in {dtype}: widen the other operand with .astype")
+    return Const(int(value), dtype)
+
+
+def _as_float32(root: Expr) -> Expr:
+    narrow: dict[Expr, Expr] = {}
+    for node in postorder(root):
+        if node.dtype != "float64":
+            continue
+        operands = [narrow.get(child, child) for child in children(node)]
+        match node:
+            case Const():
+                narrow[node] = _constant(node.value, "float32")
+            case Unary():
+                narrow[node] = Unary(node.op, operands[0], "float32")
+            case Binary():
+                narrow[node] = Binary(node.op, operands[0], operands[1], "float32")
+            case Select():
+                narrow[node] = Select(node.condition, operands[1], operands[2], "float32")
+            case Reduce():
+                narrow[node] = Reduce(node.reducer, operands[0], node.axes, "float32")
+            case _:
+                narrow[node] = cast(node.operand if isinstance(node, Cast) else node, "float32")
+    return narrow[root]

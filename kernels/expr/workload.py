@@ -1,0 +1,166 @@
+"""A workload: what a kernel computes, and the order of its arguments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
+from typing import Any
+
+from tilewright.kernels.errors import DefinitionError, InputError
+from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.nodes import Tensor, Var
+from tilewright.kernels.expr.terms import Term
+from tilewright.kernels.expr.walk import free_variables, tensors_in_order
+from tilewright.kernels.index.affine import Affine, product
+
+MAX_STAGES = 2000
+_MAX_TENSOR_BYTES = 2**56
+
+
+class Workload:
+    """`inputs` in call order, and the `outputs` computed from them.
+
+    `constants` are the inputs (tensors, names or positions) that stay the same from call to call, such as weights: a
+    kernel packs them once. `sizes` gives each `tw.var` the example size at which it is tuned.
+    """
+
+    def __init__(
+        self,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor] | Tensor,
+        name: str | None = None,
+        *,
+        constants: Iterable[Tensor | str | int] = (),
+        sizes: Mapping[Any, int] | None = None,
+    ) -> None:
+        self.inputs, self.outputs = _tensors(inputs, "inputs"), _tensors(outputs, "outputs")
+        self.tensors = tuple(tensors_in_order([*self.outputs, *self.inputs]))
+        self._check_graph()
+        self.name = str(name or self.outputs[0].name)
+        self.constants = tuple(sorted({self._input_position(given) for given in constants}))
+        self.size_vars = self._find_size_vars()
+        self.sizes = self._named_sizes(sizes or {})
+        if sizes and not self.missing_sizes:
+            for extent in self._extents():
+                self.value_of(extent)
+
+    @cached_property
+    def key(self) -> str:
+        """A hash of the expression, blind to names, under which its records are stored."""
+        from tilewright.kernels.expr.serial import workload_key
+
+        return workload_key(self)
+
+    @cached_property
+    def flops(self) -> int:
+        """The arithmetic operations of one call, at the example sizes."""
+        from tilewright.kernels.analysis.flops import count_flops
+
+        return count_flops(self)
+
+    @property
+    def missing_sizes(self) -> list[str]:
+        """The symbolic extents that have no example size."""
+        return [size.name for size in self.size_vars if size.name not in self.sizes]
+
+    def with_sizes(self, **sizes: int) -> Workload:
+        """The same workload, to be tuned at these example sizes."""
+        return Workload(self.inputs, self.outputs, self.name, constants=self.constants, sizes=self.sizes | sizes)
+
+    def with_constants(self, *constants: Tensor | str | int) -> Workload:
+        """The same computation with these inputs constant."""
+        return Workload(self.inputs, self.outputs, self.name, constants=constants, sizes=self.sizes)
+
+    def shape_of(self, tensor: Tensor, sizes: Mapping[str, int] | None = None) -> tuple[int, ...]:
+        return tuple(self.value_of(extent, sizes) for extent in tensor.extents)
+
+    def value_of(self, extent: Affine, sizes: Mapping[str, int] | None = None) -> int:
+        """An extent at `sizes`, or at the example sizes."""
+        given = self.sizes if sizes is None else sizes
+        if missing := sorted(size.name for size in extent.variables if size.name not in given):
+            raise InputError(
+                f"{self.name} has the symbolic extent {missing[0]}: give an example size, "
+                f"as in workload.with_sizes({missing[0]}=512)"
+            )
+        value = int(extent.evaluate({size: given[size.name] for size in extent.variables}))
+        if value < 1:
+            raise InputError(f"in {self.name}, the extent `{extent}` is {value} at {dict(given)}: use larger sizes")
+        return value
+
+    def to_json(self) -> str:
+        from tilewright.kernels.expr.serial import workload_to_json
+
+        return workload_to_json(self)
+
+    @staticmethod
+    def from_json(text: str) -> Workload:
+        from tilewright.kernels.expr.serial import workload_from_json
+
+        return workload_from_json(text)
+
+    def __reduce__(self) -> tuple[Any, tuple[str]]:
+        return Workload.from_json, (self.to_json(),)
+
+    def __repr__(self) -> str:
+        return f"Workload({self.name!r}, inputs={list(self.inputs)}, outputs={list(self.outputs)})"
+
+    def _check_graph(self) -> None:
+        if not self.outputs:
+            raise DefinitionError("a workload needs at least one output")
+        if len(self.tensors) > MAX_STAGES:
+            raise DefinitionError(f"the workload has {len(self.tensors)} stages, above the limit of {MAX_STAGES}")
+        for tensor in self.tensors:
+            if tensor.body is None and tensor in self.outputs:
+                raise DefinitionError(f"the output {tensor.name} is a placeholder: copy it with tw.compute")
+            if tensor.body is None and tensor not in self.inputs:
+                raise DefinitionError(f"the placeholder {tensor.name} is read but is not an input: add it to the list")
+            if tensor.body is not None and tensor in self.inputs:
+                raise DefinitionError(f"the input {tensor.name} is computed: inputs come from tw.placeholder")
+            if product(tensor.extents).lo * BYTES[tensor.dtype] > _MAX_TENSOR_BYTES:
+                raise DefinitionError(f"{tensor!r} is larger than the limit of 2**56 bytes")
+
+    def _input_position(self, given: Tensor | str | int) -> int:
+        matches = [place for place, tensor in enumerate(self.inputs) if given in (tensor, tensor.name, place)]
+        if len(matches) != 1:
+            names = ", ".join(tensor.name for tensor in self.inputs)
+            raise DefinitionError(f"the constant {given!r} does not name exactly one of the inputs ({names})")
+        return matches[0]
+
+    def _extents(self) -> list[Affine]:
+        reduced = [axis.extent for tensor in self.tensors for axis in tensor.reduce_axes if axis.extent is not None]
+        return [extent for tensor in (*self.inputs, *self.tensors) for extent in tensor.extents] + reduced
+
+    def _find_size_vars(self) -> tuple[Var, ...]:
+        """In order of first appearance in the inputs' shapes, from which a kernel must be able to work them out."""
+        known: dict[Var, None] = {}
+        pending = [extent for tensor in self.inputs for extent in tensor.extents if extent.terms]
+        while solvable := [u for e in pending if len(u := list(e.variables - known.keys())) == 1 and e.stride(u[0])]:
+            known[solvable[0][0]] = None
+        used = {size for extent in self._extents() for size in extent.variables}
+        used.update(v for t in self.tensors if t.body is not None for v in free_variables(t.body) if v.kind == "size")
+        if unknown := sorted(size.name for size in used - known.keys()):
+            raise DefinitionError(f"the size {unknown[0]} cannot be read from any input: use it in an input's shape")
+        if len({size.name for size in known}) < len(known):
+            raise DefinitionError("two different tw.var have one name: use the same object twice, or rename one")
+        return tuple(known)
+
+    def _named_sizes(self, sizes: Mapping[Any, int]) -> dict[str, int]:
+        named = {str(size) if isinstance(size, Term) else size: value for size, value in sizes.items()}
+        names = [size.name for size in self.size_vars]
+        for name, value in named.items():
+            if name not in names:
+                raise DefinitionError(f"{self.name} has no symbolic extent {name!r}; it has {names or 'none'}")
+            if not isinstance(value, Integral) or value < 1:
+                raise DefinitionError(f"the example size of {name} must be a positive integer, not {value!r}")
+        return {name: int(named[name]) for name in names if name in named}
+
+
+def _tensors(given: Any, role: str) -> tuple[Tensor, ...]:
+    tensors = tuple(given) if isinstance(given, list | tuple) else (given,)
+    for tensor in tensors:
+        if not isinstance(tensor, Tensor):
+            raise DefinitionError(f"the {role} of a workload must be tensors, not {tensor!r}")
+        if tensors.count(tensor) > 1:
+            raise DefinitionError(f"{tensor.name} stands twice among the {role}: list it once")
+    return tensors

@@ -1,0 +1,1 @@
+"""Quasi-affine index arithmetic, and what can be proved about it."""

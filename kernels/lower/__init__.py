@@ -1,0 +1,1 @@
+"""Lowering: from a schedule to a loop program over flat buffers."""

@@ -1,0 +1,1 @@
+"""Rules that derive a design space, and an analytical default, from any expression."""

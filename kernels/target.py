@@ -1,0 +1,140 @@
+"""Target descriptions: what the rules and the code generator may assume about a CPU."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from dataclasses import asdict, dataclass
+from difflib import get_close_matches
+from functools import cache
+from pathlib import Path
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.dtypes import BYTES
+
+X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+KIB, MIB = 1 << 10, 1 << 20
+
+# Code uses these features and no others, so a target runs wherever they are present, whatever the CPU's name.
+_V2 = ("popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "fma", "lzcnt")
+_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
+_NEON = ("neon",)
+
+# LLVM's CPU names, by their features and the caches of one core (L1 data, L2) and of all (L3).
+_FAMILIES = (
+    ("x86-64", (), 32 * KIB, 256 * KIB, 8 * MIB),
+    ("x86-64-v2 nehalem westmere goldmont tremont", _V2, 32 * KIB, 256 * KIB, 8 * MIB),
+    ("sandybridge ivybridge", (*_V2, "avx"), 32 * KIB, 256 * KIB, 8 * MIB),
+    ("x86-64-v3 core-avx2 haswell broadwell skylake", _V3, 32 * KIB, 256 * KIB, 8 * MIB),
+    ("znver1 znver2 znver3", _V3, 32 * KIB, 512 * KIB, 16 * MIB),
+    ("alderlake raptorlake meteorlake arrowlake lunarlake pantherlake", _V3, 48 * KIB, 1280 * KIB, 18 * MIB),
+    ("gracemont sierraforest", _V3, 32 * KIB, MIB, 16 * MIB),
+    ("x86-64-v4 skylake-avx512 cascadelake cooperlake", _V4, 32 * KIB, MIB, 24 * MIB),
+    ("icelake-client rocketlake", _V4, 48 * KIB, 512 * KIB, 8 * MIB),
+    ("icelake-server tigerlake", _V4, 48 * KIB, 1280 * KIB, 24 * MIB),
+    ("sapphirerapids emeraldrapids graniterapids", _V4, 48 * KIB, 2 * MIB, 48 * MIB),
+    ("znver4 znver5", _V4, 32 * KIB, MIB, 32 * MIB),
+    ("cortex-a53 cortex-a55 cortex-a57 cortex-a72", _NEON, 32 * KIB, 256 * KIB, MIB),
+    ("cortex-a76 cortex-a78 cortex-x1 cortex-x2 cortex-x3 cortex-x4", _NEON, 64 * KIB, 512 * KIB, 4 * MIB),
+    ("neoverse-n1 neoverse-n2 neoverse-n3 neoverse-v1 neoverse-v2 neoverse-v3", _NEON, 64 * KIB, MIB, 32 * MIB),
+    ("ampere1 ampere1a", _NEON, 64 * KIB, 2 * MIB, 32 * MIB),
+    ("apple-m1 apple-m2 apple-m3 apple-m4", _NEON, 128 * KIB, 3 * MIB, 12 * MIB),
+)
+
+
+@dataclass(frozen=True, slots=True)
+class Target:
+    """`name` is an LLVM CPU name, which steers instruction scheduling; `features` are the instructions in use."""
+
+    name: str
+    triple: str
+    features: tuple[str, ...]
+    vector_bytes: int
+    registers: int
+    l1: int
+    l2: int
+    l3: int
+
+    @property
+    def architecture(self) -> str:
+        return self.triple.split("-")[0].replace("arm64", "aarch64")
+
+    @property
+    def key(self) -> str:
+        """What records are stored under: the name, and a hash of the architecture and the features."""
+        described = ",".join([self.architecture, *sorted(self.features)])
+        return f"{self.name}+{hashlib.sha256(described.encode()).hexdigest()[:6]}"
+
+    def lanes(self, dtype: str) -> int:
+        return self.vector_bytes // BYTES[dtype]
+
+    def runs_on(self, host: Target) -> bool:
+        return self.architecture == host.architecture and set(self.features) <= set(host.features)
+
+    def to_json(self) -> str:
+        return json.dumps(asdict(self))
+
+    @staticmethod
+    def from_json(text: str) -> Target:
+        fields = json.loads(text)
+        return Target(**fields | {"features": tuple(fields["features"])})
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def resolve_target(target: str | Target | None = "native") -> Target:
+    """The description of `native` or of an LLVM CPU name."""
+    if isinstance(target, Target):
+        return target
+    name = str(target or "native").strip().lower()
+    if name in ("native", "llvm"):
+        return host_target()
+    for names, features, l1, l2, l3 in _FAMILIES:
+        if name in names.split():
+            return _describe(name, ARM if features == _NEON else X86, features, (l1, l2, l3))
+    if name == host_target().name:
+        return host_target()
+    known = ["native", *(known for family in _FAMILIES for known in family[0].split())]
+    close = get_close_matches(name, known, n=1)
+    remedy = f"did you mean {close[0]}?" if close else "use native, or a CPU name such as x86-64-v3 or neoverse-n1"
+    raise InputError(f"unknown target {target!r}: {remedy}")
+
+
+@cache
+def host_target() -> Target:
+    import llvmlite.binding as llvm
+
+    triple, name = llvm.get_process_triple(), llvm.get_host_cpu_name()
+    if triple.startswith("x86_64"):
+        present = llvm.get_host_cpu_features()
+        features = tuple(feature for feature in _V4 if present.get(feature))
+        if not set(_V4) <= set(features):
+            features = tuple(feature for feature in features if not feature.startswith("avx512"))
+    elif triple.startswith(("aarch64", "arm64")):
+        features = _NEON
+    else:
+        raise InputError(f"Tilewright generates code for x86-64 and aarch64, and this machine is {triple}")
+    usual = next((family[2:] for family in _FAMILIES if name in family[0].split()), _FAMILIES[0][2:])
+    found = _host_caches()
+    return _describe(name, triple, features, tuple(found.get(level + 1, usual[level]) for level in range(3)))
+
+
+def _describe(name: str, triple: str, features: tuple[str, ...], caches: tuple[int, ...]) -> Target:
+    vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
+    registers = 32 if "avx512f" in features or "neon" in features else 16
+    return Target(name, triple, tuple(sorted(features)), vector_bytes, registers, *caches)
+
+
+def _host_caches() -> dict[int, int]:
+    """Bytes of data cache by level, as far as the system tells."""
+    sizes = {}
+    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
+        try:
+            kind, level, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
+            if kind != "Instruction" and int(size[:-1]):
+                sizes[int(level)] = int(size[:-1]) * {"K": KIB, "M": MIB}[size[-1]]
+        except (OSError, ValueError, KeyError):
+            continue
+    return sizes
