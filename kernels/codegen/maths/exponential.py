@@ -1,0 +1,50 @@
+"""exp, and the two functions that are built on exp(x) - 1."""
+
+import math
+
+from tilewright.kernels.codegen.builder import Value
+from tilewright.kernels.codegen.maths.coefficients import ERF, EXP, EXPM1
+from tilewright.kernels.codegen.maths.floats import FORMATS, at_least, at_most, bits, polynomial, times_sign
+
+# From here on, the function rounds to 1.
+_TANH_END = {"float32": 10.0, "float64": 20.0}
+_ERF_END = {"float32": 4.0, "float64": 6.0}
+
+
+def exp(x: Value, tail: Value | None = None) -> Value:
+    """exp(x) = 2^n exp(r), where x = n ln 2 + r. `tail` holds further digits of x."""
+    form = FORMATS[x.dtype]
+    # n spans more powers of two than the exponent field does, from below the subnormals to infinity. So the polynomial
+    # is scaled down by 2^headroom, n is raised by as much, and the part of n that then overflows goes to the former.
+    headroom = form.mantissa + 2
+    lowest = form.bias + headroom
+    x = at_most(at_least(x, -lowest * math.log(2)), (form.bias + 2) * math.log(2))
+    rounded = x.fma(1 / math.log(2), form.rounder + lowest)
+    n = rounded - (form.rounder + lowest)
+    r = n.fma(-form.ln2[1], n.fma(-form.ln2[0], x))
+    scaled = polynomial(r if tail is None else r + tail, [c * 2.0**-headroom for c in (1.0, *EXP[x.dtype])])
+    exponent = bits(rounded) << form.mantissa
+    fitting = exponent.intrinsic("umin", 2 * form.bias << form.mantissa)
+    significand = (bits(scaled) + (exponent - fitting)).bitcast(x.dtype)
+    return significand.fma(fitting.bitcast(x.dtype), x - x)  # the integer sum can lose a NaN, which x - x brings back
+
+
+def tanh(x: Value) -> Value:
+    size = at_most(x.intrinsic("fabs"), _TANH_END[x.dtype])
+    grown = _expm1(size + size)
+    return times_sign(grown / (grown + 2.0), x)
+
+
+def erf(x: Value) -> Value:
+    """One formula serves the whole range, so that no lane pays for two."""
+    size = at_most(x.intrinsic("fabs"), _ERF_END[x.dtype])
+    return _expm1(-size.fma(polynomial(size, ERF[x.dtype]), size)).intrinsic("copysign", x)
+
+
+def _expm1(x: Value) -> Value:
+    """exp(x) - 1 for moderate x. One word of ln 2 is enough: as n grows, both callers flatten out."""
+    form = FORMATS[x.dtype]
+    rounded = x.fma(1 / math.log(2), form.rounder + form.bias)
+    r = (rounded - (form.rounder + form.bias)).fma(-math.log(2), x)
+    scale = (bits(rounded) << form.mantissa).bitcast(x.dtype)
+    return (r * r).fma(polynomial(r, EXPM1[x.dtype]), r).fma(scale, scale - 1.0)

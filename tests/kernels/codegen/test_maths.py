@@ -1,0 +1,162 @@
+import ctypes
+import math
+import re
+from functools import cache
+
+import mpmath
+import numpy as np
+import pytest
+
+from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
+from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir, function_attributes
+from tilewright.kernels.codegen.maths import ERROR_ULPS, FUNCTIONS
+from tilewright.kernels.runtime.loader import LoadedCode
+from tilewright.kernels.target import host_target, resolve_target
+
+DTYPES = ["float32", "float64"]
+UNARY = [name for name in FUNCTIONS if name != "pow"]
+# The baseline has no fused multiply-add, so it rounds differently.
+TARGETS = ["native", "x86-64"] if host_target().architecture == "x86_64" else ["native"]
+EDGES = [0.0, np.inf, np.nan, 1.0, 2.0, 3.0, 0.5, 1.5]
+
+
+def mapping_ir(name, dtype, lanes, target):
+    """`void map(x, y, out, vectors)`, which applies one function to whole arrays."""
+    declarations = {}
+    builder = Builder(target, declarations)
+    vector = llvm_type(dtype, lanes)
+    with builder.loop(builder.constant(0, "int64"), Value(builder, "%n", "int64")) as index:
+        step = f"[{lanes} x {llvm_type(dtype)}]"
+        x, y, out = (builder.here(f"getelementptr {step}, ptr %{a}, {index}", "ptr") for a in ("x", "y", "out"))
+        operands = [builder.here(f"load {vector}, {address}, align 4", dtype, lanes) for address in (x, y)]
+        builder.line(f"  store {FUNCTIONS[name](*operands[: 1 + (name == 'pow')])}, {out}, align 4")
+    header = f"define void @map(ptr %x, ptr %y, ptr %out, i64 %n) {function_attributes(target)}"
+    return "\n".join([f"{header} {{", builder.text(), "  ret void\n}", *declarations.values()])
+
+
+@cache
+def compiled(name, dtype, lanes, target):
+    code = LoadedCode(compile_ir(mapping_ir(name, dtype, lanes, target), target), ["map"])
+    return code, ctypes.CFUNCTYPE(None, *[ctypes.c_void_p] * 3, ctypes.c_int64)(code["map"])
+
+
+def evaluate(name, x, y=None, target="native", lanes=4):
+    vectors = -(-len(x) // lanes)
+    arrays = [np.resize(array, vectors * lanes) for array in (x, x if y is None else y, x)]
+    compiled(name, x.dtype.name, lanes, resolve_target(target))[1](*(array.ctypes.data for array in arrays), vectors)
+    return arrays[2][: len(x)]
+
+
+def worst_ulps(name, actual, *operands):
+    """The largest error against 100-bit arithmetic, among results that are finite."""
+    function = mpmath.power if name == "pow" else getattr(mpmath, name)
+    errors = []
+    with mpmath.workprec(100):
+        for got, *arguments in zip(actual.tolist(), *(operand.tolist() for operand in operands), strict=True):
+            exact = function(*arguments)
+            with np.errstate(over="ignore"):
+                rounded = actual.dtype.type(float(exact))
+            if np.isfinite(rounded):
+                errors.append(float(abs(got - exact) / float(np.spacing(abs(rounded)))))
+            else:
+                assert got == rounded
+    return np.max(errors)
+
+
+def arguments(name, dtype, count):
+    """The range where the function does most, and magnitudes from the subnormals to the end of its domain."""
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    lowest, highest = np.log(float(info.smallest_subnormal)), np.log(float(info.max))
+    low, high = {"exp": (lowest - 1, highest + 1), "log": (0.5, 2), "tanh": (-4, 4), "erf": (-6, 6)}.get(name, (-9, 9))
+    sizes = np.exp(rng.uniform(lowest, 7 if name in ("exp", "tanh", "erf") else highest, count))
+    signs = 1 if name == "log" else rng.choice([-1, 1], count)
+    moderate = np.exp(rng.uniform(-6, 2 if name in ("exp", "tanh", "erf") else 30, count))
+    return np.concatenate([rng.uniform(low, high, count), signs * sizes, signs * moderate]).astype(dtype)
+
+
+def power_arguments(dtype, count):
+    """Pairs whose results cover the whole range, with bases near 1 among them, which need huge exponents."""
+    rng, info = np.random.default_rng(0), np.finfo(dtype)
+    x = np.concatenate([arguments("log", dtype, count), 1 + np.exp(rng.uniform(-15, 0, count))]).astype(dtype)
+    logarithms = rng.uniform(np.log(float(info.smallest_subnormal)) - 1, np.log(float(info.max)) + 1, len(x))
+    return x, (logarithms / np.log(x)).astype(dtype)
+
+
+def edges(dtype):
+    info = np.finfo(dtype)
+    values = np.array([*EDGES, info.max, info.smallest_subnormal, 2 / info.eps - 1], dtype)
+    payload = np.full(values.itemsize, 0xFF, np.uint8).view(dtype)  # a NaN with every bit set
+    return np.concatenate([values, -values, payload])
+
+
+def assert_same_special_values(actual, expected):
+    special = ~np.isfinite(expected) | (expected == 0) | (np.abs(expected) == 1)
+    np.testing.assert_array_equal(actual[special], expected[special])
+    np.testing.assert_allclose(actual, expected, rtol=4 * np.finfo(actual.dtype).eps)
+    numbers = ~np.isnan(expected)
+    np.testing.assert_array_equal(np.signbit(actual[numbers]), np.signbit(expected[numbers]))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_error_is_within_the_stated_bound(name, dtype, target):
+    operands = power_arguments(dtype, 300) if name == "pow" else [arguments(name, dtype, 400)]
+
+    assert worst_ulps(name, evaluate(name, *operands, target=target), *operands) <= ERROR_ULPS[name]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", UNARY)
+def test_zeros_infinities_and_nan_give_what_numpy_gives(name, dtype):
+    x = edges(dtype)
+    with np.errstate(all="ignore"):
+        expected = np.vectorize(math.erf)(x).astype(dtype) if name == "erf" else getattr(np, name)(x)
+
+    assert_same_special_values(evaluate(name, x), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_pow_has_numpys_signs_and_special_cases(dtype):
+    x, y = (grid.ravel() for grid in np.meshgrid(edges(dtype), edges(dtype)))
+    with np.errstate(all="ignore"):
+        expected = np.power(x, y)
+
+    assert_same_special_values(evaluate("pow", x, y), expected)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["sin", "cos"])
+def test_angles_next_to_a_zero_keep_their_digits(name, dtype):
+    quarter_turns = np.concatenate([np.arange(1, 200), np.geomspace(200, 1e15, 200).round()])
+    x = (quarter_turns * np.pi / 2).astype(dtype)
+    if dtype == "float64":
+        x = np.append(x, np.ldexp(6381956970095103.0, 797))  # the double that is closest to a multiple of pi / 2
+
+    assert worst_ulps(name, evaluate(name, x), x) <= ERROR_ULPS[name]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("name", ["sin", "cos", "tanh", "erf"])
+def test_bounded_functions_never_pass_one(name, dtype):
+    x = np.concatenate([np.linspace(-25, 25, 100_001), np.linspace(-1e-3, 1e-3, 100_001) + np.pi / 2 * (name == "sin")])
+
+    assert np.abs(evaluate(name, x.astype(dtype))).max() == 1
+
+
+@pytest.mark.parametrize("lanes", [1, 3, 16])
+@pytest.mark.parametrize("name", FUNCTIONS)
+def test_every_width_gives_the_same_bits(name, lanes):
+    x = arguments(name, "float32", 50)
+
+    np.testing.assert_array_equal(evaluate(name, x, lanes=lanes), evaluate(name, x))
+
+
+@pytest.mark.parametrize("target", ["x86-64-v3", "x86-64-v4", "neoverse-n1"])
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_vector_code_calls_no_library(dtype, target):
+    target = resolve_target(target)
+    for name in FUNCTIONS:
+        assembly = assemble_ir(mapping_ir(name, dtype, target.lanes(dtype), target), target)
+
+        assert set(re.findall(r"^\s+(?:callq|bl)\s+(\S+)", assembly, re.MULTILINE)) <= {"tw.fold_angle"}
