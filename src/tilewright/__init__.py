@@ -7,6 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from tilewright.flows.api import tune
     from tilewright.kernels.errors import DefinitionError, InputError, ScheduleError
     from tilewright.kernels.expr.define import compute, placeholder, reduce_axis, var
     from tilewright.kernels.expr.einsum import einsum
@@ -33,9 +34,12 @@ if TYPE_CHECKING:
     from tilewright.kernels.runtime.kernel import Kernel
     from tilewright.kernels.schedule.schedule import Schedule
     from tilewright.kernels.schedule.trace import Trace
+    from tilewright.storage.files import StoreWarning
+    from tilewright.storage.loading import UntunedWarning, load
     from tilewright.storage.store import Store
 else:
     _NAMES_BY_MODULE = {
+        "flows.api": "tune",
         "kernels.errors": "DefinitionError InputError ScheduleError",
         "kernels.expr.define": "compute placeholder reduce_axis var",
         "kernels.expr.einsum": "einsum",
@@ -47,6 +51,8 @@ else:
         "kernels.runtime.kernel": "Kernel",
         "kernels.schedule.schedule": "Schedule",
         "kernels.schedule.trace": "Trace",
+        "storage.files": "StoreWarning",
+        "storage.loading": "UntunedWarning load",
         "storage.store": "Store",
     }
     _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
@@ -73,8 +79,10 @@ __all__ = [
     "Schedule",
     "ScheduleError",
     "Store",
+    "StoreWarning",
     "Tensor",
     "Trace",
+    "UntunedWarning",
     "Workload",
     "abs",
     "build",
@@ -83,6 +91,7 @@ __all__ = [
     "einsum",
     "erf",
     "exp",
+    "load",
     "log",
     "max",
     "maximum",
@@ -94,6 +103,7 @@ __all__ = [
     "sqrt",
     "sum",
     "tanh",
+    "tune",
     "var",
     "where",
     "workload",

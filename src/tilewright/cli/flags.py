@@ -36,3 +36,12 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 def add_scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="the Dask scheduler; default: $TILEWRIGHT_SCHEDULER")
+
+
+def use_suite_store(args: argparse.Namespace) -> None:
+    """Without `--store`, every command takes the store that a TOML suite among its workloads names."""
+    words = getattr(args, "workloads", None) or []
+    if words and getattr(args, "store", "") is None:
+        from tilewright.tasks.suite.resolve import suite_settings
+
+        args.store = suite_settings([words] if isinstance(words, str) else words).get("store")

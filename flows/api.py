@@ -1,0 +1,79 @@
+"""`tilewright.tune`."""
+
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any, overload
+
+from tilewright.flows.launch import launch
+from tilewright.flows.progress import open_display
+from tilewright.flows.request import Request
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.ops.specs import spec_of
+from tilewright.tasks.suite.words import is_suite
+from tilewright.tasks.tuning.result import RunResult, TuneResult
+
+
+@overload
+def tune(workload: Workload | str, **options: Any) -> TuneResult: ...
+@overload
+def tune(workload: Sequence[Workload | str] | os.PathLike[str], **options: Any) -> RunResult: ...
+def tune(
+    workload: Workload | str | os.PathLike[str] | Sequence[Workload | str],
+    *,
+    direct: bool | None = None,
+    progress: bool | None = None,
+    inputs: Sequence[Any] | None = None,
+    reference: Callable[..., Any] | None = None,
+    rtol: float | None = None,
+    atol: float | None = None,
+    **options: Any,
+) -> TuneResult | RunResult:
+    """Searches for the workload's fastest kernel, stores it, and returns it as `result.kernel`.
+
+    A list of workloads, or the path of a suite, is tuned under one budget and gives a `RunResult`.
+
+    Args:
+        workload: A `Workload`, or any WORKLOAD argument of the command line.
+        direct: Whether to leave Prefect out. By default the run is a flow only if the caller is in one, or a Prefect
+            server is configured.
+        progress: Whether to show it on stderr. By default, on a terminal and in a notebook.
+        inputs: Arrays to time and check on, where random ones do not suit the expression.
+        reference: Computes the expected outputs from the inputs, in place of the expression.
+        rtol: With `atol`, replaces the tolerance that is derived from the expression.
+        options: The flags of `tilewright tune`: `trials`, `time`, `threads`, `store`, `strategy`, `seed`, `run` and so
+            on. `strategy`, `space` and `cost_model` also take objects.
+
+    Raises:
+        TuningError: A workload could not be tuned. The others' winners are in the store, as is the best kernel so
+            far after a `KeyboardInterrupt`.
+    """
+    several = isinstance(workload, list | tuple)
+    given: list[Any] = list(workload) if isinstance(workload, list | tuple) else [workload]
+    words = list(map(_word, given))
+    objects = {
+        name: options.pop(name)
+        for name in ("strategy", "cost_model", "space")
+        if not isinstance(options.get(name), str | None)
+    }
+    checks = {"space": objects.pop("space", None), "inputs": inputs, "reference": reference, "rtol": rtol, "atol": atol}
+    checks = {name: value for name, value in checks.items() if value is not None}
+    request = Request.of(words, options)
+    # The words name the workloads well enough for a retry; the caller's own objects come back in the result.
+    own = {each.to_json(): each for each in given if isinstance(each, Workload)}
+    jobs = [replace(job, workload=own.get(job.workload.to_json(), job.workload), **checks) for job in request.jobs]
+    with open_display(progress) as display:
+        result = launch(
+            replace(request, jobs=jobs, objects=objects, bound=bool(objects or checks)), display, direct=direct
+        )
+    result.raise_on_failure()
+    return result if several or is_suite(words[0]) else result.results[0]
+
+
+def _word(workload: object) -> str:
+    if isinstance(workload, Workload):
+        return workload.name if spec_of(workload) and not workload.constants else workload.to_json()
+    if isinstance(workload, str | os.PathLike):
+        return str(os.fspath(workload))
+    raise InputError(f"cannot tune a {type(workload).__name__}: give a Workload, such as tw.Workload([A, B], [C])")

@@ -1,0 +1,34 @@
+"""`tilewright serve`."""
+
+import argparse
+
+from tilewright.cli.flags import at_least
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("suite", metavar="SUITE.toml", help="the schedule, budgets, store and workloads")
+    parser.add_argument(
+        "--port",
+        metavar="N",
+        type=at_least(0),
+        default=4200,
+        help="for the server that is started on loopback unless PREFECT_API_URL names one; 0: any; default: 4200",
+    )
+
+
+def run(args: argparse.Namespace) -> int:
+    from tilewright.flows.environment import prepare_environment
+    from tilewright.flows.request import Request
+    from tilewright.tasks.suite.suite import read_suite
+
+    suite = read_suite(args.suite)
+    Request.of([args.suite], {})  # a mistake in the tuning settings should show now, not at night
+    prepare_environment(PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="INFO", PREFECT_RUNNER_POLL_FREQUENCY="5")
+    from tilewright.flows.serve import serve
+
+    serve(suite, args.port, _announce)
+    return 0
+
+
+def _announce(facts: dict[str, str]) -> None:
+    print("\n".join(f"{label:<10}{text}" for label, text in facts.items()), flush=True)

@@ -1,0 +1,130 @@
+"""What a suite may say, and the one-line messages for what it may not."""
+
+import difflib
+import re
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Annotated, Any, TypeVar
+from zoneinfo import available_timezones
+
+from cronsim import CronSim, CronSimError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from tilewright.kernels.errors import InputError
+from tilewright.tasks.suite.durations import parse_duration
+
+
+def _listed(value: object) -> object:
+    """A list may be written as its one element, or as text such as `1 2 4` or `W, bias`."""
+    if isinstance(value, str):
+        return re.findall(r"[^\s,;|]+", value)
+    return value if isinstance(value, list) else [value]
+
+
+def _not_boolean(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("expected a number")
+    return value
+
+
+def _cron(text: str) -> str:
+    if len(text.split()) != 5:
+        raise ValueError(f'{text!r} needs five fields, minute hour day month weekday, as in "30 2 * * *"')
+    try:
+        CronSim(text, datetime.now())
+    except CronSimError as error:
+        raise ValueError(f"{text!r} is not a cron schedule: {str(error).lower()}") from None
+    return " ".join(text.split())
+
+
+def _timezone(name: str) -> str:
+    zones = {zone.lower(): zone for zone in available_timezones() - {"localtime"}} | {"utc": "UTC"}
+    if name.lower() not in zones:
+        close = difflib.get_close_matches(name.lower(), zones, n=1, cutoff=0.5)
+        raise ValueError(f"unknown time zone {name!r}; write it like {zones[close[0]] if close else 'Europe/Berlin'!r}")
+    return zones[name.lower()]
+
+
+def _suite_name(name: str) -> str:
+    if not name or re.search(r"[/%&<>]", name):
+        raise ValueError("a suite's name cannot be empty or hold / % & < >")
+    return name
+
+
+Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
+Seconds = Annotated[float, BeforeValidator(parse_duration)]
+Threads = Annotated[list[Annotated[Count, Field(ge=1, le=4096)]], BeforeValidator(_listed), Field(min_length=1)]
+
+
+class _Table(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, allow_inf_nan=False)
+
+
+class Placement(_Table):
+    """Where and how a kernel runs. A row inherits these from the row that includes its file, or from the suite."""
+
+    threads: Threads | None = None
+    target: str | None = None
+    device: str | None = None
+    cold: bool | None = None
+
+
+class Row(Placement):
+    """One `[[workloads]]` table, or one line of a CSV."""
+
+    spec: str
+    name: str | None = None
+    trials: Count | None = None
+    space: str | None = None
+    weight: Annotated[float, BeforeValidator(_not_boolean), Field(gt=0)] = 1.0
+    constants: Annotated[list[str], BeforeValidator(_listed)] = []
+
+
+class Settings(Placement):
+    """The keys at the top of a TOML suite. Paths are relative to the file."""
+
+    name: Annotated[str, AfterValidator(_suite_name)]
+    cron: Annotated[str, AfterValidator(_cron)] = "0 2 * * *"
+    timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
+    time: Seconds = 3600.0
+    trials: Count | None = None
+    strategy: str = "auto"
+    run_timeout: Seconds | None = None
+    build_timeout: Seconds | None = None
+    store: str | None = None
+    report: str | None = None
+    scheduler: str | None = None
+    insecure: bool = False
+
+    def for_tuning(self) -> dict[str, Any]:
+        """The fields of `TuneSettings` that the file sets. Those of `Placement` have gone into its entries."""
+        return self.model_dump(
+            exclude_unset=True, exclude={"name", "cron", "timezone", "report", *Placement.model_fields}
+        )
+
+
+Table = TypeVar("Table", bound=_Table)
+
+
+def validated(model: type[Table], values: Mapping[str, Any]) -> Table:
+    """Checks `values`, whose keys may have any letter case."""
+    lowered = {key.strip().lower(): value for key, value in values.items()}
+    if len(lowered) < len(values):
+        raise InputError(f"a key is given twice, in different letter case, among {', '.join(values)}")
+    try:
+        return model.model_validate(lowered)
+    except ValidationError as errors:
+        # A misspelt key also leaves a required one missing; the misspelling is the cause.
+        error = min(errors.errors(), key=lambda error: error["type"] != "extra_forbidden")
+    key = str(error["loc"][0])
+    match error["type"]:
+        case "extra_forbidden":
+            close = difflib.get_close_matches(key, model.model_fields, n=1)
+            hint = f"did you mean {close[0]!r}?" if close else f"the keys here are {', '.join(model.model_fields)}"
+            raise InputError(f"unknown key {key!r}; {hint}")
+        case "missing":
+            raise InputError(f"the key {key!r} is missing")
+        case "value_error":
+            raise InputError(f"{key}: {error['ctx']['error']}")
+        case _:
+            raise InputError(f"{key}: {error['msg'].replace('Input should', 'should')}, not {error['input']!r}")

@@ -1,0 +1,130 @@
+"""A suite: the workloads that a team keeps tuned, and how its nightly run is set up."""
+
+import os
+import re
+import tomllib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.target import resolve_target
+from tilewright.tasks.suite.entry import Entry, merged
+from tilewright.tasks.suite.objects import anchored, load_object
+from tilewright.tasks.suite.schema import Placement, Row, Settings, validated
+from tilewright.tasks.suite.shapes import shape_rows
+from tilewright.tasks.suite.text import read_text
+from tilewright.tasks.suite.words import is_suite, workload_of
+
+Rows: TypeAlias = Iterable[tuple[str, Callable[[], Row]]]  # each row's place, for messages, and what reads it
+
+
+@dataclass(frozen=True)
+class Suite:
+    path: Path
+    settings: Settings  # its paths are absolute
+    entries: list[Entry]
+
+
+def read_suite(file: str | os.PathLike[str], broken: list[InputError] | None = None) -> Suite:
+    """Reads and checks a TOML suite, or a CSV of shapes, which has the default settings.
+
+    Given a list for the `broken` rows, their errors go there, and the other rows still count.
+    """
+    path = Path(file).expanduser()
+    settings, rows = _parse(path)
+    entries = merged(_entries(rows, settings, path.parent, broken))
+    if not entries and not broken:
+        raise InputError(f"{path} lists no workloads")
+    return Suite(path.absolute(), settings, entries)
+
+
+def read_settings(file: str | os.PathLike[str]) -> Settings:
+    return _parse(Path(file).expanduser())[0]
+
+
+def _parse(path: Path) -> tuple[Settings, Rows]:
+    if not is_suite(path.name):
+        raise InputError(f"{path} is not a suite: expected a .toml or .csv file")
+    text = read_text(path)
+    top, rows = _toml(text, path) if path.suffix.lower() == ".toml" else ({}, shape_rows(text, str(path)))
+    if "name" not in map(str.lower, top):
+        top["name"] = re.sub(r"[%&<>]", "-", path.stem)
+    try:
+        return _anchored(validated(Settings, top), path.parent), rows
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def _toml(text: str, path: Path) -> tuple[dict[str, Any], Rows]:
+    try:
+        top = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        hint = "; write a Windows path in 'single quotes'" if re.search("Unescaped|hex value", str(error)) else ""
+        raise InputError(f"{path}: {error}{hint}") from None
+    rows: list[Any] = []
+    for key in [key for key in top if key.lower() in ("workloads", "workload")]:
+        listed = top.pop(key)
+        rows += listed if isinstance(listed, list) else [listed]
+    tables = (row if isinstance(row, dict) else {"spec": row} for row in rows)
+    return top, [
+        (f"{path}, workload {number}", partial(validated, Row, table)) for number, table in enumerate(tables, 1)
+    ]
+
+
+def _anchored(settings: Settings, folder: Path) -> Settings:
+    paths = {"store": settings.store, "report": settings.report}
+    update = {key: str((folder / os.path.expanduser(path)).absolute()) for key, path in paths.items() if path}
+    if "strategy" in settings.model_fields_set:
+        update["strategy"] = anchored(settings.strategy, folder)
+    return settings.model_copy(update=update)
+
+
+def _entries(rows: Rows, parent: Settings | Row, folder: Path, broken: list[InputError] | None) -> Iterator[Entry]:
+    """`parent` is the suite's settings, or the row that includes the CSV which these rows come from."""
+    for place, read in rows:
+        try:
+            row = _inherit(read(), parent, folder)
+            if not is_suite(row.spec):
+                yield from _entries_of_row(row, folder)
+                continue
+            path = folder / os.path.expanduser(row.spec)
+            if isinstance(parent, Row) or path.suffix.lower() == ".toml":
+                raise InputError(f"cannot include {row.spec}: a suite may include CSV files, and those nothing")
+            if row.name:
+                raise InputError(f"one name cannot stand for all of {row.spec}: give that file a `name` column")
+            yield from _entries(shape_rows(read_text(path), str(path)), row, path.parent, broken)
+        except InputError as error:
+            if broken is None:
+                raise InputError(f"{place}: {error}") from None
+            broken.append(InputError(f"{place}: {error}"))
+
+
+def _inherit(row: Row, parent: Settings | Row, folder: Path) -> Row:
+    own = row.model_dump(exclude_unset=True) | ({"space": anchored(row.space, folder)} if row.space else {})
+    if isinstance(parent, Row):
+        return parent.model_copy(update=own | {"weight": parent.weight * row.weight})
+    return row.model_copy(update=parent.model_dump(include=set(Placement.model_fields)) | own)
+
+
+def _entries_of_row(row: Row, folder: Path) -> Iterator[Entry]:
+    workload = workload_of(row.spec, folder, row.constants)
+    if row.target is not None:
+        resolve_target(row.target)
+    if row.space is not None:
+        load_object(row.space, folder)
+    counts: Iterable[int | None] = dict.fromkeys(row.threads or [None])
+    for threads in counts:
+        yield Entry(
+            workload,
+            name=row.name,
+            threads=threads,
+            target=row.target,
+            device=row.device,
+            cold=row.cold,
+            trials=row.trials,
+            weight=row.weight,
+            space=row.space,
+        )
