@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
@@ -54,6 +55,11 @@ class MeasureTask:
     @property
     def flop_count(self) -> float:
         return self.workload.flops
+
+    @cached_property
+    def expression(self) -> str:
+        """The workload as JSON, which is how it travels."""
+        return self.workload.to_json()
 
     @cached_property
     def args(self) -> tuple[TensorInfo, ...]:
@@ -127,3 +133,14 @@ class CandidateError(Exception):
     def __init__(self, error_no: MeasureErrorNo, message: str) -> None:
         super().__init__(error_no, message)
         self.error_no, self.message = error_no, message
+
+
+@contextmanager
+def blamed_on(error_no: MeasureErrorNo, what_failed: str) -> Iterator[None]:
+    """Turns whatever the block raises into a `CandidateError`, unless it is one already."""
+    try:
+        yield
+    except CandidateError:
+        raise
+    except Exception as error:
+        raise CandidateError(error_no, f"{what_failed}: {type(error).__name__}: {error}") from error

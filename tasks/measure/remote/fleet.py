@@ -1,0 +1,197 @@
+"""The tuner's connection to the workers of one key."""
+
+import asyncio
+import concurrent.futures
+import time
+import uuid
+import warnings
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+from distributed import Client, Future, KilledWorker, Security
+
+from tilewright.tasks.measure.device import Device
+from tilewright.tasks.measure.health import MeasurementError
+from tilewright.tasks.measure.remote.address import security_for
+from tilewright.tasks.measure.remote.roster import Roster, read_roster, resource
+
+T = TypeVar("T")
+
+SILENCE = 15.0  # seconds without a heartbeat after which we give a worker up; Dask itself waits five minutes
+POLL = 0.25
+DEFAULT_WAIT = 5.0  # seconds for a worker to appear
+MIN_CONNECT_WAIT = 2.0
+
+
+@dataclass(frozen=True, slots=True)
+class Lost:
+    """Stands for the result of a call whose worker or scheduler went away."""
+
+    message: str
+    device: Device | None
+    seconds: float
+
+
+class _Lease(NamedTuple):
+    position: int
+    device: Device
+    task: Future[Any]
+    outcome: concurrent.futures.Future[Any]
+    started: float
+
+
+class Fleet:
+    """Raises `MeasurementError` if the scheduler or a compatible worker does not turn up within `wait` seconds."""
+
+    def __init__(
+        self, key: str, address: str, priority: int, wait: float | None, security: Security | None, *, builds: bool
+    ) -> None:
+        self.key, self.address, self.priority, self.wait = key, address, priority, wait or DEFAULT_WAIT
+        self._builds = builds
+        self._client, self._clock_offset = _connect(address, security, max(self.wait, MIN_CONNECT_WAIT))
+        self.close = weakref.finalize(self, self._client.close, 2)
+        try:
+            roster = self._wait_for_workers()
+            self.device = next(iter(roster.usable.values()))
+            if unlike := next((other for other in roster.usable.values() if not self._suits(other)), None):
+                raise MeasurementError(
+                    f"the workers of key {key!r} are not alike ({_describe(self.device)}; {_describe(unlike)}), "
+                    "so their timings cannot be compared: give each kind of machine its own key"
+                )
+        except BaseException:
+            self.close()
+            raise
+        for reason in roster.refused:
+            warnings.warn(f"a worker of key {key!r} is left out: {reason}", stacklevel=3)
+        self.size = len(roster.usable)
+
+    def call_all(self, calls: Sequence[Callable[[], T]], n_parallel: int | None) -> list[T | Lost]:
+        """Makes each call on some worker, one call per worker and at most `n_parallel` at once.
+
+        A call is tied to its worker. Dask would move it to the next one if that died, and a candidate that takes a
+        whole machine down would then take down the fleet.
+        """
+        workers = self._members(self._wait_for_workers())
+        waiting, done = deque(enumerate(calls)), dict[int, T | Lost]()
+        leases: dict[str, _Lease] = {}
+        polled = time.monotonic()
+        try:
+            while leases or (waiting and workers):
+                while waiting and len(leases) < (n_parallel or len(workers)) and (free := workers.keys() - leases):
+                    worker = self._least_busy(sorted(free))
+                    leases[worker] = self._lease(worker, workers[worker], *waiting.popleft())
+                concurrent.futures.wait([lease.outcome for lease in leases.values()], POLL, "FIRST_COMPLETED")
+                if time.monotonic() - polled >= POLL:
+                    workers, polled = self._members(self._roster_or_none()), time.monotonic()
+                for worker, lease in list(leases.items()):
+                    if lease.outcome.done() or worker not in workers:
+                        done[lease.position] = _end(leases.pop(worker), worker)
+                        if isinstance(done[lease.position], Lost):
+                            workers.pop(worker, None)
+        finally:
+            for lease in leases.values():
+                _release(lease)
+        gone = Lost(f"the connection to every worker of key {self.key!r} was lost", None, 0.0)
+        return [done.get(position, gone) for position in range(len(calls))]
+
+    def _lease(self, worker: str, device: Device, position: int, call: Callable[[], object]) -> _Lease:
+        task = self._client.submit(
+            call,
+            key=f"tilewright-{uuid.uuid4().hex}",  # never an earlier call's result
+            workers=[worker],
+            resources={resource(self.key): 1},
+            priority=self.priority,
+            fifo_timeout="0 ms",
+        )
+        # Fetching the result can hang on a silent worker too, so it happens off this thread.
+        outcome = asyncio.run_coroutine_threadsafe(_result_of(task), self._client.loop.asyncio_loop)
+        return _Lease(position, device, task, outcome, time.monotonic())
+
+    def _least_busy(self, workers: list[str]) -> str:
+        """Other tuners queue on the same workers."""
+        if len(workers) == 1:
+            return workers[0]
+        queues = self._ask("processing") or {}
+        return min(workers, key=lambda worker: len(queues.get(worker, ())))
+
+    def _wait_for_workers(self) -> Roster:
+        deadline = time.monotonic() + self.wait
+        while True:
+            roster = self._roster_or_none()
+            if roster is None:
+                raise MeasurementError(f"lost the Dask scheduler at {self.address}: start it again, and its workers")
+            if roster.usable:
+                return roster
+            if roster.refused:
+                raise MeasurementError(
+                    f"no compatible worker has the key {self.key!r}: {roster.refused[0]}. Install one version on both"
+                )
+            if time.monotonic() >= deadline:
+                known = f" (it has {', '.join(sorted(roster.other_keys))})" if roster.other_keys else ""
+                raise MeasurementError(
+                    f"no worker with the key {self.key!r} is on the scheduler{known}: "
+                    f"start one with `tilewright worker {self.address} --key {self.key}`"
+                )
+            time.sleep(POLL)
+
+    def _roster_or_none(self) -> Roster | None:
+        now = time.monotonic() + self._clock_offset
+        identity = self._ask("identity", n_workers=-1)
+        return identity and read_roster(identity["workers"], self.key, now - SILENCE, builds=self._builds)
+
+    def _ask(self, question: str, **arguments: object) -> Any:
+        """The scheduler's answer, or None if it is gone or silent. The client's own methods would wait for ever."""
+        if self._client.status != "running":
+            return None
+        try:
+            return self._client.sync(getattr(self._client.scheduler, question), callback_timeout=SILENCE, **arguments)
+        except (OSError, RuntimeError, AttributeError):  # the last two if the client is closing under us
+            return None
+
+    def _members(self, roster: Roster | None) -> dict[str, Device]:
+        return {worker: device for worker, device in roster.usable.items() if self._suits(device)} if roster else {}
+
+    def _suits(self, device: Device) -> bool:
+        ours = self.device
+        return self._builds or (device.machine, device.target, device.cores) == (ours.machine, ours.target, ours.cores)
+
+
+def _connect(address: str, security: Security | None, timeout: float) -> tuple[Client, float]:
+    """A client, and how far the scheduler's clock is ahead of our monotonic one."""
+    security = security_for(address, "client", security)
+    try:
+        client = Client(address, timeout=timeout, security=security, set_as_default=False)
+        return client, client.run_on_scheduler(time.time) - time.monotonic()
+    except OSError as error:
+        cause = error.__cause__ or error
+        raise MeasurementError(
+            f"cannot reach a Dask scheduler at {address} ({cause}): start `dask scheduler` there, "
+            "or check the address and the certificates"
+        ) from None
+
+
+async def _result_of(task: Future[T]) -> T:
+    result: T = await task
+    return result
+
+
+def _end(lease: _Lease, worker: str) -> Any:
+    try:
+        return lease.outcome.result(timeout=0)
+    except (TimeoutError, KilledWorker, concurrent.futures.CancelledError, ConnectionError):
+        message = f"the connection to {lease.device.host} ({worker}) was lost: the worker died or went silent"
+        return Lost(message, lease.device, time.monotonic() - lease.started)
+    finally:
+        _release(lease)
+
+
+def _release(lease: _Lease) -> None:
+    lease.outcome.cancel()
+    lease.task.release()
+
+
+def _describe(device: Device) -> str:
+    return f"{device.host} is {device.machine.cpu} with {device.cores} cores"

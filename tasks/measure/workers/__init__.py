@@ -1,0 +1,1 @@
+"""The processes that compile and run candidates, where a crash or a hang costs one trial."""

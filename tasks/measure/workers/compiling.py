@@ -1,0 +1,35 @@
+"""What a build worker does."""
+
+import pickle
+import sys
+from collections.abc import Callable
+from functools import lru_cache
+
+from tilewright.kernels.codegen.compile import Compiled, compile_schedule
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.trace import Trace
+from tilewright.kernels.target import Target
+from tilewright.tasks.measure.jobs import BuildJob
+from tilewright.tasks.measure.packing import pack
+from tilewright.tasks.measure.records import blamed_on
+
+_workload = lru_cache(maxsize=64)(Workload.from_json)
+
+
+class Compiler:
+    def __init__(self) -> None:
+        self._build_func: Callable[[Schedule, Target], Compiled] = compile_schedule
+
+    def use(self, pickled_build_func: bytes, search_path: list[str]) -> None:
+        sys.path[:] = search_path  # the function may live in a module that only the tuner can find
+        with blamed_on(MeasureErrorNo.COMPILE_HOST, "build_func cannot be loaded"):
+            self._build_func = pickle.loads(pickled_build_func)
+
+    def build(self, job: BuildJob) -> bytes:
+        with blamed_on(MeasureErrorNo.INSTANTIATION_ERROR, "the schedule cannot be applied"):
+            schedule = Schedule(_workload(job.workload))
+            Trace.apply_json_to_schedule(job.trace, schedule)
+        with blamed_on(MeasureErrorNo.COMPILE_HOST, "compiling failed"):
+            return pack(self._build_func(schedule, job.target))

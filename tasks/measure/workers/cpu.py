@@ -1,0 +1,182 @@
+"""The CPU as a device. Another kind needs its own version of this module: a bench whose `load` gives a `Loaded`.
+
+There are two sets of arguments. A kernel is checked on buffers that end at guard pages, and timed on buffers that are
+placed as NumPy places them, so that the stored time is the one that users will see.
+"""
+
+import math
+import time
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tilewright.kernels.codegen.compile import Compiled
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.kernels.platform.guarded import POISON, GuardedMemory
+from tilewright.kernels.platform.interference import seconds_kept_waiting
+from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.runtime.stopwatch import Reserve, Stopwatch
+from tilewright.kernels.target import host_target
+from tilewright.tasks.measure.packing import unpack
+from tilewright.tasks.measure.records import CandidateError, blamed_on
+from tilewright.tasks.measure.sampling import Lap
+from tilewright.tasks.measure.workers.eviction import evict
+
+Bytes: TypeAlias = NDArray[np.uint8]
+
+LINE = 64
+NUMPY_OFFSET = 16  # large arrays begin this far into a cache line, after malloc's header
+INTEGER_POISON = 0xA5  # all ones would be -1 or 255, which right answers are full of
+WAKING = 5e-5  # seconds that a thread waits for even an idle core
+
+
+class CpuBench:
+    """One task's arguments and reference."""
+
+    def __init__(self, workload: Workload, threads: int, reference: Reference) -> None:
+        self.threads, self.sizes = threads, [workload.sizes[size.name] for size in workload.size_vars]
+        self._tensors = [(t.name, workload.shape_of(t), np.dtype(t.dtype)) for t in workload.inputs + workload.outputs]
+        self._first_output, self._reference = len(workload.inputs), reference
+        self.guarded = [GuardedMemory(math.prod(shape) * dtype.itemsize) for _, shape, dtype in self._tensors]
+        for memory, array in zip(self.guarded, reference.inputs, strict=False):
+            memory.bytes[:] = array.reshape(-1).view(np.uint8)
+            memory.make_read_only()
+        reference.inputs = ()  # one copy fewer
+        self.placement = 0
+        self.timed = [_placed_copy(memory.bytes) for memory in self.guarded]
+        self.scratch = _GuardedScratch()
+
+    def load(self, content: bytes) -> "CpuKernel":
+        with blamed_on(MeasureErrorNo.COMPILE_DEVICE, "the built file cannot be read"):
+            compiled = unpack(content)
+        if not compiled.target.runs_on(host := host_target()):
+            message = f"the kernel was built for {compiled.target.name}, whose instructions this {host.name} lacks"
+            raise CandidateError(MeasureErrorNo.COMPILE_DEVICE, message)
+        return CpuKernel(self, compiled)
+
+    def move_arguments(self) -> None:
+        """Gives the timed arguments other physical memory, and so other cache sets."""
+        self.placement += 1
+        for position, memory in enumerate(self.guarded):
+            self.timed[position] = _placed_copy(memory.bytes)
+
+    def poison_outputs(self, arguments: Sequence[Bytes]) -> None:
+        for (_, _, dtype), raw in list(zip(self._tensors, arguments, strict=True))[self._first_output :]:
+            raw.fill(POISON if dtype.kind == "f" else INTEGER_POISON)
+
+    def check_outputs(self, arguments: Sequence[Bytes], compiled: Compiled) -> None:
+        outputs: list[NDArray[Any]] = []
+        for (name, shape, dtype), raw in list(zip(self._tensors, arguments, strict=True))[self._first_output :]:
+            # The reference of a large workload knows only a sample of the output; poison shows everywhere.
+            if dtype.kind == "f" and (bits := raw.view(f"u{dtype.itemsize}")).max() == np.iinfo(bits.dtype).max:
+                index = ", ".join(map(str, np.unravel_index(bits.argmax(), shape)))
+                message = f"{name}[{index}] was never written, or was computed from memory that was never written"
+                raise CandidateError(MeasureErrorNo.WRONG_ANSWER, message)
+            outputs.append(raw.view(dtype).reshape(shape))
+        if mismatch := self._reference.check(outputs):
+            raise CandidateError(MeasureErrorNo.WRONG_ANSWER, mismatch)
+
+
+class CpuKernel:
+    def __init__(self, bench: CpuBench, compiled: Compiled) -> None:
+        self._bench, self._compiled = bench, compiled
+        self._timed: tuple[int, Stopwatch, list[Bytes]] | None = None  # for one placement of the arguments
+
+    def check(self) -> Lap:
+        bench = self._bench
+        prepared = [GuardedMemory(size, LINE) for size in self._compiled.prepared]
+        for memory in prepared:
+            memory.bytes.fill(POISON)
+        arguments = [memory.bytes for memory in bench.guarded]
+        bench.poison_outputs(arguments)
+        stopwatch = self._stopwatch([memory.address for memory in bench.guarded + prepared])
+        try:
+            seconds, lost = self._lap(stopwatch, 1, bench.scratch.reserve)
+        finally:
+            intact = [memory.intact() for memory in (*bench.guarded, *prepared)]
+            scratch_intact, lending = bench.scratch.take_back()
+        if not all(intact) or not scratch_intact:
+            raise CandidateError(MeasureErrorNo.RUNTIME_DEVICE, "the kernel wrote outside its buffers")
+        bench.check_outputs(arguments, self._compiled)
+        return Lap(max(seconds - lending, 1e-9), lost)
+
+    def time(self, number: int) -> Lap:
+        return self._lap(self._for_timing()[0], number)
+
+    def evict(self) -> None:
+        for argument in self._for_timing()[1][1:]:
+            evict(argument.ctypes.data, argument.size)
+
+    def check_as_timed(self) -> None:
+        self._bench.poison_outputs(self._bench.timed)
+        self.time(1)
+        self._bench.check_outputs(self._bench.timed, self._compiled)
+
+    def _for_timing(self) -> tuple[Stopwatch, list[Bytes]]:
+        """Made on first use, since most candidates never get this far."""
+        bench = self._bench
+        if self._timed is None or self._timed[0] != bench.placement:
+            arguments = bench.timed + [_placed(size, 0) for size in self._compiled.prepared]
+            self._timed = bench.placement, self._stopwatch([array.ctypes.data for array in arguments]), arguments
+            for argument in arguments:  # the checked call warmed the caches with the other set
+                argument[::LINE].max(initial=0)
+        return self._timed[1:]
+
+    def _stopwatch(self, pointers: list[int]) -> Stopwatch:
+        try:
+            return Stopwatch(self._compiled, pointers, self._bench.sizes, self._bench.threads)
+        except RuntimeError as error:
+            raise CandidateError(MeasureErrorNo.COMPILE_DEVICE, f"the object cannot be loaded: {error}") from error
+        except (MemoryError, IndexError) as error:  # while packing its constants
+            raise CandidateError(MeasureErrorNo.RUNTIME_DEVICE, str(error)) from error
+
+    def _lap(self, stopwatch: Stopwatch, number: int, reserve: Reserve | None = None) -> Lap:
+        waited = seconds_kept_waiting()
+        with blamed_on(MeasureErrorNo.RUNTIME_DEVICE, "the kernel failed"):
+            seconds = stopwatch.time(number, reserve) * number
+        lost = seconds_kept_waiting() - waited - WAKING * self._bench.threads
+        return Lap(seconds, min(max(lost, 0.0), seconds))
+
+
+class _GuardedScratch:
+    """Lends a checked call poisoned scratch that ends at a guard page. The memory is kept, for faults are slow."""
+
+    def __init__(self) -> None:
+        self._memory = GuardedMemory(0)
+        self._fence = self._memory.bytes  # just before the loan
+        self._seconds = 0.0
+
+    def reserve(self, size: int) -> int:
+        started, padded = time.perf_counter(), -(-size // LINE) * LINE
+        if padded > self._memory.bytes.size:
+            try:
+                self._memory = GuardedMemory(padded)
+            except (OSError, OverflowError):
+                return 0
+        start = self._memory.bytes.size - padded
+        self._fence = self._memory.bytes[max(0, start - 4096) : start]
+        self._memory.bytes[start - self._fence.size :].fill(POISON)
+        self._seconds = time.perf_counter() - started
+        return self._memory.address + start
+
+    def take_back(self) -> tuple[bool, float]:
+        """Whether the kernel kept within its loan, and how much of its call went into making the loan."""
+        intact = self._memory.intact() and bool(self._fence.min(initial=POISON) == POISON)
+        self._fence, seconds, self._seconds = self._fence[:0], self._seconds, 0.0
+        return intact, seconds
+
+
+def _placed(size: int, offset: int) -> Bytes:
+    """Comes from NumPy's allocator, so it gets huge pages just when a user's array would."""
+    raw = np.empty(size + LINE, np.uint8)
+    start = (offset - raw.ctypes.data) % LINE
+    return raw[start : start + size]
+
+
+def _placed_copy(content: Bytes) -> Bytes:
+    copy = _placed(content.size, NUMPY_OFFSET)
+    copy[:] = content
+    return copy

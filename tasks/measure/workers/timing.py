@@ -1,0 +1,73 @@
+"""What a timing worker does. It keeps each task's arguments and reference from one candidate to the next."""
+
+import pickle
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.platform.core_kinds import allowed_cores, stay_on_one_kind
+from tilewright.kernels.platform.cores import available_memory
+from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.runtime.native import runtime
+from tilewright.tasks.measure.jobs import Assignment
+from tilewright.tasks.measure.sampling import Lap, Sampler, Samples, Timing, sample
+from tilewright.tasks.measure.workers.cpu import CpuBench, CpuKernel
+
+COPIES = 3  # of the tensors: one to check on, one to time on, and room for the reference and scratch
+KEPT_TASKS = 32
+KEPT_BYTES = 512 << 20  # of other tasks' tensors
+WARM_UP_BELOW = 0.02  # seconds; a longer call hardly feels what ran before it
+
+
+class Timer:
+    _bench: CpuBench  # of the selected task
+
+    def __init__(self) -> None:
+        self._cores = allowed_cores()
+        self._benches: dict[str, tuple[CpuBench, int]] = {}  # with their sizes, least recently used first
+        self._entrants: dict[int, tuple[CpuKernel, Sampler, bool]] = {}
+        runtime()  # now, while the first batch builds
+
+    def select(self, assignment: Assignment) -> None:
+        """Makes `assignment` the task that the following kernels belong to."""
+        stay_on_one_kind(self._cores, assignment.threads)
+        vars(self).pop("_bench", None)
+        kept = self._benches.pop(assignment.token, None)
+        room = min(KEPT_BYTES, available_memory() // (4 * COPIES) - assignment.tensor_bytes)
+        while self._benches and (len(self._benches) >= KEPT_TASKS or sum(n for _, n in self._benches.values()) > room):
+            del self._benches[next(iter(self._benches))]
+        self._bench, _ = self._benches[assignment.token] = kept or (_set_up(assignment), assignment.tensor_bytes)
+
+    def measure(self, kernel: bytes, timing: Timing, best: float, time_limit: float) -> Samples:
+        return sample(self._bench.load(kernel), timing, best, time_limit)
+
+    def enter(self, entrant: int, kernel: bytes, timing: Timing) -> float:
+        """Checks a kernel and keeps it for a race. Returns about how long one turn of it takes."""
+        loaded = self._bench.load(kernel)
+        seconds = loaded.check().seconds
+        self._entrants[entrant] = loaded, Sampler(loaded, timing), seconds < WARM_UP_BELOW
+        return max(seconds, timing.min_repeat_ms / 1e3)
+
+    def turn(self, entrant: int) -> Lap:
+        loaded, sampler, warm_up = self._entrants[entrant]
+        if warm_up:
+            loaded.time(1)
+        return sampler.take()
+
+    def move_arguments(self) -> None:
+        self._bench.move_arguments()
+
+    def leave(self, entrant: int) -> None:
+        """Checks it once more, as it was timed: a race between its threads may need many calls to show."""
+        self._entrants.pop(entrant)[0].check_as_timed()
+
+
+def _set_up(assignment: Assignment) -> CpuBench:
+    needed, available = COPIES * assignment.tensor_bytes, available_memory()
+    if needed > available:
+        raise InputError(
+            f"timing {assignment.name} needs {needed / 2**30:.1f} GiB of memory and {available / 2**30:.1f} GiB is "
+            "available: tune a smaller shape, or on a larger machine"
+        )
+    workload = Workload.from_json(assignment.workload)
+    reference = Reference(workload) if assignment.reference is None else pickle.loads(assignment.reference)
+    return CpuBench(workload, assignment.threads, reference)
