@@ -1,0 +1,101 @@
+"""Turns what users pass into NumPy arrays that share its memory, and makes new aligned arrays."""
+
+import math
+import sys
+from contextlib import suppress
+from ctypes import c_uint64
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.runtime.program import ALIGNMENT
+
+Array: TypeAlias = NDArray[Any]
+
+
+class ArgumentError(InputError, TypeError):
+    """A kernel was called with the wrong number, type or shape of arguments."""
+
+
+def input_array(given: object, tensor: Tensor) -> Array:
+    """`given` as the kernel can read it: copied only if it is strided, unaligned or byte-swapped."""
+    if type(given) is np.ndarray and given.dtype == tensor.dtype and is_plain(given):
+        return given
+    if not tensor.extents and isinstance(given, int | float):
+        return _from_number(given, tensor)
+    array = _view(given, f"input {tensor.name}")
+    if array is None and hasattr(given, "__array__"):  # which may copy, so it does not serve for outputs
+        array = np.asarray(given)
+    array = _checked(array, given, f"input {tensor.name}", tensor)
+    return array if is_plain(array) else np.array(array, tensor.dtype, order="C")
+
+
+def output_array(given: object, tensor: Tensor) -> Array:
+    role = f"output {tensor.name}"
+    array = _checked(_view(given, role), given, role, tensor)
+    if not array.flags.writeable:
+        raise ArgumentError(f"{role} is read-only: pass a writable array")
+    if 0 in array.strides and any(stride == 0 and n > 1 for stride, n in zip(array.strides, array.shape, strict=True)):
+        raise ArgumentError(f"{role} is broadcast, so its elements share memory: pass a whole array")
+    return array
+
+
+def is_plain(array: Array) -> bool:
+    flags = array.flags
+    return flags.c_contiguous and flags.aligned and array.dtype.isnative
+
+
+def address_of(array: Array) -> int:
+    """`array.ctypes.data`, ten times as fast: the address is the first field of NumPy's array object."""
+    return c_uint64.from_address(id(array) + object.__basicsize__).value
+
+
+def aligned_empty(shape: tuple[int, ...], dtype: DTypeLike) -> Array:
+    block = np.empty(math.prod(shape) * np.dtype(dtype).itemsize + ALIGNMENT - 1, np.uint8)
+    return np.ndarray(shape, dtype, block, -address_of(block) % ALIGNMENT)
+
+
+def aligned_copy(array: Array) -> Array:
+    copy = aligned_empty(array.shape, array.dtype)
+    copy[...] = array
+    return copy
+
+
+def _view(given: Any, role: str) -> Array | None:
+    if isinstance(given, np.ndarray | np.generic):
+        if isinstance(given, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+            raise ArgumentError(f"{role} is a masked array, whose mask a kernel would ignore: pass its .filled()")
+        return np.asarray(given) if isinstance(given, np.ndarray) else np.broadcast_to(given, ())
+    try:
+        if isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ())):
+            return np.asarray(given.numpy())  # several times quicker than its DLPack
+        if hasattr(given, "__dlpack__"):
+            return np.from_dlpack(given)
+    except (BufferError, RuntimeError, TypeError, ValueError) as error:
+        raise ArgumentError(f"{role} cannot be used as an array in main memory: {error}") from None
+    with suppress(TypeError, ValueError):
+        return np.asarray(memoryview(given))
+    return None
+
+
+def _checked(array: Array | None, given: object, role: str, tensor: Tensor) -> Array:
+    if array is None:
+        raise ArgumentError(
+            f"{role} must be an array (NumPy, PyTorch, DLPack or the buffer protocol), not {type(given).__name__}"
+        )
+    if array.dtype != tensor.dtype and array.dtype.name != tensor.dtype:
+        raise ArgumentError(
+            f"{role} must have dtype {tensor.dtype}, not {array.dtype}: convert it, "
+            f"or define the workload for {array.dtype}"
+        )
+    return array
+
+
+def _from_number(number: float, tensor: Tensor) -> Array:
+    if isinstance(number, int) or np.dtype(tensor.dtype).kind == "f":
+        with suppress(OverflowError):
+            return np.array(number, tensor.dtype)
+    raise ArgumentError(f"input {tensor.name} has dtype {tensor.dtype}, which cannot hold {number!r}")

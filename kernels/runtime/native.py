@@ -1,0 +1,56 @@
+"""The one copy of the native runtime in this process, and its functions."""
+
+import ctypes
+import os
+from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
+from functools import cache
+
+import llvmlite.binding as llvm
+
+from tilewright.kernels.platform.cores import usable_cores
+from tilewright.kernels.runtime.loader import load_ir
+from tilewright.kernels.runtime.source import runtime_ir
+
+_SIGNATURES = {
+    "tw_call": CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p),
+    "tw_forget_pool": CFUNCTYPE(None),
+    "tw_limit_threads": CFUNCTYPE(None, c_int64),
+    "tw_pack": CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p),
+    "tw_time": CFUNCTYPE(c_int32, c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_void_p),
+    "tw_trim_scratch": CFUNCTYPE(None, c_int64),
+}
+
+
+class Runtime:
+    """The functions of `ir/`. Each releases the GIL."""
+
+    def __init__(self) -> None:
+        self.code = load_ir(runtime_ir(llvm.get_process_triple(), "stopwatch"), _SIGNATURES)
+        keep_forever(self.code)  # workers may still be running it while the interpreter shuts down
+        functions = {name: signature(self.code[name]) for name, signature in _SIGNATURES.items()}
+        self.call = functions["tw_call"]
+        self.limit_threads = functions["tw_limit_threads"]
+        self.pack = functions["tw_pack"]
+        self.time = functions["tw_time"]
+        self.trim_scratch = functions["tw_trim_scratch"]
+        os.register_at_fork(after_in_child=functions["tw_forget_pool"])
+
+    def respect_limits(self) -> None:
+        """Keeps the pool within the cores that the process may use now."""
+        self.limit_threads(usable_cores())
+
+
+@cache
+def runtime() -> Runtime:
+    return Runtime()
+
+
+def keep_forever(thing: object) -> None:
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def raise_for_status(status: int) -> None:
+    if status == 1:
+        raise MemoryError("the kernel could not allocate its scratch memory")
+    if status:
+        raise IndexError("the kernel read an index, from one of its inputs, that is out of range")

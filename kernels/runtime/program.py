@@ -1,0 +1,46 @@
+"""A compiled kernel in memory: its entry points, and the layout of its packed constants."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import accumulate
+from typing import TYPE_CHECKING
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.runtime.loader import LoadedCode
+from tilewright.kernels.target import host_target
+
+if TYPE_CHECKING:
+    from tilewright.kernels.codegen.compile import Compiled
+    from tilewright.kernels.target import Target
+
+ALIGNMENT = 64
+
+
+class Program:
+    """`run` and `prepare` are addresses, the latter 0 if nothing is packed. `code` is the object, if already loaded."""
+
+    def __init__(self, compiled: Compiled, code: LoadedCode | None = None) -> None:
+        check_runs_here(compiled.target)
+        symbols = entry_symbols(compiled.symbol, compiled.prepared)
+        self.compiled = compiled
+        self._code = code or LoadedCode(compiled.object_code, symbols)
+        self.run = self._code[symbols[0]]
+        self.prepare = self._code[symbols[1]] if compiled.prepared else 0
+
+
+def check_runs_here(target: Target) -> None:
+    if not target.runs_on(host := host_target()):
+        raise InputError(
+            f"code for {target.name} cannot run on this machine ({host.name}): build for the target `native`, "
+            "or use `tilewright export` to build for another machine"
+        )
+
+
+def entry_symbols(symbol: str, prepared: Sequence[int]) -> list[str]:
+    return [symbol, f"{symbol}_prepare"] if prepared else [symbol]
+
+
+def block_offsets(sizes: Sequence[int]) -> list[int]:
+    """Where buffers of these sizes start in one block, each aligned; and last, the size of the block."""
+    return [0, *accumulate(-(-size // ALIGNMENT) * ALIGNMENT for size in sizes)]
