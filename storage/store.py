@@ -4,12 +4,14 @@ import math
 import os
 import time
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from platformdirs import user_data_path
 
+from tilewright.kernels.errors import InputError
 from tilewright.storage import database, tables
 from tilewright.storage.files import Directory
 from tilewright.storage.records import (
@@ -87,14 +89,18 @@ class Store:
         self._add(tables.MACHINES, [description])
         return task
 
-    def workload(self, task: Task) -> "Workload":
-        """Rebuilds a registered task's workload from its stored expression."""
+    def workloads(self, tasks: Iterable[Task]) -> dict[Task, "Workload"]:
+        """Rebuilds the tasks' workloads from their stored expressions. One that is lost or damaged is left out."""
         from tilewright.kernels.expr.workload import Workload
 
-        query = "SELECT expression FROM workloads WHERE workload_key = ? AND sizes = ?"
-        for row in self.rows(query, task.workload_key, task.sizes):
-            return Workload.from_json(row["expression"])
-        raise LookupError(f"the store lacks the expression of {task.workload}")
+        wanted, found = set(tasks), {}
+        query = "SELECT workload_key, sizes, expression FROM workloads WHERE workload_key IN ?::VARCHAR[]"
+        rows = self.rows(query, [task.workload_key for task in wanted])
+        expressions = {(row["workload_key"], row["sizes"]): row["expression"] for row in rows}
+        for task in wanted:
+            with suppress(KeyError, InputError):
+                found[task] = Workload.from_json(expressions[task.workload_key, task.sizes])
+        return found
 
     def start_run(self, name: str, settings: Json) -> Run:
         """Marks a run as running. A resumed one keeps its starting time."""
@@ -232,7 +238,7 @@ def task_of(
         target=target.key,
         machine=machine.key,
         threads=threads,
-        sizes=_sizes(workload),
+        sizes=example_sizes(workload),
         cold=cold,
         rewrites=",".join(sorted(rewrites)),
         flops=float(workload.flops),
@@ -248,7 +254,7 @@ def describe(workload: "Workload") -> StoredWorkload:
     return StoredWorkload(
         workload=workload.name,
         workload_key=workload.key,
-        sizes=_sizes(workload),
+        sizes=example_sizes(workload),
         structure_key=structure_key(workload),
         extents=tuple(extent for tensor in workload.tensors for extent in workload.shape_of(tensor)),
         flops=float(workload.flops),
@@ -257,8 +263,9 @@ def describe(workload: "Workload") -> StoredWorkload:
     )
 
 
-def _sizes(workload: "Workload") -> str:
-    return ",".join(str(workload.sizes[variable.name]) for variable in workload.size_vars)
+def example_sizes(workload: "Workload") -> str:
+    """As `Task.sizes` spells them."""
+    return ",".join(map(str, workload.sizes.values()))
 
 
 def _identity(task: Task) -> list[object]:

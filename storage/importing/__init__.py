@@ -1,0 +1,1 @@
+"""Reads the logs of TVM's three tuners into the `imported` view."""

@@ -1,0 +1,54 @@
+"""Finds what is wrong with a store: damaged files, rows that refer to nothing, winners that cannot be rebuilt."""
+
+import warnings
+from collections.abc import Iterator
+
+from tilewright.storage.files import StoreWarning, find_damage
+from tilewright.storage.loading import replay
+from tilewright.storage.store import Store
+from tilewright.storage.tables import TABLES
+
+_TASK = "workload_key, target, machine, threads, sizes, cold, rewrites"
+
+
+def find_problems(store: Store) -> list[str]:
+    """One line for each problem. The store is only read."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", StoreWarning)  # the damage is in the result
+        return [*_damaged_files(store), *_repeated_trials(store), *_broken_winners(store)]
+
+
+def _damaged_files(store: Store) -> Iterator[str]:
+    directory = Store(store).directory  # afresh, for `store` leaves out the files that it already knows to be damaged
+    for table in TABLES:
+        for path in directory.files(table):
+            if damage := find_damage(table, path):
+                store.directory.set_aside_if_damaged(table, path)
+                yield f"{path} is damaged: {damage}"
+
+
+def _repeated_trials(store: Store) -> Iterator[str]:
+    query = f"""
+        SELECT run, any_value(workload) AS name, count(*) - count(DISTINCT trial) AS repeats FROM trials
+        GROUP BY run, {_TASK} HAVING repeats > 0 ORDER BY ALL
+    """
+    for row in store.rows(query):
+        yield f"run {row['run']} repeats {row['repeats']} trial numbers of {row['name']}: was it started twice at once?"
+
+
+def _broken_winners(store: Store) -> Iterator[str]:
+    described = {(row["machine"], row["target"]) for row in store.rows("SELECT machine, target FROM machines")}
+    champions = store.champions()
+    workloads = store.workloads(champion.task for champion in champions)
+    for champion in champions:
+        task = champion.task
+        winner = f"the winner of {task.workload} (threads={task.threads}, {task.target})"
+        if (task.machine, task.target) not in described:
+            yield f"{winner} lacks the description of its machine"
+        if task not in workloads:
+            yield f"{winner} lacks its workload's expression"
+            continue
+        try:
+            replay(champion, workloads[task])
+        except ValueError as error:
+            yield f"{winner} does not replay: {str(error).splitlines()[0]}"

@@ -1,0 +1,143 @@
+"""From the store to a kernel: the winner if this machine can run and trust it, else the best guess."""
+
+import json
+import os
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from tilewright.kernels.errors import InputError, ScheduleError
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.platform.cores import usable_cores
+from tilewright.kernels.platform.machine import machine_class
+from tilewright.kernels.runtime.build import build
+from tilewright.kernels.runtime.kernel import Kernel
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.trace import Trace
+from tilewright.kernels.target import Target, host_target, resolve_target
+from tilewright.storage.files import StoreWarning
+from tilewright.storage.records import Champion
+from tilewright.storage.store import Store, example_sizes, task_of
+from tilewright.storage.tables import CHAMPIONS
+
+
+class UntunedWarning(StoreWarning):
+    """The store has no winner that fits, so the kernel is a guess. Make it an error where only tuned ones will do."""
+
+
+@dataclass(frozen=True)
+class Chosen:
+    schedule: Schedule
+    target: Target  # the one that the champion was timed on, which may be older than the one asked for
+    threads: int
+    champion: Champion | None  # None for a guess
+    note: str = ""  # for a guess, why there is no winner and what stands in for it
+
+
+def load(
+    workload: Workload,
+    threads: int | None = None,
+    store: Store | str | os.PathLike[str] | None = None,
+    *,
+    cold: bool = False,
+) -> Kernel:
+    """The stored winner, compiled. With none, it warns and follows the nearest tuned shape, or else the default.
+
+    `cold` asks for the winner of tuning with cold caches.
+    """
+    chosen = choose_schedule(workload, threads, store=store, cold=cold)
+    if chosen.champion is None:
+        warnings.warn(chosen.note, UntunedWarning, stacklevel=2)
+    return build(chosen.schedule, threads=chosen.threads, target=chosen.target)
+
+
+def choose_schedule(
+    workload: Workload,
+    threads: int | None = None,
+    target: Target | str | None = None,
+    store: Store | str | os.PathLike[str] | None = None,
+    *,
+    cold: bool = False,
+) -> Chosen:
+    """What `load` builds, for any target."""
+    if not isinstance(workload, Workload):
+        raise InputError(f"expected a Workload, such as tw.workload('matmul:m=64,n=64,k=64'), not {workload!r}")
+    threads = usable_cores() if threads is None else threads
+    if not isinstance(threads, int) or threads < 1:
+        raise InputError(f"threads must be a whole number, 1 or more, not {threads!r}")
+    store, target = Store(store), resolve_target(target)
+    runnable = list(_runnable(store, workload, target))
+    for champion, timed_on in runnable:
+        if (champion.task.threads, champion.task.cold) == (threads, cold):
+            if schedule := _trusted(champion, workload, timed_on):
+                return Chosen(schedule, timed_on, threads, champion)
+    schedule, source = _guess(store, workload, target, threads)
+    counts = sorted({champion.task.threads for champion, _ in runnable} - {threads})
+    hint = f" (it has one for threads={' and '.join(map(str, counts))})" if counts else ""
+    note = f"{store.path} has no winner for {workload.name} on {target} with threads={threads}{hint}; using {source}"
+    return Chosen(schedule, target, threads, None, note)
+
+
+def replay(champion: Champion, workload: Workload) -> Schedule:
+    """The champion's schedule, from its trace alone: the rules or the template that made it are not needed."""
+    schedule = Schedule(workload)
+    Trace.apply_json_to_schedule(json.loads(champion.trace), schedule)
+    return schedule
+
+
+def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tuple[Champion, Target]]:
+    """The workload's champions that use no instruction that `target` lacks, the most fitting first."""
+    query = """
+        SELECT best.*, target_description FROM best JOIN machines USING (machine, target)
+        WHERE workload_key = ? ORDER BY pinned DESC, measured_at DESC
+    """
+    found = [
+        (CHAMPIONS.decode(row), Target.from_json(row["target_description"])) for row in store.rows(query, workload.key)
+    ]
+    machine, sizes = machine_class().key, example_sizes(workload)
+
+    def remoteness(pair: tuple[Champion, Target]) -> tuple[int, ...]:
+        task = pair[0].task
+        return task.target != target.key, task.machine != machine, -len(pair[1].features), task.sizes != sizes
+
+    return (pair for pair in sorted(found, key=remoteness) if pair[1].runs_on(target))
+
+
+def _trusted(champion: Champion, workload: Workload, target: Target) -> Schedule | None:
+    """Nobody has checked what this release makes of a trace that another one timed, so that is done here."""
+    try:
+        schedule = replay(champion, workload)
+        checkable = not champion.is_current and target.runs_on(host_target())
+        fault = _mismatch(schedule, champion, target) if checkable else None
+    except ValueError as error:
+        fault = str(error).splitlines()[0]
+    if fault is None:
+        return schedule
+    message = f"passing over the winner of {workload.name} from run {champion.run}: {fault}. Tune it again"
+    warnings.warn(message, StoreWarning, stacklevel=4)
+    return None
+
+
+def _mismatch(schedule: Schedule, champion: Champion, target: Target) -> str | None:
+    from tilewright.kernels.reference.reference import Reference
+
+    workload = schedule.mod
+    if champion.task.sizes:
+        sizes = zip(workload.size_vars, champion.task.sizes.split(","), strict=True)
+        workload = workload.with_sizes(**{variable.name: int(size) for variable, size in sizes})
+    reference = Reference(workload)
+    return reference.check(build(schedule, threads=champion.task.threads, target=target)(*reference.inputs))
+
+
+def _guess(store: Store, workload: Workload, target: Target, threads: int) -> tuple[Schedule, str]:
+    from tilewright.kernels.schedule.choice import following  # a tuned kernel loads sooner without the rules
+    from tilewright.kernels.space.derive import default_schedule, derive
+
+    if not workload.missing_sizes:
+        for champion in store.nearest(workload, task_of(workload, target, machine_class(), threads)):
+            try:
+                schedule = derive(workload, target, threads, following(champion.decisions))
+            except ScheduleError:
+                continue
+            return schedule, f"the decisions of {champion.task.workload} (threads={champion.task.threads})"
+    return default_schedule(workload, target, threads), "the default schedule"

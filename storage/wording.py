@@ -1,0 +1,20 @@
+"""Stored values in words, for the command line and the report."""
+
+from collections.abc import Mapping
+from typing import Any
+
+
+def duration(seconds: float) -> str:
+    for unit, size in (("ns", 1e-9), ("µs", 1e-6), ("ms", 1e-3)):
+        if seconds < 999.5 * size:
+            return f"{seconds / size:.3g} {unit}"
+    return f"{seconds:.3g} s" if seconds < 999.5 else f"{seconds:.0f} s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def conditions(row: Mapping[str, Any]) -> list[str]:
+    """What sets a row's task apart from the plain one."""
+    return list(filter(None, [row["sizes"] and f"sizes {row['sizes']}", row["cold"] and "cold", row["rewrites"]]))
