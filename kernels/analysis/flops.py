@@ -1,0 +1,45 @@
+"""The operation count behind every GFLOP/s figure. It is that of the expression as written, whatever the schedule."""
+
+from math import prod
+
+from tilewright.kernels.expr.dtypes import INDEX
+from tilewright.kernels.expr.nodes import Binary, Expr, Read, Select, Tensor, Unary, Var
+from tilewright.kernels.expr.normal import share_equal_nodes
+from tilewright.kernels.expr.walk import children, postorder
+from tilewright.kernels.expr.workload import Workload
+
+
+def count_flops(workload: Workload) -> int:
+    """Arithmetic, functions, `max`, `min` and comparisons on values, at the workload's example sizes."""
+    return sum(_points(workload, tensor) * operations_per_point(tensor) for tensor in workload.tensors)
+
+
+def operations_per_point(tensor: Tensor) -> int:
+    """Equal subexpressions count once, a conditional counts its dearer arm, and a reduction step adds one."""
+    if tensor.body is None:
+        return 0
+    body = share_equal_nodes(tensor.body)
+    varying: set[Expr] = set()
+    from_data: set[Expr] = set()
+    counted: dict[Expr, int] = {}  # the operations beneath each node, one bit for each
+    for place, node in enumerate(postorder(body)):
+        operands = children(node)
+        if isinstance(node, Read) or not from_data.isdisjoint(operands):
+            from_data.add(node)
+        if isinstance(node, Read | Var) or not varying.isdisjoint(operands):
+            varying.add(node)
+        counted[node] = 0
+        if isinstance(node, Select):
+            arms = (counted[node.condition] | counted[arm] for arm in (node.then, node.otherwise))
+            counted[node] = max(arms, key=int.bit_count)
+        elif not isinstance(node, Read):
+            for operand in operands:
+                counted[node] |= counted[operand]
+        if isinstance(node, Unary | Binary) and node.op not in ("&", "|", "~"):
+            on_values = node in from_data or (node in varying and operands[0].dtype != INDEX)
+            counted[node] |= on_values << place
+    return counted[body].bit_count() + bool(tensor.reduce_axes)
+
+
+def _points(workload: Workload, tensor: Tensor) -> int:
+    return prod(workload.value_of(axis.extent) for axis in (*tensor.axes, *tensor.reduce_axes) if axis.extent)

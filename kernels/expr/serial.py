@@ -1,0 +1,188 @@
+"""A workload as versioned JSON. Each stage lists its nodes once, operands first, so shared nodes stay shared."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.define import checked_tensor, placeholder, reduce_axis, var
+from tilewright.kernels.expr.dtypes import BOOL, BYTES, INDEX, is_float
+from tilewright.kernels.expr.nodes import (
+    COMBINER,
+    COMPARISONS,
+    MATH_FUNCTIONS,
+    Binary,
+    Cast,
+    Const,
+    Expr,
+    Read,
+    Select,
+    Tensor,
+    Unary,
+    Var,
+)
+from tilewright.kernels.expr.terms import extent_term
+from tilewright.kernels.expr.walk import children, postorder
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine
+
+FORMAT_VERSION = 1
+
+_FLOATS = {dtype for dtype in BYTES if is_float(dtype)}
+_OPERAND_TYPES = {
+    **dict.fromkeys(("+", "-", "*", "**", "min", "max", "abs", *COMPARISONS), set(BYTES)),
+    **dict.fromkeys(("/", "sqrt", *MATH_FUNCTIONS), _FLOATS),
+    **dict.fromkeys(("//", "%"), set(BYTES) - _FLOATS),
+    **dict.fromkeys(("&", "|", "~"), frozenset({BOOL})),
+}
+_PREFIX_ONLY = ("~", "abs", "sqrt", *MATH_FUNCTIONS)
+
+
+def workload_to_json(workload: Workload) -> str:
+    return json.dumps(describe(workload), separators=(",", ":"))
+
+
+def describe(workload: Workload) -> dict[str, Any]:
+    """The data of the JSON. A node is `[op, dtype, attribute, *positions of its operands]`."""
+    position = {tensor: place for place, tensor in enumerate(workload.tensors)}
+    return {
+        "version": FORMAT_VERSION,
+        "name": workload.name,
+        "size_vars": [size.name for size in workload.size_vars],
+        "sizes": workload.sizes,
+        "tensors": [_describe_tensor(tensor, position, workload.size_vars) for tensor in workload.tensors],
+        "inputs": [position[tensor] for tensor in workload.inputs],
+        "outputs": [position[tensor] for tensor in workload.outputs],
+        "constants": list(workload.constants),
+    }
+
+
+def workload_from_json(text: str) -> Workload:
+    """Rebuilds a workload, with every check that defining it makes: the text may have been damaged or edited."""
+    try:
+        data = json.loads(text)
+        if data["version"] != FORMAT_VERSION:
+            raise InputError(
+                f"the workload is saved in format {data['version']!r}, but this release reads format "
+                f"{FORMAT_VERSION}: upgrade Tilewright"
+            )
+        sizes = [var(name).node for name in data["size_vars"]]
+        tensors: list[Tensor] = []
+        for entry in data["tensors"]:
+            tensors.append(_tensor(entry, tensors, sizes))
+        inputs, outputs = ([tensors[place] for place in data[role]] for role in ("inputs", "outputs"))
+        return Workload(inputs, outputs, data["name"], constants=data["constants"], sizes=data["sizes"])
+    except InputError:
+        raise
+    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+        raise InputError(f"not a saved workload ({type(error).__name__}: {error}); use Workload.to_json") from None
+
+
+def _describe_tensor(tensor: Tensor, position: Mapping[Tensor, int], sizes: Sequence[Var]) -> dict[str, Any]:
+    shape = [_describe_extent(extent, sizes) for extent in tensor.extents]
+    entry: dict[str, Any] = {"name": tensor.name, "dtype": tensor.dtype, "shape": shape}
+    if tensor.body is None:
+        return entry
+    axes = (*tensor.axes, *tensor.reduce_axes)
+    places: dict[Expr, int] = {}
+    nodes = []
+    for node in postorder(tensor.body):
+        places[node] = len(places)
+        op, attribute = _describe_node(node, position, axes, sizes)
+        nodes.append([op, node.dtype, attribute, *(places[child] for child in children(node))])
+    return entry | {
+        "axes": [axis.name for axis in axes],
+        "reducer": tensor.reducer,
+        "reduce_shape": [_describe_extent(axis.extent, sizes) for axis in tensor.reduce_axes if axis.extent],
+        "nodes": nodes,
+    }
+
+
+def _describe_node(
+    node: Expr, position: Mapping[Tensor, int], axes: Sequence[Var], sizes: Sequence[Var]
+) -> tuple[str, int | str | None]:
+    match node:
+        case Const():  # JSON has no infinity or NaN
+            return "const", repr(float(node.value)) if is_float(node.dtype) else int(node.value)
+        case Var():
+            return ("size", sizes.index(node)) if node.kind == "size" else ("axis", axes.index(node))
+        case Read():
+            return "read", position[node.tensor]
+        case Unary() | Binary():
+            return node.op, None
+        case Cast():
+            return "cast", None
+        case Select():
+            return "where", None
+    raise TypeError(f"a tensor's body cannot hold a {type(node).__name__}")
+
+
+def _describe_extent(extent: Affine, sizes: Sequence[Var]) -> Any:
+    """An integer, or `[offset, [weight, size], [weight, op, left, right], ...]` in an order of its own."""
+
+    def describe_atom(atom: Var | Atom) -> list[Any]:
+        if isinstance(atom, Var):
+            return [sizes.index(atom)]
+        sides = [_describe_extent(side, sizes) for side in (atom.left, atom.right)]
+        return [atom.op, *(sorted(sides, key=str) if atom.op == "*" else sides)]
+
+    terms = sorted(([weight, *describe_atom(atom)] for atom, weight in extent.terms.items()), key=str)
+    return [extent.offset, *terms] if terms else extent.offset
+
+
+def _extent(data: Any, sizes: Sequence[Any]) -> Affine:
+    offset, *terms = data if isinstance(data, list) else [data]
+    total = affine(_integer(offset))
+    for weight, first, *sides in terms:
+        atom = OPERATIONS[first](*(_extent(side, sizes) for side in sides)) if sides else affine(sizes[first])
+        total += atom * _integer(weight)
+    return total
+
+
+def _tensor(entry: Mapping[str, Any], tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Tensor:
+    shape = [extent_term(_extent(extent, sizes)) for extent in entry["shape"]]
+    declared = placeholder(shape, entry["dtype"], entry["name"])
+    if "nodes" not in entry:
+        return declared
+    names, reducer = [str(name) for name in entry["axes"]], entry["reducer"]
+    axes = tuple(Var(name, extent) for name, extent in zip(names[: len(shape)], declared.extents, strict=True))
+    reduce_axes: tuple[Any, ...] = tuple(
+        reduce_axis(extent_term(_extent(extent, sizes)), name).node
+        for name, extent in zip(names[len(shape) :], entry["reduce_shape"], strict=True)
+    )
+    variables = {"axis": axes + reduce_axes, "size": sizes}
+    nodes: list[Expr] = []
+    for op, dtype, attribute, *places in entry["nodes"]:
+        operands = [nodes[place] for place in places]
+        nodes.append(variables[op][attribute] if op in variables else _node(op, dtype, attribute, operands, tensors))
+    if nodes[-1].dtype != declared.dtype or reducer not in (COMBINER if reduce_axes else (None,)):
+        raise ValueError(f"stage {declared.name} does not match its body")
+    return checked_tensor(declared.name, axes, nodes[-1], reducer, reduce_axes)
+
+
+def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors: Sequence[Tensor]) -> Expr:
+    types = [operand.dtype for operand in operands]
+    match op, operands:
+        case "const", [] if dtype in BYTES or dtype == BOOL:
+            return Const(
+                np.dtype(dtype).type(float(attribute) if is_float(dtype) else _integer(attribute)).item(), dtype
+            )
+        case "read", _ if types == [INDEX] * tensors[attribute].ndim:
+            return Read(tensors[attribute], tuple(operands))
+        case "cast", [operand] if dtype in BYTES:
+            return Cast(operand, dtype)
+        case "where", [condition, then, otherwise] if types == [BOOL, dtype, dtype] and dtype in BYTES:
+            return Select(condition, then, otherwise, dtype)
+        case _, [operand] if op in ("-", *_PREFIX_ONLY) and dtype == types[0] and dtype in _OPERAND_TYPES[op]:
+            return Unary(op, operand, dtype)
+        case _, [left, right] if op not in _PREFIX_ONLY and types[0] == types[1] and types[0] in _OPERAND_TYPES[op]:
+            return Binary(op, left, right, BOOL if op in COMPARISONS else left.dtype)
+    raise ValueError(f"{op!r} cannot make a {dtype} of {types}")
+
+
+def _integer(value: Any) -> int:
+    if type(value) is not int:
+        raise TypeError(f"{value!r} is not an integer")
+    return value

@@ -1,0 +1,1 @@
+"""Operators on tensors, and the specs that name whole workloads."""

@@ -1,0 +1,128 @@
+"""The operators that a spec can name. Each function's signature is its spec: the parameters and their defaults."""
+
+from collections.abc import Callable
+
+from tilewright.kernels.expr.define import placeholder
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.ops import elementwise, layout, linear, normalization, reductions, windows
+
+Graph = tuple[list[Tensor], Tensor]  # the inputs in call order, and the output
+
+ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "none": lambda x: x,
+    "relu": elementwise.relu,
+    "gelu": elementwise.gelu,
+}
+
+
+def _inputs(dtype: str, **shapes: tuple[int, ...]) -> list[Tensor]:
+    return [placeholder(shape, dtype, name=name) for name, shape in shapes.items()]
+
+
+def matmul(m: int, n: int, k: int, dtype: str = "float32") -> Graph:
+    a, b = _inputs(dtype, A=(m, k), B=(k, n))
+    return [a, b], linear.matmul(a, b)
+
+
+def batch_matmul(b: int, m: int, n: int, k: int, dtype: str = "float32") -> Graph:
+    left, right = _inputs(dtype, A=(b, m, k), B=(b, k, n))
+    return [left, right], linear.batch_matmul(left, right)
+
+
+def dense(m: int, n: int, k: int, activation: str = "none", dtype: str = "float32") -> Graph:
+    x, weights, bias = _inputs(dtype, X=(m, k), W=(n, k), bias=(n,))
+    return [x, weights, bias], ACTIVATIONS[activation](linear.dense(x, weights, bias))
+
+
+def conv2d(
+    n: int,
+    c: int,
+    h: int,
+    w: int,
+    f: int,
+    kernel: int,
+    stride: int = 1,
+    pad: int = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    dtype: str = "float32",
+) -> Graph:
+    windows.check_groups(c, f, groups)
+    x, weights = _inputs(dtype, X=(n, c, h, w), W=(f, c // groups, kernel, kernel))
+    return [x, weights], windows.conv2d(x, weights, stride, pad, dilation, groups)
+
+
+def conv2d_bn_relu(
+    n: int,
+    c: int,
+    h: int,
+    w: int,
+    f: int,
+    kernel: int,
+    stride: int = 1,
+    pad: int = 0,
+    dilation: int = 1,
+    groups: int = 1,
+    dtype: str = "float32",
+) -> Graph:
+    inputs, conv = conv2d(n, c, h, w, f, kernel, stride, pad, dilation, groups, dtype)
+    bias, scale, offset = _inputs(dtype, bias=(f,), scale=(f,), offset=(f,))
+    normalized = normalization.batch_norm(elementwise.bias_add(conv, bias, axis=1), scale, offset)
+    return [*inputs, bias, scale, offset], elementwise.relu(normalized)
+
+
+def max_pool2d(
+    n: int, c: int, h: int, w: int, kernel: int, stride: int = 1, pad: int = 0, dtype: str = "float32"
+) -> Graph:
+    (x,) = _inputs(dtype, X=(n, c, h, w))
+    return [x], windows.max_pool2d(x, kernel, stride, pad)
+
+
+def avg_pool2d(
+    n: int, c: int, h: int, w: int, kernel: int, stride: int = 1, pad: int = 0, dtype: str = "float32"
+) -> Graph:
+    (x,) = _inputs(dtype, X=(n, c, h, w))
+    return [x], windows.avg_pool2d(x, kernel, stride, pad)
+
+
+def softmax(rows: int, cols: int, dtype: str = "float32") -> Graph:
+    (x,) = _inputs(dtype, X=(rows, cols))
+    return [x], normalization.softmax(x)
+
+
+def row_sum(rows: int, cols: int, dtype: str = "float32") -> Graph:
+    (x,) = _inputs(dtype, X=(rows, cols))
+    return [x], reductions.sum(x, axis=1, name="row_sum")
+
+
+def transpose(rows: int, cols: int, dtype: str = "float32") -> Graph:
+    (x,) = _inputs(dtype, X=(rows, cols))
+    return [x], layout.transpose(x)
+
+
+def layer_norm(rows: int, cols: int, eps: float = 1e-5, dtype: str = "float32") -> Graph:
+    x, gamma, beta = _inputs(dtype, X=(rows, cols), gamma=(cols,), beta=(cols,))
+    return [x, gamma, beta], normalization.layer_norm(x, gamma, beta, eps)
+
+
+def attention(heads: int, seq: int, dim: int, dtype: str = "float32") -> Graph:
+    shape = (heads, seq, dim)
+    q, k, v = _inputs(dtype, Q=shape, K=shape, V=shape)
+    return [q, k, v], linear.attention(q, k, v)
+
+
+_GRAPHS: tuple[Callable[..., Graph], ...] = (
+    matmul,
+    batch_matmul,
+    dense,
+    conv2d,
+    conv2d_bn_relu,
+    max_pool2d,
+    avg_pool2d,
+    softmax,
+    row_sum,
+    transpose,
+    layer_norm,
+    attention,
+)
+OPERATORS = {graph.__name__: graph for graph in _GRAPHS}
