@@ -32,8 +32,8 @@ def provable(claim: Affine, facts: Sequence[Affine] = ()) -> bool:
             return claim.lo >= 0
         if not claim.terms:
             return False
-        # Compound atoms go first: their bounds bring in the variables, never the reverse.
-        atom = max(claim.terms, key=lambda a: (isinstance(a, Atom), isinstance(a, Var) and a.kind != "size"))
+        # An atom's bounds bring in its axes, and an axis's bounds bring in sizes, never the reverse.
+        atom = max(claim.terms, key=lambda a: (any(v.kind != "size" for v in a.variables), isinstance(a, Atom)))
         weight = claim.terms[atom]
         if isinstance(atom, Atom) and atom.op == ("min" if weight > 0 else "max"):
             cases = (claim + (side - affine(atom)) * weight for side in (atom.left, atom.right))

@@ -1,0 +1,160 @@
+"""Primitives that add a stage: caches, packing and factored reductions."""
+
+from tilewright.kernels.expr.dtypes import identity
+from tilewright.kernels.expr.nodes import Const, Expr, Index, Read, Reducer, Select, Tensor, Var
+from tilewright.kernels.expr.normal import all_of, fold, holds, normalize, substitute
+from tilewright.kernels.expr.walk import free_variables, guarded_nodes, reads, replace, rewrite
+from tilewright.kernels.index.affine import ONE, affine
+from tilewright.kernels.schedule.fingerprint import loop_lineage
+from tilewright.kernels.schedule.iteration import loop_extents, loop_values, new_counter, root_values
+from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
+from tilewright.kernels.schedule.state import SCOPES, Block, Loop, Stage, Stages, new_stage, updated, with_body
+
+
+def cache_read(stages: Stages, block: Block, source: Tensor, scope: str) -> tuple[Stages, Block]:
+    stage = _cacheable(stages, block, scope)
+    assert stage.body is not None
+    axes = _copy_axes(source)
+    cache = _derived_stage(stages, f"{source.name}.{scope}", axes, _element(source, axes))._replace(scope=scope)
+
+    def redirect(node: Expr) -> Expr:
+        return Read(cache.tensor, node.indices) if isinstance(node, Read) and node.tensor is source else node
+
+    return updated(stages, with_body(stage, rewrite(stage.body, redirect)), before=(cache,)), cache.block
+
+
+def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) -> tuple[Stages, Block]:
+    """The copy has one dimension for each of the consumer's loops that the read depends on, in loop order."""
+    stage = _cacheable(stages, block, scope)
+    assert stage.body is not None
+    accesses = [read for read in reads(stage.body) if read.tensor is source]
+    if not 0 <= access < len(accesses):
+        cause = f"it reads {source.name} in {len(accesses)} ways, and access={access} names none of them"
+        raise refusal(stages, "pack for", block, cause, "Count accesses from 0, in order of reading.")
+    read = accesses[access]
+    if all(path for node, path in guarded_nodes(stage.body) if node is read):
+        remedy = "Give the guarded read a stage of its own and pack that, or use a plain cache_read."
+        raise refusal(stages, "pack for", block, f"it reads {source.name} only under a tw.where", remedy)
+    extents = loop_extents(stage)
+    counters = {loop: new_counter(loop, extents[loop], reduces=False) for loop in stage.loops}
+    values, guards = root_values(stage, extents, counters)
+    copied = substitute(read, dict(zip(stage.tensor.axes + stage.reduce_axes, values, strict=True)))
+    own = set(counters.values())
+    used = own & free_variables(copied)
+    while related := own & {v for guard in guards if guard.variables & used for v in guard.variables} - used:
+        used |= related
+    inside = all_of(*(holds(guard) for guard in guards if guard.variables & used))
+    kept = [loop for loop in stage.loops if counters[loop] in used]
+    body = fold(Select(inside, copied, normalize(Const(identity("sum", read.dtype), read.dtype)), read.dtype))
+    packed = _derived_stage(stages, f"{source.name}.packed", tuple(counters[loop] for loop in kept), body)
+    positions = loop_values(stage, extents)
+    redirected = replace(stage.body, {read: Read(packed.tensor, tuple(Index(positions[loop]) for loop in kept))})
+    lineage = loop_lineage(stage)
+    packed = packed._replace(scope=scope, origin=f"pack {access} {[lineage[loop] for loop in kept]}")
+    return updated(stages, with_body(stage, redirected), before=(packed,)), packed.block
+
+
+def cache_write(stages: Stages, block: Block, scope: str) -> tuple[Stages, Block]:
+    """The block keeps its loops and writes a new tensor; a new stage copies that to the original."""
+    stage = _without_guests(stages, _cacheable(stages, block, scope), "cache the writes of", allow_producers=True)
+    tensor, name = stage.tensor, _unique(stages, f"{stage.tensor.name}.{scope}")
+    cache = Tensor(name, tensor.extents, tensor.dtype, tensor.axes, stage.body, stage.reducer, stage.reduce_axes)
+    copy = _restarted(stage, Block(name), _element(cache, tensor.axes), None, ())
+    writer = stage._replace(tensor=cache, is_output=False, scope=scope, placement="root", at=None)
+    if stage.placement == "before":
+        writer = writer._replace(placement="before", at=stage.at)
+    return updated(stages, writer, after=(copy,)), copy.block
+
+
+def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block]:
+    stage = _without_guests(stages, owner_of(stages, loop, "factor"), "factor", allow_producers=False)
+    tensor = stage.tensor
+    if not loop.reduces:
+        raise refusal(stages, "factor", loop, "it does not reduce", "Choose a loop over a reduction axis.")
+    if not -tensor.ndim - 1 <= factor_axis <= tensor.ndim:
+        cause = f"the partial results have no dimension {factor_axis}"
+        raise refusal(stages, "factor", loop, cause, f"Give a factor_axis from 0 to {tensor.ndim}.")
+    assert stage.body is not None and stage.reducer is not None
+    extents = loop_extents(stage)
+    counters = {each: new_counter(each, extents[each], each.reduces and each is not loop) for each in stage.loops}
+    values, guards = root_values(stage, extents, counters)
+    reducing = {counters[each] for each in stage.loops if each.reduces}
+    own_axes = tuple(Var(axis.name, axis.extent) for axis in tensor.axes)
+    term = substitute(
+        stage.body,
+        dict(zip(tensor.axes + stage.reduce_axes, [*map(affine, own_axes), *values[tensor.ndim :]], strict=True)),
+    )
+    inside = all_of(*(holds(guard) for guard in guards if not guard.variables.isdisjoint(reducing)))
+    nothing = normalize(Const(identity(stage.reducer, tensor.dtype), tensor.dtype))
+    place = factor_axis % (tensor.ndim + 1)
+    remaining = tuple(counters[each] for each in stage.loops if each.reduces and each is not loop)
+    partial = _derived_stage(
+        stages,
+        f"{tensor.name}.rf",
+        (*own_axes[:place], counters[loop], *own_axes[place:]),
+        fold(Select(inside, term, nothing, tensor.dtype)),
+        stage.reducer if remaining else None,
+        remaining,
+    )
+    lineage = loop_lineage(stage)
+    partial = partial._replace(
+        origin=f"factor {place} {lineage[loop]} {[lineage[k] for k in stage.loops if k.reduces]}"
+    )
+    across = Var(loop.name, extents[loop], "reduce")
+    total = _element(partial.tensor, (*tensor.axes[:place], across, *tensor.axes[place:]))
+    return updated(
+        stages, _restarted(stage, stage.block, total, stage.reducer, (across,)), before=(partial,)
+    ), partial.block
+
+
+def _restarted(stage: Stage, block: Block, body: Expr, reducer: Reducer | None, reduce_axes: tuple[Var, ...]) -> Stage:
+    """An unscheduled stage that computes the same tensor in the same place, in another way."""
+    tensor = stage.tensor
+    fresh = new_stage(
+        Tensor(tensor.name, tensor.extents, tensor.dtype, tensor.axes, body, reducer, reduce_axes), body, block
+    )
+    return fresh._replace(
+        tensor=tensor, is_output=stage.is_output, placement=stage.placement, at=stage.at, scope=stage.scope
+    )
+
+
+def _derived_stage(
+    stages: Stages,
+    name: str,
+    axes: tuple[Var, ...],
+    body: Expr,
+    reducer: Reducer | None = None,
+    reduce_axes: tuple[Var, ...] = (),
+) -> Stage:
+    extents = tuple(axis.extent or ONE for axis in axes)
+    return new_stage(Tensor(_unique(stages, name), extents, body.dtype, axes, body, reducer, reduce_axes), body)
+
+
+def _unique(stages: Stages, name: str) -> str:
+    taken = {stage.name for stage in stages}
+    return next(unique for n in range(len(taken) + 1) if (unique := f"{name}{n + 1 if n else ''}") not in taken)
+
+
+def _copy_axes(tensor: Tensor) -> tuple[Var, ...]:
+    return tuple(Var(f"ax{dimension}", extent) for dimension, extent in enumerate(tensor.extents))
+
+
+def _element(tensor: Tensor, axes: tuple[Var, ...]) -> Read:
+    return Read(tensor, tuple(Index(affine(axis)) for axis in axes))
+
+
+def _cacheable(stages: Stages, block: Block, scope: str) -> Stage:
+    if scope not in SCOPES:
+        raise refusal(stages, "cache for", block, f"{scope!r} is no scope", f"Use one of {', '.join(SCOPES)}.")
+    return computed_stage(stages, block, "cache for")
+
+
+def _without_guests(stages: Stages, stage: Stage, verb: str, allow_producers: bool) -> Stage:
+    for other in stages:
+        inside = other.at is not None and other.at.block is stage.block
+        if (inside and not (allow_producers and other.placement == "before")) or (
+            allow_producers and other.host is stage.block
+        ):
+            remedy = f"Do this first, and place {other.name} afterwards."
+            raise refusal(stages, verb, stage.block, f"stage {other.name} runs inside its loops", remedy)
+    return stage

@@ -1,0 +1,136 @@
+"""The rules that tie stages together. Any primitive may break one, so each new state is checked as a whole."""
+
+from collections.abc import Iterator
+from graphlib import CycleError
+
+from tilewright.kernels.errors import ScheduleError
+from tilewright.kernels.expr.nodes import Index
+from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.regions import Nests
+from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED, Stage, Stages
+
+
+def find_fault(stages: Stages) -> ScheduleError | None:
+    """The first broken rule, as a cause and a remedy."""
+    return next(_faults(stages), None)
+
+
+def _faults(stages: Stages) -> Iterator[ScheduleError]:
+    for stage in stages:
+        yield from _own_faults(stage)
+    placed = [stage for stage in stages if stage.at or stage.host]
+    if not placed:
+        return
+    graph = Graph(stages)
+    for check in (_cycle_faults, _nesting_faults):
+        for stage in placed:
+            yield from check(graph, stage)
+    followers = [stage for stage in placed if stage.placement == "after"]
+    for stage in followers:
+        yield from _follower_faults(graph, stage)
+    if followers:
+        try:
+            graph.root_order()
+            nests = Nests(graph)
+            for stage in followers:
+                nests[stage.block]
+        except CycleError:
+            yield ScheduleError("a consumer would run before another of its inputs is complete", _AT_ROOT)
+        except ScheduleError as error:
+            yield error
+
+
+_AT_ROOT = "Leave it at the root."
+
+
+def _own_faults(stage: Stage) -> Iterator[ScheduleError]:
+    if list(stage.marks.values()).count(PARALLEL) > 1:
+        yield ScheduleError("parallel loops cannot nest", "Fuse the loops, and parallelize the result.")
+    if stage.init_at is not None:
+        above = stage.loops[: stage.loops.index(stage.init_at)]
+        if blocking := [loop for loop in above if loop.reduces or stage.marks.get(loop) == VECTORIZED]:
+            yield ScheduleError(
+                f"the reduction would start afresh inside loop {blocking[0].name}",
+                f"Decompose at {blocking[0].name} or further out.",
+            )
+
+
+def _cycle_faults(graph: Graph, stage: Stage) -> Iterator[ScheduleError]:
+    current, steps = stage, 0
+    while current.at is not None and steps <= len(graph.stages):
+        current, steps = graph.by_block[current.at.block], steps + 1
+    if current.at is not None:
+        yield ScheduleError(f"stage {stage.name} would run inside itself", "Choose a loop of one of its consumers.")
+
+
+def _nesting_faults(graph: Graph, stage: Stage) -> Iterator[ScheduleError]:
+    if stage.host is not None:
+        host = graph.by_block[stage.host]
+        if host.tensor not in graph.own_sources(stage) or graph.readers(host.tensor):
+            yield ScheduleError(
+                f"{host.name} never reaches memory, since {stage.name} is fused into it",
+                f"Call compute_root on {stage.name} first.",
+            )
+        return
+    enclosing = graph.enclosing(stage)
+    marks = [graph.by_block[loop.block].marks.get(loop) for loop in enclosing]
+    if VECTORIZED in marks:
+        yield ScheduleError(f"stage {stage.name} would run inside a vectorized loop", "Place it further out.")
+    if [*marks, *stage.marks.values()].count(PARALLEL) > 1:
+        yield ScheduleError(
+            f"stage {stage.name} would start threads inside a parallel loop", "Keep only the outer one."
+        )
+    if stage.placement == "before":
+        assert stage.at is not None
+        if graph.result(stage).is_output:
+            yield ScheduleError(
+                f"the output {graph.result(stage).name} is stored whole", f"Keep {stage.name} at the root."
+            )
+        for consumer in graph.consumers(stage):
+            if consumer.block is not stage.at.block and stage.at not in graph.enclosing(consumer):
+                yield ScheduleError(
+                    f"stage {consumer.name} reads {stage.name} outside loop {stage.at.name}, where it is computed",
+                    f"Place {stage.name} further out, or {consumer.name} inside that loop.",
+                )
+
+
+def _follower_faults(graph: Graph, stage: Stage) -> Iterator[ScheduleError]:
+    assert stage.at is not None
+    producer = graph.by_block[stage.at.block]
+    tensor = graph.result(producer).tensor
+    if producer.at is not None:
+        yield ScheduleError(f"{producer.name} is not at the root", f"Call compute_root on {producer.name} first.")
+    if reducing := [loop for loop in graph.enclosing(stage) if loop.reduces]:
+        yield ScheduleError(
+            f"{tensor.name} is unfinished inside the reduction loop {reducing[0].name}",
+            f"Choose a loop outside {reducing[0].name}.",
+        )
+    patterns = {
+        tuple(index.value.as_var() if isinstance(index, Index) else None for index in read.indices)
+        for read in reads(graph.body(stage))
+        if read.tensor is tensor
+    }
+    axes = next(iter(patterns), ())
+    epilogue = graph.epilogues.get(stage.block)
+    if (
+        len(patterns) != 1
+        or len(axes) != stage.tensor.ndim
+        or set(axes) != set(stage.tensor.axes)
+        or tuple(axis and axis.extent for axis in axes) != tensor.extents
+        or (epilogue is not None and tensor in graph.own_sources(epilogue))
+    ):
+        yield ScheduleError(
+            f"{stage.name} does not read {tensor.name} element for element",
+            f"Move the producer instead: compute_at({producer.name}, a loop of {stage.name}).",
+        )
+    for unfinished in (producer, stage):
+        for reader in graph.consumers(unfinished):
+            follows = (
+                unfinished is producer
+                and reader.placement == "after"
+                and reader.at
+                and reader.at.block is producer.block
+            )
+            if not follows and graph.outermost(reader).block is producer.block:
+                yield ScheduleError(f"{reader.name} would read {unfinished.name} before it is complete", _AT_ROOT)

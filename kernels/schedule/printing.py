@@ -1,0 +1,64 @@
+"""A schedule as readable loops."""
+
+from collections.abc import Iterator
+
+from tilewright.kernels.expr.nodes import COMBINER, Binary, Expr, Index, Read
+from tilewright.kernels.expr.printing import format_condition, format_expr
+from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.regions import Nest, Nests
+from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED, Block, Loop, Stages
+
+_INDENT = "  "
+
+
+def format_stages(stages: Stages, only: Block | None = None, here: Loop | None = None) -> str:
+    """Every nest, or only the one in which a block runs, with an arrow at the loop `here`."""
+    graph = Graph(stages)
+    nests = Nests(graph)
+    roots = graph.root_order() if only is None else [graph.outermost(graph.producer(graph.by_block[only].tensor))]
+    return "\n".join(line for root in roots if root.has_nest for line in _lines(nests, nests[root.block], 0, here))
+
+
+def _lines(nests: Nests, nest: Nest, position: int, here: Loop | None) -> Iterator[str]:
+    stage = nest.stage
+    if position == 0 and stage.at is not None:
+        yield f"# {nest.result.name}[{', '.join(str(span.extent) for span in nest.region)}]"
+    if position == len(stage.loops):
+        yield from _statement(nest)
+    else:
+        loop = stage.loops[position]
+        mark, extent = stage.marks.get(loop), nest.extents[loop]
+        kind = "range" if mark is None else mark if mark in (VECTORIZED, UNROLLED, PARALLEL) else "thread"
+        bound = f', "{mark}"' if kind == "thread" else ""
+        if loop is stage.init_at:
+            yield f"start {stage.reducer} {nest.result.name}"
+        yield f"for {loop.name} in {kind}({extent}{bound}):{'    <-- here' if loop is here else ''}"
+        inside = [
+            line for s in nests.graph.placed_at(loop, "before") for line in _lines(nests, nests[s.block], 0, here)
+        ]
+        inside += _lines(nests, nest, position + 1, here)
+        inside += [
+            line for s in nests.graph.placed_at(loop, "after") for line in _lines(nests, nests[s.block], 0, here)
+        ]
+        yield from (_INDENT + line for line in inside)
+    last_spatial = next((place for place, loop in enumerate(stage.loops) if loop.reduces), len(stage.loops))
+    if nest.epilogue is not None and position == last_spatial:
+        yield f"{format_expr(_element(nest, True))} = {format_expr(nest.epilogue)}  # as each element is finished"
+
+
+def _statement(nest: Nest) -> Iterator[str]:
+    element, reducer = _element(nest, False), nest.stage.reducer
+    for prefetch in nest.stage.prefetches:
+        yield f"prefetch {prefetch.tensor.name} at {prefetch.loop.name} + {prefetch.distance}"
+    if reducer == "sum":
+        text = f"{format_expr(element)} += {format_expr(nest.body)}"
+    else:
+        value = Binary(COMBINER[reducer], element, nest.body, element.dtype) if reducer else nest.body
+        text = f"{format_expr(element)} = {format_expr(value)}"
+    if nest.guards:
+        yield f"if {' and '.join(map(format_condition, nest.guards))}:"
+    yield _INDENT * bool(nest.guards) + text
+
+
+def _element(nest: Nest, finished: bool) -> Expr:
+    return Read(nest.result if finished else nest.stage.tensor, tuple(Index(index) for index in nest.indices))

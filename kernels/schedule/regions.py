@@ -1,0 +1,157 @@
+"""Which part of its tensor each stage computes where it is placed. Features and lowering both start from here."""
+
+from __future__ import annotations
+
+from collections.abc import Set
+from dataclasses import dataclass
+from functools import cached_property
+
+from tilewright.kernels.errors import ScheduleError
+from tilewright.kernels.expr.nodes import Expr, Index, Read, Tensor
+from tilewright.kernels.expr.normal import substitute
+from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.index.affine import ZERO, Affine, Var, product
+from tilewright.kernels.index.spans import Span, cover, sweep
+from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.iteration import loop_extents, new_counter, root_values
+from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages
+
+
+@dataclass(frozen=True, eq=False)
+class Nest:
+    """A stage's loops with their extents. Each time control reaches it, it computes `region` of `result`."""
+
+    graph: Graph
+    stage: Stage
+    outer: dict[Loop, Var]  # the counters of the enclosing loops, outermost first
+    region: tuple[Span, ...]
+    extents: dict[Loop, Affine]  # of split and fused loops too
+    counters: dict[Loop, Var]  # of the final loops, outermost first
+    axes: dict[Var, Affine]  # each axis in terms of counters
+    guards: tuple[Affine, ...]  # an iteration runs only where all are at least zero
+
+    @property
+    def result(self) -> Tensor:
+        return self.graph.result(self.stage).tensor
+
+    @property
+    def indices(self) -> tuple[Affine, ...]:
+        """The element that an iteration writes."""
+        return tuple(self.axes[axis] for axis in self.stage.tensor.axes)
+
+    @cached_property
+    def body(self) -> Expr:
+        """In terms of counters, with inlined stages expanded."""
+        return substitute(self.graph.body(self.stage), self.axes)
+
+    @cached_property
+    def epilogue(self) -> Expr | None:
+        epilogue = self.graph.epilogue(self.stage)
+        return epilogue and substitute(epilogue, self.axes)
+
+    @cached_property
+    def reads(self) -> list[Read]:
+        """Every access to another tensor."""
+        after = reads(self.epilogue) if self.epilogue else []
+        return reads(self.body) + [read for read in after if read.tensor is not self.stage.tensor]
+
+    def inside(self, loop: Loop | None) -> set[Var]:
+        """The counters that run during one iteration of `loop`, which is the nest's own or an enclosing one."""
+        counters = {**self.outer, **self.counters}
+        return set(list(counters.values())[list(counters).index(loop) + 1 if loop else 0 :])
+
+
+def footprint(accesses: list[tuple[Read, Set[Var]]]) -> tuple[Span, ...]:
+    """A box around reads of one tensor, each made while its set of counters runs. A gather spans its dimension."""
+
+    def span(index: Expr, running: Set[Var]) -> Span | None:
+        return sweep(index.value, running) if isinstance(index, Index) else None
+
+    extents = accesses[0][0].tensor.extents
+    return tuple(cover([span(r.indices[d], running) for r, running in accesses], n) for d, n in enumerate(extents))
+
+
+def loop_nests(stages: Stages) -> list[Nest]:
+    """The nest of every stage that has one, producers first."""
+    nests = Nests(Graph(stages))
+    return [nests[stage.block] for stage in reversed(stages) if stage.has_nest][::-1]
+
+
+class Nests:
+    """The nests of one state, by block, each worked out on first use."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self._known: dict[Block, Nest] = {}
+
+    def __getitem__(self, block: Block) -> Nest:
+        if block not in self._known:
+            self._known[block] = self._nest(self.graph.by_block[block])
+        return self._known[block]
+
+    def _nest(self, stage: Stage) -> Nest:
+        outer = {loop: self[loop.block].counters[loop] for loop in self.graph.enclosing(stage)}
+        region = tuple(Span(ZERO, extent) for extent in stage.tensor.extents)
+        limits: list[tuple[Affine, int | None]] = []
+        if stage.placement == "before":
+            region = self._demanded(stage) or region
+        elif stage.placement == "after":
+            region, limits = self._followed(stage)
+        extents = loop_extents(stage, [span.extent for span in region])
+        counters = {loop: new_counter(loop, extents[loop]) for loop in stage.loops}
+        values, guards = root_values(stage, extents, counters)
+        guards += [limit if dimension is None else limit - values[dimension] for limit, dimension in limits]
+        for dimension, (span, extent) in enumerate(zip(region, stage.tensor.extents, strict=True)):
+            values[dimension] += span.start
+            if span.start.lo < 0:
+                guards.append(values[dimension])
+            if (extent - span.start - span.extent).lo < 0:
+                guards.append(extent - values[dimension] - 1)
+        axes = dict(zip(stage.tensor.axes + stage.reduce_axes, values, strict=True))
+        return Nest(self.graph, stage, outer, region, extents, counters, axes, tuple(g for g in guards if g.lo < 0))
+
+    def _demanded(self, stage: Stage) -> tuple[Span, ...] | None:
+        tensor = self.graph.result(stage).tensor
+        accesses: list[tuple[Read, Set[Var]]] = []
+        for consumer in self.graph.readers(tensor):
+            nest = self[consumer.block]
+            running = nest.inside(stage.at)
+            accesses += [(read, running) for read in nest.reads if read.tensor is tensor]
+        return footprint(accesses) if accesses else None
+
+    def _followed(self, stage: Stage) -> tuple[tuple[Span, ...], list[tuple[Affine, int | None]]]:
+        """The box that the producer finishes in one iteration, and its guards as limits on the box's coordinates."""
+        assert stage.at is not None
+        producer = self[stage.at.block]
+        box = finished_box(producer, stage.at)
+        running = producer.inside(stage.at)
+        read = next(read for read in reads(self.graph.body(stage)) if read.tensor is producer.result)
+        order = [stage.tensor.axes.index(i.value.as_var()) for i in read.indices if isinstance(i, Index)]
+        offsets = [index - span.start for index, span in zip(producer.indices, box, strict=True)]
+        limits: list[tuple[Affine, int | None]] = []
+        for guard in producer.guards:
+            moving, limit = guard.partition(running)
+            if not moving.terms:
+                limits.append((limit, None))
+            elif -moving in offsets:
+                limits.append((limit, order[offsets.index(-moving)]))
+            elif not any(counter.kind == "reduce" for counter in moving.variables):
+                raise _not_a_box(producer, stage.at)
+        return tuple(box[order.index(dimension)] for dimension in range(len(order))), limits
+
+
+def finished_box(nest: Nest, loop: Loop) -> tuple[Span, ...]:
+    """The elements that one iteration of `loop` writes, which must fill a box."""
+    running = nest.inside(loop)
+    box = tuple(span for index in nest.indices if (span := sweep(index, running)))
+    iterations = product(c.extent for c in nest.counters.values() if c in running and c.kind == "spatial" and c.extent)
+    if len(box) < len(nest.indices) or product(span.extent for span in box) != iterations:
+        raise _not_a_box(nest, loop)
+    return box
+
+
+def _not_a_box(nest: Nest, loop: Loop) -> ScheduleError:
+    return ScheduleError(
+        f"one iteration of loop {loop.name} does not write a dense box of {nest.result.name}",
+        "Choose a loop that has only whole inner tiles below it, or fuse the consumer with reverse_compute_inline.",
+    )

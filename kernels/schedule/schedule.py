@@ -1,0 +1,219 @@
+"""The schedule language. Each primitive checks, changes the state, and logs itself in the trace."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.kernels.errors import ScheduleError
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.schedule import caches, loops, placement
+from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
+from tilewright.kernels.schedule.sampling import Sampler
+from tilewright.kernels.schedule.state import Block, Prefetch, position_of, updated
+from tilewright.kernels.schedule.trace import Handle
+
+HINTS = {
+    "unroll": "unroll the innermost loops while that makes at most this many copies of the body",
+    "stream": "if not 0, write the result past the caches where its alignment allows",
+}
+
+
+class Schedule(Sampler):
+    """How a workload's loops are arranged. Calls take and return handles, and are logged in `.trace`."""
+
+    def split(self, loop: Handle, factors: Sequence[Handle | int | None]) -> list[Any]:
+        """One loop for each factor, outermost first. One factor may be None; a remainder is guarded.
+
+        for i in range(10):        for i.outer in range(3):
+          ...                 ->     for i.inner in range(4):
+                                       if i.outer * 4 + i.inner < 10: ...
+        """
+        found = self._loop(loop)
+        if not isinstance(factors, list | tuple):
+            raise refusal(
+                self.stages, "split", found, f"{factors!r} is no list", f"Write split(loop, [None, {factors}])."
+            )
+        sizes = [None if factor is None else self._integer(factor) for factor in factors]
+        stages, parts = loops.split(self.stages, found, sizes)
+        self._commit(stages, "split", found)
+        logged = [factor if isinstance(factor, Handle) else size for factor, size in zip(factors, sizes, strict=True)]
+        return self._record("split", [loop, logged], {}, parts)
+
+    def fuse(self, *handles: Handle) -> Any:
+        """Merges neighbouring loops.
+
+        for i in range(3):         for i.j.fused in range(12):
+          for j in range(4):  ->     i, j = divmod(i.j.fused, 4)
+        """
+        if not handles:
+            raise ScheduleError("fuse needs at least one loop.")
+        found = [self._loop(handle) for handle in handles]
+        stages, fused = loops.fuse(self.stages, found)
+        self._commit(stages, "fuse", found[0])
+        return self._record("fuse", handles, {}, [fused])[0]
+
+    def reorder(self, *handles: Handle) -> None:
+        """Puts the loops, in the given order, into the positions that they occupied."""
+        if found := [self._loop(handle) for handle in handles]:
+            self._commit(loops.reorder(self.stages, found), "reorder", found[0])
+        self._record("reorder", handles, {}, [])
+
+    def vectorize(self, loop: Handle) -> None:
+        """Runs the iterations in vector lanes. A reduction keeps one partial result in each lane until its end."""
+        self._commit(loops.vectorize(self.stages, self._loop(loop)), "vectorize", self._loop(loop))
+        self._record("vectorize", [loop], {}, [])
+
+    def unroll(self, loop: Handle) -> None:
+        """Copies the body once for each iteration. Unrolled loops inside a reduction accumulate in registers."""
+        self._commit(loops.unroll(self.stages, self._loop(loop)), "unroll", self._loop(loop))
+        self._record("unroll", [loop], {}, [])
+
+    def parallel(self, loop: Handle) -> None:
+        """Shares the iterations among the kernel's threads."""
+        self._commit(loops.parallel(self.stages, self._loop(loop)), "parallelize", self._loop(loop))
+        self._record("parallel", [loop], {}, [])
+
+    def bind(self, loop: Handle, thread: str) -> None:
+        """Maps the loop to a GPU axis, such as `blockIdx.x`, `threadIdx.y` or `vthread`. A CPU runs it as a loop."""
+        self._commit(loops.bind(self.stages, self._loop(loop), thread), "bind", self._loop(loop))
+        self._record("bind", [loop, thread], {}, [])
+
+    def compute_at(self, block: Handle, loop: Handle) -> None:
+        """Computes a producer at the start of each iteration of `loop`: only the part that the iteration needs.
+
+        for i: B[i] = ...                   for i.outer:
+        for i.outer:                   ->     for i in range(4): B[i] = ...
+          for i.inner: C[...] = B[...]        for i.inner: C[...] = B[...]
+        """
+        if not (isinstance(loop, Handle) and loop.kind == "v"):  # sample_compute_location has already moved it
+            self.stages = placement.compute_at(self.stages, self._block(block), self._loop(loop))
+        self._record("compute_at", [block, loop], {}, [])
+
+    def reverse_compute_at(self, block: Handle, loop: Handle) -> None:
+        """Computes an elementwise consumer at the end of each iteration of its producer's `loop`, on the fresh tile."""
+        found = self._block(block)
+        self._commit(
+            placement.reverse_compute_at(self.stages, found, self._loop(loop)),
+            f"compute {found.name} at",
+            self._loop(loop),
+        )
+        self._record("reverse_compute_at", [block, loop], {}, [])
+
+    def compute_inline(self, block: Handle) -> None:
+        """Substitutes the stage's expression wherever it is read."""
+        self._commit(placement.compute_inline(self.stages, self._block(block)), "inline", self._block(block))
+        self._record("compute_inline", [block], {}, [])
+
+    def reverse_compute_inline(self, block: Handle, producer: Handle | None = None) -> None:
+        """Makes an elementwise stage its producer's epilogue, applied to each value while that is in a register.
+
+        for i: for k: C[i] += ...           for i:
+        for i: D[i] = max(C[i], 0)     ->     for k: c += ...
+                                              D[i] = max(c, 0)
+        """
+        found, host = self._block(block), producer and self._block(producer)
+        self._commit(placement.reverse_compute_inline(self.stages, found, host), "fuse", found)
+        self._record("reverse_compute_inline", [block, producer] if producer else [block], {}, [])
+
+    def compute_root(self, block: Handle) -> None:
+        """Computes the whole stage in a nest of its own, which undoes any other placement."""
+        self._commit(placement.compute_root(self.stages, self._block(block)), "move", self._block(block))
+        self._record("compute_root", [block], {}, [])
+
+    def cache_read(
+        self,
+        block: Handle,
+        source: Tensor | Handle | str | int,
+        scope: str = "global",
+        *,
+        pack: bool = False,
+        access: int = 0,
+    ) -> Any:
+        """Adds a stage that copies `source` (a tensor, block, name, or position among the inputs) for the block.
+
+        With `pack`, the copy is laid out in the order in which the block's present loops read it, and is zero past the
+        edge. `access` picks among several different reads of the source.
+
+        for j.outer:                            for j.outer, k, j.inner: P[j.outer, k, j.inner] = B[k, j]
+          for k:                           ->   for j.outer:
+            for j.inner: ... B[k, j]              for k: for j.inner: ... P[j.outer, k, j.inner]
+        """
+        found = self._block(block)
+        sources = computed_stage(self.stages, found, "cache for").sources
+        position = self._source_position(found, source, sources)
+        if pack:
+            stages, cache = caches.pack(self.stages, found, sources[position], scope, self._integer(access))
+        else:
+            stages, cache = caches.cache_read(self.stages, found, sources[position], scope)
+        self._commit(stages, "cache for", found)
+        attrs = ({"pack": True} if pack else {}) | ({"access": int(access)} if pack and access else {})
+        return self._record("cache_read", [block, position, scope], attrs, [cache])[0]
+
+    def cache_write(self, block: Handle, scope: str = "local") -> Any:
+        """Makes the block write to a new buffer, and returns the stage that copies it out, for reverse_compute_at."""
+        stages, copy = caches.cache_write(self.stages, self._block(block), scope)
+        self._commit(stages, "cache the writes of", self._block(block))
+        return self._record("cache_write", [block, scope], {}, [copy])[0]
+
+    def rfactor(self, loop: Handle, factor_axis: int = 0) -> Any:
+        """Returns a new stage with one partial result for each iteration of `loop`. Both stages start unscheduled.
+
+        for k.outer:                      for k.inner: for k.outer: S.rf[k.inner] += ...
+          for k.inner: S += ...      ->   for k.inner: S += S.rf[k.inner]
+        """
+        stages, partial = caches.rfactor(self.stages, self._loop(loop), self._integer(factor_axis))
+        self._commit(stages, "factor", self._loop(loop))
+        return self._record("rfactor", [loop], {"factor_axis": int(factor_axis)} if factor_axis else {}, [partial])[0]
+
+    def decompose_reduction(self, block: Handle, loop: Handle) -> None:
+        """Writes the reduction's starting value in a nest of its own, just before `loop`, not in its first step."""
+        found = self._loop(loop)
+        stage = owner_of(self.stages, found, "decompose at")
+        if stage.block is not self._block(block) or not stage.reducer:
+            cause = f"it is no loop of a reduction named {self._block(block).name}"
+            raise refusal(self.stages, "decompose at", found, cause, "Pass a reducing block and one of its own loops.")
+        self._commit(updated(self.stages, stage._replace(init_at=found)), "decompose at", found)
+        self._record("decompose_reduction", [block, loop], {}, [])
+
+    def prefetch(
+        self, block: Handle, source: Tensor | Handle | str | int, loop: Handle, distance: Handle | int = 1
+    ) -> None:
+        """While the block reads `source`, fetches what it will read `distance` iterations of `loop` later.
+
+        The loop is the block's own or an enclosing one. Naming the block's own result prefetches for its writes.
+        """
+        found, ahead = self._block(block), self._loop(loop)
+        stage, graph = computed_stage(self.stages, found, "prefetch for"), Graph(self.stages)
+        if ahead not in stage.loops + graph.enclosing(stage):
+            raise refusal(
+                self.stages, "prefetch along", ahead, f"it is not around {found.name}", "Choose a loop that is."
+            )
+        tensors = (*graph.sources(stage), graph.result(stage).tensor)
+        position = self._source_position(found, source, tensors)
+        added = Prefetch(tensors[position], ahead, self._integer(distance))
+        self.stages = updated(self.stages, stage._replace(prefetches=(*stage.prefetches, added)))
+        self._record(
+            "prefetch", [block, position, loop, distance if isinstance(distance, Handle) else added.distance], {}, []
+        )
+
+    def annotate(self, block: Handle, key: str, value: Handle | int) -> None:
+        """Gives lowering a hint about the block: see `HINTS`."""
+        stage = computed_stage(self.stages, self._block(block), "annotate")
+        if key not in HINTS:
+            remedy = "The hints are " + "; ".join(f"{name}: {meaning}" for name, meaning in HINTS.items()) + "."
+            raise refusal(self.stages, "annotate", stage.block, f"{key!r} is no hint", remedy)
+        hints = {name: number for name, number in {**stage.hints, key: self._integer(value)}.items() if number}
+        self.stages = updated(self.stages, stage._replace(hints=hints))
+        self._record("annotate", [block, key, value if isinstance(value, Handle) else int(value)], {}, [])
+
+    def _source_position(self, block: Block, source: Tensor | Handle | str | int, tensors: Sequence[Tensor]) -> int:
+        wanted = (
+            self.stages[position_of(self.stages, self._block(source))].tensor if isinstance(source, Handle) else source
+        )
+        matches = [position for position, tensor in enumerate(tensors) if wanted in (tensor, tensor.name, position)]
+        if len(matches) != 1:
+            remedy = (
+                f"Name one of {', '.join(tensor.name for tensor in tensors) or 'its inputs'}, or give its position."
+            )
+            raise refusal(self.stages, "find the source for", block, f"it does not read one tensor {wanted!r}", remedy)
+        return matches[0]
