@@ -30,11 +30,11 @@ from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine
 
 FORMAT_VERSION = 1
 
-_FLOATS = {dtype for dtype in BYTES if is_float(dtype)}
+_FLOATS = frozenset(filter(is_float, BYTES))
 _OPERAND_TYPES = {
-    **dict.fromkeys(("+", "-", "*", "**", "min", "max", "abs", *COMPARISONS), set(BYTES)),
+    **dict.fromkeys(("+", "-", "*", "**", "min", "max", "abs", *COMPARISONS), frozenset(BYTES)),
     **dict.fromkeys(("/", "sqrt", *MATH_FUNCTIONS), _FLOATS),
-    **dict.fromkeys(("//", "%"), set(BYTES) - _FLOATS),
+    **dict.fromkeys(("//", "%"), frozenset(BYTES) - _FLOATS),
     **dict.fromkeys(("&", "|", "~"), frozenset({BOOL})),
 }
 _PREFIX_ONLY = ("~", "abs", "sqrt", *MATH_FUNCTIONS)

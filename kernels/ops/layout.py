@@ -37,7 +37,7 @@ def reshape(x: Tensor, shape: Sequence[Any], name: str = "reshape") -> Tensor:
 
 
 def pad(x: Tensor, widths: Sequence[Ints], value: float = 0, name: str = "pad") -> Tensor:
-    """Surrounds `x` with `value`. Each dimension has a width, or a pair (before, after). Padding by nothing gives `x`."""
+    """Surrounds `x` with `value`. Each dimension has a width, or a pair (before, after). No padding gives `x`."""
     if len(widths) != x.ndim:
         raise DefinitionError(f"pad needs a width for each of the {x.ndim} dimensions of {x!r}, not {widths!r}")
     margins = [pair("a width of pad", width, least=0) for width in widths]

@@ -1,5 +1,6 @@
 """Operators that take tensors and return a tensor, so that they compose with each other and with `tw.compute`."""
 
+from tilewright.kernels.expr.einsum import contract as einsum
 from tilewright.kernels.ops.elementwise import add, bias_add, cast, elementwise, gelu, multiply, relu, sigmoid, silu
 from tilewright.kernels.ops.layout import pad, reshape, take, transpose
 from tilewright.kernels.ops.linear import attention, batch_matmul, dense, matmul
@@ -17,6 +18,7 @@ __all__ = [
     "cast",
     "conv2d",
     "dense",
+    "einsum",
     "elementwise",
     "gelu",
     "layer_norm",

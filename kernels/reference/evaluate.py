@@ -1,0 +1,142 @@
+"""Carrying out a plan on given inputs, stage by stage and block by block."""
+
+from collections.abc import Iterator, Sequence
+from itertools import product
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.nodes import Expr, Read, Tensor
+from tilewright.kernels.expr.printing import format_expr
+from tilewright.kernels.expr.walk import guarded_nodes, inputs_of
+from tilewright.kernels.reference.estimate import Estimate, carrier
+from tilewright.kernels.reference.plan import Grid, Plan, listed, size
+from tilewright.kernels.reference.points import evaluate_nodes
+from tilewright.kernels.reference.reduce import Block, reduce_blocks
+
+_ARRAYS_PER_BLOCK = 32  # a body with more nodes than this gets smaller blocks
+
+
+class GatherError(InputError):
+    """An index that comes from the inputs lies outside its tensor."""
+
+
+class Evaluation:
+    """`outputs` holds an estimate of each output of the workload, on the plan's sample of it."""
+
+    def __init__(self, plan: Plan, inputs: Sequence[Any]) -> None:
+        self.plan, self.inputs = plan, tuple(inputs)
+        workload = plan.workload
+        self._stored = {tensor: Estimate(array) for tensor, array in zip(workload.inputs, inputs, strict=True)}
+        kept = [tensor for tensor, grid in plan.grids.items() if size(grid) <= plan.budget.stored]
+        last_use = self._last_uses(kept)
+        with np.errstate(all="ignore"):
+            for step, tensor in enumerate(kept):
+                self._stored[tensor] = self._compute(tensor, _points(plan.grids[tensor]))
+                self._stored = {t: held for t, held in self._stored.items() if last_use.get(t, 0) > step}
+            self.outputs = [self._output(tensor) for tensor in workload.outputs]
+        self._stored = {}
+
+    def _last_uses(self, kept: Sequence[Tensor]) -> dict[Tensor, int]:
+        """The last step that reads each tensor, directly or through stages that are recomputed on demand."""
+        steps = {tensor: step for step, tensor in enumerate(kept)}
+        last_use = dict.fromkeys(self.plan.workload.outputs, len(kept))
+        for tensor in reversed(list(self.plan.grids)):
+            step = steps[tensor] if tensor in steps else last_use[tensor]
+            for source in inputs_of(tensor):
+                last_use[source] = max(step, last_use.get(source, 0))
+        return last_use
+
+    def _output(self, tensor: Tensor) -> Estimate:
+        sample = self.plan.samples[tensor]
+        if tensor in self._stored and size(sample) == size(self.plan.grids[tensor]):
+            return self._stored[tensor]
+        return self._read(tensor, _points(sample))
+
+    def _read(self, tensor: Tensor, indices: Sequence[Any]) -> Estimate:
+        held = self._stored.get(tensor)
+        if held is None:
+            return self._compute(tensor, indices)
+        grid = self.plan.grids.get(tensor) or tuple(map(range, held.value.shape))
+        flat: Any = 0
+        for index, present in zip(indices, grid, strict=True):
+            flat = flat * len(present) + (index if isinstance(present, range) else np.searchsorted(present, index))
+        # Inside a stage that is recomputed on demand, an arm that is not chosen may ask for what was not planned.
+        value = held.value.take(flat, mode="clip").astype(carrier(tensor.dtype), copy=False)
+        return Estimate(value, None if held.error is None else held.error.take(flat, mode="clip"))
+
+    def _compute(self, tensor: Tensor, points: Sequence[Any]) -> Estimate:
+        """The stage at `points`, one index array for each of its axes, which broadcast to the result's shape."""
+        shape = np.broadcast_shapes(*(indices.shape for indices in points))
+        reduced = tuple(self.plan.workload.value_of(axis.extent) for axis in tensor.reduce_axes if axis.extent)
+        steps = self._block_shape(tensor, points, shape, reduced)
+        value, error = np.empty(shape, carrier(tensor.dtype)), None
+        for block in _blocks(shape, steps[: len(shape)]):
+            part = [x[tuple(s if n > 1 else slice(None) for s, n in zip(block, x.shape, strict=True))] for x in points]
+            terms = (self._terms(tensor, part, len(shape), spans) for spans in _blocks(reduced, steps[len(shape) :]))
+            if tensor.reducer is None:
+                (result,), _ = next(terms)
+            else:
+                result = reduce_blocks(tensor.reducer, tensor.dtype, terms, prod(reduced))
+            value[block] = result.value
+            if result.error is not None:
+                error = np.zeros(shape) if error is None else error
+                error[block] = result.error
+        return Estimate(value, error)
+
+    def _block_shape(
+        self, tensor: Tensor, points: Sequence[Any], shape: tuple[int, ...], reduced: tuple[int, ...]
+    ) -> list[int]:
+        """Halves the longest side of the largest temporary array until each one fits the budget."""
+        formula, steps = self.plan.formulas[tensor], [*shape, *reduced]
+        spanned = {
+            axis: {d for d, n in enumerate(x.shape) if n > 1} for axis, x in zip(tensor.axes, points, strict=True)
+        }
+        spanned |= {axis: {len(shape) + place} for place, axis in enumerate(tensor.reduce_axes)}
+        arrays = [set[int]().union(*(spanned[axis] for axis in formula.axes_of[factor])) for factor in formula.factors]
+        arrays.append(set(range(len(shape))))
+        limit = max(1, self.plan.budget.block * _ARRAYS_PER_BLOCK // max(len(formula.nodes), _ARRAYS_PER_BLOCK))
+        while True:
+            largest = max(arrays, key=lambda dimensions: prod(steps[d] for d in dimensions))
+            if prod(steps[d] for d in largest) <= limit:
+                return steps
+            longest = max(sorted(largest), key=steps.__getitem__)
+            steps[longest] = (steps[longest] + 1) // 2
+
+    def _terms(self, tensor: Tensor, points: Sequence[Any], kept: int, spans: Sequence[slice]) -> Block:
+        formula, rank = self.plan.formulas[tensor], kept + len(spans)
+        reduced = _points(tuple(range(span.start, span.stop) for span in spans))
+        axes = {axis: x.reshape(x.shape + (1,) * len(spans)) for axis, x in zip(tensor.axes, points, strict=True)}
+        axes |= {axis: x.reshape((1,) * kept + x.shape) for axis, x in zip(tensor.reduce_axes, reduced, strict=True)}
+        known = evaluate_nodes(formula.nodes, axes, rank, self.plan.workload, self._read)
+        if formula.gathers():
+            self._check_gathers(tensor, known)
+        return [known[factor] for factor in formula.factors], tuple(span.stop - span.start for span in spans)
+
+    def _check_gathers(self, tensor: Tensor, known: dict[Expr, Estimate]) -> None:
+        assert tensor.body is not None
+        for node, path in guarded_nodes(tensor.body):
+            if not isinstance(node, Read):
+                continue
+            for index, extent in zip(node.indices, self.plan.workload.shape_of(node.tensor), strict=True):
+                values = known[index].value
+                outside = (values < 0) | (values >= extent)
+                for condition, truth in path if outside.any() else ():
+                    outside = outside & (known[condition].value == truth)
+                if outside.any():
+                    raise GatherError(
+                        f"stage {tensor.name} reads {format_expr(node)} at the index "
+                        f"{np.broadcast_to(values, outside.shape)[outside][0]}, but {node.tensor.name} allows 0 to "
+                        f"{extent - 1} there: correct the inputs"
+                    )
+
+
+def _points(grid: Grid) -> tuple[Any, ...]:
+    return np.ix_(*map(listed, grid))
+
+
+def _blocks(shape: Sequence[int], steps: Sequence[int]) -> Iterator[tuple[slice, ...]]:
+    sides = zip(shape, steps, strict=True)
+    return product(*([slice(start, min(start + step, n)) for start in range(0, n, step)] for n, step in sides))

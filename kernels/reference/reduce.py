@@ -1,0 +1,86 @@
+"""Reductions, block by block, and the error that any order of summation may leave."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.reference.estimate import Estimate, rounding_unit, settled
+
+Block = tuple[Sequence[Estimate], tuple[int, ...]]  # the factors of the terms, and the block's reduced extents
+
+
+@dataclass(frozen=True)
+class _Sum:
+    value: Any = 0.0
+    magnitude: Any = 0.0  # the sum of the terms' absolute values
+    inherited: Any = 0.0  # the error that the terms bring with them
+
+
+def reduce_blocks(reducer: str, dtype: str, blocks: Iterable[Block], length: int) -> Estimate:
+    """Reduces `length` terms over the trailing dimensions of each block, and over the blocks."""
+    if reducer == "sum" and is_float(dtype):
+        return _float_sum(dtype, blocks, length)
+    combine: np.ufunc = {"sum": np.add, "max": np.maximum, "min": np.minimum}[reducer]
+    value = error = None
+    for factors, extents in blocks:
+        reduced = tuple(range(-len(extents), 0))
+        if reducer == "sum":
+            part = _integer_contraction([factor.value for factor in factors], extents).astype(dtype)
+        else:
+            part = combine.reduce(factors[0].value, axis=reduced)
+        value = part if value is None else combine(value, part)
+        for factor in factors:
+            if factor.error is not None:
+                error = np.maximum(0.0 if error is None else error, np.max(factor.error, axis=reduced))
+    return Estimate(value, error)
+
+
+def _float_sum(dtype: str, blocks: Iterable[Block], length: int) -> Estimate:
+    """Each addition rounds a partial sum. Those roundings may all lean one way over the part of the terms that does
+    not cancel, which gives `length * |sum|`; over the rest they add up like a random walk. The worst case,
+    `length * magnitude`, would hide a dropped term in a long sum of mixed signs.
+    """
+    total, products = _Sum(), 0
+    for factors, extents in blocks:
+        sizes = [np.abs(factor.value) for factor in factors]
+        inherited = total.inherited
+        for place, factor in enumerate(factors):
+            if factor.error is not None:
+                larger = [size + other.bound for size, other in zip(sizes[:place], factors, strict=False)]
+                inherited = inherited + _contraction([*larger, factor.error, *sizes[place + 1 :]], extents)
+        value = total.value + _contraction([factor.value for factor in factors], extents)
+        total, products = _Sum(value, total.magnitude + _contraction(sizes, extents), inherited), len(factors) - 1
+    rounding = length * np.abs(total.value) + (math.sqrt(length) + 2 * products) * total.magnitude
+    underflow = np.minimum(total.magnitude, length * np.finfo(dtype).tiny)
+    error = total.inherited + rounding_unit(dtype) * rounding + underflow
+    may_overflow = (total.magnitude > np.finfo(dtype).max) & np.isfinite(total.value)
+    unknown = may_overflow | ~np.isfinite(total.inherited)
+    doubt = Estimate(0.0, np.where(unknown, np.inf, 0.0))
+    return settled(total.value, np.where(unknown, np.inf, error), dtype, [doubt])
+
+
+def _integer_contraction(factors: Sequence[Any], extents: tuple[int, ...]) -> Any:
+    """Modulo 2**64. Where float64 holds every partial sum exactly, its matrix product is far quicker."""
+    reach = math.prod(extents) * math.prod(max(int(factor.max()), -int(factor.min())) for factor in factors)
+    dtype = np.float64 if len(factors) > 1 and reach < 2**53 else np.int64
+    return _contraction([factor.astype(dtype) for factor in factors], extents).astype(np.int64)
+
+
+def _contraction(factors: Sequence[Any], extents: tuple[int, ...]) -> Any:
+    """The sum of the factors' product over their trailing dimensions, which broadcast to `extents`."""
+    shape = np.broadcast_shapes(*(factor.shape for factor in factors))
+    kept = len(shape) - len(extents)
+    repeats = math.prod(extents) // math.prod(shape[kept:])
+    if len(factors) == 1:
+        return factors[0].sum(axis=tuple(range(kept, len(shape)))) * repeats
+    labels = {dimension: label for label, dimension in enumerate(d for d, n in enumerate(shape) if n > 1)}
+    operands = []
+    for factor in factors:
+        operands += [factor.squeeze(), [labels[dimension] for dimension, n in enumerate(factor.shape) if n > 1]]
+    regroup = all(np.isfinite(factor).all() for factor in factors)  # infinities do not obey the distributive law
+    result = np.einsum(*operands, [label for dimension, label in labels.items() if dimension < kept], optimize=regroup)
+    return np.reshape(result, shape[:kept]) * repeats

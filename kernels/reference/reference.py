@@ -1,0 +1,123 @@
+"""The test that a candidate kernel must pass."""
+
+from collections.abc import Callable, Sequence
+from math import prod
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.platform.cores import available_memory
+from tilewright.kernels.reference.evaluate import Evaluation, GatherError
+from tilewright.kernels.reference.expected import Array, Expected
+from tilewright.kernels.reference.inputs import checked_arrays, random_inputs
+from tilewright.kernels.reference.plan import Budget, Plan, make_plan
+
+Outputs = ArrayLike | Sequence[ArrayLike]
+
+_WELL_CHECKED = 0.95
+
+
+class Reference:
+    """Inputs for a workload, and what a correct kernel makes of them. Made once per workload; it pickles.
+
+    `inputs` replaces the random inputs, which follow `seed`. `outputs` replaces NumPy's evaluation of the expression:
+    the arrays that belong to `inputs`, or a function of the inputs that returns them. Each element's tolerance is
+    derived from the expression, unless `rtol` or `atol` is given: then it is `atol + rtol * abs(expected)`.
+    """
+
+    inputs: tuple[Array, ...]  # C-contiguous, in call order, at the workload's example sizes
+    expected: tuple[Expected, ...]  # one for each output
+
+    def __init__(
+        self,
+        workload: Workload,
+        inputs: Sequence[ArrayLike] | None = None,
+        outputs: Outputs | Callable[..., Outputs] | None = None,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+        seed: int = 0,
+        budget: Budget | None = None,
+    ) -> None:
+        for name, tolerance in (("rtol", rtol), ("atol", atol)):
+            if tolerance is not None and not 0 <= tolerance < np.inf:
+                raise InputError(f"{name} must be a finite number that is not negative, not {tolerance!r}")
+        if inputs is None and outputs is not None and not callable(outputs):
+            raise InputError("expected outputs need the inputs that they belong to: pass inputs too, or a function")
+        _check_memory(workload)
+        plan = make_plan(workload, budget or Budget(), seed)
+        if inputs is None:
+            evaluation = _on_suitable_inputs(plan, seed)
+        else:
+            evaluation = Evaluation(plan, checked_arrays(workload, workload.inputs, inputs, "input"))
+        self.inputs = evaluation.inputs
+        if callable(outputs):
+            outputs = outputs(*(array.copy() for array in self.inputs))
+        self.expected = _expectations(evaluation, outputs, rtol, atol)
+
+    def check(self, outputs: Array | Sequence[Array], extra_error: float = 0.0) -> str | None:
+        """None if `outputs` are right, else one line on where they are not.
+
+        `extra_error` is the bound that an algebraic rewrite declares, as a share of an output's largest magnitude.
+        """
+        arrays = [np.asarray(outputs)] if isinstance(outputs, np.ndarray | np.generic) else outputs
+        if len(arrays) != len(self.expected):
+            return f"there are {len(arrays)} outputs, not {len(self.expected)}"
+        for expected, array in zip(self.expected, arrays, strict=True):
+            if mismatch := (expected.widened(extra_error) if extra_error else expected).mismatch(np.asarray(array)):
+                return mismatch
+        return None
+
+
+def _check_memory(workload: Workload) -> None:
+    """Whoever asks for a reference is about to call a kernel, which takes every input and output at once."""
+    tensors = (*workload.inputs, *workload.outputs)
+    needed = sum(prod(workload.shape_of(tensor)) * BYTES[tensor.dtype] for tensor in tensors)
+    if needed > (available := available_memory()):
+        raise InputError(
+            f"the inputs and outputs of {workload.name} take {needed / 2**30:.1f} GiB, but {available / 2**30:.1f} GiB "
+            "of memory are available: use smaller sizes"
+        )
+
+
+def _on_suitable_inputs(plan: Plan, seed: int) -> Evaluation:
+    """Tries ranges of random inputs until the outputs are finite: a NaN would pass for almost any kernel."""
+    best, best_share = None, -1.0
+    for inputs in random_inputs(plan.workload, seed):
+        try:
+            evaluation = Evaluation(plan, inputs)
+        except GatherError:
+            continue
+        share = min(estimate.checked_share() for estimate in evaluation.outputs)
+        if share > best_share:
+            best, best_share = evaluation, share
+        if share >= _WELL_CHECKED:
+            break
+    if best is None:
+        raise InputError(f"found no random inputs that keep the gathers of {plan.workload.name} in range; pass inputs")
+    return best
+
+
+def _expectations(
+    evaluation: Evaluation, outputs: Outputs | None, rtol: float | None, atol: float | None
+) -> tuple[Expected, ...]:
+    workload = evaluation.plan.workload
+    given = None
+    if outputs is not None:
+        listed = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+        given = checked_arrays(workload, workload.outputs, listed, "output")
+    expectations = []
+    for position, (tensor, estimate) in enumerate(zip(workload.outputs, evaluation.outputs, strict=True)):
+        sample, values, tolerance = evaluation.plan.sample(tensor), estimate.value, estimate.error
+        if given is not None:
+            values = given[position] if sample is None else given[position][np.ix_(*sample)]
+            tolerance = None if tolerance is None else 2 * tolerance  # the user's result is rounded as a kernel's is
+        if rtol is not None or atol is not None:
+            finite = np.where(np.isfinite(values), values, 0).astype(np.float64)
+            tolerance = (atol or 0.0) + (rtol or 0.0) * np.abs(finite)
+        shape = workload.shape_of(tensor)
+        expectations.append(Expected.within(tensor.name, shape, tensor.dtype, sample, values, tolerance))
+    return tuple(expectations)
