@@ -98,6 +98,9 @@ class Recorder:
         extent = extents_of(self.stages, computed_stage(self.stages, found.block, "measure")).get(found)
         return None if extent is None else extent.constant
 
+    def is_inlined(self, tensor: Tensor) -> bool:
+        return any(stage.tensor is tensor and stage.placement == "inline" for stage in self.stages)
+
     def choose(
         self,
         name: str,

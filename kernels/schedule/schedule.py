@@ -99,8 +99,9 @@ class Schedule(Sampler):
         )
         self._record("reverse_compute_at", [block, loop], {}, [])
 
-    def compute_inline(self, block: Handle) -> None:
-        """Substitutes the stage's expression wherever it is read."""
+    def compute_inline(self, block: Handle | int) -> None:
+        """Substitutes the expression of a block, or of the stage at that position, wherever it is read."""
+        block = self.get_block(block) if isinstance(block, int) else block
         self._commit(placement.compute_inline(self.stages, self._block(block)), "inline", self._block(block))
         self._record("compute_inline", [block], {}, [])
 
