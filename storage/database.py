@@ -1,10 +1,12 @@
 """DuckDB, in memory, over a store's files. Each query gets its own connection and its own list of files."""
 
 import glob
+import os
 import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -25,35 +27,24 @@ Files = Mapping[Table[Any], Sequence[Path]]
 _MISTAKES = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException, duckdb.PermissionException)
 
 
-def connect() -> duckdb.DuckDBPyConnection:
-    """A connection that downloads nothing, sees no Python variables and leaves nothing in the working directory."""
-    connection = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "python_enable_replacements": False,
-            "temp_directory": str(Path(tempfile.gettempdir(), f"tilewright-{uuid.uuid4().hex}")),
-        }
-    )
-    connection.execute("SET TimeZone = 'UTC'; SET enable_progress_bar = false")
-    return connection
-
-
 def read(directory: Directory, names: Iterable[str], action: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
     """Runs `action` with the named views in place, and again if a file was compacted away or proves damaged."""
     views = _with_dependencies(names)
-    while True:
-        files = {table: directory.files(table) for table in TABLES if f"stored_{table.name}" in views}
-        patterns = {table: [glob.escape(str(path)) for path in paths] for table, paths in files.items()}
-        try:
-            with connect() as connection:
-                connection.execute(_definitions(patterns, views))
-                return action(connection)
-        except _MISTAKES:
-            raise
-        except (duckdb.Error, UnicodeDecodeError) as error:
-            if not _blame_files(directory, files, str(error)):
+    tables = [table for table in TABLES if f"stored_{table.name}" in views]
+    files = {table: directory.files(table) for table in tables}
+    with ExitStack() as cleanup:
+        while True:
+            try:
+                with _connect(files, views) as connection:
+                    return action(connection)
+            except _MISTAKES:
                 raise
+            except (duckdb.Error, UnicodeDecodeError) as error:
+                if not _blame_files(directory, files, str(error)):
+                    raise
+            # Working on copies this time, a slow query cannot lose to one compaction after another.
+            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tilewright-")))
+            files = {table: directory.snapshot(table, folder) for table in tables}
 
 
 def fetch(directory: Directory, query: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
@@ -70,14 +61,10 @@ def fetch(directory: Directory, query: str, parameters: Sequence[Any] = ()) -> l
 def fetch_read_only(directory: Directory, query: str) -> "pa.Table":
     """The result of a user's query, which can read the store and do nothing else."""
 
-    def run(connection: duckdb.DuckDBPyConnection) -> "pa.Table":
-        connection.execute("SET allowed_directories = ?", [[str(directory.path), glob.escape(str(directory.path))]])
-        connection.execute("SET enable_external_access = false; SET lock_configuration = true")
-        # Those settings would still let COPY write into the store. The `query` function takes only a pure SELECT.
-        return connection.sql(f"FROM query({literal(query)})").to_arrow_table()
-
+    # The connection's settings would still let COPY write into the store. `query` takes only a pure SELECT.
+    statement = f"FROM query({_literal(query)})"
     try:
-        return read(directory, _views(), run)
+        return read(directory, _views(), lambda connection: connection.sql(statement).to_arrow_table())
     except duckdb.Error as error:
         raise InputError(_explain(error)) from None
 
@@ -91,8 +78,28 @@ def view_script(directory: Directory) -> str:
     return "SET TimeZone = 'UTC';\n\n" + _definitions(patterns, _with_dependencies(_views()))
 
 
-def literal(text: str) -> str:
+def _literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def _connect(files: Files, views: set[str]) -> duckdb.DuckDBPyConnection:
+    """A connection that reaches no other folders, downloads nothing and leaves nothing in the working directory."""
+    connection = duckdb.connect(
+        config={
+            "autoinstall_known_extensions": False,
+            "autoload_known_extensions": False,
+            "python_enable_replacements": False,
+            "temp_directory": str(Path(tempfile.gettempdir(), f"tilewright-{uuid.uuid4().hex}")),
+        }
+    )
+    folders = {str(path.parent) for paths in files.values() for path in paths}
+    connection.execute("SET allowed_directories = ?", [[*folders, *map(glob.escape, folders)]])
+    connection.execute(
+        "SET TimeZone = 'UTC'; SET enable_progress_bar = false;"
+        "SET enable_external_access = false; SET lock_configuration = true;"
+        + _definitions({table: [glob.escape(str(path)) for path in paths] for table, paths in files.items()}, views)
+    )
+    return connection
 
 
 def _explain(error: duckdb.Error) -> str:
@@ -106,9 +113,9 @@ def _explain(error: duckdb.Error) -> str:
 
 def _blame_files(directory: Directory, files: Files, message: str) -> bool:
     """Whether a failed query deserves another try, with the files as they now are."""
-    suspects = [(table, path) for table, paths in files.items() for path in paths]
-    if any(set(paths) - set(directory.files(table)) for table, paths in files.items()):
+    if not all(os.path.lexists(path) for paths in files.values() for path in paths):
         return True
+    suspects = [(table, path) for table in files for path in directory.files(table)]
     named = [(table, path) for table, path in suspects if path.name in message]
     return sum(directory.set_aside_if_damaged(table, path) for table, path in named or suspects) > 0
 
@@ -116,7 +123,7 @@ def _blame_files(directory: Directory, files: Files, message: str) -> bool:
 @cache
 def _views() -> dict[str, str]:
     """Each view's definition, by name, in the order of creation."""
-    codes = ", ".join(f"({code.value}, {literal(code.name)})" for code in MeasureErrorNo)
+    codes = ", ".join(f"({code.value}, {_literal(code.name)})" for code in MeasureErrorNo)
     text = f"CREATE VIEW errors AS\nSELECT * FROM (VALUES {codes}) codes(error_no, error);\n"
     text += Path(__file__).with_name("views.sql").read_text(encoding="utf-8")
     return {match[1]: match[0] for match in re.finditer(r"^CREATE VIEW (\w+) AS.*?;$", text, re.MULTILINE | re.DOTALL)}
@@ -152,9 +159,8 @@ def _rows_once(table: Table[Any], patterns: Sequence[str]) -> str:
         schema = ", ".join(
             f"'{n}': {{name: '{n}', type: '{kind}', default_value: NULL}}" for n, kind in columns.items()
         )
-        return (
-            f"read_parquet([{', '.join(map(literal, patterns))}], hive_partitioning = false, schema = MAP {{{schema}}})"
-        )
+        paths = ", ".join(map(_literal, patterns))
+        return f"read_parquet([{paths}], hive_partitioning = false, schema = MAP {{{schema}}})"
 
     return (
         f"SELECT rows.* FROM {scan(table.columns)} rows\n"

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import uuid
 import warnings
 from collections.abc import Iterator
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 MARKER = "format.json"
-COMPACTED = "compacted-"
-PARQUET_OPTIONS = {"compression": "zstd", "write_page_checksum": True}
+FULL_ROWS = 50_000  # a file of this many rows is never rewritten, which bounds a compaction's time and memory
+_JOINED, _FULL = "joined-", "-full"
 
 
 class StoreWarning(UserWarning):
@@ -30,7 +31,7 @@ class Directory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._damaged: set[Path] = set()
+        self.damaged: set[Path] = set()
         if path.is_file():
             raise InputError(f"the store {path} is a file; name a directory")
         self._check_format()
@@ -39,41 +40,61 @@ class Directory:
         """The table's files, less those found damaged. Together they hold every row at least once."""
         names = self._names(table)
         # A listing that races a compaction may miss both the new file and those it replaces. The next one would show.
-        while _compacted(again := self._names(table)) != _compacted(names):
+        while _joined(again := self._names(table)) != _joined(names):
             names = again
-        return [path for name in names if (path := self.path / table.name / name) not in self._damaged]
+        return [path for name in names if (path := self.path / table.name / name) not in self.damaged]
+
+    def snapshot(self, table: Table[Any], folder: Path) -> list[Path]:
+        """Files that no compaction can take away: the full ones, and copies in `folder` of the others."""
+        kept: dict[Path, Path] = {}
+        while True:
+            try:
+                for path in self.files(table):
+                    if path not in kept:
+                        kept[path] = (
+                            path if is_full(path) else shutil.copyfile(path, folder / f"{table.name}-{path.name}")
+                        )
+                return list(kept.values())
+            except FileNotFoundError:
+                if os.path.lexists(path):  # otherwise its rows are in a file that the next listing shows
+                    raise
 
     def write(self, table: Table[Any], rows: "pa.Table", slot: object = None) -> None:
         """Adds a file, named for `slot` or else for its rows. If that file is already there, the first write stands."""
-        import pyarrow.parquet as pq
-
         content = [rows[table.identity][0].as_py(), rows[table.identity][-1].as_py(), len(rows)]
-        path = self.path / table.name / f"{digest(content if slot is None else slot)}.parquet"
-        while path.exists():
+        name = digest(content if slot is None else slot)
+        while (path := self._path(table, name, len(rows))).exists():
             if find_damage(table, path) is None:
                 return
-            path = path.with_stem(digest(path.stem))
-        with self.creating(path) as file:
-            pq.write_table(rows, file, **PARQUET_OPTIONS)
+            name = digest(name)
+        self._create(path, rows)
 
-    @contextmanager
-    def creating(self, path: Path) -> Iterator[BinaryIO]:
-        """A file that takes its name only once it is whole and on the disk."""
-        path.parent.mkdir(parents=True, exist_ok=True)
-        if not (self.path / MARKER).exists():
-            with _atomically(self.path / MARKER) as marker:
-                marker.write(json.dumps({"format": FORMAT}).encode() + b"\n")
-        with _atomically(path) as file:
-            yield file
+    def write_joined(self, table: Table[Any], rows: "pa.Table") -> None:
+        """Adds a file with the rows of several others, sorted so that a look-up can skip most of it."""
+        ordered = rows.sort_by([(column, "ascending") for column in table.order])
+        self._create(self._path(table, f"{_JOINED}{uuid.uuid4().hex}", len(rows)), ordered)
 
     def set_aside_if_damaged(self, table: Table[Any], path: Path) -> bool:
         """Checks a file, and if it is damaged warns and leaves it out from now on. The file itself stays."""
         damage = find_damage(table, path)
         if damage is not None:
-            self._damaged.add(path)
+            self.damaged.add(path)
             message = f"skipping the damaged file {path}: {damage}. Restore it, or remove it to end this warning"
             warnings.warn(message, StoreWarning, stacklevel=2)
         return damage is not None
+
+    def _path(self, table: Table[Any], name: str, rows: int) -> Path:
+        return self.path / table.name / f"{name}{_FULL if fills_a_file(rows) else ''}.parquet"
+
+    def _create(self, path: Path, rows: "pa.Table") -> None:
+        import pyarrow.parquet as pq
+
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if not (self.path / MARKER).exists():
+            with atomically(self.path / MARKER) as marker:
+                marker.write(json.dumps({"format": FORMAT}).encode() + b"\n")
+        with atomically(path) as file:
+            pq.write_table(rows, file, row_group_size=4096, compression="zstd", write_page_checksum=True)
 
     def _names(self, table: Table[Any]) -> list[str]:
         try:
@@ -99,6 +120,14 @@ class Directory:
             )
 
 
+def fills_a_file(rows: int) -> bool:
+    return rows >= FULL_ROWS
+
+
+def is_full(path: Path) -> bool:
+    return path.stem.endswith(_FULL)
+
+
 def find_damage(table: Table[Any], path: Path) -> str | None:
     """Reads a whole file against its checksums, and says what is wrong with it. One that has gone is not damaged."""
     import pyarrow as pa
@@ -112,18 +141,19 @@ def find_damage(table: Table[Any], path: Path) -> str | None:
             for batch in parquet.iter_batches(batch_size=4096, use_threads=False):
                 batch.validate(full=True)
     except FileNotFoundError:
-        return None
+        return "it is a link to nothing" if path.is_symlink() else None
     except (OSError, ValueError, pa.ArrowException) as error:
         return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
     return None
 
 
-def _compacted(names: list[str]) -> list[str]:
-    return [name for name in names if name.startswith(COMPACTED)]
+def _joined(names: list[str]) -> list[str]:
+    return [name for name in names if name.startswith(_JOINED)]
 
 
 @contextmanager
-def _atomically(path: Path) -> Iterator[BinaryIO]:
+def atomically(path: Path) -> Iterator[BinaryIO]:
+    """A file that takes its name only once it is whole and on the disk."""
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex[:12]}.tmp")
     try:
         with temporary.open("xb") as file:

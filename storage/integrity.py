@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from tilewright.storage.files import StoreWarning, find_damage
 from tilewright.storage.loading import replay
-from tilewright.storage.store import Store
+from tilewright.storage.store import TASK_COLUMNS, Store
 from tilewright.storage.tables import TABLES
 
-_TASK = "workload_key, target, machine, threads, sizes, cold, rewrites"
+_TASK = ", ".join(TASK_COLUMNS)
 
 
 def find_problems(store: Store) -> list[str]:

@@ -68,9 +68,9 @@ def choose_schedule(
     store, target = Store(store), resolve_target(target)
     runnable = list(_runnable(store, workload, target))
     for champion, timed_on in runnable:
-        if (champion.task.threads, champion.task.cold) == (threads, cold):
-            if schedule := _trusted(champion, workload, timed_on):
-                return Chosen(schedule, timed_on, threads, champion)
+        fits = (champion.task.threads, champion.task.cold) == (threads, cold)
+        if fits and (schedule := _trusted(champion, workload, timed_on)):
+            return Chosen(schedule, timed_on, threads, champion)
     schedule, source = _guess(store, workload, target, threads)
     counts = sorted({champion.task.threads for champion, _ in runnable} - {threads})
     hint = f" (it has one for threads={' and '.join(map(str, counts))})" if counts else ""

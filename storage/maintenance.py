@@ -4,7 +4,6 @@ One rule keeps it safe beside readers, writers and itself: a file is removed onl
 all its rows into a new file, or found them in a full one, which nobody removes. Readers count a batch once.
 """
 
-import uuid
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,12 +14,10 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tilewright.kernels.errors import InputError
-from tilewright.storage.files import COMPACTED, MARKER, PARQUET_OPTIONS, Directory, find_damage
+from tilewright.storage.files import MARKER, Directory, fills_a_file, find_damage, is_full
 from tilewright.storage.store import Store
 from tilewright.storage.tables import TABLES, Table, digest
 
-FULL_ROWS = 50_000  # a file of this many rows is never rewritten, which bounds a compaction's time and memory
-_ROW_GROUP = 4096
 _UNREADABLE = (OSError, ValueError, KeyError, pa.ArrowException)
 
 
@@ -35,13 +32,13 @@ def compact(store: Store, min_files: int = 2) -> Compaction:
     directory, removed, written = store.directory, 0, 0
     for table in TABLES:
         paths = directory.files(table)
-        if len(paths) < min_files:
+        small = [path for path in paths if not is_full(path)]
+        if len(small) < min_files:
             continue
-        full = {path for path in paths if _is_full(path)}
-        if len(paths) - len(full) < min_files:
-            continue
-        for group, rows in _groups(directory, table, [path for path in paths if path not in full]):
-            written += _write(directory, table, without_rows_of(full, table, rows))
+        for group, rows in _groups(directory, table, small):
+            if new := without_rows_of(filter(is_full, paths), table, rows):
+                directory.write_joined(table, new)
+                written += 1
             for path in group:
                 path.unlink(missing_ok=True)
             removed += len(group)
@@ -59,9 +56,9 @@ def merge(store: Store, source: Store) -> dict[str, int]:
         while paths := [path for path in source.directory.files(table) if path not in seen]:  # it may be compacting
             seen.update(paths)
             for _, rows in _groups(source.directory, table, paths):
-                new = without_rows_of(store.directory.files(table), table, rows)
-                _write(store.directory, table, _with_runs_renamed(new, renamed))
-                added[table.name] += len(new)
+                if new := without_rows_of(store.directory.files(table), table, rows):
+                    store.directory.write_joined(table, _with_runs_renamed(new, renamed))
+                    added[table.name] += len(new)
     return added
 
 
@@ -79,14 +76,6 @@ def without_rows_of(paths: Iterable[Path], table: Table[Any], rows: pa.Table) ->
     return rows
 
 
-def _is_full(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return bool(pq.read_metadata(file).num_rows >= FULL_ROWS)
-    except _UNREADABLE:
-        return False
-
-
 def _groups(directory: Directory, table: Table[Any], paths: Sequence[Path]) -> Iterator[tuple[list[Path], pa.Table]]:
     """Reads the sound files among `paths`, about one full file's worth at a time, each batch once."""
     parts: dict[Path, pa.Table] = {}
@@ -100,7 +89,7 @@ def _groups(directory: Directory, table: Table[Any], paths: Sequence[Path]) -> I
                 rows = rows.filter(pc.invert(pc.is_in(rows[table.identity], pa.array(repeated))))
             parts[path], count = rows, count + len(rows)
             seen |= batches
-        if parts and (count >= FULL_ROWS or path == paths[-1]):
+        if parts and (fills_a_file(count) or path == paths[-1]):
             # Columns that a later release has added are carried along.
             yield list(parts), pa.concat_tables(parts.values(), promote_options="permissive")
             parts, seen, count = {}, set(), 0
@@ -115,14 +104,6 @@ def _read(directory: Directory, table: Table[Any], path: Path) -> pa.Table | Non
         directory.set_aside_if_damaged(table, path)  # or else another compaction has taken it
         return None
     return rows
-
-
-def _write(directory: Directory, table: Table[Any], rows: pa.Table) -> bool:
-    if len(rows):
-        ordered = rows.sort_by([(column, "ascending") for column in table.order])
-        with directory.creating(directory.path / table.name / f"{COMPACTED}{uuid.uuid4().hex}.parquet") as file:
-            pq.write_table(ordered, file, row_group_size=_ROW_GROUP, **PARQUET_OPTIONS)
-    return len(rows) > 0
 
 
 def _clashing_runs(store: Store, source: Store) -> dict[str, str]:

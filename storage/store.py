@@ -38,8 +38,8 @@ if TYPE_CHECKING:
     from tilewright.kernels.platform.machine import MachineClass
     from tilewright.kernels.target import Target
 
-_TASK_COLUMNS = ("workload_key", "target", "machine", "threads", "sizes", "cold", "rewrites")
-_IS_TASK = " AND ".join(f"{column} = ?" for column in _TASK_COLUMNS)
+TASK_COLUMNS = ("workload_key", "target", "machine", "threads", "sizes", "cold", "rewrites")
+_IS_TASK = " AND ".join(f"{column} = ?" for column in TASK_COLUMNS)
 
 
 class Store:
@@ -138,6 +138,12 @@ class Store:
         """
         return self._select(tables.TRIALS, query, run, *_identity(task), earlier, *_identity(task))
 
+    def fastest(self, task: Task, limit: int) -> list[Trial]:
+        """A task's successful trials by rising mean time, ties oldest first."""
+        order = "list_avg(run_secs), measured_at, trial"
+        query = f"FROM trials WHERE error_no = 0 AND {_IS_TASK} ORDER BY {order} LIMIT ?"
+        return self._select(tables.TRIALS, query, *_identity(task), limit)
+
     def fingerprints(self, task: Task) -> list[tuple[str, int]]:
         """(fingerprint, error code) of every program that the present versions have tried for a task."""
         versions = current_versions()
@@ -150,7 +156,7 @@ class Store:
 
     def other_trials(self, task: Task, *, tasks: int = 16, each: int = 128) -> list[Trial]:
         """A sample of successful trials from the latest other tasks on this task's target, to warm a cost model."""
-        key = ", ".join(_TASK_COLUMNS)
+        key = ", ".join(TASK_COLUMNS)
         query = f"""
             FROM trials SEMI JOIN (
                 SELECT {key}, run, trial FROM trials SEMI JOIN (
@@ -248,7 +254,7 @@ def task_of(
 def describe(workload: "Workload") -> StoredWorkload:
     import numpy as np
 
-    from tilewright.kernels.expr.serial import structure_key
+    from tilewright.kernels.expr.keys import structure_key
 
     arguments = (*workload.inputs, *workload.outputs)
     return StoredWorkload(
@@ -269,4 +275,4 @@ def example_sizes(workload: "Workload") -> str:
 
 
 def _identity(task: Task) -> list[object]:
-    return [getattr(task, column) for column in _TASK_COLUMNS]
+    return [getattr(task, column) for column in TASK_COLUMNS]

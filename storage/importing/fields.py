@@ -48,7 +48,7 @@ def make_record(
         arguments=arguments,
         workload=workload,
         target=target,
-        cores=cores if isinstance(cores, int) and 0 < cores < 2**31 else None,
+        cores=cores if type(cores) is int and 0 < cores < 2**31 else None,
         config=config,
         error_no=error_no,
         run_secs=run_secs,
@@ -59,7 +59,7 @@ def make_record(
 
 def _outcome(times: list[Any], code: int) -> tuple[int, tuple[float, ...]]:
     if code:
-        return (code if code in _CODES else MeasureErrorNo.UNKNOWN_ERROR), ()
+        return (MeasureErrorNo(code) if code in _CODES else MeasureErrorNo.UNKNOWN_ERROR), ()
     if not all(type(time) in (int, float) and time > 0 for time in times):
         raise ValueError("its times are not all positive numbers")
     if not times or max(times) >= _FAKE_TIME:

@@ -10,11 +10,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from tilewright.kernels.errors import InputError
+from tilewright.storage.files import fills_a_file
 from tilewright.storage.importing.ansor import parse_ansor
 from tilewright.storage.importing.autotvm import parse_autotvm
 from tilewright.storage.importing.metaschedule import parse_metaschedule, workloads_file
 from tilewright.storage.importing.tir import module_spec
-from tilewright.storage.maintenance import FULL_ROWS, without_rows_of
+from tilewright.storage.maintenance import without_rows_of
 from tilewright.storage.records import Imported
 from tilewright.storage.store import Store
 from tilewright.storage.tables import IMPORTED
@@ -136,7 +137,7 @@ def _chunks(records: Iterable[Imported]) -> Iterator[list[Imported]]:
     for record in records:
         chunk.setdefault(record.record_key, record)
         size += len(record.config) + len(record.arguments)
-        if len(chunk) >= FULL_ROWS or size >= _CHUNK_TEXT:
+        if fills_a_file(len(chunk)) or size >= _CHUNK_TEXT:
             yield list(chunk.values())
             chunk, size = {}, 0
     if chunk:

@@ -1,0 +1,1 @@
+"""The morning report: one self-contained HTML page about a store."""

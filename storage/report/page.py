@@ -1,0 +1,90 @@
+"""Puts the report's page together. Everything stored is escaped, and charts and trees are embedded as images."""
+
+import base64
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from statistics import geometric_mean
+
+import jinja2
+
+from tilewright import __version__
+from tilewright.kernels.expr.workload import Workload
+from tilewright.storage.files import atomically
+from tilewright.storage.loading import replay
+from tilewright.storage.report import charts, data
+from tilewright.storage.report.data import Winner
+from tilewright.storage.store import Store
+from tilewright.storage.wording import count, duration
+
+MAX_CHARTED = 48  # winners; the table and the schedules cover them all
+
+
+@dataclass(frozen=True)
+class _Drawn:
+    loops: str
+    tree: str | None = None
+
+
+def write_report(store: Store, path: str | os.PathLike[str]) -> None:
+    """Replaces the file in one step, so that a web server or a colleague never sees half a page."""
+    page = render_report(store).encode(errors="replace")
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    with atomically(Path(path)) as file:
+        file.write(page)
+
+
+def render_report(store: Store) -> str:
+    winners, runs = data.winners(store), data.recent_runs(store)
+    workloads = store.workloads(winner.champion.task for winner in winners)
+    charted = sorted(winners, key=lambda winner: winner.champion.measured_at)[-MAX_CHARTED:]
+    tasks = {winner.champion.task for winner in charted}
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    environment.filters |= {"duration": duration, "count": count, "image": _image, "geometric_mean": _geometric_mean}
+    environment.filters |= {"curve": charts.curve_chart, "history": charts.history_chart}
+    return environment.get_template("page.html").render(
+        store=store,
+        now=datetime.now(UTC),
+        version=__version__,
+        winners=winners,
+        anchors={winner.champion.task: f"winner-{number}" for number, winner in enumerate(winners)},
+        charted=[winner for winner in winners if winner.champion.task in tasks],
+        drawn=[_draw(winner, workloads.get(winner.champion.task)) for winner in winners],
+        regressions=sorted(_regressions(winners), key=lambda pair: pair[1]["measured_at"], reverse=True)[:50],
+        several_machines=len({(winner.row["machine"], winner.row["target"]) for winner in winners}) > 1,
+        runs=runs,
+        outcomes=data.outcomes(store),
+        days=data.DAYS_OF_FAILURES,
+        damaged=store.directory.damaged,
+    )
+
+
+def _regressions(winners: Sequence[Winner]) -> Iterator[tuple[Winner, data.Row]]:
+    return ((winner, row) for winner in winners for row in winner.regressions)
+
+
+def _draw(winner: Winner, workload: Workload | None) -> _Drawn:
+    if workload is None:
+        return _Drawn("The store lacks this workload's expression; `tilewright store check` says more.")
+    try:
+        schedule = replay(winner.champion, workload)
+    except ValueError as error:
+        return _Drawn(f"This release cannot replay the trace: {error}")
+    return _Drawn(str(schedule), TREE)
+
+
+def _image(svg: str) -> str:
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
+
+
+def _geometric_mean(ratios: Iterable[float | None]) -> float | None:
+    known = list(filter(None, ratios))
+    return geometric_mean(known) if known else None

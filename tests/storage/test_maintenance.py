@@ -1,0 +1,134 @@
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+from threading import Event
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import tilewright as tw
+from tests.storage.builders import add_rounds, champion, task, trial
+from tilewright.storage import files
+from tilewright.storage.maintenance import compact, merge
+
+MATMUL = task()
+
+
+def trial_files(store):
+    return sorted((store.path / "trials").iterdir())
+
+
+def numbers(store):
+    return [row["trial"] for row in store.rows("SELECT trial FROM trials ORDER BY trial")]
+
+
+def test_compaction_changes_no_view(store, command):
+    add_rounds(store, MATMUL, 5)
+    store.finish_run(store.start_run("first", {}), "completed")
+    for seconds in (1.0, 2.0):
+        store.add_champion(champion(MATMUL, "a", seconds))
+    views = [f"FROM {view} ORDER BY ALL" for view in ("trials", "best", "history", "runs")]
+    before = list(map(store.rows, views))
+    assert command("store", "compact")[:2] == (0, "joined 9 files into 3\n")
+    assert list(map(store.rows, views)) == before
+    assert command("store", "compact")[1] == "nothing to compact\n"
+
+
+def test_full_files_are_never_rewritten(store, monkeypatch):
+    monkeypatch.setattr(files, "FULL_ROWS", 8)
+    add_rounds(store, MATMUL, 4)
+    compact(store)
+    full = set(trial_files(store))
+    add_rounds(store, MATMUL, 6)  # the first four again, as a compaction that died before removing them leaves it
+    assert numbers(store) == list(range(24))
+    compact(store)
+    assert len(full) == 2 and full < set(trial_files(store))
+    assert sum(pq.read_metadata(path).num_rows for path in trial_files(store)) == 24
+
+
+def test_a_store_with_few_files_can_be_left_alone(store):
+    add_rounds(store, MATMUL, 3)
+    assert compact(store, min_files=4).removed == 0
+
+
+def test_compaction_keeps_columns_that_it_does_not_know(store):
+    add_rounds(store, MATMUL, 2)
+    path = trial_files(store)[0]
+    pq.write_table(pq.ParquetFile(path).read().append_column("watts", pa.array([5] * 4)), path)
+    compact(store)
+    assert pq.ParquetFile(*trial_files(store)).read()["watts"].drop_null().to_pylist() == [5] * 4
+
+
+def test_readers_count_each_row_once_beside_a_writer_and_two_compactions(store):
+    done, written = Event(), [0]
+
+    def compact_until_done():
+        while not done.wait(0.002):
+            compact(tw.Store(store))
+
+    def write_until_done():
+        while not done.wait(0.005):
+            store.add_trials([trial(MATMUL, written[0])])
+            written[0] += 1
+
+    with ThreadPoolExecutor() as pool:
+        jobs = [pool.submit(job) for job in (write_until_done, compact_until_done, compact_until_done)]
+        try:
+            for _ in range(8):
+                at_least, seen = written[0], numbers(store)
+                assert len(seen) == len(set(seen)) and seen[:at_least] == list(range(at_least))
+        finally:
+            done.set()
+    assert [job.result() for job in jobs] == [None] * 3
+    assert numbers(store) == list(range(written[0]))
+
+
+def test_a_flipped_bit_is_found_by_check_and_not_baked_in_by_compaction(store, command):
+    add_rounds(store, MATMUL, 3)
+    assert command("store", "check")[0] == 0
+    path = trial_files(store)[0]
+    column = pq.read_metadata(path).row_group(0).column(0)
+    data = bytearray(path.read_bytes())
+    data[column.data_page_offset - 1] ^= 1  # the last letter of the workload's name
+    path.write_bytes(data)
+    status, out, _ = command("store", "check")
+    assert status == 1 and f"{path} is damaged" in out
+    assert path.name in command("store", "compact")[2]
+    assert path.read_bytes() == data and len(trial_files(store)) == 2
+
+
+def test_check_reports_winners_that_cannot_be_rebuilt_and_repeated_trials(store, command):
+    store.add_champion(champion(MATMUL, "a", 1.0))
+    store.add_trials([trial(MATMUL, 0)])
+    store.add_trials([trial(MATMUL, 0, round=1)])
+    status, out, _ = command("store", "check")
+    assert status == 1 and "lacks its workload's expression" in out and "repeats 1 trial" in out
+
+
+def test_merging_joins_stores_and_doing_it_again_or_back_adds_nothing_twice(store, tmp_path, command):
+    other = tw.Store(tmp_path / "other")
+    for each, machine in ((store, "here"), (other, "there")):
+        each.start_run("first", {})
+        add_rounds(each, task(machine=machine), 2)
+        each.add_champion(champion(task(machine=machine), "a", 1.0))
+    assert "trials 8" in command("store", "merge", other.path)[1]
+    compact(other)
+    assert "nothing new" in command("store", "merge", other.path, store.path)[1]
+    merge(other, store)
+    merge(store, other)
+    for each in (store, other):
+        query = "SELECT count(*) AS n FROM trials JOIN runs USING (run) JOIN best USING (run) GROUP BY run"
+        assert each.rows(query) == [{"n": 8}] * 2  # the two runs named "first" stay two
+
+
+def test_merging_a_backup_restores_a_damaged_file(store, tmp_path):
+    add_rounds(store, MATMUL, 2)
+    backup = tw.Store(shutil.copytree(store.path, tmp_path / "backup"))
+    trial_files(store)[0].write_bytes(b"PAR1")
+    assert merge(store, backup)["trials"] == 4
+    with pytest.warns(tw.StoreWarning):
+        assert numbers(store) == list(range(8))
+
+
+def test_store_commands_refuse_what_is_no_store(command, tmp_path):
+    assert command("store", "merge", tmp_path)[0] == command("store", "check")[0] == command("store", "merge")[0] == 2

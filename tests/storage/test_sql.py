@@ -1,0 +1,112 @@
+import csv
+import io
+import json
+
+import duckdb
+import pytest
+
+import tilewright as tw
+from tests.storage.builders import add_rounds, champion, task, trial
+
+PROMISED = {
+    "trials": "run workload target threads strategy seed round trial elapsed origin trace error_no error_msg run_secs "
+    "seconds gflops measured_at",
+    "best": "workload target threads trace seconds gflops run",
+    "runs": "run status started_at finished_at",
+    "imported": "workload",
+    "workloads": "workload",
+    "machines": "machine",
+    "history": "workload",
+    "regressions": "workload",
+}
+
+
+@pytest.mark.parametrize("view", PROMISED)
+def test_an_empty_store_has_the_promised_columns(store, view):
+    assert set(PROMISED[view].split()) <= set(store.sql(f"FROM {view}").column_names)
+
+
+def test_decisions_are_queried_by_name(store):
+    add_rounds(store, task(), 1)
+    assert store.sql("FROM trials WHERE (decisions ->> 'C.i')::INT = 8 AND (decisions ->> 'pack')::BOOL").num_rows == 2
+    rows = store.sql("SELECT name, value, number FROM decisions WHERE trial = 1 ORDER BY name; -- both").to_pylist()
+    assert rows == [{"name": "C.i", "value": "8", "number": 8.0}, {"name": "pack", "value": "false", "number": None}]
+
+
+def test_user_sql_can_only_read_the_store(store, tmp_path):
+    add_rounds(store, task(), 1)
+    (tmp_path / "private.csv").write_text("a\n1\n")
+    inside = str(store.path / "trials" / "new.parquet").replace("'", "''")
+    before = sorted(tmp_path.rglob("*"))
+    for query in [
+        f"COPY trials TO '{inside}'",
+        f"WITH written AS (COPY trials TO '{inside}') SELECT 1",
+        f"SELECT 1; COPY trials TO '{inside}'",
+        f"ATTACH '{inside}.db'",
+        "DELETE FROM trials",
+        "SET enable_external_access = true",
+        f"FROM '{tmp_path}/private.csv'",
+    ]:
+        with pytest.raises(tw.InputError):
+            store.sql(query)
+    assert sorted(tmp_path.rglob("*")) == before
+    settings = store.sql(
+        "SELECT current_setting('enable_external_access'), current_setting('autoload_known_extensions')"
+    )
+    assert list(settings.to_pylist()[0].values()) == [False, False]
+
+
+@pytest.mark.parametrize(
+    ("query", "words"),
+    [
+        ("FROM trails", "the views are"),
+        ("SELECT second FROM best", "seconds"),
+        ("SELEC 1", "syntax"),
+        ("", "one SELECT"),
+    ],
+)
+def test_a_mistake_in_a_query_gets_one_line(command, query, words):
+    status, out, err = command("sql", query)
+    assert (status, out, err.count("\n")) == (2, "", 1)
+    assert words in err
+
+
+def test_names_stay_text_in_every_format(store, command):
+    name = '=1+1 "it\'s", <script> 行列\x1b[2J'
+    store.add_trials([trial(task(name), 0, 0.5), trial(task(name), 1, None, error_no=5)])
+    query = "SELECT workload, run_secs, gflops, measured_at, 1.5 AS d, 'nan'::DOUBLE AS nan FROM trials ORDER BY trial"
+    first, second = json.loads(command("sql", query, "--format", "json")[1])
+    instant = "2023-11-14T22:13:20+00:00"
+    assert first == {"workload": name, "run_secs": [0.5], "gflops": 4.0, "measured_at": instant, "d": 1.5, "nan": None}
+    assert second["gflops"] is None
+    rows = list(csv.reader(io.StringIO(command("sql", query, "--format", "csv")[1])))
+    assert rows[1] == [f"'{name}", "[0.5]", "4.0", instant, "1.5", ""]
+    table = command("sql", query)[1]
+    assert "<script> 行列" in table and "\x1b" not in table
+
+
+def test_no_rows_is_an_empty_json_array(command):
+    assert json.loads(command("sql", "FROM best", "--format", "json")[1]) == []
+
+
+def test_the_view_script_serves_any_duckdb_and_sees_later_files(store, command):
+    add_rounds(store, task(), 1)
+    store.add_champion(champion(task(), "a", 0.5))
+    with duckdb.connect() as connection:
+        connection.execute(command("store", "views")[1])
+        add_rounds(store, task(), 2)
+        assert connection.sql("SELECT count(*), (SELECT gflops FROM best) FROM trials").fetchall() == [(8, 4.0)]
+
+
+def test_best_lists_finds_by_structure_and_pins(store, command):
+    spec = "matmul:m=8,n=8,k=8"
+    mine = task("my name for it", workload_key=tw.workload(spec).key)
+    store.add_champion(champion(mine, "a", 0.002, default_seconds=0.005))
+    store.add_champion(champion(task("other"), "a", 1.0))
+    status, out, _ = command("best")
+    assert status == 0 and "other" in out and "2 ms" in out and "2.50x" in out
+    assert "pinned" in command("best", spec, "--pin")[1]
+    assert store.rows("SELECT workload FROM best WHERE pinned") == [{"workload": "my name for it"}]
+    assert [row["pinned"] for row in json.loads(command("best", spec, "--unpin", "--format", "json")[1])] == [False]
+    assert command("best", spec, "--threads", "4")[0] == 1
+    assert command("best", "--pin")[0] == 2
