@@ -9,6 +9,14 @@ def private_default_store(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("TILEWRIGHT_STORE", str(tmp_path_factory.mktemp("default") / "store"))
 
 
+@pytest.fixture(scope="session", autouse=True)
+def private_timing_lock(tmp_path_factory):
+    """Tests assert no speeds, so they need not wait for each other, or for a tuning run on the same machine."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TILEWRIGHT_TIMING_LOCK", str(tmp_path_factory.mktemp("lock") / "timing"))
+        yield
+
+
 @pytest.fixture(scope="session")
 def program():
     """Finds an outside program. A missing one skips the test, except in CI, which installs them all."""

@@ -8,7 +8,7 @@ SAME_KIND = 0.85  # of the highest capacity: cores of one design differ a little
 
 
 def fastest_cores(allowed: set[int], devices: Path = Path("/sys/devices")) -> set[int]:
-    """The cores of the fastest kind among `allowed`: all of them where there is one kind, or the system does not say."""
+    """The cores of the fastest kind among `allowed`: all, if there is one kind or the system does not say."""
     with contextlib.suppress(OSError, ValueError):  # Intel
         return allowed & _parse_list((devices / "cpu_core/cpus").read_text()) or allowed
     with contextlib.suppress(OSError, ValueError):  # Arm

@@ -16,7 +16,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--tls-key", metavar="FILE", help="this worker's private key")
     parser.add_argument("--insecure", action="store_true", help="allow an address off this machine without TLS")
     parser.add_argument(
-        "--wait", metavar="SECONDS", type=at_least(1), default=30, help="for the scheduler (default: 30)"
+        "--wait", metavar="S", type=at_least(1), default=30, help="seconds to wait for the scheduler; default: 30"
     )
 
 

@@ -12,7 +12,7 @@ ADDRESS_VARIABLE = "TILEWRIGHT_SCHEDULER"
 
 
 def scheduler_address(host: str | None, port: int | None = None, *, insecure: bool = False) -> str:
-    """`tcp://HOST:PORT` or `tls://HOST:PORT`. `host` may hold the scheme and the port, or be left to the environment."""
+    """`tcp://HOST:PORT` or `tls://HOST:PORT`. `host` may hold the scheme and port, or be left to the environment."""
     text = (host or os.environ.get(ADDRESS_VARIABLE, "")).strip()
     if not text:
         raise InputError(f"a device needs a Dask scheduler: give its address with --scheduler or {ADDRESS_VARIABLE}")
@@ -38,10 +38,10 @@ def security_for(address: str, role: str, security: Security | None) -> Security
     if address.startswith("tls://"):
         files = security.get_tls_config_for_role(role)
         if not files["ca_file"] or not files["cert"]:
-            raise InputError(
-                f"{address} needs certificates: set DASK_DISTRIBUTED__COMM__TLS__CA_FILE, "
-                f"DASK_DISTRIBUTED__COMM__TLS__{role.upper()}__CERT and DASK_DISTRIBUTED__COMM__TLS__{role.upper()}__KEY"
-            )
+            settings = ("CA_FILE", f"{role.upper()}__CERT", f"{role.upper()}__KEY")
+            variables = ", ".join(f"DASK_DISTRIBUTED__COMM__TLS__{setting}" for setting in settings)
+            flags = ", or pass --tls-ca-file, --tls-cert and --tls-key" if role == "worker" else ""
+            raise InputError(f"{address} needs certificates: set {variables}{flags}")
         try:
             security.get_connection_args(role)
         except OSError as error:

@@ -13,13 +13,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.kernels.codegen.compile import Compiled
+from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.guarded import POISON, GuardedMemory
 from tilewright.kernels.platform.interference import seconds_kept_waiting
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.stopwatch import Reserve, Stopwatch
-from tilewright.kernels.target import host_target
 from tilewright.tasks.measure.packing import unpack
 from tilewright.tasks.measure.records import CandidateError, blamed_on
 from tilewright.tasks.measure.sampling import Lap
@@ -52,9 +52,6 @@ class CpuBench:
     def load(self, content: bytes) -> "CpuKernel":
         with blamed_on(MeasureErrorNo.COMPILE_DEVICE, "the built file cannot be read"):
             compiled = unpack(content)
-        if not compiled.target.runs_on(host := host_target()):
-            message = f"the kernel was built for {compiled.target.name}, whose instructions this {host.name} lacks"
-            raise CandidateError(MeasureErrorNo.COMPILE_DEVICE, message)
         return CpuKernel(self, compiled)
 
     def move_arguments(self) -> None:
@@ -67,7 +64,7 @@ class CpuBench:
         for (_, _, dtype), raw in list(zip(self._tensors, arguments, strict=True))[self._first_output :]:
             raw.fill(POISON if dtype.kind == "f" else INTEGER_POISON)
 
-    def check_outputs(self, arguments: Sequence[Bytes], compiled: Compiled) -> None:
+    def check_outputs(self, arguments: Sequence[Bytes]) -> None:
         outputs: list[NDArray[Any]] = []
         for (name, shape, dtype), raw in list(zip(self._tensors, arguments, strict=True))[self._first_output :]:
             # The reference of a large workload knows only a sample of the output; poison shows everywhere.
@@ -100,7 +97,7 @@ class CpuKernel:
             scratch_intact, lending = bench.scratch.take_back()
         if not all(intact) or not scratch_intact:
             raise CandidateError(MeasureErrorNo.RUNTIME_DEVICE, "the kernel wrote outside its buffers")
-        bench.check_outputs(arguments, self._compiled)
+        bench.check_outputs(arguments)
         return Lap(max(seconds - lending, 1e-9), lost)
 
     def time(self, number: int) -> Lap:
@@ -113,7 +110,7 @@ class CpuKernel:
     def check_as_timed(self) -> None:
         self._bench.poison_outputs(self._bench.timed)
         self.time(1)
-        self._bench.check_outputs(self._bench.timed, self._compiled)
+        self._bench.check_outputs(self._bench.timed)
 
     def _for_timing(self) -> tuple[Stopwatch, list[Bytes]]:
         """Made on first use, since most candidates never get this far."""
@@ -128,7 +125,7 @@ class CpuKernel:
     def _stopwatch(self, pointers: list[int]) -> Stopwatch:
         try:
             return Stopwatch(self._compiled, pointers, self._bench.sizes, self._bench.threads)
-        except RuntimeError as error:
+        except (RuntimeError, InputError) as error:  # it does not link, or is for another CPU
             raise CandidateError(MeasureErrorNo.COMPILE_DEVICE, f"the object cannot be loaded: {error}") from error
         except (MemoryError, IndexError) as error:  # while packing its constants
             raise CandidateError(MeasureErrorNo.RUNTIME_DEVICE, str(error)) from error
