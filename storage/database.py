@@ -9,17 +9,15 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import duckdb
+import pyarrow as pa
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.storage.files import Directory
 from tilewright.storage.tables import TABLES, Table
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 T = TypeVar("T")
 Files = Mapping[Table[Any], Sequence[Path]]
@@ -58,7 +56,7 @@ def fetch(directory: Directory, query: str, parameters: Sequence[Any] = ()) -> l
     return read(directory, _sources(query), run)
 
 
-def fetch_read_only(directory: Directory, query: str) -> "pa.Table":
+def fetch_read_only(directory: Directory, query: str) -> pa.Table:
     """The result of a user's query, which can read the store and do nothing else."""
 
     # The connection's settings would still let COPY write into the store. `query` takes only a pure SELECT.

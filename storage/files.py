@@ -8,17 +8,18 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
+
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from tilewright.kernels.errors import InputError
 from tilewright.storage.tables import Table, digest
 
-if TYPE_CHECKING:
-    import pyarrow as pa
-
 FORMAT = 1
 MARKER = "format.json"
 FULL_ROWS = 50_000  # a file of this many rows is never rewritten, which bounds a compaction's time and memory
+UNREADABLE = (OSError, ValueError, KeyError, pa.ArrowException)
 _JOINED, _FULL = "joined-", "-full"
 
 
@@ -59,7 +60,7 @@ class Directory:
                 if os.path.lexists(path):  # otherwise its rows are in a file that the next listing shows
                     raise
 
-    def write(self, table: Table[Any], rows: "pa.Table", slot: object = None) -> None:
+    def write(self, table: Table[Any], rows: pa.Table, slot: object = None) -> None:
         """Adds a file, named for `slot` or else for its rows. If that file is already there, the first write stands."""
         content = [rows[table.identity][0].as_py(), rows[table.identity][-1].as_py(), len(rows)]
         name = digest(content if slot is None else slot)
@@ -69,7 +70,7 @@ class Directory:
             name = digest(name)
         self._create(path, rows)
 
-    def write_joined(self, table: Table[Any], rows: "pa.Table") -> None:
+    def write_joined(self, table: Table[Any], rows: pa.Table) -> None:
         """Adds a file with the rows of several others, sorted so that a look-up can skip most of it."""
         ordered = rows.sort_by([(column, "ascending") for column in table.order])
         self._create(self._path(table, f"{_JOINED}{uuid.uuid4().hex}", len(rows)), ordered)
@@ -86,9 +87,7 @@ class Directory:
     def _path(self, table: Table[Any], name: str, rows: int) -> Path:
         return self.path / table.name / f"{name}{_FULL if fills_a_file(rows) else ''}.parquet"
 
-    def _create(self, path: Path, rows: "pa.Table") -> None:
-        import pyarrow.parquet as pq
-
+    def _create(self, path: Path, rows: pa.Table) -> None:
         path.parent.mkdir(parents=True, exist_ok=True)
         if not (self.path / MARKER).exists():
             with atomically(self.path / MARKER) as marker:
@@ -130,9 +129,6 @@ def is_full(path: Path) -> bool:
 
 def find_damage(table: Table[Any], path: Path) -> str | None:
     """Reads a whole file against its checksums, and says what is wrong with it. One that has gone is not damaged."""
-    import pyarrow as pa
-    import pyarrow.parquet as pq
-
     try:
         with path.open("rb") as file:
             parquet = pq.ParquetFile(file, page_checksum_verification=True)
@@ -142,7 +138,7 @@ def find_damage(table: Table[Any], path: Path) -> str | None:
                 batch.validate(full=True)
     except FileNotFoundError:
         return "it is a link to nothing" if path.is_symlink() else None
-    except (OSError, ValueError, pa.ArrowException) as error:
+    except UNREADABLE as error:
         return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
     return None
 

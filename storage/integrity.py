@@ -5,8 +5,9 @@ from collections.abc import Iterator
 
 from tilewright.storage.files import StoreWarning, find_damage
 from tilewright.storage.loading import replay
-from tilewright.storage.store import TASK_COLUMNS, Store
-from tilewright.storage.tables import TABLES
+from tilewright.storage.records import TASK_COLUMNS
+from tilewright.storage.store import Store
+from tilewright.storage.tables import CHAMPIONS, TABLES
 
 _TASK = ", ".join(TASK_COLUMNS)
 
@@ -38,17 +39,12 @@ def _repeated_trials(store: Store) -> Iterator[str]:
 
 def _broken_winners(store: Store) -> Iterator[str]:
     described = {(row["machine"], row["target"]) for row in store.rows("SELECT machine, target FROM machines")}
-    champions = store.champions()
-    workloads = store.workloads(champion.task for champion in champions)
-    for champion in champions:
+    for champion in map(CHAMPIONS.decode, store.rows("FROM best ORDER BY workload, threads")):
         task = champion.task
         winner = f"the winner of {task.workload} (threads={task.threads}, {task.target})"
         if (task.machine, task.target) not in described:
             yield f"{winner} lacks the description of its machine"
-        if task not in workloads:
-            yield f"{winner} lacks its workload's expression"
-            continue
         try:
-            replay(champion, workloads[task])
+            replay(store, champion)
         except ValueError as error:
-            yield f"{winner} does not replay: {str(error).splitlines()[0]}"
+            yield f"{winner} cannot be rebuilt: {str(error).splitlines()[0]}"

@@ -1,9 +1,9 @@
 """From the store to a kernel: the winner if this machine can run and trust it, else the best guess."""
 
-import json
 import os
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 
 from tilewright.kernels.errors import InputError, ScheduleError
@@ -16,9 +16,10 @@ from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.storage.files import StoreWarning
+from tilewright.storage.lookup import scan
 from tilewright.storage.records import Champion
 from tilewright.storage.store import Store, example_sizes, task_of
-from tilewright.storage.tables import CHAMPIONS
+from tilewright.storage.tables import MACHINES
 
 
 class UntunedWarning(StoreWarning):
@@ -69,7 +70,7 @@ def choose_schedule(
     runnable = list(_runnable(store, workload, target))
     for champion, timed_on in runnable:
         fits = (champion.task.threads, champion.task.cold) == (threads, cold)
-        if fits and (schedule := _trusted(champion, workload, timed_on)):
+        if fits and (schedule := _trusted(store, champion, workload, timed_on)):
             return Chosen(schedule, timed_on, threads, champion)
     schedule, source = _guess(store, workload, target, threads)
     counts = sorted({champion.task.threads for champion, _ in runnable} - {threads})
@@ -78,22 +79,31 @@ def choose_schedule(
     return Chosen(schedule, target, threads, None, note)
 
 
-def replay(champion: Champion, workload: Workload) -> Schedule:
-    """The champion's schedule, from its trace alone: the rules or the template that made it are not needed."""
+def replay(store: Store, champion: Champion, workload: Workload | None = None) -> Schedule:
+    """The champion's schedule, from its trace alone: the rules or the template that made it are not needed.
+
+    A template's trace finds its stages by name. If `workload` has other names, the stored expression stands in.
+    """
+    first = workload or store.workload(champion.task)
+    try:
+        return _applied(champion.trace, first)
+    except ScheduleError:
+        for spelling in store.spellings(champion.task):
+            with suppress(ScheduleError):
+                return _applied(champion.trace, spelling)
+        raise
+
+
+def _applied(trace: str, workload: Workload) -> Schedule:
     schedule = Schedule(workload)
-    Trace.apply_json_to_schedule(json.loads(champion.trace), schedule)
+    Trace.apply_json_to_schedule(trace, schedule)
     return schedule
 
 
 def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tuple[Champion, Target]]:
     """The workload's champions that use no instruction that `target` lacks, the most fitting first."""
-    query = """
-        SELECT best.*, target_description FROM best JOIN machines USING (machine, target)
-        WHERE workload_key = ? ORDER BY pinned DESC, measured_at DESC
-    """
-    found = [
-        (CHAMPIONS.decode(row), Target.from_json(row["target_description"])) for row in store.rows(query, workload.key)
-    ]
+    targets = {row["target"]: Target.from_json(row["target_description"]) for row in scan(store.directory, MACHINES)}
+    found = [(each, targets[each.task.target]) for each in store.champions(workload.key) if each.task.target in targets]
     machine, sizes = machine_class().key, example_sizes(workload)
 
     def remoteness(pair: tuple[Champion, Target]) -> tuple[int, ...]:
@@ -103,10 +113,10 @@ def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tupl
     return (pair for pair in sorted(found, key=remoteness) if pair[1].runs_on(target))
 
 
-def _trusted(champion: Champion, workload: Workload, target: Target) -> Schedule | None:
+def _trusted(store: Store, champion: Champion, workload: Workload, target: Target) -> Schedule | None:
     """Nobody has checked what this release makes of a trace that another one timed, so that is done here."""
     try:
-        schedule = replay(champion, workload)
+        schedule = replay(store, champion, workload)
         checkable = not champion.is_current and target.runs_on(host_target())
         fault = _mismatch(schedule, champion, target) if checkable else None
     except ValueError as error:

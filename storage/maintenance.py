@@ -14,11 +14,9 @@ import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
 from tilewright.kernels.errors import InputError
-from tilewright.storage.files import MARKER, Directory, fills_a_file, find_damage, is_full
+from tilewright.storage.files import MARKER, UNREADABLE, Directory, fills_a_file, find_damage, is_full
 from tilewright.storage.store import Store
 from tilewright.storage.tables import TABLES, Table, digest
-
-_UNREADABLE = (OSError, ValueError, KeyError, pa.ArrowException)
 
 
 @dataclass(frozen=True)
@@ -68,7 +66,7 @@ def without_rows_of(paths: Iterable[Path], table: Table[Any], rows: pa.Table) ->
         try:
             with path.open("rb") as file:
                 held = pq.ParquetFile(file).read([table.identity])[table.identity]
-        except _UNREADABLE:
+        except UNREADABLE:
             continue
         known = pc.is_in(rows[table.identity], held.combine_chunks())
         if pc.any(known).as_py() and find_damage(table, path) is None:
@@ -100,7 +98,7 @@ def _read(directory: Directory, table: Table[Any], path: Path) -> pa.Table | Non
         with path.open("rb") as file:
             rows = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
         rows.select([table.identity, *table.order]).validate(full=True)
-    except _UNREADABLE:
+    except UNREADABLE:
         directory.set_aside_if_damaged(table, path)  # or else another compaction has taken it
         return None
     return rows

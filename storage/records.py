@@ -17,6 +17,7 @@ Origin: TypeAlias = Literal["default", "transfer", "search"]
 RunStatus: TypeAlias = Literal["running", "completed", "failed", "interrupted"]
 
 AUTOMATIC_SPACE = "rules"
+TASK_COLUMNS = ("workload_key", "target", "machine", "threads", "sizes", "cold", "rewrites")  # its identity
 MIN_REGRESSION = 0.05  # a quiet machine reproduces a time to about this share, whatever one sitting's spread says
 
 
@@ -90,10 +91,9 @@ class Trial(Measured):
     origin: Origin
     error_no: int = 0
     error_msg: str = ""
-    seconds: float | None  # corrected for drift; None on failure
+    seconds: float | None = None  # corrected for drift; None on failure
     drift: float = 1.0  # the control kernel's time, relative to the start of the run
     cost: float = 0.0  # seconds spent building and timing it
-    notes: Json = field(default_factory=dict)  # what a strategy needs to resume, such as a sampler's attributes
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -157,7 +157,7 @@ class Pin:
     """Holds a task's champion at one program, whatever later runs confirm. No fingerprint lifts the pin."""
 
     task: Task
-    fingerprint: str | None
+    fingerprint: str | None = None
     updated_at: Instant = field(default_factory=time.time)
 
 
@@ -199,7 +199,7 @@ class Machine:
     target_description: str  # `Target.to_json()`, as text
 
 
-@dataclass(frozen=True, slots=True, kw_only=True)
+@dataclass(slots=True, kw_only=True)  # not frozen, which is slow to make by the million
 class Imported:
     """A record of another tuner's log. It never counts as a trial or a winner."""
 

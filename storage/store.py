@@ -3,19 +3,20 @@
 import math
 import os
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from platformdirs import user_data_path
+import pyarrow as pa
 
 from tilewright.kernels.errors import InputError
-from tilewright.storage import database, tables
+from tilewright.storage import lookup, tables
 from tilewright.storage.files import Directory
 from tilewright.storage.records import (
     AUTOMATIC_SPACE,
+    TASK_COLUMNS,
     Baseline,
     Champion,
     Json,
@@ -32,13 +33,10 @@ from tilewright.storage.records import (
 from tilewright.storage.tables import R, Table
 
 if TYPE_CHECKING:
-    import pyarrow as pa
-
     from tilewright.kernels.expr.workload import Workload
     from tilewright.kernels.platform.machine import MachineClass
     from tilewright.kernels.target import Target
 
-TASK_COLUMNS = ("workload_key", "target", "machine", "threads", "sizes", "cold", "rewrites")
 _IS_TASK = " AND ".join(f"{column} = ?" for column in TASK_COLUMNS)
 
 
@@ -52,20 +50,24 @@ class Store:
     def __init__(self, path: "str | os.PathLike[str] | Store | None" = None) -> None:
         if isinstance(path, Store):
             path = path.path
-        path = path or os.environ.get("TILEWRIGHT_STORE") or user_data_path("tilewright") / "store"
+        path = path or os.environ.get("TILEWRIGHT_STORE") or _default_path()
         self.path: Path = Path(path).expanduser().resolve()
         self.directory = Directory(self.path)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
 
-    def sql(self, query: str) -> "pa.Table":
+    def sql(self, query: str) -> pa.Table:
         """Runs a query over the views `trials`, `best`, `runs` and so on. It cannot write, nor read other files."""
-        return database.fetch_read_only(self.directory, query)
+        from tilewright.storage.database import fetch_read_only  # loading a kernel needs no DuckDB
+
+        return fetch_read_only(self.directory, query)
 
     def rows(self, query: str, *parameters: object) -> list[dict[str, Any]]:
         """Runs a query of our own, with `?` parameters. Only the views named after FROM or JOIN are opened."""
-        return database.fetch(self.directory, query, parameters)
+        from tilewright.storage.database import fetch
+
+        return fetch(self.directory, query, parameters)
 
     def register(
         self,
@@ -89,18 +91,19 @@ class Store:
         self._add(tables.MACHINES, [description])
         return task
 
-    def workloads(self, tasks: Iterable[Task]) -> dict[Task, "Workload"]:
-        """Rebuilds the tasks' workloads from their stored expressions. One that is lost or damaged is left out."""
+    def workload(self, task: Task) -> "Workload":
+        """Rebuilds a registered task's workload from its stored expression."""
+        for workload in self.spellings(task):
+            return workload
+        raise InputError(f"the store lacks the expression of {task.workload}; tune it again, or merge a backup")
+
+    def spellings(self, task: Task) -> Iterator["Workload"]:
+        """Each stored expression of the task's workload. They differ only in their names."""
         from tilewright.kernels.expr.workload import Workload
 
-        wanted, found = set(tasks), {}
-        query = "SELECT workload_key, sizes, expression FROM workloads WHERE workload_key IN ?::VARCHAR[]"
-        rows = self.rows(query, [task.workload_key for task in wanted])
-        expressions = {(row["workload_key"], row["sizes"]): row["expression"] for row in rows}
-        for task in wanted:
-            with suppress(KeyError, InputError):
-                found[task] = Workload.from_json(expressions[task.workload_key, task.sizes])
-        return found
+        rows = lookup.scan(self.directory, tables.WORKLOADS, task.workload_key)
+        rows.sort(key=lambda row: row["workload"] != task.workload)
+        return (Workload.from_json(row["expression"]) for row in rows if row["sizes"] == task.sizes)
 
     def start_run(self, name: str, settings: Json) -> Run:
         """Marks a run as running. A resumed one keeps its starting time."""
@@ -174,12 +177,12 @@ class Store:
         self._add(tables.CHAMPIONS, [champion])
 
     def champion(self, task: Task) -> Champion | None:
-        return next(iter(self._select(tables.CHAMPIONS, f"FROM best WHERE {_IS_TASK}", *_identity(task))), None)
+        return next((each for each in self.champions(task.workload_key) if each.task == task), None)
 
-    def champions(self, workload_key: str | None = None) -> list[Champion]:
-        """The champions of every task, or of those of one workload on any machine. Latest first."""
-        query = "FROM best WHERE workload_key = coalesce(?, workload_key) ORDER BY measured_at DESC"
-        return self._select(tables.CHAMPIONS, query, workload_key)
+    def champions(self, workload_key: str) -> list[Champion]:
+        """The champions of one workload's tasks, on any machine. Pinned ones come first, then the latest."""
+        found = sorted(lookup.winners(self.directory, workload_key), key=lambda pair: (pair[1], pair[0].measured_at))
+        return [champion for champion, _ in reversed(found)]
 
     def nearest(
         self, workload: "Workload", task: Task, *, space: str = AUTOMATIC_SPACE, limit: int = 4
@@ -205,7 +208,7 @@ class Store:
         self._add(tables.PINS, [Pin(task=task, fingerprint=fingerprint)])
 
     def is_pinned(self, task: Task) -> bool:
-        return bool(self.rows(f"SELECT 1 FROM best WHERE pinned AND {_IS_TASK}", *_identity(task)))
+        return any(pinned and each.task == task for each, pinned in lookup.winners(self.directory, task.workload_key))
 
     def add_regression(self, regression: Regression) -> None:
         self._add(tables.REGRESSIONS, [regression])
@@ -272,6 +275,12 @@ def describe(workload: "Workload") -> StoredWorkload:
 def example_sizes(workload: "Workload") -> str:
     """As `Task.sizes` spells them."""
     return ",".join(map(str, workload.sizes.values()))
+
+
+def _default_path() -> Path:
+    from platformdirs import user_data_path
+
+    return user_data_path("tilewright") / "store"
 
 
 def _identity(task: Task) -> list[object]:

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, is_dataclass
 from datetime import datetime
 from functools import cache
+from operator import attrgetter
 from types import NoneType, UnionType
-from typing import TYPE_CHECKING, Any, Generic, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Generic, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+import pyarrow as pa
 
 from tilewright.storage import records
-
-if TYPE_CHECKING:
-    import pyarrow as pa
 
 R = TypeVar("R")
 
@@ -26,10 +26,20 @@ _SQL_TYPES: dict[Any, str] = {
     records.Instant: "TIMESTAMPTZ",
     records.Json: "JSON",
 }
+_ARROW_TYPES = {
+    "VARCHAR": pa.string(),
+    "BIGINT": pa.int64(),
+    "DOUBLE": pa.float64(),
+    "BOOLEAN": pa.bool_(),
+    "BIGINT[]": pa.list_(pa.int64()),
+    "DOUBLE[]": pa.list_(pa.float64()),
+    "TIMESTAMPTZ": pa.timestamp("us", "UTC"),
+    "JSON": pa.string(),
+}
 _ENCODE: dict[str, Callable[[Any], Any]] = {
-    "VARCHAR": lambda text: text.encode(errors="replace").decode(),  # a lone surrogate is not UTF-8
+    "VARCHAR": lambda text: text if text.isascii() else _as_utf8(text),
     "TIMESTAMPTZ": lambda instant: round(instant * 1e6),
-    "JSON": json.dumps,
+    "JSON": lambda content: _as_utf8(json.dumps(content, ensure_ascii=False)),
 }
 _DECODE: dict[str, Callable[[Any], Any]] = {
     "TIMESTAMPTZ": datetime.timestamp,
@@ -55,31 +65,23 @@ class Table(Generic[R]):
         columns = {name: kind for _, name, kind in _leaves(self.record)} | {self.identity: "VARCHAR"}
         return columns | {"revision": "BIGINT"} if self.revised else columns
 
-    def encode(self, items: Sequence[R], revision: int | None = None) -> "pa.Table":
-        import pyarrow as pa  # loading a kernel reads through DuckDB alone, and starts sooner for it
-
-        values = {
-            name: [_convert(_ENCODE, kind, getattr(getattr(item, part) if part else item, name)) for item in items]
-            for part, name, kind in _leaves(self.record)
-        }
+    def encode(self, items: Sequence[R], revision: int | None = None) -> pa.Table:
+        values: dict[str, list[Any]] = {}
+        for part, name, kind in _leaves(self.record):
+            column = map(attrgetter(f"{part}.{name}" if part else name), items)
+            convert = _ENCODE.get(kind)
+            values[name] = [None if each is None else convert(each) for each in column] if convert else list(column)
         if self.identity not in values:
             values[self.identity] = [digest(values)] * len(items)
         if self.revised:
             values["revision"] = [revision] * len(items)
-        arrow_types = {
-            "BIGINT": pa.int64(),
-            "DOUBLE": pa.float64(),
-            "BOOLEAN": pa.bool_(),
-            "BIGINT[]": pa.list_(pa.int64()),
-            "DOUBLE[]": pa.list_(pa.float64()),
-            "TIMESTAMPTZ": pa.timestamp("us", "UTC"),
-        }
-        return pa.table(values, pa.schema({n: arrow_types.get(kind, pa.string()) for n, kind in self.columns.items()}))
+        return pa.table(values, pa.schema({name: _ARROW_TYPES[kind] for name, kind in self.columns.items()}))
 
     def decode(self, row: Mapping[str, Any]) -> R:
         parts: dict[str, dict[str, Any]] = {"": {}}
         for part, name, kind in _leaves(self.record):
-            parts.setdefault(part, {})[name] = _convert(_DECODE, kind, row[name])
+            if row.get(name) is not None:  # a column that an old file lacks takes the field's default
+                parts.setdefault(part, {})[name] = _DECODE[kind](row[name]) if kind in _DECODE else row[name]
         hints = _hints(self.record)
         return self.record(**parts.pop(""), **{part: hints[part](**values) for part, values in parts.items()})
 
@@ -103,8 +105,9 @@ def digest(content: object) -> str:
     return hashlib.blake2b(json.dumps(content, default=str).encode(), digest_size=12).hexdigest()
 
 
-def _convert(converters: Mapping[str, Callable[[Any], Any]], kind: str, value: Any) -> Any:
-    return converters[kind](value) if kind in converters and value is not None else value
+def _as_utf8(text: str) -> str:
+    """A lone surrogate, as in a file name that is not UTF-8, would fail every query that reads it."""
+    return text.encode(errors="replace").decode()
 
 
 @cache

@@ -6,7 +6,7 @@ SELECT
     run, workload, target, threads, strategy, seed, round, trial, elapsed, origin,
     seconds, flops / nullif(seconds, 0) / 1e9 AS gflops, run_secs,
     error_no, (SELECT error FROM errors WHERE errors.error_no = t.error_no) AS error, error_msg,
-    space, decisions, trace, fingerprint, drift, noisy, cost, notes, measured_at,
+    space, decisions, trace, fingerprint, drift, noisy, cost, measured_at,
     workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version
 FROM stored_trials t;
 

@@ -1,8 +1,10 @@
 """Ansor (auto_scheduler) records, formats v0.2 to v0.6."""
 
-import json
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
+
+from pydantic_core import from_json
 
 from tilewright.storage.importing.equivalents import named_spec
 from tilewright.storage.importing.fields import make_record, to_json
@@ -32,12 +34,10 @@ def parse_ansor(value: dict[str, Any], place: tuple[str, int]) -> Imported:
 @lru_cache(maxsize=4096)
 def _split_key(key: str) -> tuple[str, str]:
     """The function's name, or the hash of its graph, and its arguments as JSON."""
-    try:
-        match json.loads(key):
+    with suppress(ValueError):
+        match from_json(key):
             case [str(name), *arguments]:
                 return name, to_json(arguments)
-    except json.JSONDecodeError:
-        pass
     return key, "[]"  # users could register a task under any text
 
 

@@ -17,8 +17,10 @@ def parse_autotvm(value: dict[str, Any], place: tuple[str, int]) -> Imported:
             workload = _old_spec(described) if described else named_spec(name, arguments)
         case _:
             raise ValueError("it lacks the input, config or result of an AutoTVM record")
-    if not all(isinstance(knob, list) and len(knob) == 3 and isinstance(knob[0], str) for knob in knobs):
-        raise ValueError("its knobs are not all [name, kind, value]")
+    try:
+        config = {str(knob): setting for knob, _, setting in knobs}
+    except (TypeError, ValueError):
+        raise ValueError("its knobs are not all [name, kind, value]") from None
     return make_record(
         "autotvm",
         version,
@@ -27,7 +29,7 @@ def parse_autotvm(value: dict[str, Any], place: tuple[str, int]) -> Imported:
         arguments=arguments,
         workload=workload,
         target=target,
-        config={knob: setting for knob, _, setting in knobs},
+        config=config,
         result=result,
     )
 

@@ -1,9 +1,9 @@
 """What the three log formats have in common. A parser raises `ValueError` for a line that it cannot use."""
 
 import hashlib
-import json
-from statistics import fmean
 from typing import Any
+
+import pydantic_core
 
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.storage.records import Imported
@@ -12,7 +12,9 @@ _CODES = frozenset(MeasureErrorNo)
 _FAKE_TIME = 1e9  # a failure is logged as taking 1e9 or 1e10 seconds
 _LAST_INSTANT = 253_402_300_799  # the end of the year 9999
 
-to_json = json.JSONEncoder(separators=(",", ":"), check_circular=False).encode
+
+def to_json(value: object) -> str:
+    return pydantic_core.to_json(value, inf_nan_mode="null").decode()  # several times as fast as `json`
 
 
 def make_record(
@@ -39,7 +41,7 @@ def make_record(
     config, target = to_json(config), target.strip()
     content = f"{tuner}\n{name}\n{arguments}\n{target}\n{config}\n{result}"
     return Imported(
-        record_key=hashlib.blake2b(content.encode(errors="replace"), digest_size=12).hexdigest(),
+        record_key=hashlib.blake2b(content.encode(), digest_size=12).hexdigest(),
         tuner=tuner,
         format_version=version,
         source=place[0],
@@ -52,7 +54,7 @@ def make_record(
         config=config,
         error_no=error_no,
         run_secs=run_secs,
-        seconds=fmean(run_secs) if run_secs else None,
+        seconds=sum(run_secs) / len(run_secs) if run_secs else None,
         measured_at=instant,
     )
 

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field
 from functools import cache, partial
 from pathlib import Path
 
+from pydantic_core import from_json
+
 from tilewright.kernels.errors import InputError
 from tilewright.storage.files import fills_a_file
 from tilewright.storage.importing.ansor import parse_ansor
@@ -81,23 +83,20 @@ def _parse(line: str, place: tuple[str, int], specs: Callable[[], list[str | Non
     if len(line) >= MAX_LINE:
         raise ValueError(f"it is longer than {MAX_LINE:,} characters")
     try:
-        match json.loads(line):
-            case {"v": str()} as value:
-                return parse_ansor(value, place)
-            case {"input": _} | {"i": _} as value:
-                return parse_autotvm(value, place)
-            case [int(), list()] as value:
-                return parse_metaschedule(value, place, specs())
-            case [str(), str()]:
-                raise ValueError("it is a MetaSchedule workload; the records are in database_tuning_record.json")
-    except json.JSONDecodeError as error:
+        value = from_json(line)
+    except ValueError as error:
         if _PICKLED_LINE.search(line):
             raise ValueError(f"it {_PICKLE_REFUSAL}") from None
-        raise ValueError(
-            f"it is not one whole JSON value ({error.msg.removesuffix(' at')}, column {error.colno})"
-        ) from None
-    except RecursionError:
-        raise ValueError("it is nested too deeply") from None
+        raise ValueError(f"it is not one whole JSON value ({str(error).replace('line 1 ', '')})") from None
+    match value:
+        case {"v": str()}:
+            return parse_ansor(value, place)
+        case {"input": _} | {"i": _}:
+            return parse_autotvm(value, place)
+        case [int(), list()]:
+            return parse_metaschedule(value, place, specs())
+        case [str(), str()]:
+            raise ValueError("it is a MetaSchedule workload; the records are in database_tuning_record.json")
     raise ValueError("it is JSON, but not a tuning record")
 
 

@@ -5,8 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.storage.records import Champion
-from tilewright.storage.store import TASK_COLUMNS, Store
+from tilewright.storage.records import TASK_COLUMNS, Champion
+from tilewright.storage.store import Store
 from tilewright.storage.tables import CHAMPIONS
 from tilewright.storage.wording import conditions, count
 

@@ -38,7 +38,6 @@ def write_report(store: Store, path: str | os.PathLike[str]) -> None:
 
 def render_report(store: Store) -> str:
     winners, runs = data.winners(store), data.recent_runs(store)
-    workloads = store.workloads(winner.champion.task for winner in winners)
     charted = sorted(winners, key=lambda winner: winner.champion.measured_at)[-MAX_CHARTED:]
     tasks = {winner.champion.task for winner in charted}
     environment = jinja2.Environment(
@@ -57,7 +56,7 @@ def render_report(store: Store) -> str:
         winners=winners,
         anchors={winner.champion.task: f"winner-{number}" for number, winner in enumerate(winners)},
         charted=[winner for winner in winners if winner.champion.task in tasks],
-        drawn=[_draw(winner, workloads.get(winner.champion.task)) for winner in winners],
+        drawn=[_draw(store, winner) for winner in winners],
         regressions=sorted(_regressions(winners), key=lambda pair: pair[1]["measured_at"], reverse=True)[:50],
         several_machines=len({(winner.row["machine"], winner.row["target"]) for winner in winners}) > 1,
         runs=runs,
@@ -71,13 +70,11 @@ def _regressions(winners: Sequence[Winner]) -> Iterator[tuple[Winner, data.Row]]
     return ((winner, row) for winner in winners for row in winner.regressions)
 
 
-def _draw(winner: Winner, workload: Workload | None) -> _Drawn:
-    if workload is None:
-        return _Drawn("The store lacks this workload's expression; `tilewright store check` says more.")
+def _draw(store: Store, winner: Winner) -> _Drawn:
     try:
-        schedule = replay(winner.champion, workload)
+        schedule = replay(store, winner.champion)
     except ValueError as error:
-        return _Drawn(f"This release cannot replay the trace: {error}")
+        return _Drawn(f"This winner cannot be rebuilt: {error}")
     return _Drawn(str(schedule), TREE)
 
 

@@ -1,6 +1,10 @@
 """Records with plausible values, for tests that are about the store rather than about kernels."""
 
-from tilewright.storage.records import Champion, Task, Trial, Versions
+import json
+
+from tilewright.kernels.platform.machine import machine_class
+from tilewright.kernels.target import resolve_target
+from tilewright.storage.records import Champion, Task, Trial, Versions, current_versions
 
 VERSIONS = Versions("0.1.0", "1", "20.1.0")
 
@@ -37,3 +41,12 @@ def champion(of, fingerprint, seconds, run="first", **changes):
 def add_rounds(store, of, rounds, run="first"):
     for first in range(0, 4 * rounds, 4):
         store.add_trials([trial(of, number, 1 / (1 + number), run) for number in range(first, first + 4)])
+
+
+def crown(store, workload, sch, seconds=1.0, *, target=None, machine=None, threads=1, cold=False, **changes):
+    """Stores a real schedule as a winner, with an invented time."""
+    of = store.register(workload, resolve_target(target), machine or machine_class(), threads, cold=cold)
+    program = {"trace": json.dumps(sch.trace.as_json()), "decisions": sch.decisions, "versions": current_versions()}
+    record = champion(of, sch.fingerprint(), seconds, **program | changes)
+    store.add_champion(record)
+    return record

@@ -95,6 +95,7 @@ def test_mangled_records_are_read_or_reported_and_never_crash(store, log):
             return value
         return generator.choice(oddities)
 
+    oddities.append(json.loads("[" * 190 + "]" * 190))
     originals = [autotvm(), old_autotvm(), ansor(), metaschedule()]
     lines = [json.dumps(mangled(json.loads(generator.choice(originals)))) for _ in range(3000)]
     summary = import_log(store, log(*lines), [].append)

@@ -102,7 +102,7 @@ def test_check_reports_winners_that_cannot_be_rebuilt_and_repeated_trials(store,
     store.add_trials([trial(MATMUL, 0)])
     store.add_trials([trial(MATMUL, 0, round=1)])
     status, out, _ = command("store", "check")
-    assert status == 1 and "lacks its workload's expression" in out and "repeats 1 trial" in out
+    assert status == 1 and "lacks the expression" in out and "repeats 1 trial" in out
 
 
 def test_merging_joins_stores_and_doing_it_again_or_back_adds_nothing_twice(store, tmp_path, command):

@@ -1,3 +1,4 @@
+import random
 import subprocess
 import sys
 import time
@@ -10,7 +11,9 @@ import pytest
 import tilewright as tw
 from tests.storage.builders import VERSIONS, add_rounds, champion, task, trial
 from tilewright.storage import files
+from tilewright.storage.maintenance import compact
 from tilewright.storage.records import Baseline, Regression
+from tilewright.storage.tables import CHAMPIONS
 
 MATMUL = task()
 
@@ -20,7 +23,7 @@ def count(store, view="trials"):
 
 
 def test_trials_come_back_as_they_were_recorded(store):
-    failure = trial(MATMUL, 1, None, error_no=7, error_msg="no answer in 'ten' seconds", notes={"population": [1]})
+    failure = trial(MATMUL, 1, None, error_no=7, error_msg="no answer in 'ten' seconds")
     store.add_trials([trial(MATMUL, 0), failure])
     assert store.trials(MATMUL, run="first") == [trial(MATMUL, 0), failure]
     assert sorted(store.sql("SELECT error FROM trials")["error"].to_pylist()) == ["NO_ERROR", "RUN_TIMEOUT"]
@@ -79,6 +82,21 @@ def test_a_pin_holds_the_winner_and_its_latest_timing_until_it_is_lifted(store):
     assert (store.champion(MATMUL).seconds, store.is_pinned(MATMUL)) == (2.5, True)
     store.pin(MATMUL, None)
     assert (store.champion(MATMUL).fingerprint, store.is_pinned(MATMUL)) == ("b", False)
+
+
+def test_the_quick_look_up_agrees_with_the_best_view(store):
+    generator, tasks = random.Random(0), [task(name, threads=threads) for name in "ab" for threads in (1, 2, 3)]
+    for step in range(40):
+        chosen = generator.choice(tasks)
+        if generator.random() < 0.3:
+            store.pin(chosen, generator.choice(["x", "y", "never a winner", None]))
+        else:
+            store.add_champion(champion(chosen, generator.choice("xyz"), 1.0 + step))
+        if step == 25:
+            compact(store)
+    viewed = {CHAMPIONS.decode(row).task: (row["seconds"], row["pinned"]) for row in store.rows("FROM best")}
+    assert viewed == {each: (store.champion(each).seconds, store.is_pinned(each)) for each in tasks}
+    assert {pinned for _, pinned in viewed.values()} == {True, False}
 
 
 def test_a_resumed_run_is_one_row_that_keeps_its_start(store):
@@ -157,11 +175,11 @@ def test_a_write_that_fails_midway_leaves_nothing(store, monkeypatch):
     assert (count(store), len(list((store.path / "trials").iterdir()))) == (4, 1)
 
 
-def test_finding_a_winner_imports_neither_the_tuner_nor_arrow(store):
+def test_finding_a_winner_imports_neither_the_tuner_nor_duckdb(store):
     store.add_champion(champion(MATMUL, "a", 1.0))
     script = (
-        "import sys, tilewright as tw; tw.load; assert tw.Store(sys.argv[1]).champions();"
-        "print(*{'prefect', 'optuna', 'distributed', 'pyarrow', 'pandas', 'matplotlib'} & set(sys.modules))"
+        "import sys, tilewright as tw; tw.load; assert tw.Store(sys.argv[1]).champions('key-matmul');"
+        "print(*{'prefect', 'optuna', 'distributed', 'duckdb', 'pandas', 'matplotlib'} & set(sys.modules))"
     )
     result = subprocess.run(
         [sys.executable, "-P", "-c", script, store.path], capture_output=True, text=True, check=True

@@ -1,14 +1,29 @@
 """`tilewright report`: the store as one self-contained HTML page."""
 
 import argparse
+import os
+import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tilewright.cli import flags
+from tilewright.cli.failures import say
 from tilewright.kernels.errors import InputError
+
+if TYPE_CHECKING:
+    from tilewright.storage.store import Store
+
+_MEASURING_SECONDS = 20
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="FILE", type=Path, default="report.html", help="default: %(default)s")
+    parser.add_argument(
+        "--no-measure",
+        dest="measure",
+        action="store_false",
+        help="do not time NumPy and the machine's peak for this machine's winners that lack them",
+    )
     flags.add_store(parser)
 
 
@@ -18,6 +33,36 @@ def run(args: argparse.Namespace) -> int:
 
     if args.output.is_dir():
         raise InputError(f"{args.output} is a folder; name a file, such as {args.output / 'report.html'}")
-    write_report(Store(args.store), args.output)
+    store = Store(args.store)
+    if args.measure and os.access(store.path, os.W_OK):
+        _measure_missing_baselines(store)
+    write_report(store, args.output)
     print(args.output)
     return 0
+
+
+def _measure_missing_baselines(store: "Store") -> None:
+    """Tuning does not spend its budget on them, so the first report after it does. They are stored for the next."""
+    from tilewright.kernels.platform.cores import usable_cores
+    from tilewright.kernels.platform.machine import machine_class
+    from tilewright.storage.records import TASK_COLUMNS
+    from tilewright.storage.tables import CHAMPIONS
+    from tilewright.storage.wording import count
+    from tilewright.tasks.bench.baseline import measure_baseline
+
+    query = f"""
+        FROM best ANTI JOIN baselines USING ({", ".join(TASK_COLUMNS)})
+        WHERE machine = ? AND threads <= ? ORDER BY measured_at DESC
+    """
+    tasks = [CHAMPIONS.decode(row).task for row in store.rows(query, machine_class().key, usable_cores())]
+    if tasks:
+        say(f"timing NumPy and this machine's peak for {count(len(tasks), 'winner')}")
+    deadline = time.monotonic() + _MEASURING_SECONDS
+    for task in tasks:
+        if time.monotonic() > deadline:
+            say("leaving the rest to the next report")
+            return
+        try:
+            store.add_baseline(measure_baseline(store.workload(task), task))
+        except (InputError, OSError) as error:
+            say(f"warning: no yardsticks for {task.workload}: {error}")

@@ -1,0 +1,152 @@
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.storage.builders import VERSIONS, crown
+from tilewright.kernels.platform.machine import MachineClass
+from tilewright.kernels.space.derive import default_schedule, derive
+from tilewright.kernels.target import host_target, resolve_target
+from tilewright.storage import loading
+from tilewright.storage.loading import choose_schedule
+
+pytestmark = pytest.mark.filterwarnings("error::tilewright.storage.files.StoreWarning")
+
+ELSEWHERE = MachineClass("Another CPU", 8, 0, 0, 0)
+OUTDATED = replace(VERSIONS, llvm_version="0")
+
+
+def scaling(name="Y", extent=24, factor=2, **options):
+    x = tw.placeholder((extent,), "float32", name="X")
+    return tw.Workload([x], [tw.compute((extent,), lambda i: x[i] * factor, name=name)], **options)
+
+
+def split_by(workload, factor):
+    sch = tw.Schedule(workload)
+    (loop,) = sch.get_loops(sch.get_block(workload.outputs[0].name))
+    sch.split(loop, [None, factor])
+    return sch
+
+
+def assert_doubles(kernel, extent=24):
+    x = np.arange(extent, dtype=np.float32)
+    np.testing.assert_array_equal(kernel(x), 2 * x)
+
+
+def test_a_handmade_winner_is_rebuilt_from_its_trace_even_under_other_names(store):
+    winner = crown(store, scaling(), split_by(scaling(), 4), space="my_template")
+    for workload in (scaling(), scaling("renamed")):
+        assert choose_schedule(workload, 1, store=store).schedule.fingerprint() == winner.fingerprint
+        assert_doubles(tw.load(workload, threads=1, store=store.path))
+
+
+def test_a_symbolic_workload_loads_without_example_sizes(store):
+    tuned = scaling(extent=tw.var("n"), sizes={"n": 64})
+    crown(store, tuned, split_by(tuned, 8), versions=OUTDATED)
+    assert_doubles(tw.load(scaling(extent=tw.var("length")), threads=1, store=store), 13)
+
+
+def test_each_machine_takes_only_what_it_can_run_and_prefers_its_own(store):
+    workload = scaling()
+    for target in ("x86-64-v4", "x86-64-v3", "x86-64-v2", "neoverse-n1"):
+        for threads in (1, 8):
+            crown(store, workload, split_by(workload, 2), target=target, machine=ELSEWHERE, threads=threads)
+
+    def chosen(target, threads):
+        champion = choose_schedule(workload, threads, target, store).champion
+        return champion and (champion.task.target.partition("+")[0], champion.task.threads)
+
+    assert chosen("x86-64-v3", 1) == chosen("znver3", 1) == ("x86-64-v3", 1)
+    assert chosen("znver4", 8) == ("x86-64-v4", 8)
+    assert chosen("apple-m1", 8) == ("neoverse-n1", 8)
+    assert chosen("x86-64", 1) is chosen("znver3", 2) is None
+    assert choose_schedule(workload, 1, "znver3", store).target == resolve_target("x86-64-v3")
+
+
+def test_this_machine_class_beats_a_faster_and_later_one(store):
+    own = crown(store, scaling(), split_by(scaling(), 2), 1.0)
+    crown(store, scaling(), split_by(scaling(), 3), 0.1, machine=ELSEWHERE)
+    assert choose_schedule(scaling(), 1, store=store).champion.fingerprint == own.fingerprint
+
+
+def test_cold_and_warm_winners_are_kept_apart(store):
+    crown(store, scaling(), split_by(scaling(), 2), cold=True)
+    assert [bool(choose_schedule(scaling(), 1, store=store, cold=cold).champion) for cold in (True, False)] == [
+        True,
+        False,
+    ]
+
+
+def test_with_no_winner_it_warns_builds_the_default_and_writes_nothing(store):
+    with pytest.warns(tw.UntunedWarning, match="default schedule") as warned:
+        assert_doubles(tw.load(scaling(), store=store))
+    assert warned[0].filename == __file__ and not store.path.exists()
+
+
+def test_an_untuned_shape_follows_the_nearest_tuned_one(store):
+    near, far, wanted = (tw.workload(f"matmul:m={m},n=96,k=96") for m in (96, 1536, 120))
+    winners = [crown(store, each, derive(each, host_target(), 1, seed=seed)) for seed, each in enumerate((near, far))]
+    crown(store, scaling(), split_by(scaling(), 2))
+    assert [each.task for each in store.nearest(wanted, replace(winners[0].task, workload_key=wanted.key))] == [
+        each.task for each in winners
+    ]
+    guess = choose_schedule(wanted, 1, store=store)
+    assert guess.champion is None and near.name in guess.note
+    default = default_schedule(wanted, host_target(), 1).decisions
+    followed = {name for name, value in guess.schedule.decisions.items() if value == winners[0].decisions.get(name)}
+    assert any(guess.schedule.decisions[name] != default.get(name) for name in followed)
+
+
+def test_a_winner_for_other_threads_is_mentioned(store):
+    crown(store, scaling(), split_by(scaling(), 2), threads=8)
+    with pytest.warns(tw.UntunedWarning, match="has one for threads=8"):
+        tw.load(scaling(), threads=1, store=store)
+
+
+def test_a_winner_from_another_version_is_trusted_only_if_it_gives_the_right_answer(store, monkeypatch):
+    crown(store, scaling(), split_by(scaling(), 4), versions=OUTDATED)
+    assert choose_schedule(scaling(), 1, store=store).champion is not None
+    monkeypatch.setattr(loading, "build", lambda schedule, **options: tw.build(scaling(factor=3)))  # a miscompilation
+    with pytest.warns(tw.StoreWarning, match="passing over the winner"):
+        assert choose_schedule(scaling(), 1, store=store).champion is None
+
+
+def test_a_trace_that_does_not_replay_is_passed_over_and_reported_by_check(store, command):
+    crown(store, scaling(), split_by(scaling(), 4), trace="{")
+    with pytest.warns(tw.StoreWarning) as warned:
+        assert_doubles(tw.load(scaling(), threads=1, store=store))
+    assert "not a trace" in str(warned[0].message)
+    assert "cannot be rebuilt" in command("store", "check")[1]
+
+
+def test_a_damaged_file_costs_only_its_own_winner(store):
+    first = crown(store, scaling(), split_by(scaling(), 2))
+    before = set((store.path / "champions").iterdir())
+    crown(store, scaling(), split_by(scaling(), 3))
+    (latest,) = set((store.path / "champions").iterdir()) - before
+    latest.write_bytes(latest.read_bytes()[:100])
+    with pytest.warns(tw.StoreWarning, match=latest.name):
+        assert choose_schedule(scaling(), 1, store=store).champion.fingerprint == first.fingerprint
+
+
+def test_a_winner_gives_the_same_bits_in_another_process(store):
+    workload = tw.workload("matmul:m=40,n=40,k=40")
+    crown(store, workload, derive(workload, host_target(), 2, seed=1), threads=2)
+    a = np.random.default_rng(0).random((40, 40), np.float32)
+    script = (
+        "import sys, numpy, tilewright as tw; a = numpy.random.default_rng(0).random((40, 40), 'float32');"
+        "sys.stdout.buffer.write(tw.load(tw.workload(sys.argv[1]), 2, sys.argv[2])(a, a).tobytes())"
+    )
+    there = subprocess.run(
+        [sys.executable, "-P", "-c", script, workload.name, store.path], capture_output=True, check=True
+    )
+    assert there.stdout == tw.load(workload, 2, store)(a, a).tobytes()
+
+
+@pytest.mark.parametrize("arguments", [("matmul:m=8,n=8,k=8",), (scaling(), 0), (scaling(), "store")])
+def test_bad_arguments_are_named(arguments):
+    with pytest.raises(tw.InputError, match=r"expected a Workload|threads must"):
+        tw.load(*arguments)
