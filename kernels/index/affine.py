@@ -233,7 +233,7 @@ def _product(left: Affine, right: Affine) -> Affine:
     for first, first_weight in left.terms.items():
         for second, second_weight in right.terms.items():
             corners = [x * y if x and y else 0 for x in (first.lo, first.hi) for y in (second.lo, second.hi)]
-            a, b = sorted((first, second), key=hash)  # so that both orders give one atom
+            a, b = sorted((first, second), key=lambda x: (repr(x), hash(x)))  # so that both orders give one atom
             atom = Atom("*", affine(a), affine(b), min(corners), max(corners))
             result += Affine({atom: first_weight * second_weight})
     return result

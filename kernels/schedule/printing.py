@@ -32,7 +32,7 @@ def _lines(nests: Nests, nest: Nest, position: int, here: Loop | None) -> Iterat
         bound = f', "{mark}"' if kind == "thread" else ""
         if loop is stage.init_at:
             yield f"start {stage.reducer} {nest.result.name}"
-        yield f"for {loop.name} in {kind}({extent}{bound}):{'    <-- here' if loop is here else ''}"
+        yield f"for {nest.counters[loop].name} in {kind}({extent}{bound}):{'    <-- here' if loop is here else ''}"
         inside = [
             line for s in nests.graph.placed_at(loop, "before") for line in _lines(nests, nests[s.block], 0, here)
         ]

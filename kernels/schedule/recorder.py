@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copy
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -58,7 +57,8 @@ class Recorder:
 
     def copy(self) -> Self:
         """An independent schedule in the same state. Handles made so far work on both."""
-        twin = copy.copy(self)
+        twin = object.__new__(type(self))  # copy.copy would go through __reduce__, and replay the trace
+        twin.__dict__.update(self.__dict__)
         twin.trace = Trace(self.trace.insts, self.trace.decisions)
         twin.choices, twin.decisions, twin._meanings = self.choices[:], self.decisions.copy(), self._meanings.copy()
         twin._generator = Random(self._random().getrandbits(64))

@@ -99,6 +99,9 @@ class Nests:
             region, limits = self._followed(stage)
         extents = loop_extents(stage, [span.extent for span in region])
         counters = {loop: new_counter(loop, extents[loop]) for loop in stage.loops}
+        taken = {loop.name for loop in outer}
+        for counter in counters.values():  # so that a printed index tells which loop it means
+            counter.name = f"{stage.name}.{counter.name}" if counter.name in taken else counter.name
         values, guards = root_values(stage, extents, counters)
         guards += [limit if dimension is None else limit - values[dimension] for limit, dimension in limits]
         for dimension, (span, extent) in enumerate(zip(region, stage.tensor.extents, strict=True)):
