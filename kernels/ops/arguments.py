@@ -14,7 +14,7 @@ Ints = int | Sequence[int]
 def check_rank(operator: str, rank: int, *tensors: Tensor) -> None:
     for tensor in tensors:
         if tensor.ndim != rank:
-            raise DefinitionError(f"{operator} takes a tensor of {rank} dimensions, not {tensor!r}")
+            raise DefinitionError(f"{operator} takes a tensor of rank {rank}, not {tensor!r}")
 
 
 def check_same_extent(operator: str, first: Tensor, first_axis: int, second: Tensor, second_axis: int) -> None:

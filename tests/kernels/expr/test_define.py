@@ -1,0 +1,113 @@
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.kernels.against_numpy import assert_computes
+from tilewright.kernels.expr.define import MAX_DEPTH
+from tilewright.kernels.expr.workload import MAX_STAGES
+
+A = tw.placeholder((5, 7), name="A")
+B = tw.compute((5, 7), lambda i, j: A[i, j] + 1, "B")
+K = tw.reduce_axis(7)
+N = tw.var("n")
+V = tw.placeholder(N, name="V")
+DOUBLED = tw.compute(N, lambda i: 2 * V[i], "doubled")
+
+
+def test_a_tensor_tells_its_shape_type_and_name():
+    assert (B.shape, B.dtype, B.name) == ((5, 7), "float32", "B")
+
+
+def test_reductions_may_stand_anywhere_in_an_expression():
+    m = tw.reduce_axis(5, "m")
+    out = tw.compute((5, 7), lambda i, j: A[i, j] - tw.sum(A[i, K], K) / tw.max(tw.sum(A[m, K] ** 2, K), m))
+    assert_computes(tw.Workload([A], [out]), lambda a: a - a.sum(1, keepdims=True) / (a**2).sum(1).max())
+
+
+def test_a_guard_keeps_protecting_a_reduction_inside_it():
+    out = tw.compute(5, lambda i: tw.where(i > 0, tw.max(A[i - 1, K], K), 0))
+    assert_computes(tw.Workload([A], [out]), lambda a: np.append(0, a.max(1)[:-1]))
+
+
+def test_one_kernel_serves_every_size_of_a_symbolic_extent():
+    k = tw.reduce_axis(3)
+    kernel = tw.build(tw.Workload([V], [tw.compute(N - 2, lambda i: tw.sum(V[i + k], k) + N)]))
+    for n in (3, 8, 61):
+        v = np.arange(n, dtype="float32")
+        np.testing.assert_array_equal(kernel(v), v[:-2] + v[1:-1] + v[2:] + n)
+
+
+def test_a_declared_output_is_stored_whole_though_another_stage_reads_a_corner():
+    corner = tw.compute(2, lambda i: B[i, 0] * 2)
+    a = np.arange(35, dtype="float32").reshape(5, 7)
+    whole, part = tw.build(tw.Workload([A], [B, corner]))(a)
+    np.testing.assert_array_equal(whole, a + 1)
+    np.testing.assert_array_equal(part, [2, 16])
+
+
+@pytest.mark.parametrize("index", [-1, 5, 2**40])
+def test_a_gather_is_checked_when_it_runs(index):
+    rows = tw.placeholder(3, "int64", "rows")
+    kernel = tw.build(tw.Workload([A, rows], [tw.ops.take(A, rows)]))
+    with pytest.raises(IndexError):
+        kernel(np.zeros((5, 7), "float32"), np.array([0, index, 4]))
+
+
+def test_a_gather_in_an_arm_that_is_not_chosen_may_be_out_of_range():
+    rows = tw.placeholder(3, "int32", "rows")
+    workload = tw.Workload([A, rows], [tw.compute(3, lambda i: tw.where(rows[i] >= 0, A[rows[i], 0], -1))])
+    inputs = [np.arange(35.0).reshape(5, 7), [4, -(2**31), 1]]
+    assert_computes(workload, lambda a, r: [28.0, -1.0, 7.0], inputs)
+
+
+def test_a_shared_subexpression_costs_its_size_and_not_its_unfolding():
+    def iterated(x):
+        for _ in range(100):
+            x = tw.where(x > 0, x * 0.5, x * -0.25) if hasattr(x, "node") else np.where(x > 0, x * 0.5, x * -0.25)
+        return x
+
+    workload = tw.Workload([A], [tw.compute((5, 7), lambda i, j: iterated(A[i, j]))])
+    assert_computes(tw.Workload.from_json(workload.to_json()), iterated)
+
+
+def chain(length):
+    tensor = A
+    for _ in range(length):
+        tensor = tw.compute((), lambda source=tensor: source[(0,) * source.ndim] + 1)
+    return tensor
+
+
+@pytest.mark.parametrize(
+    ("definition", "message"),
+    [
+        (lambda: tw.placeholder((3, 0)), "use a positive integer"),
+        (lambda: tw.placeholder((2.5,)), "use a positive integer"),
+        (lambda: tw.placeholder(2**50), "above the limit"),
+        (lambda: tw.placeholder((1,) * 17), "17 dimensions"),
+        (lambda: tw.placeholder(3, "complex64"), "unsupported dtype"),
+        (lambda: tw.placeholder(3, name=""), "non-empty string"),
+        (lambda: tw.compute((5, 7), lambda i: 0, "C"), "C has 2 dimensions, but its function takes"),
+        (lambda: tw.compute(5, 3), "needs a function"),
+        (lambda: tw.compute(5, lambda i: None), "must return one expression"),
+        (lambda: tw.compute(5, lambda i: A[i, 0] > 0), "astype"),
+        (lambda: tw.compute(5, lambda i: A[i, K]), r"wrap it in tw\.sum"),
+        (lambda: tw.compute(5, lambda i: tw.sum(A[i, 0], i)), r"reduces over a tw\.reduce_axis"),
+        (lambda: tw.compute(5, lambda i: sum([A[i, 0]] * (MAX_DEPTH + 1))), "use a reduction"),
+        (lambda: tw.Workload([A], [chain(MAX_STAGES)]), "stages, above the limit"),
+        (lambda: tw.Workload([A], []), "at least one output"),
+        (lambda: tw.Workload([], [B]), "A is read but is not an input"),
+        (lambda: tw.Workload([A], [A]), "is a placeholder"),
+        (lambda: tw.Workload([A, B], [B]), "B is computed"),
+        (lambda: tw.Workload([A, A], [B]), "stands twice"),
+        (lambda: tw.Workload([np.zeros(3)], [B]), "must be tensors"),
+        (lambda: tw.Workload([A], [B], constants=["W"]), "does not name exactly one of the inputs"),
+        (lambda: tw.Workload([A], [tw.compute(N, lambda i: A[0, 0])]), "n cannot be read from any input"),
+        (lambda: tw.Workload([V, tw.placeholder(tw.var("n"))], [DOUBLED]), "have one name"),
+        (lambda: tw.Workload([V], [DOUBLED], sizes={"m": 3}), "no symbolic extent 'm'"),
+        (lambda: tw.Workload([V], [DOUBLED], sizes={N: 0}), "must be a positive integer"),
+        (lambda: tw.Workload([V], [DOUBLED]).flops, r"with_sizes\(n="),
+    ],
+)
+def test_a_faulty_definition_is_refused_with_its_cause(definition, message):
+    with pytest.raises(tw.InputError, match=message):
+        definition()
