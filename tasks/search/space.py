@@ -8,6 +8,7 @@ from __future__ import annotations
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from tilewright.kernels.errors import InputError
@@ -18,7 +19,8 @@ from tilewright.kernels.schedule.schedule import Schedule
 if TYPE_CHECKING:
     from tilewright.tasks.search.context import TuneContext
 
-_SKETCHES = 32  # random derivations that stand for the rules' structural alternatives
+_SKETCHES = 31
+_ATTEMPTS = 100  # at drawing a valid point
 
 
 class SpaceGenerator(ABC):
@@ -38,14 +40,17 @@ class SpaceGenerator(ABC):
         invalid, raise a `ValueError`, as `ScheduleError` and `InstantiationError` are.
         """
 
-    def default_chooser(self, mod: Workload) -> Chooser:
-        """The answers of trial 0."""
-        return following({})
+    def default_space(self) -> SpaceGenerator:
+        """The space whose defaults make trial 0. A template's fallback may lie outside the space that is searched."""
+        return self
 
     def generate_design_space(self, mod: Workload) -> list[Schedule]:
         """Schedules whose traces, read without their decisions, describe the space."""
         context = getattr(self, "context", None)
-        return self.schedules(mod, None, context.next_seed() if context else None)
+        for _ in range(_ATTEMPTS):
+            with suppress(ValueError):
+                return self.schedules(mod, None, context.next_seed() if context else None)
+        return self.schedules(mod, following({}), None)
 
 
 class ScheduleFn(SpaceGenerator):
@@ -77,16 +82,12 @@ class RuleSpace(SpaceGenerator):
         from tilewright.kernels.space.derive import derive
 
         context = self.context
-        return [derive(mod, context.resolved_target, context.num_threads, chooser, seed=seed, rules=context.sch_rules)]
+        return [derive(mod, context.target, context.num_threads, chooser, seed=seed, rules=context.sch_rules)]
 
     def generate_design_space(self, mod: Workload) -> list[Schedule]:
-        sketches = self.schedules(mod, self.default_chooser(mod), None)
-        for _ in range(_SKETCHES):
-            try:
-                sketches += super().generate_design_space(mod)
-            except ValueError:
-                continue
-        return sketches
+        """The default, and random derivations that stand for the other structures."""
+        draw = super().generate_design_space
+        return self.schedules(mod, following({}), None) + [sch for _ in range(_SKETCHES) for sch in draw(mod)]
 
 
 def as_space(space: SpaceGenerator | Callable[..., Any] | None) -> SpaceGenerator:

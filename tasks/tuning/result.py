@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from tilewright.storage.wording import duration
+
 if TYPE_CHECKING:
     from tilewright.kernels.expr.workload import Workload
     from tilewright.kernels.runtime.kernel import Kernel
     from tilewright.kernels.schedule.schedule import Schedule
     from tilewright.kernels.target import Target
+    from tilewright.storage.records import Champion
 
 Ending: TypeAlias = Literal["trials", "time", "early stopping", "exhausted", "unreached", "interrupted", "failed"]
 
@@ -31,13 +34,9 @@ class TuneResult:
     run: str
     ending: Ending  # why the search stopped; "unreached" if the time ran out before its turn
     schedule: Schedule | None = None  # the winner; None only if the workload failed
-    decisions: Mapping[str, Any] = field(default_factory=dict)
-    seconds: float | None = None
-    spread: float | None = None  # of the winner's timings, as a fraction of `seconds`
-    default_seconds: float | None = None
-    promoted: bool = False  # whether this run changed the store's champion
+    champion: Champion | None = None  # its stored record, if it was timed
+    previous: Champion | None = None  # the task's champion before this run
     pinned: bool = False
-    noisy: bool = False
     trials: int = 0
     failures: Mapping[str, int] = field(default_factory=dict)  # failed trials by error name
     curve: Sequence[tuple[int, float, float]] = ()  # (trials, elapsed, seconds) at each improvement
@@ -50,6 +49,32 @@ class TuneResult:
         if self.schedule is None:
             raise TuningError(self.error)
         return build(self.schedule, threads=self.threads, target=self.target)
+
+    @property
+    def seconds(self) -> float | None:
+        return self.champion.seconds if self.champion else None
+
+    @property
+    def spread(self) -> float | None:
+        """Of the winner's timings, as a share of `seconds`."""
+        return self.champion.spread if self.champion else None
+
+    @property
+    def default_seconds(self) -> float | None:
+        return self.champion.default_seconds if self.champion else None
+
+    @property
+    def decisions(self) -> Mapping[str, Any]:
+        return self.champion.decisions if self.champion else {}
+
+    @property
+    def noisy(self) -> bool:
+        return self.champion is not None and self.champion.noisy
+
+    @property
+    def promoted(self) -> bool:
+        """Whether this run changed the store's champion."""
+        return self.champion is not None and self.champion.fingerprint != (self.previous and self.previous.fingerprint)
 
     @property
     def gflops(self) -> float | None:
@@ -81,10 +106,10 @@ class TuneResult:
         if self.seconds is not None:
             spread = f" ± {self.spread:.1%}" if self.spread is not None else ""
             speed = f", {self.gflops:.3g} GFLOP/s" if self.gflops else ""
-            facts["time"] = format_seconds(self.seconds) + spread + speed + ", on a noisy machine" * self.noisy
+            facts["time"] = duration(self.seconds) + spread + speed + ", on a noisy machine" * self.noisy
             facts["winner"] = "new" if self.promoted else "the pinned one" if self.pinned else "the stored one stays"
         if self.speedup and self.default_seconds:
-            facts["default"] = f"{format_seconds(self.default_seconds)}; the winner is {self.speedup:.2f}× as fast"
+            facts["default"] = f"{duration(self.default_seconds)}; the winner is {self.speedup:.2f}× as fast"
         if self.error:
             facts["error"] = self.error
         return facts | {"run": self.run}
@@ -124,11 +149,6 @@ class RunResult:
 
     def _repr_html_(self) -> str:
         return "".join(result._repr_html_() for result in self.results)
-
-
-def format_seconds(seconds: float) -> str:
-    scale, unit = next((s for s in [(1, "s"), (1e-3, "ms"), (1e-6, "µs")] if seconds >= 0.9995 * s[0]), (1e-9, "ns"))
-    return f"{seconds / scale:.{3 if seconds < 999 else 6}g} {unit}"
 
 
 _ENDINGS = {

@@ -40,6 +40,8 @@ class TuneSettings:
     cold: bool = False
     device: str | None = None
     scheduler: str | None = None  # the Dask scheduler's address
+    build_device: str | None = None  # the key of Dask workers that compile, if this machine is not to
+    insecure: bool = False  # allows a scheduler that is neither on loopback nor behind TLS
     priority: int = 1  # among runs that wait for a device
     build_timeout: float | None = None  # seconds for one candidate; by default they scale with the workload
     run_timeout: float | None = None

@@ -1,0 +1,132 @@
+"""Evolution under a cost model, which scores hundreds of programs for each one that is measured."""
+
+import heapq
+from collections.abc import Sequence
+from itertools import accumulate, chain, islice
+
+from tilewright.tasks.search.candidate import MeasureCandidate, replay
+from tilewright.tasks.search.database import TuningRecord
+from tilewright.tasks.search.moves import follow
+from tilewright.tasks.search.mutators import offspring
+from tilewright.tasks.search.replay import redrawing
+from tilewright.tasks.search.strategy import SearchStrategy
+
+_BARREN_ROUNDS = 5
+
+
+class EvolutionarySearch(SearchStrategy):
+    """Breeds the database's best records and random programs with the context's mutators, and proposes the best.
+
+    It uses the database and cost model of the task scheduler that owns the context. No program is proposed twice.
+    """
+
+    def __init__(
+        self,
+        num_trials_per_iter: int | None,
+        num_trials_total: int | None,
+        population_size: int = 512,
+        init_measured_ratio: float = 0.2,
+        init_min_unmeasured: int = 50,
+        genetic_num_iters: int = 4,
+        genetic_mutate_prob: float = 0.85,
+        genetic_max_fail_count: int = 10,
+        eps_greedy: float = 0.05,
+    ) -> None:
+        super().__init__(num_trials_per_iter, num_trials_total)
+        shares = {
+            "init_measured_ratio": init_measured_ratio,
+            "genetic_mutate_prob": genetic_mutate_prob,
+            "eps_greedy": eps_greedy,
+        }
+        for name, share in shares.items():
+            if not 0 <= share <= 1:
+                raise ValueError(f"{name} must lie in [0, 1], not {share}")
+        if population_size < 1:
+            raise ValueError(f"population_size must be 1 or more, not {population_size}")
+        self.population_size, self.init_measured_ratio = population_size, init_measured_ratio
+        self.init_min_unmeasured, self.genetic_num_iters = init_min_unmeasured, genetic_num_iters
+        self.genetic_mutate_prob, self.genetic_max_fail_count = genetic_mutate_prob, genetic_max_fail_count
+        self.eps_greedy = eps_greedy
+
+    def start(self) -> None:
+        if self.context.database is None or self.context.cost_model is None:
+            raise ValueError("EvolutionarySearch needs a task scheduler with a database and a cost model")
+        self._database, self._model = self.context.database, self.context.cost_model
+        self._draw = redrawing(self.context, self.design_spaces, self.rng)
+        self._seen: set[str] = set()
+        self._revived: dict[str, MeasureCandidate | None] = {}
+
+    def propose(self, count: int) -> list[MeasureCandidate]:
+        self._seen.update(each.fingerprint for each in self.context.observations() if each.settled)
+        measured = self._measured()
+        unmeasured = self._unmeasured(max(1, self.population_size - len(measured)))
+        best = self._evolve(measured + unmeasured, count)
+        self.rng.shuffle(unmeasured)
+        greedy = count - int(count * self.eps_greedy)
+        picks = {each.fingerprint: each for each in chain(best[:greedy], unmeasured, best[greedy:])}
+        batch = list(islice(picks.values(), count))
+        self._seen.update(each.fingerprint for each in batch)
+        return batch
+
+    def _measured(self) -> list[MeasureCandidate]:
+        context, earlier = self.context, self._revived
+        wanted = int(self.population_size * self.init_measured_ratio)
+        records = self._database.get_top_k(context.workload, wanted, context.target, context.num_threads)
+        self._revived = {each.fingerprint: earlier.get(each.fingerprint) or self._revive(each) for each in records}
+        return list(filter(None, self._revived.values()))
+
+    def _revive(self, record: TuningRecord) -> MeasureCandidate | None:
+        """Through the space where that gives the same program, for a replay does not meet every choice."""
+        if record.decisions:
+            point = follow(self.context, record.decisions)
+            if point is not None and point.fingerprint == record.fingerprint:
+                return point
+        return replay(self.context, record.trace, self.rng.getrandbits(31), record.decisions)
+
+    def _unmeasured(self, per_round: int) -> list[MeasureCandidate]:
+        found: dict[str, MeasureCandidate] = {}
+        barren = 0
+        while barren < _BARREN_ROUNDS:
+            before = len(found)
+            draws = filter(None, (self._draw() for _ in range(per_round)))
+            found.update((each.fingerprint, each) for each in draws if each.fingerprint not in self._seen)
+            if len(found) >= max(1, self.init_min_unmeasured):
+                break
+            barren = 0 if len(found) > before else barren + 1
+        return list(found.values())
+
+    def _evolve(self, population: list[MeasureCandidate], count: int) -> list[MeasureCandidate]:
+        """The `count` best new programs of all generations, best first."""
+        best: list[tuple[float, MeasureCandidate]] = []
+        scored = set(self._seen)
+        for generation in range(self.genetic_num_iters + 1):
+            population = [each for each in population if each.error is None]
+            if not population:
+                break
+            scores = [max(0.0, float(score)) for score in self._model.predict(self.context, population)]
+            for score, candidate in zip(scores, population, strict=True):
+                if candidate.fingerprint not in scored:
+                    scored.add(candidate.fingerprint)
+                    best.append((score, candidate))
+            best = heapq.nlargest(count, best, key=lambda entry: entry[0])
+            if generation < self.genetic_num_iters:
+                population = self._breed(population, scores)
+        return [candidate for _, candidate in best]
+
+    def _breed(self, parents: Sequence[MeasureCandidate], scores: Sequence[float]) -> list[MeasureCandidate]:
+        odds = list(accumulate(scores)) if any(scores) else None
+        mutators, weights = list(self.context.mutator_probs), list(self.context.mutator_probs.values())
+        copied: set[MeasureCandidate] = set()
+
+        def child() -> MeasureCandidate:
+            for _ in range(max(0, self.genetic_max_fail_count) + 1):
+                (parent,) = self.rng.choices(parents, cum_weights=odds)
+                if any(weights) and self.rng.random() < self.genetic_mutate_prob:
+                    if mutant := offspring(self.context, self.rng.choices(mutators, weights)[0], parent, self.rng):
+                        return mutant
+                elif parent not in copied:
+                    copied.add(parent)
+                    break
+            return parent
+
+        return [child() for _ in range(self.population_size)]

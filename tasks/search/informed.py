@@ -1,0 +1,52 @@
+"""The base of the strategies that work from the task's whole history, and so resume from a database alone."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
+
+from tilewright.tasks.search.candidate import MeasureCandidate, RunnerResult
+from tilewright.tasks.search.database import Observation
+from tilewright.tasks.search.moves import follow, is_new, unseen
+from tilewright.tasks.search.strategy import SearchStrategy
+
+
+class InformedSearch(SearchStrategy):
+    """`history` holds what the database knew at the start and every result since; `seen`, what not to propose."""
+
+    reads_design_spaces = False
+
+    def start(self) -> None:
+        self.history = list(self.context.observations())
+        self.seen = {observation.fingerprint for observation in self.history if observation.settled}
+        self._unseen = unseen(self.context, self.seen, self.rng)
+        self._revived: dict[str, MeasureCandidate | None] = {}
+
+    def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
+        for candidate, result in zip(candidates, results, strict=True):
+            self.history.append(Observation(candidate.fingerprint, candidate.decisions, result.seconds))
+
+    def batch_size(self) -> int:
+        return max(super().batch_size(), min(len(self.history) // 12, 32))
+
+    def leaders(self) -> Iterator[MeasureCandidate]:
+        """The measured points of this space, fastest first, made again so that their choices are known."""
+        latest = {observation.fingerprint: observation for observation in self.history}
+        timed = sorted((each for each in latest.values() if each.seconds), key=lambda each: each.seconds or 0)
+        earlier, self._revived = self._revived, {}
+        for observation in timed:
+            if observation.decisions is not None:
+                candidate = earlier.get(observation.fingerprint) or follow(self.context, observation.decisions)
+                self._revived[observation.fingerprint] = candidate
+                if candidate is not None and candidate.error is None:
+                    yield candidate
+
+    def take(self, candidates: Iterable[MeasureCandidate | None], count: int) -> list[MeasureCandidate]:
+        """The first `count` that are new, which from now on count as seen."""
+        taken = []
+        for candidate in islice((each for each in candidates if each and is_new(each, self.seen)), count):
+            self.seen.add(candidate.fingerprint)
+            taken.append(candidate)
+        return taken
+
+    def fill(self, batch: list[MeasureCandidate], count: int) -> list[MeasureCandidate]:
+        """Tops the batch up with random programs. It stays short only when the space is exhausted."""
+        return batch + list(islice(self._unseen, count - len(batch)))

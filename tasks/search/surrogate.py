@@ -1,0 +1,81 @@
+"""A Gaussian process on decisions. It ranks hundreds of points without making a schedule of any."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.kernels.schedule.choice import Choice
+from tilewright.tasks.search.candidate import Decisions
+from tilewright.tasks.search.cost_model import Floats
+
+# A point as its departures from the defaults: a number for an ordered decision, and a tuple of the option otherwise.
+Code: TypeAlias = Mapping[str, float | tuple[Any]]
+
+EFFECT = 0.06  # the usual effect of one decision on the logarithm of the speed
+INTERPLAY = 0.12  # the part of it that depends on the other decisions
+REACH = 3.0  # changed decisions, over which that part is forgotten
+NOISE = 0.02
+STEPS = 1.0  # natural logarithms of a size, over which one decision's effect is forgotten
+
+
+def encode(choices: Iterable[Choice], decisions: Decisions) -> dict[str, float | tuple[Any]]:
+    code: dict[str, float | tuple[Any]] = {}
+    for choice in choices:
+        option = decisions.get(choice.name, choice.default)
+        if option == choice.default:
+            continue
+        if not choice.ordered:
+            code[choice.name] = (option,)
+        elif isinstance(option, int | float) and isinstance(choice.default, int | float):
+            code[choice.name] = math.asinh(option) - math.asinh(choice.default)
+        else:
+            code[choice.name] = (choice.options.index(option) - choice.options.index(choice.default)) / 2
+    return code
+
+
+class Surrogate:
+    """What the measured points say of the `pool`: each decision has an effect of its own, and some in combination."""
+
+    def __init__(self, measured: Sequence[Code], values: Sequence[float], pool: Sequence[Code]) -> None:
+        n = len(measured)
+        covariance = _covariance([*measured, *pool])
+        lower = np.linalg.cholesky(covariance[:n, :n] + NOISE**2 * np.eye(n))
+        centred = np.asarray(values) - (centre := float(np.median(values)))
+        solved = np.linalg.solve(lower, np.column_stack([centred, covariance[:n, n:]]))
+        self.mean: Floats = centre + solved[:, 1:].T @ solved[:, 0]
+        self._covariance = covariance[n:, n:] - solved[:, 1:].T @ solved[:, 1:]
+
+    def ranked(self, optimism: float) -> Iterator[tuple[int, float]]:
+        """Positions in the pool with their hoped-for values, best first. Send each back to `expect` if it is used."""
+        taken = np.zeros(len(self.mean), dtype=bool)
+        while not taken.all():
+            hope = self.mean + optimism * np.sqrt(np.maximum(self._covariance.diagonal(), 0))
+            best = int(np.argmax(np.where(taken, -np.inf, hope)))
+            taken[best] = True
+            yield best, float(hope[best])
+
+    def expect(self, position: int) -> None:
+        """Notes that a point will be measured, so that the rest of the batch asks other questions."""
+        column = self._covariance[:, position]
+        self._covariance = self._covariance - np.outer(column, column) / (column[position] + NOISE**2)
+
+
+def _covariance(codes: Sequence[Code]) -> Floats:
+    own = np.zeros((len(codes), len(codes)))
+    apart = np.zeros_like(own)
+    for name in sorted({name for code in codes for name in code}):
+        levels: dict[float | tuple[Any], int] = {}
+        level_of = np.array([levels.setdefault(code.get(name, 0.0), len(levels)) for code in codes])
+        gaps = np.array([[_gap(a, b) for b in levels] for a in levels])[np.ix_(level_of, level_of)]
+        own += 1 - gaps
+        apart += gaps
+    return EFFECT**2 * own + INTERPLAY**2 * np.exp(-apart / REACH)
+
+
+def _gap(a: float | tuple[Any], b: float | tuple[Any]) -> float:
+    """From 0, the same, to 1, unrelated."""
+    if isinstance(a, tuple) or isinstance(b, tuple):
+        return float(a != b)
+    return 1 - math.exp(-abs(a - b) / STEPS)

@@ -1,0 +1,85 @@
+"""The end of a task: its finalists, the default and the stored champion are timed side by side, and one is kept."""
+
+import json
+from dataclasses import dataclass, replace
+
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.storage.records import Champion, Measured
+from tilewright.tasks.measure.measurer import ProgramMeasurer
+from tilewright.tasks.measure.records import MeasureInput
+from tilewright.tasks.measure.winner import confirm
+from tilewright.tasks.search.candidate import Decisions
+from tilewright.tasks.search.context import TuneContext
+from tilewright.tasks.search.trial_log import TrialLog
+from tilewright.tasks.tuning.transfer import default_candidate, schedule_of
+
+FINALISTS = 5
+_CONTENTION = 1.2  # a trial this much slower than the fastest is no finalist
+
+
+@dataclass(frozen=True)
+class _Rival:
+    sch: Schedule
+    space: str
+    decisions: Decisions
+
+
+def crown(
+    context: TuneContext, log: TrialLog, measurer: ProgramMeasurer, holder: Champion | None, pinned: bool, noisy: bool
+) -> tuple[Champion, Schedule]:
+    """Stores and returns the winner. A pinned champion wins as long as it works; any other, unless clearly beaten."""
+    rivals: dict[str, _Rival] = {}
+
+    def enter(sch: Schedule | None, space: str, decisions: Decisions) -> int | None:
+        if sch is None:
+            return None
+        fingerprint = sch.fingerprint()
+        rivals.setdefault(fingerprint, _Rival(sch, space, decisions))
+        return list(rivals).index(fingerprint)
+
+    champion = holder and enter(schedule_of(log.store, holder, context.workload), holder.space, holder.decisions)
+    plain = default_candidate(context)
+    default = enter(plain.sch, log.author.space, plain.decisions) if plain and plain.error is None else None
+    for trial in () if pinned and champion is not None else finalists(log, holder):
+        enter(schedule_of(log.store, trial, context.workload), trial.space, trial.decisions)
+    if not rivals:
+        raise ValueError(f"the space's default is invalid ({plain and plain.error}), and nothing else was measured")
+
+    inputs = [MeasureInput(context.measure_task, rival.sch) for rival in rivals.values()]
+    verdict = confirm(inputs, measurer.builder, measurer.runner, default=default, champion=champion)
+    held = pinned and champion is not None and verdict.results[champion].ok
+    winner = champion if held and champion is not None else verdict.winner
+    (fingerprint, rival), result = list(rivals.items())[winner], verdict.results[winner]
+    record = Champion(
+        task=log.task,
+        run=log.author.run,
+        space=rival.space,
+        decisions=dict(rival.decisions),
+        trace=json.dumps(rival.sch.trace.as_json(), separators=(",", ":")),
+        fingerprint=holder.fingerprint if holder and winner == champion else fingerprint,  # a pin goes by this
+        run_secs=tuple(result.costs),
+        seconds=result.seconds or 0.0,
+        spread=result.spread,
+        noisy=noisy or result.noisy,
+        default_seconds=None if default is None else verdict.results[default].seconds,
+        previous_seconds=None if champion is None else verdict.results[champion].seconds,
+    )
+    record = replace(record, host=result.device.host) if result.device else record
+    log.store.add_champion(record)
+    return record, rival.sch
+
+
+def finalists(log: TrialLog, holder: Champion | None) -> list[Measured]:
+    """This run's fastest trials, and those of any run that was killed before its own comparison."""
+    since = holder.measured_at if holder else 0.0
+    unjudged = [trial for trial in log.earlier if trial.seconds and trial.is_current and trial.measured_at > since]
+    ranked = sorted([*log.leaders, *unjudged], key=lambda trial: trial.seconds or 0)[:FINALISTS]
+    return [trial for trial in ranked if (trial.seconds or 0) <= _CONTENTION * (ranked[0].seconds or 0)]
+
+
+def expected_cost(log: TrialLog) -> float:
+    """Roughly how many seconds `crown` will take."""
+    if not log.leaders:
+        return 0.0
+    rivals = min(len(log.trials), FINALISTS + 1) + bool(log.earlier)
+    return 0.3 + rivals * (0.12 + 10 * (log.leaders[0].seconds or 0))
