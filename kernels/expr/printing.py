@@ -24,10 +24,11 @@ _PREFIX, _TIGHTEST = 6, 8
 _LONGEST = 2000  # shared nodes print once for each use, which can grow exponentially
 
 
-def format_expr(root: Expr) -> str:
+def format_expr(root: Expr, brackets: str = "[]") -> str:
+    """`brackets` go round a tensor's indices."""
     texts: dict[Expr, tuple[str, int]] = {}
     for node in postorder(root):
-        text, precedence = _format_node(node, [texts[child] for child in children(node)])
+        text, precedence = _format_node(node, [texts[child] for child in children(node)], brackets)
         texts[node] = (text, precedence) if len(text) <= _LONGEST else (f"({text[:_LONGEST]} ...)", _TIGHTEST)
     return texts[root][0]
 
@@ -48,7 +49,7 @@ def format_condition(value: Affine) -> str:
     return f"{value - value.offset} >= {-value.offset}"
 
 
-def _format_node(node: Expr, operands: list[tuple[str, int]]) -> tuple[str, int]:
+def _format_node(node: Expr, operands: list[tuple[str, int]], brackets: str) -> tuple[str, int]:
     def operand(position: int, needed: int) -> str:
         text, precedence = operands[position]
         return text if precedence >= needed else f"({text})"
@@ -77,7 +78,7 @@ def _format_node(node: Expr, operands: list[tuple[str, int]]) -> tuple[str, int]
         case Select():
             return f"where({listed})", _TIGHTEST
         case Read():
-            return f"{node.tensor.name}[{listed or '()'}]", _TIGHTEST
+            return f"{node.tensor.name}{brackets[0]}{listed or '()'}{brackets[1]}", _TIGHTEST
         case Load():
             return f"{node.buffer.name}[{node.index}{' + ' if listed else ''}{listed}]", _TIGHTEST
         case Reduce():

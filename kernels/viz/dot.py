@@ -1,0 +1,49 @@
+"""Writing DOT. Each statement takes one line, and whatever a user named stays text."""
+
+import html
+from collections.abc import Iterable
+
+_LINE_LENGTH = 30
+_FONT = "Helvetica"
+GREY = "#F2F2F2"
+
+
+def digraph(name: str, direction: str, statements: Iterable[str]) -> str:
+    defaults = [
+        f'graph [rankdir={direction} fontname={_FONT} fontsize=13 nodesep=0.25 ranksep=0.4 color="#999999"]',
+        f"node [fontname={_FONT} fontsize=11]",
+        "edge [arrowsize=0.7]",
+    ]
+    return "\n".join([*_block(f'digraph "{name}"', [*defaults, *statements]), ""])
+
+
+def cluster(name: str, label: str, statements: Iterable[str]) -> list[str]:
+    return _block(f"subgraph cluster_{name}", [f"label=<{label}>", "style=rounded", *statements])
+
+
+def table(node: str, rows: Iterable[str]) -> str:
+    """A node drawn as a table. Each row is a run of cells."""
+    body = "".join(f"<tr>{row}</tr>" for row in rows)
+    return (
+        f'{node} [shape=plain label=<<table border="0" cellborder="1" cellspacing="0" cellpadding="4">{body}</table>>]'
+    )
+
+
+def cell(markup: str, **attributes: str | int) -> str:
+    listed = "".join(f' {name}="{value}"' for name, value in attributes.items())
+    return f"<td{listed}>{markup}</td>"
+
+
+def escaped(text: str) -> str:
+    """For an HTML label. Graphviz expands backslash sequences even there, and refuses control characters."""
+    visible = "".join(letter if letter.isprintable() else ascii(letter)[1:-1] for letter in text)
+    return html.escape(visible).replace("\\", "\\\\")
+
+
+def wrapped(text: str) -> str:
+    """Cut before escaping, so that no break lands inside an entity."""
+    return "<br/>".join(escaped(text[start : start + _LINE_LENGTH]) for start in range(0, len(text), _LINE_LENGTH))
+
+
+def _block(header: str, statements: Iterable[str]) -> list[str]:
+    return [f"{header} {{", *(f"  {statement}" for statement in statements), "}"]
