@@ -66,7 +66,7 @@ def test_a_categorical_is_drawn_by_weight_and_its_decision_is_the_index():
 
 @pytest.mark.parametrize(("probs", "decision"), [([1], None), ([1, 1], 2), ([1, 1], -1), ([0, 0], None)])
 def test_a_categorical_refuses_unequal_lengths_and_bad_indices(probs, decision):
-    with pytest.raises(ValueError, match="candidates|probabilities"):
+    with pytest.raises(ValueError, match=r"candidates|probabilities"):
         one_loop(1)[0].sample_categorical([8, 16], probs, decision)
 
 
