@@ -1,5 +1,7 @@
 """Matrix products, and the operators that are built round them."""
 
+from collections.abc import Callable
+
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr import functions
 from tilewright.kernels.expr.define import compute, reduce_axis
@@ -25,7 +27,7 @@ def matmul(a: Tensor, b: Tensor, transpose_b: bool = False, name: str = "matmul"
         return functions.sum(left * right, k)
 
     # A stage's loops are named after its function's parameters.
-    named = {2: lambda i, j: element(i, j), 3: lambda b, i, j: element(b, i, j)}
+    named: dict[int, Callable[..., Term]] = {2: lambda i, j: element(i, j), 3: lambda b, i, j: element(b, i, j)}
     return compute(shape, named.get(len(shape), element), name)
 
 

@@ -41,8 +41,8 @@ def formula_of(tensor: Tensor) -> Formula:
     from_data: set[Expr] = set()
     for node in postorder(tensor.body):
         operands = children(node)
-        is_axis = isinstance(node, Var) and node.kind != "size"
-        axes_of[node] = node.variables if is_axis else frozenset[Var]().union(*(axes_of[each] for each in operands))
+        own = node.variables if isinstance(node, Var) and node.kind != "size" else frozenset()
+        axes_of[node] = own.union(*(axes_of[each] for each in operands))
         if isinstance(node, Read) or not from_data.isdisjoint(operands):
             from_data.add(node)
         factors_of[node] = (node,)

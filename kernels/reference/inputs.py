@@ -72,6 +72,7 @@ def _span(dtype: str, scale: float, positive: bool) -> Span:
 
 def _draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, span: Span, indices: bool) -> Array:
     count = min(prod(shape), _PERIOD)
+    values: Array
     if is_float(dtype):
         values = rng.uniform(*span, count)
     else:

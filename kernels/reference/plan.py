@@ -83,7 +83,7 @@ def _sample(shape: tuple[int, ...], count: int, rng: np.random.Generator) -> Gri
     while prod(counts) > count:
         longest = counts.index(max(counts))
         counts[longest] = (counts[longest] + 1) // 2
-    grid = []
+    grid: list[Any] = []
     for extent, wanted in zip(shape, counts, strict=True):
         if wanted == extent:
             grid.append(range(extent))

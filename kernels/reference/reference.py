@@ -1,7 +1,9 @@
 """The test that a candidate kernel must pass."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from math import prod
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +19,7 @@ from tilewright.kernels.reference.plan import Budget, Plan, make_plan
 
 Outputs = ArrayLike | Sequence[ArrayLike]
 
-_WELL_CHECKED = 0.95
+_WELL_CHECKED, _HARDLY_CHECKED = 0.95, 0.05  # shares of an output's elements
 
 
 class Reference:
@@ -98,6 +100,12 @@ def _on_suitable_inputs(plan: Plan, seed: int) -> Evaluation:
             break
     if best is None:
         raise InputError(f"found no random inputs that keep the gathers of {plan.workload.name} in range; pass inputs")
+    if best_share < _HARDLY_CHECKED:
+        warnings.warn(
+            f"on random inputs, nearly all of an output of {plan.workload.name} is infinite, NaN or decided by "
+            "rounding, so a wrong kernel could pass: give inputs that suit it, or rtol and atol",
+            stacklevel=3,
+        )
     return best
 
 
@@ -107,7 +115,7 @@ def _expectations(
     workload = evaluation.plan.workload
     given = None
     if outputs is not None:
-        listed = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+        listed: list[Any] = list(outputs) if isinstance(outputs, tuple | list) else [outputs]
         given = checked_arrays(workload, workload.outputs, listed, "output")
     expectations = []
     for position, (tensor, estimate) in enumerate(zip(workload.outputs, evaluation.outputs, strict=True)):

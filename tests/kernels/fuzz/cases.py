@@ -4,6 +4,7 @@ import json
 import multiprocessing
 import signal
 import traceback
+import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
@@ -74,6 +75,7 @@ def failures(seeds, prepare=None):
 
 def _cause_of_failure(seed):
     signal.alarm(_SECONDS_PER_CASE)
+    warnings.filterwarnings("ignore", "on random inputs")  # now and then a random graph is all rounding noise
     try:
         check_case(seed)
     except Exception as error:

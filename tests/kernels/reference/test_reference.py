@@ -109,6 +109,11 @@ def test_random_inputs_keep_the_outputs_finite(function):
     assert np.isfinite(Reference(mapped(function)).expected[0].values).all()
 
 
+def test_a_check_that_nearly_anything_would_pass_is_warned_of():
+    with pytest.warns(UserWarning, match="a wrong kernel could pass"):
+        Reference(mapped(lambda x: tw.log(x - 5)))
+
+
 def test_only_the_inputs_that_must_be_positive_are():
     x, variance = tw.placeholder(100), tw.placeholder(100)
     scaled = ops.elementwise(lambda a, b: a / tw.sqrt(b), x, variance)
