@@ -1,0 +1,148 @@
+"""Tunes workloads, then races each winner against NumPy, PyTorch, ONNX Runtime and the machine's ceilings.
+
+python benchmarks/suite.py                      the suite of 14, on one thread and on all cores
+python benchmarks/suite.py --constants          also with the weights bound ahead, against ORT const
+python benchmarks/suite.py --random 12          shapes outside the suite, drawn afresh
+python benchmarks/suite.py SPEC... [--quick]
+"""
+
+import argparse
+import random
+import sys
+import tempfile
+from pathlib import Path
+
+import tilewright as tw
+from tilewright.kernels.ops.specs import parse_spec
+from tilewright.kernels.platform.cores import usable_cores
+from tilewright.kernels.platform.machine import machine_class
+from tilewright.tasks.bench.compare import compare
+from tilewright.tasks.bench.table import label, markdown, tabulate, verdict
+
+SUITE = (
+    "matmul:m=32,n=32,k=32",
+    "matmul:m=128,n=128,k=128",
+    "matmul:m=512,n=512,k=512",
+    "matmul:m=1024,n=1024,k=1024",
+    "matmul:m=127,n=509,k=251",
+    "dense:m=128,n=3072,k=768,activation=gelu",
+    "batch_matmul:b=12,m=128,n=128,k=64",
+    "conv2d_bn_relu:n=1,c=3,h=224,w=224,f=64,kernel=7,stride=2,pad=3",
+    "conv2d:n=1,c=64,h=56,w=56,f=64,kernel=3,pad=1",
+    "conv2d:n=1,c=128,h=56,w=56,f=128,kernel=3,pad=1,groups=128",
+    "softmax:rows=1024,cols=4096",
+    "layer_norm:rows=512,cols=768",
+    "row_sum:rows=1024,cols=4096",
+    "attention:heads=12,seq=128,dim=64",
+)
+WITH_WEIGHTS = ("matmul", "dense", "conv2d", "conv2d_bn_relu", "layer_norm")  # every input but the first
+CHART = Path(__file__).parent.parent / "docs" / "images" / "suite.svg"
+PRIMES = [n for n in range(61, 1100) if all(n % divisor for divisor in range(2, n))]
+
+
+def random_specs(count, seed):
+    """One shape of each awkward kind in turn."""
+    generator = random.Random(seed)
+    between, pick = generator.randint, generator.choice
+
+    def matmul(m, n, k):
+        return f"matmul:m={m},n={n},k={k}"
+
+    def conv2d(side, channels, kernel, stride=1):
+        sizes = f"c={32 * between(*channels)},h={side},w={side},f={32 * between(*channels)}"
+        return f"conv2d:n=1,{sizes},kernel={kernel},stride={stride},pad={kernel // 2}"
+
+    kinds = [
+        lambda: matmul(pick(PRIMES), pick(PRIMES), pick(PRIMES)),
+        lambda: matmul(between(1, 6), between(500, 4000), between(500, 2000)),  # a few rows
+        lambda: matmul(between(10_000, 50_000), between(8, 64), between(8, 64)),  # tall
+        lambda: matmul(between(4, 48), between(4, 48), between(20_000, 100_000)),  # deep
+        lambda: f"batch_matmul:b={between(500, 5000)},m={between(2, 16)},n={between(2, 16)},k={between(2, 16)}",
+        lambda: f"softmax:rows={between(5000, 50_000)},cols={between(3, 40)}",
+        lambda: conv2d(7, (6, 16), 3),
+        lambda: conv2d(14, (3, 10), 3),
+        lambda: conv2d(pick([14, 28, 56]), (2, 12), 1),
+        lambda: conv2d(pick([28, 56]), (1, 5), pick([1, 3]), stride=2),
+        lambda: matmul(between(200, 800), between(200, 800), between(200, 800)) + ",dtype=float64",
+        lambda: f"dense:m={between(1, 8)},n={between(500, 4000)},k={between(500, 2000)},activation=relu",
+    ]
+    return [kinds[number % len(kinds)]() for number in range(count)]
+
+
+def workloads_of(specs, constants):
+    plain = [tw.workload(spec) for spec in specs]
+    weighted = [each for each in plain if constants and parse_spec(each.name).operator in WITH_WEIGHTS]
+    return plain + [each.with_constants(*range(1, len(each.inputs))) for each in weighted]
+
+
+def draw(comparisons, path):
+    """A bar for each workload and thread count, from 1x: to the right for a win, to the left for a loss."""
+    from matplotlib import rc_context
+    from matplotlib.figure import Figure
+
+    names = list(dict.fromkeys(map(label, comparisons)))
+    counts = sorted({each.threads for each in comparisons})
+    figure = Figure(figsize=(10, 1 + 0.2 * len(names) * len(counts)), layout="constrained")
+    axes, height = figure.subplots(), 0.8 / len(counts)
+    for index, threads in enumerate(counts):
+        group = [each for each in comparisons if each.threads == threads and each.speedup]
+        places = [names.index(label(each)) + (index + 0.5) * height - 0.4 for each in group]
+        bars = axes.barh(places, [each.speedup - 1 for each in group], height, left=1, label=f"threads={threads}")
+        axes.bar_label(bars, [f"{each.speedup:.2f}× {each.best_peer}" for each in group], padding=3, fontsize=7)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.set_yticks(range(len(names)), names, fontsize=8)
+    axes.set(xlabel=f"speed relative to the best library, on {machine_class().cpu}", ylim=(len(names) - 0.5, -0.5))
+    axes.use_sticky_edges = False
+    axes.margins(x=0.2)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with rc_context({"svg.hashsalt": "suite", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata={"Date": None})
+
+
+def parse_arguments():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("specs", nargs="*", metavar="SPEC")
+    parser.add_argument("--random", type=int, metavar="N", help="N random shapes; 12 give one of each kind")
+    parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="of the random shapes")
+    parser.add_argument("--constants", action="store_true")
+    parser.add_argument("--trials", type=int, default=256, help="for each workload; 0 races what the store has")
+    parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, usable_cores()}))
+    parser.add_argument("--store", help="default: a new, temporary one")
+    parser.add_argument("--seconds", type=float, default=3.0, help="of racing, for each workload and thread")
+    parser.add_argument("--chart", type=Path, help=f"default for the whole suite: docs/images/{CHART.name}")
+    parser.add_argument("--quick", action="store_true", help="a smoke run: two workloads, four trials")
+    args = parser.parse_args()
+    if args.quick:
+        args.trials, args.seconds = min(args.trials, 4), 0.1
+    elif not (args.specs or args.random):
+        args.chart = args.chart or CHART
+    args.specs = [*args.specs, *random_specs(args.random or 0, args.seed)] or SUITE[: 2 if args.quick else None]
+    return args
+
+
+def main():
+    args, comparisons = parse_arguments(), []
+    with tempfile.TemporaryDirectory() as scratch:
+        store = args.store or scratch
+        for threads in args.threads:
+            for workload in workloads_of(args.specs, args.constants):
+                if args.trials:
+                    tw.tune(workload, trials=args.trials, threads=threads, store=store, direct=True, progress=False)
+                result = compare(tw.load(workload, threads, store), args.seconds * min(threads, 2))
+                comparisons.append(result)
+                print(*tabulate([result])[1][0], *result.notes, sep="  ", file=sys.stderr)
+    drawn = f"; shapes drawn with --seed {args.seed}" if args.random else ""
+    print(f"{machine_class().cpu}, {usable_cores()} cores; {args.trials} trials a workload{drawn}.\n")
+    print(markdown(*tabulate(comparisons)), end="\n\n")
+    for threads in args.threads:
+        for constants in (False, True):
+            if summary := verdict([c for c in comparisons if (c.threads, c.constants) == (threads, constants)]):
+                print(f"- threads={threads}{', constants bound' * constants}: {summary}")
+    if args.chart:
+        draw(comparisons, args.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+"""`tilewright bench`: races stored winners against the installed libraries and the machine's ceilings."""
+
+import argparse
+import json
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TYPE_CHECKING
+
+from tilewright.cli import flags
+from tilewright.cli.failures import say
+from tilewright.cli.output import print_table
+from tilewright.kernels.errors import InputError
+
+if TYPE_CHECKING:
+    from tilewright.storage.store import Store
+    from tilewright.tasks.bench.compare import Comparison
+    from tilewright.tasks.suite.entry import Entry
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    flags.add_workloads(parser)
+    flags.add_threads(parser)
+    parser.add_argument("--time", metavar="T", default="3s", help="for each workload, roughly; default: 3s")
+    parser.add_argument("--json", action="store_true", help="print one array of objects, with times in seconds")
+    flags.add_store(parser)
+
+
+def run(args: argparse.Namespace) -> int:
+    from tilewright.storage.store import Store
+    from tilewright.tasks.bench.compare import WrongOutputError
+    from tilewright.tasks.bench.table import tabulate, verdict
+    from tilewright.tasks.suite.durations import parse_duration
+    from tilewright.tasks.suite.resolve import resolve_entries
+
+    seconds, entries, store = parse_duration(args.time), resolve_entries(args.workloads), Store(args.store)
+    comparisons = []
+    for number, entry in enumerate(entries, 1):
+        say(f"racing {entry.workload.name} ({number} of {len(entries)})")
+        try:
+            comparisons.append(_compare(entry, args.threads or entry.threads, seconds, store))
+        except WrongOutputError as error:
+            say(error)
+    for note in dict.fromkeys(note for each in comparisons for note in each.notes):
+        say(note)
+    if args.json:
+        derived = ("speedup", "best_peer", "memory_bound", "share_of_ceiling")
+        print(json.dumps([asdict(each) | {name: getattr(each, name) for name in derived} for each in comparisons]))
+    elif comparisons:
+        print_table(*tabulate(comparisons))
+        if summary := verdict(comparisons):
+            print(f"\n{summary}")
+    return 0 if len(comparisons) == len(entries) else 1
+
+
+def _compare(entry: "Entry", threads: int | None, seconds: float, store: "Store") -> "Comparison":
+    from tilewright.kernels.platform.cores import usable_cores
+    from tilewright.kernels.platform.machine import machine_class
+    from tilewright.kernels.runtime.build import build
+    from tilewright.storage.loading import choose_schedule
+    from tilewright.storage.records import Baseline
+    from tilewright.tasks.bench.compare import compare
+    from tilewright.tasks.bench.peers import NUMPY
+
+    if (threads or 1) > usable_cores():
+        raise InputError(f"this process may use {usable_cores()} cores, too few for a fair race on {threads} threads")
+    chosen = choose_schedule(entry.workload, threads, store=store)
+    if chosen.champion is None:
+        say(f"warning: {chosen.note}")
+    result = compare(build(chosen.schedule, chosen.threads, chosen.target), seconds)
+    if chosen.champion and chosen.champion.task.machine == machine_class().key:
+        baseline = Baseline(
+            task=chosen.champion.task,
+            numpy_seconds=result.peers[NUMPY].seconds if NUMPY in result.peers else None,
+            peak_gflops=result.peak_gflops,
+            peak_gbps=result.peak_gbps,
+        )
+        with suppress(OSError, InputError):  # a read-only store only misses a figure in its report
+            store.add_baseline(baseline)
+    return result

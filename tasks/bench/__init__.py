@@ -1,0 +1,1 @@
+"""Racing kernels against the libraries and against the limits of the machine."""

@@ -1,0 +1,179 @@
+"""What the machine can do at best: loops of nothing but multiply-adds, or of nothing but loads and stores."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache, partial
+from itertools import product
+
+import numpy as np
+
+from tilewright.kernels.codegen.compile import Compiled
+from tilewright.kernels.codegen.llvm import compile_ir, function_attributes
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.platform.cores import usable_cores
+from tilewright.kernels.runtime.arrays import Array, address_of, aligned_empty
+from tilewright.kernels.runtime.stopwatch import Stopwatch
+from tilewright.kernels.target import host_target
+from tilewright.tasks.bench.race import race
+
+_LARGEST_WORKING_SET = 1 << 29  # beyond every cache, so that more would measure the same
+_STEP = 32  # vectors that one turn of the streaming loop moves
+
+
+@dataclass(frozen=True)
+class Probe:
+    """Each of `calls` does `work` operations, or moves `work` bytes. The fastest shows the ceiling."""
+
+    calls: list[Callable[[], object]]
+    work: float
+
+    def giga_rate(self, seconds: float) -> float:
+        return self.work / seconds / 1e9
+
+
+@cache
+def peak_gflops(dtype: str = "float32", threads: int = 1) -> float:
+    """The measured FMA peak."""
+    return _alone(arithmetic_probe(dtype, threads), threads)
+
+
+@cache
+def peak_gbps(read: int, written: int, threads: int = 1) -> float:
+    """The measured bandwidth for reading and writing so many bytes again and again."""
+    return _alone(memory_probe(read, written, threads), threads)
+
+
+def traffic(workload: Workload) -> tuple[int, int]:
+    """The bytes of the inputs, and of the outputs."""
+    read, written = (
+        sum(math.prod(workload.shape_of(tensor)) * np.dtype(tensor.dtype).itemsize for tensor in tensors)
+        for tensors in (workload.inputs, workload.outputs)
+    )
+    return read, written
+
+
+def float_type(workload: Workload) -> str | None:
+    """The type whose FMA peak bounds the workload; None for one that works on integers alone."""
+    return max((tensor.dtype for tensor in workload.tensors if tensor.dtype.startswith("float")), default=None)
+
+
+def arithmetic_probe(dtype: str, threads: int) -> Probe:
+    target = host_target()
+    chains, turns, jobs = min(target.registers - 2, 24), 1 << 13, 16 * min(threads, usable_cores())
+    zeros = aligned_empty((chains * target.vector_bytes,), np.uint8)
+    zeros[:] = 0
+    call = _timed(_multiply_adds(dtype, chains), [zeros, zeros], [jobs, turns], threads, repeats=1)
+    return Probe([call], 2.0 * target.lanes(dtype) * chains * turns * jobs)
+
+
+def memory_probe(read: int, written: int, threads: int) -> Probe:
+    """Which is fastest differs by machine and size: one stream or several, stores through the cache or past it."""
+    vector, jobs = host_target().vector_bytes, min(threads, usable_cores())
+    stores = 4 * min(7, round(_STEP / 4 * written / (read + written)))
+    turns = max(1, min(read + written, _LARGEST_WORKING_SET) // (jobs * _STEP * vector))
+    turns -= turns > 64 and turns % 2 == 0  # streams that lie a power of two apart would fight over cache sets
+    arrays = [aligned_empty((jobs * turns * count * vector,), np.uint8) for count in (_STEP - stores, stores)]
+    for array in arrays:
+        array[:] = 1
+    moved = sum(array.size for array in arrays)
+    repeats = max(1, (1 << 25) // moved)
+    ways = product((1, 4), (False, True) if stores else (False,))
+    teams = {threads, 1} if moved < 1 << 20 else {threads}  # a little is moved sooner than threads are told to
+    calls = [_timed(_streams(stores, *way), arrays, [jobs, turns], team, repeats) for way in ways for team in teams]
+    return Probe(calls, moved * repeats)
+
+
+def _alone(probe: Probe, threads: int) -> float:
+    return probe.giga_rate(
+        race({"probe": probe.calls}, seconds=0.05, threads=1, lap=0.004 * threads**0.5)["probe"].seconds
+    )
+
+
+def _timed(
+    compiled: Compiled, arrays: list[Array], sizes: list[int], threads: int, repeats: int
+) -> Callable[[], object]:
+    stopwatch = Stopwatch(compiled, [address_of(array) for array in arrays], sizes, threads)
+    return partial(lambda _kept_alive: stopwatch.time(repeats), arrays)
+
+
+@cache
+def _multiply_adds(dtype: str, chains: int) -> Compiled:
+    """Enough independent chains to hide the latency. Volatile accesses keep LLVM from knowing or dropping them."""
+    lanes, bits = host_target().lanes(dtype), dtype.removeprefix("float")
+    vector = f"<{lanes} x {'float' if bits == '32' else 'double'}>"
+    numbers = range(chains)
+    before = [f"%first{i} = load volatile {vector}, ptr %source" for i in numbers]
+    before += [f"%factor = load volatile {vector}, ptr %source"]
+    loop = [f"%old{i} = phi {vector} [ %first{i}, %entry ], [ %new{i}, %loop ]" for i in numbers]
+    loop += [
+        f"%new{i} = call {vector} @llvm.fmuladd.v{lanes}f{bits}({vector} %old{i}, {vector} %factor, {vector} %old{i})"
+        for i in numbers
+    ]
+    return _probe(before, loop, [f"store volatile {vector} %new{i}, ptr %sink" for i in numbers])
+
+
+@cache
+def _streams(stores: int, streams: int, past_cache: bool) -> Compiled:
+    size = host_target().vector_bytes
+    vector = f"<{size // 4} x float>"
+    loop = ["%all = mul i64 %jobs, %turns"]
+    for base, count in (("source", _STEP - stores), ("destination", stores)):
+        run = count // streams  # vectors of one stream in one turn
+        for stream, place in product(range(streams), range(run)):
+            name = f"%{base}.{stream}.{place}"
+            loop += [
+                f"{name}.skipped = mul i64 %all, {stream}",
+                f"{name}.turn = add i64 {name}.skipped, %turn",
+                f"{name} = getelementptr [{run} x {vector}], ptr %{base}, i64 {name}.turn, i64 {place}",
+                f"load volatile {vector}, ptr {name}"
+                if base == "source"
+                else f"store {vector} splat (float 1.0), ptr {name}"
+                + (", !nontemporal !{i32 1}" if past_cache else ""),
+            ]
+    return _probe([], loop, ["fence seq_cst"])
+
+
+def _probe(before: list[str], loop: list[str], after: list[str]) -> Compiled:
+    """A kernel of two buffers and the sizes (jobs, turns) that runs `loop` for each turn of each job."""
+    target = host_target()
+    before_text, loop_text, after_text = ("\n  ".join(lines) for lines in (before, loop, after))
+    text = f"""
+define internal void @task(ptr %closure, i64 %begin, i64 %end, i64 %worker) {function_attributes(target)} {{
+entry:
+  %sink = alloca [64 x i8], align 64
+  %fields = load {{ [2 x ptr], [2 x i64] }}, ptr %closure
+  %source = extractvalue {{ [2 x ptr], [2 x i64] }} %fields, 0, 0
+  %destination = extractvalue {{ [2 x ptr], [2 x i64] }} %fields, 0, 1
+  %jobs = extractvalue {{ [2 x ptr], [2 x i64] }} %fields, 1, 0
+  %turns = extractvalue {{ [2 x ptr], [2 x i64] }} %fields, 1, 1
+  %start = mul i64 %begin, %turns
+  %stop = mul i64 %end, %turns
+  {before_text}
+  br label %loop
+loop:
+  %turn = phi i64 [ %start, %entry ], [ %turn.next, %loop ]
+  {loop_text}
+  %turn.next = add i64 %turn, 1
+  %more = icmp slt i64 %turn.next, %stop
+  br i1 %more, label %loop, label %done
+done:
+  {after_text}
+  ret void
+}}
+
+define i32 @probe(ptr %buffers, ptr %sizes, ptr %context) {{
+  %closure = alloca {{ [2 x ptr], [2 x i64] }}
+  %closure.sizes = getelementptr [2 x ptr], ptr %closure, i64 1
+  %pointers = load [2 x ptr], ptr %buffers
+  %numbers = load [2 x i64], ptr %sizes
+  store [2 x ptr] %pointers, ptr %closure
+  store [2 x i64] %numbers, ptr %closure.sizes
+  %fork.at = getelementptr ptr, ptr %context, i64 1
+  %fork = load ptr, ptr %fork.at
+  %jobs = extractvalue [2 x i64] %numbers, 0
+  call void %fork(ptr %context, ptr @task, ptr %closure, i64 %jobs)
+  ret i32 0
+}}
+"""
+    return Compiled(object_code=compile_ir(text, target), symbol="probe", target=target, prepared=(), parallel=True)
