@@ -20,9 +20,11 @@ from prefect.logging import get_run_logger
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
 from slugify import slugify
 
+from tilewright.kernels.platform.timing_lock import between_timings
 from tilewright.storage.store import Store
+from tilewright.storage.wording import duration
 from tilewright.tasks.tuning.events import Event, JobFinished, Notice, Progress, RunFinished, RunStarted
-from tilewright.tasks.tuning.result import RunResult, TuneResult, format_seconds
+from tilewright.tasks.tuning.result import RunResult, TuneResult
 
 _UPDATE_SECONDS = 10.0
 _OUTAGE_SECONDS = 120.0
@@ -66,10 +68,13 @@ class Publisher:
     def curves(self, store: Store, result: RunResult) -> None:
         if find_spec("matplotlib") is None:
             self._logger.info("For the tuning curves, pip install 'tilewright[report]'")
-        elif any(each.curve for each in result.results):
+            return
+        with between_timings():
             from tilewright.storage.report.charts import tuning_curves
 
-            image = base64.b64encode(tuning_curves(store, result.run).encode()).decode()
+            svg = tuning_curves(store, result.run)
+        if svg:
+            image = base64.b64encode(svg.encode()).decode()
             with self._optional():
                 create_image_artifact(f"data:image/svg+xml;base64,{image}", f"{self._prefix}-curves", "Tuning curves")
 
@@ -95,7 +100,7 @@ def _winner(result: TuneResult) -> dict[str, Any]:
         "workload": result.workload.name,
         "threads": result.threads,
         "target": result.target.name,
-        "time": result.seconds and format_seconds(result.seconds),
+        "time": result.seconds and duration(result.seconds),
         "GFLOP/s": result.gflops and round(result.gflops, 1),
         "× default": result.speedup and round(result.speedup, 2),
         "trials": result.trials,

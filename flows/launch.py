@@ -1,11 +1,13 @@
 """Runs a tuning request directly, or as a flow on whichever server there is."""
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 
 from tilewright.flows.connection import configured_url, in_a_flow, served_url, using
 from tilewright.flows.environment import prepare_environment
 from tilewright.flows.request import Request
 from tilewright.flows.server import LocalServer
+from tilewright.kernels.platform.timing_lock import between_timings
 from tilewright.tasks.tuning.events import Listener, Notice
 from tilewright.tasks.tuning.result import RunResult
 
@@ -37,19 +39,20 @@ def _as_flow(request: Request, listeners: Sequence[Listener]) -> RunResult:
 
 
 def _on_embedded_server(request: Request, listeners: Sequence[Listener]) -> RunResult:
-    with LocalServer() as server:
-        # These imports take seconds, as does the server's start: let them overlap.
-        from prefect.events.worker import EventsWorker
-        from prefect.logging.handlers import APILogWorker
+    with ExitStack() as stack:
+        with between_timings():
+            server = stack.enter_context(LocalServer())
+            # These imports take seconds, as does the server's start: let them overlap.
+            from prefect.events.worker import EventsWorker
+            from prefect.logging.handlers import APILogWorker
 
-        import tilewright.tasks.tuning.run  # noqa: F401
-        from tilewright.flows.tune import tune_here
+            import tilewright.tasks.tuning.run  # noqa: F401
+            from tilewright.flows.tune import tune_here
 
-        server.wait_until_ready()
+            server.wait_until_ready()
         server.give_way()
-        with using(server.api_url):
-            try:
-                return tune_here(request, listeners, has_ui=False)
-            finally:  # task states and logs are sent in the background, and must arrive before the server stops
-                EventsWorker.drain_all(timeout=10)
-                APILogWorker.drain_all(timeout=10)
+        stack.enter_context(using(server.api_url))
+        # Task states and logs are sent in the background, and must arrive before the server stops.
+        stack.callback(APILogWorker.drain_all, timeout=10)
+        stack.callback(EventsWorker.drain_all, timeout=10)
+        return tune_here(request, listeners, has_ui=False)

@@ -12,8 +12,9 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
+from tilewright.storage.wording import duration
 from tilewright.tasks.tuning.events import Event, JobFinished, Notice, Progress, RunFinished, RunStarted
-from tilewright.tasks.tuning.result import RunResult, format_seconds
+from tilewright.tasks.tuning.result import RunResult
 
 _LINE_SECONDS = 5.0  # between two plain lines on one workload
 
@@ -116,7 +117,7 @@ def _best(standing: Progress) -> str:
     if standing.best_seconds is None:
         return ""
     speed = f"{standing.best_gflops:.1f} GFLOP/s, " if standing.best_gflops else ""
-    return f"best {speed}{format_seconds(standing.best_seconds)}"
+    return f"best {speed}{duration(standing.best_seconds)}"
 
 
 def _failed(standing: Progress) -> str:

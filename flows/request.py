@@ -10,15 +10,17 @@ from typing import Any, Self
 
 from tilewright.flows.options import OPTIONS
 from tilewright.kernels.errors import InputError
+from tilewright.kernels.target import resolve_target
 from tilewright.storage.store import Store
 from tilewright.tasks.search.stages import StageWrapper, call_directly
 from tilewright.tasks.suite.durations import parse_duration
-from tilewright.tasks.suite.entry import Entry, merged
+from tilewright.tasks.suite.entry import merged
+from tilewright.tasks.suite.jobs import job_of
 from tilewright.tasks.suite.objects import anchored, load_object
 from tilewright.tasks.suite.resolve import absolute, rejoined, resolve_entries, suite_settings
 from tilewright.tasks.tuning.events import Event, Listener
 from tilewright.tasks.tuning.result import RunResult
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
 
 _OVERRIDES = ("trials", "threads", "target", "device", "cold", "space")  # what a suite's rows may also say
 
@@ -48,7 +50,12 @@ class Request:
         if not entries:
             raise InputError("there is nothing to tune: give a workload, such as matmul:m=512,n=512,k=512")
         jobs = [job_of(entry) for entry in entries]
-        return cls(list(map(absolute, words)), given, jobs, TuneSettings(**settings), started_at=started_at)
+        checked = TuneSettings(**settings)
+        resolve_target(checked.target)
+        for reference in (checked.strategy, checked.space, checked.cost_model):
+            if reference and reference not in STRATEGIES:
+                load_object(reference)
+        return cls(list(map(absolute, words)), given, jobs, checked, started_at=started_at)
 
     def named(self, run: str) -> Self:
         """With this run name, unless the user gave one."""
@@ -65,20 +72,6 @@ class Request:
         return tune_jobs(
             self.jobs, self.settings, stage=stage, listener=tell_all, started_at=self.started_at, **self.objects
         )
-
-
-def job_of(entry: Entry) -> Job:
-    space: Any = entry.space and load_object(entry.space)
-    return Job(
-        entry.workload,
-        weight=entry.weight,
-        trials=entry.trials,
-        threads=entry.threads,
-        target=entry.target,
-        cold=entry.cold,
-        device=entry.device,
-        space=space,
-    )
 
 
 def _portable(name: str, value: Any) -> Any:

@@ -28,3 +28,14 @@ def program():
         return path
 
     return find
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_prefect(tmp_path_factory):
+    """No test may find, or write to, the developer's own Prefect server and database."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("PREFECT_")]:
+            patch.delenv(name)
+        patch.setenv("PREFECT_HOME", str(tmp_path_factory.mktemp("prefect")))
+        patch.setenv("DO_NOT_TRACK", "1")
+        yield

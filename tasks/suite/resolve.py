@@ -9,7 +9,7 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.tasks.suite.entry import Entry, merged
 from tilewright.tasks.suite.objects import anchored
-from tilewright.tasks.suite.words import is_suite, workload_of
+from tilewright.tasks.suite.words import is_suite, names_operator, workload_of
 
 
 def resolve_entries(words: Iterable[str]) -> list[Entry]:
@@ -44,8 +44,8 @@ def rejoined(words: Iterable[str]) -> list[str]:
     """Mends specs that the shell split at their spaces, as in `matmul: m=8, n=8, k=8`."""
     whole: list[str] = []
     for word in words:
-        continues = re.fullmatch(r"(\w*\s*=|[,:])[^:/]*", word)
-        if whole and not is_suite(word) and (continues or (whole[-1].endswith((",", "=", ":")) and ":" not in word)):
+        is_piece = re.fullmatch(r":?[\w\s=,;.+-]*", word) and not is_suite(word) and not names_operator(word)
+        if whole and is_piece and names_operator(whole[-1]):
             whole[-1] += f" {word}"
         else:
             whole.append(word)

@@ -13,6 +13,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from tilewright.kernels.errors import InputError
 from tilewright.tasks.suite.durations import parse_duration
 
+DEFAULT_TOLERANCE = 0.1  # the slowdown, as a share of the stored time, that is not yet a regression
+
 
 def _listed(value: object) -> object:
     """A list may be written as its one element, or as text such as `1 2 4` or `W, bias`."""
@@ -91,6 +93,7 @@ class Settings(Placement):
     strategy: str = "auto"
     run_timeout: Seconds | None = None
     build_timeout: Seconds | None = None
+    tolerance: Annotated[float, Field(gt=0, lt=1)] = DEFAULT_TOLERANCE
     store: str | None = None
     report: str | None = None
     scheduler: str | None = None
@@ -99,7 +102,7 @@ class Settings(Placement):
     def for_tuning(self) -> dict[str, Any]:
         """The fields of `TuneSettings` that the file sets. Those of `Placement` have gone into its entries."""
         return self.model_dump(
-            exclude_unset=True, exclude={"name", "cron", "timezone", "report", *Placement.model_fields}
+            exclude_unset=True, exclude={"name", "cron", "timezone", "report", "tolerance", *Placement.model_fields}
         )
 
 

@@ -62,12 +62,17 @@ def _columns(cells: Sequence[str], place: str) -> list[str]:
         if name in _COLUMNS:
             if names.count(name) > 1:
                 raise InputError(f"{place}: the column {name!r} appears twice; keep one")
-        elif close := difflib.get_close_matches(name, _COLUMNS - set(names), n=1, cutoff=0.75):
+        elif close := _resembling(name, _COLUMNS - set(names)):
             # Skipping a misspelt `stride` would tune another kernel than the one meant.
             raise InputError(f"{place}: unknown column {name!r}; did you mean {close[0]!r}? If not, rename it")
         else:
             warnings.warn(f"{place}: ignoring the column {name!r}", stacklevel=1)
     return [name if name in _COLUMNS else "" for name in names]
+
+
+def _resembling(name: str, columns: set[str]) -> list[str]:
+    longer_forms = [column for column in sorted(columns) if len(column) > 2 and name.startswith(column)]
+    return difflib.get_close_matches(name, columns, n=1, cutoff=0.75) or longer_forms
 
 
 def _row(header: Sequence[str], line: Sequence[str]) -> Row:
@@ -94,7 +99,8 @@ def _plain_number(column: str, cell: str) -> str:
     cell = re.sub(r"(?<=\d)[\s'’](?=\d{3}(?!\d))", "", cell)
     if re.fullmatch(r"[1-9]\d{0,2}[.,]\d{3}", cell):
         fraction, whole = cell.replace(",", "."), re.sub(r"\D", "", cell)
-        if column in _FRACTIONAL or float(fraction).is_integer():
+        # Nobody shows an extent with three decimal commas, but a program may write it with three decimal points.
+        if column in _FRACTIONAL or cell.endswith(".000"):
             raise InputError(
                 f"{column}: {cell!r} could be {float(fraction):g} or {whole}; write {whole} or {fraction}0"
             )

@@ -1,5 +1,6 @@
 """What one WORKLOAD word means, on the command line or in a suite."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -14,13 +15,18 @@ def is_suite(word: str) -> bool:
     return word.lower().endswith((".toml", ".csv", ".tsv"))
 
 
+def names_operator(word: str) -> bool:
+    """Whether the word begins as a spec does."""
+    return re.split(r"[:\s]", word.strip().lower())[0] in OPERATORS
+
+
 def workload_of(word: str, folder: Path = Path(), constants: Sequence[str] = ()) -> Workload:
     """The workload of a spec, of `file.py:name` or `module:name`, or of a workload's own JSON."""
     word = word.strip()
     source, _, name = (part.strip() for part in word.rpartition(":"))
     if word.startswith("{"):
         workload = Workload.from_json(word)
-    elif source and name.isidentifier() and source.lower() not in OPERATORS:
+    elif source and name.isidentifier() and not names_operator(word):
         workload = _workload_object(word, source, folder)
     elif word.endswith(".py"):
         raise InputError(f"say which workload of that file: {word}:NAME")
@@ -28,9 +34,7 @@ def workload_of(word: str, folder: Path = Path(), constants: Sequence[str] = ())
         raise InputError(f"{word} is not a workload: give a spec, file.py:name, module:name or a .toml or .csv suite")
     else:
         workload = workload_of_spec(word)
-    if not constants:
-        return workload
-    return Workload(workload.inputs, workload.outputs, workload.name, constants=constants, sizes=workload.sizes or None)
+    return workload.with_constants(*constants) if constants else workload
 
 
 def _workload_object(word: str, source: str, folder: Path) -> Workload:

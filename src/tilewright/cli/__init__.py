@@ -5,6 +5,7 @@ Only the chosen command's module is imported, and it leaves its heavy imports to
 
 import argparse
 import difflib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -76,6 +77,8 @@ def _dispatch(words: Sequence[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs a command and returns its exit status."""
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # "µs" must not fail a finished run in an ASCII locale
     try:
         status = reported(lambda: _dispatch(sys.argv[1:] if argv is None else argv))
         sys.stdout.flush()
