@@ -11,6 +11,7 @@ GREY = "#F2F2F2"
 def digraph(name: str, direction: str, statements: Iterable[str]) -> str:
     defaults = [
         f'graph [rankdir={direction} fontname={_FONT} fontsize=13 nodesep=0.25 ranksep=0.4 color="#999999"]',
+        "graph [pack=12 packmode=array_il1]",  # unconnected parts stand below each other, not in one long row
         f"node [fontname={_FONT} fontsize=11]",
         "edge [arrowsize=0.7]",
     ]

@@ -33,8 +33,13 @@ def _statements(nests: Nests, stage: Stage, s: int) -> Iterator[str]:
         )
         node = f"{kind}_Relation_{s}_{r}"
         yield table(node, [_ports(list(inputs)), cell(kind, colspan=2, bgcolor=GREY), _ports(list(outputs))])
-        yield from (f"{nodes[loop]}:itervar -> {node}:{port}" for port, loop in inputs.items())
-        yield from (f"{node}:{port} -> {nodes[loop]}:itervar" for port, loop in outputs.items())
+        yield from (_edge(nodes[loop], "itervar", node, port) for port, loop in inputs.items())
+        yield from (_edge(node, port, nodes[loop], "itervar") for port, loop in outputs.items())
+
+
+def _edge(tail: str, tail_port: str, head: str, head_port: str) -> str:
+    """From a cell's lower side to a cell's upper side, or Graphviz would curl it round to the nearest."""
+    return f'{tail}:{tail_port} -> {head}:{head_port} [tailport="{tail_port}:s" headport="{head_port}:n"]'
 
 
 def _ports(names: list[str]) -> str:

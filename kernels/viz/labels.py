@@ -23,8 +23,8 @@ _SCOPE_COLOURS = {"global": "#DDE3EA", "shared": "#FCE8D5", "local": "#E1F0DA"}
 
 
 def legend() -> list[str]:
-    rows = [cell(kind, bgcolor=colour) + cell(meaning, align="left") for kind, (colour, meaning) in _KINDS.items()]
-    return cluster("legend", "Legend", [table("Legend", rows)])
+    row = "".join(cell(f"{kind}<br/>{meaning}", bgcolor=colour) for kind, (colour, meaning) in _KINDS.items())
+    return cluster("legend", "Legend", [table("Legend", [row])])
 
 
 def title_cell(stage: Stage, **attributes: str | int) -> str:

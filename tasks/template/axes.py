@@ -39,10 +39,11 @@ def new_axis(source: AxisLike) -> Axis:
 
 def position_of(knob: str, wanted: AxisLike, axes: Sequence[AxisLike]) -> int:
     """Where `wanted` stands among `axes`: as itself, or else as the loop or axis that a handle was made from."""
-    for matches in (lambda axis: axis is wanted, lambda axis: _origin(axis) is _origin(wanted)):
-        if found := [position for position, axis in enumerate(axes) if matches(axis)]:
-            return found[0]
-    raise InputError(f"knob {knob!r}: {wanted!r} is not among the axes to reorder; add it to them")
+    found = [position for position, axis in enumerate(axes) if axis is wanted]
+    found += [position for position, axis in enumerate(axes) if _origin(axis) is _origin(wanted)]
+    if not found:
+        raise InputError(f"knob {knob!r}: {wanted!r} is not among the axes to reorder; add it to them")
+    return found[0]
 
 
 def as_block(sch: Schedule, stage: Handle | Tensor | str) -> Handle:

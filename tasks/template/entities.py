@@ -31,9 +31,14 @@ class Entity:
     """Entities of one kind are equal when their values are. An entity shares no list with whoever made it."""
 
     tag: ClassVar[str]  # names the kind in JSON
+    attribute: ClassVar[str]  # under which templates read the value, and fallbacks may set it
 
     def __init__(self, value: Any) -> None:
-        self.value = _detached(value)
+        setattr(self, self.attribute, _detached(value))
+
+    @property
+    def value(self) -> Any:
+        return getattr(self, self.attribute)
 
     def copy(self) -> Self:
         return type(self)(self.value)
@@ -58,14 +63,11 @@ class Entity:
 class SplitEntity(Entity):
     """`size` lists tile sizes, outermost first. The first, often -1, stands for whatever the others leave."""
 
-    tag = "sp"
+    tag, attribute = "sp", "size"
+    size: list[int]
 
     def __init__(self, size: Iterable[int]) -> None:
         super().__init__([operator.index(each) for each in size])
-
-    @property
-    def size(self) -> list[int]:
-        return self.value  # type: ignore[no-any-return]
 
     def acts_like(self, other: object) -> bool:
         return isinstance(other, SplitEntity) and self.size[1:] == other.size[1:]
@@ -83,14 +85,11 @@ class SplitEntity(Entity):
 class ReorderEntity(Entity):
     """New position `i` holds the axis that stood at `perm[i]`."""
 
-    tag = "re"
+    tag, attribute = "re", "perm"
+    perm: list[int]
 
     def __init__(self, perm: Iterable[int]) -> None:
         super().__init__([operator.index(each) for each in perm])
-
-    @property
-    def perm(self) -> list[int]:
-        return self.value  # type: ignore[no-any-return]
 
     def apply(self, sch: Schedule, op: Any, axes: Sequence[Any]) -> list[Any]:
         """Reorders loops of the stage `op`, and returns them in their new order."""
@@ -103,14 +102,11 @@ class ReorderEntity(Entity):
 class AnnotateEntity(Entity):
     """`anns` has one word per axis or, under the policy `locate_cache`, one axis position per anchor."""
 
-    tag = "an"
+    tag, attribute = "an", "anns"
+    anns: list[Any]
 
     def __init__(self, anns: Iterable[str | int]) -> None:
         super().__init__(list(anns))
-
-    @property
-    def anns(self) -> list[Any]:
-        return self.value  # type: ignore[no-any-return]
 
     def features(self) -> list[float]:
         slots = [[float(ann == word) for word in _WORDS] if isinstance(ann, str) else [ann] for ann in self.anns]
@@ -169,11 +165,8 @@ class AnnotateEntity(Entity):
 class OtherOptionEntity(Entity):
     """`val` is one of the values that `define_knob` listed."""
 
-    tag = "ot"
-
-    @property
-    def val(self) -> Any:
-        return self.value
+    tag, attribute = "ot", "val"
+    val: Any
 
     @property
     def width(self) -> int:

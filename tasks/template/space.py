@@ -31,7 +31,6 @@ def config_space(template: Template, workload: Workload) -> ConfigSpace:
 class TemplateSpace(SpaceGenerator):
     """Each run decides the knobs as the template defines them, so a knob may exist only under another's value."""
 
-
     def __init__(self, template: Template) -> None:
         self.template = template
         self.name = f"template:{getattr(template, '__name__', type(template).__name__)}"
@@ -45,9 +44,6 @@ class TemplateSpace(SpaceGenerator):
             self._defaults[mod] = {name: fallback[name] for name in fallback}
         sch = Schedule(mod, seed, chooser=chooser)
         return [_run(self.template, sch, _SearchedConfig(sch, self._defaults[mod]))]
-
-    def generate_design_space(self, mod: Workload) -> list[Schedule]:
-        return []
 
     def default_space(self) -> SpaceGenerator:
         return _FallbackSpace(self.template)

@@ -12,7 +12,7 @@ VIEWS = [viz_dataflow_graph, viz_itervar_relationship_graph, viz_schedule_tree]
 
 
 def edges(dot):
-    return [line.strip() for line in dot.splitlines() if " -> " in line]
+    return [line.split(" [tailport")[0].strip() for line in dot.splitlines() if " -> " in line]
 
 
 def node(dot, name):

@@ -20,9 +20,10 @@ def logged(size, unroll=1, **others):
 def test_any_entity_may_be_assigned():
     cfg = fallback(8)
     cfg["unroll"] = OtherOptionEntity(99)
+    cfg["tile"].size = [2, 2, 2]
 
     assert cfg.is_fallback
-    assert (cfg["tile"].size, cfg["unroll"].val) == ([-1, 1, 1], 99)
+    assert (cfg["tile"].size, cfg["unroll"].val, cfg.get(0)["tile"].size) == ([2, 2, 2], 99, [-1, 1, 1])
 
 
 @pytest.mark.parametrize(
