@@ -17,7 +17,7 @@ from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.storage.files import StoreWarning
 from tilewright.storage.lookup import scan
-from tilewright.storage.records import Champion
+from tilewright.storage.records import Champion, Measured
 from tilewright.storage.store import Store, example_sizes, task_of
 from tilewright.storage.tables import MACHINES
 
@@ -79,7 +79,7 @@ def choose_schedule(
     return Chosen(schedule, target, threads, None, note)
 
 
-def replay(store: Store, champion: Champion, workload: Workload | None = None) -> Schedule:
+def replay(store: Store, champion: Measured, workload: Workload | None = None) -> Schedule:
     """The champion's schedule, from its trace alone: the rules or the template that made it are not needed.
 
     A template's trace finds its stages by name. If `workload` has other names, the stored expression stands in.

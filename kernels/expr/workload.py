@@ -48,7 +48,7 @@ class Workload:
     @cached_property
     def key(self) -> str:
         """A hash of the expression, blind to names, under which its records are stored."""
-        from tilewright.kernels.expr.serial import workload_key
+        from tilewright.kernels.expr.keys import workload_key
 
         return workload_key(self)
 

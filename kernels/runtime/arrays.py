@@ -66,11 +66,11 @@ def aligned_copy(array: Array) -> Array:
 
 def _view(given: Any, role: str) -> Array | None:
     if isinstance(given, np.ndarray | np.generic):
-        if isinstance(given, getattr(sys.modules.get("numpy.ma"), "MaskedArray", ())):
+        if _is_instance(given, "numpy.ma", "MaskedArray"):
             raise ArgumentError(f"{role} is a masked array, whose mask a kernel would ignore: pass its .filled()")
         return np.asarray(given) if isinstance(given, np.ndarray) else np.broadcast_to(given, ())
     try:
-        if isinstance(given, getattr(sys.modules.get("torch"), "Tensor", ())):
+        if _is_instance(given, "torch", "Tensor"):
             return np.asarray(given.numpy())  # several times quicker than its DLPack
         if hasattr(given, "__dlpack__"):
             return np.from_dlpack(given)
@@ -79,6 +79,11 @@ def _view(given: Any, role: str) -> Array | None:
     with suppress(TypeError, ValueError):
         return np.asarray(memoryview(given))
     return None
+
+
+def _is_instance(given: object, module: str, name: str) -> bool:
+    """Without importing the module: if nobody has, there are no instances."""
+    return isinstance(given, getattr(sys.modules.get(module), name, ()))
 
 
 def _checked(array: Array | None, given: object, role: str, tensor: Tensor) -> Array:

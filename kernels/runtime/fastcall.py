@@ -6,10 +6,10 @@ import sys
 from collections.abc import Callable, Sequence
 from ctypes import PYFUNCTYPE, Structure, addressof, c_char_p, c_int, c_int64, c_void_p, py_object
 from functools import cache
+from importlib import import_module
 from typing import Any
 
 import numpy as np
-from numpy._core import _multiarray_umath
 
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
@@ -83,7 +83,8 @@ def _iterations(workload: Workload) -> float:
 @cache
 def _method_definition(runtime: Runtime) -> int:
     objects = {"out_name": sys.intern("out"), "ndarray": np.ndarray, "uint8": np.dtype("uint8"), "none": None}
-    table = ctypes.cast(_capsule_pointer(_multiarray_umath._ARRAY_API, None), ctypes.POINTER(c_void_p))
+    capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API  # as every compiled extension finds it
+    table = ctypes.cast(_capsule_pointer(capsule, None), ctypes.POINTER(c_void_p))
     imports = {name: id(thing) for name, thing in objects.items()}
     imports |= {name: table[place] for name, place in _NUMPY_FUNCTIONS.items()}
     imports["tw_call"] = runtime.code["tw_call"]

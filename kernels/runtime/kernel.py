@@ -31,9 +31,8 @@ class Kernel:
     __slots__ = ("__call__", "__weakref__", "_binding")
     __call__: Callable[..., Any]
 
-    def __init__(self, workload: Workload, compiled: Compiled | Program, threads: int | None = None) -> None:
-        program = compiled if isinstance(compiled, Program) else Program(compiled)
-        self._attach(Binding(workload, program, thread_count(threads), {}))
+    def __init__(self, workload: Workload, compiled: Compiled, threads: int | None = None) -> None:
+        self._attach(Binding(workload, Program(compiled), thread_count(threads), {}))
 
     @property
     def workload(self) -> Workload:
@@ -74,7 +73,7 @@ class Kernel:
 
     def __reduce__(self) -> tuple[Any, ...]:
         if self._binding.constants:
-            unbound = Kernel(self.workload, self._binding.program, self.threads)
+            unbound = Kernel(self.workload, self.compiled, self.threads)
             return Kernel.bind, (unbound, *self._binding.constants.values())
         return Kernel, (self.workload, self.compiled, self.threads)
 

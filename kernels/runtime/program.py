@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING
@@ -16,15 +17,19 @@ if TYPE_CHECKING:
 
 ALIGNMENT = 64
 
+# An exported library refers to this function, which glibc has only for static linking. Here its kernels run on this
+# process's pool, and the code that would call it never does.
+_UNUSED_IMPORTS = {"pthread_atfork": ctypes.cast(ctypes.CDLL(None).abort, ctypes.c_void_p).value or 0}
+
 
 class Program:
-    """`run` and `prepare` are addresses, the latter 0 if nothing is packed. `code` is the object, if already loaded."""
+    """`run` and `prepare` are addresses, the latter 0 if nothing is packed."""
 
-    def __init__(self, compiled: Compiled, code: LoadedCode | None = None) -> None:
+    def __init__(self, compiled: Compiled) -> None:
         check_runs_here(compiled.target)
         symbols = entry_symbols(compiled.symbol, compiled.prepared)
         self.compiled = compiled
-        self._code = code or LoadedCode(compiled.object_code, symbols)
+        self._code = LoadedCode(compiled.object_code, symbols, _UNUSED_IMPORTS)
         self.run = self._code[symbols[0]]
         self.prepare = self._code[symbols[1]] if compiled.prepared else 0
 

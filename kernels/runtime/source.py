@@ -17,18 +17,17 @@ def read_ir(name: str) -> str:
 def _prelude(triple: str) -> str:
     """What differs by processor and operating system."""
     if triple.startswith("x86_64"):
-        pause = 'call void asm sideeffect "pause", ""()'
-    elif triple.startswith(("aarch64", "arm64")):
-        pause = 'call void asm sideeffect "isb", ""()'  # `yield` takes no time on cores without SMT
+        intrinsic, parameter, argument = "llvm.x86.sse2.pause", "", ""
     else:
-        pause = ""
+        intrinsic, parameter, argument = "llvm.aarch64.isb", "i32", "i32 15"  # `yield` is a no-op without SMT
     monotonic_clock, set_signal_mask = (6, 3) if "apple" in triple else (1, 2)
     return f"""
 target triple = "{triple}"
 @monotonic_clock = internal constant i32 {monotonic_clock}
 @set_signal_mask = internal constant i32 {set_signal_mask}
+declare void @{intrinsic}({parameter})
 define internal void @relax() {{
-  {pause}
+  call void @{intrinsic}({argument})
   ret void
 }}
 """

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from tilewright.flows.api import tune
     from tilewright.kernels.errors import DefinitionError, InputError, ScheduleError
+    from tilewright.kernels.export.loading import load_library
     from tilewright.kernels.expr.define import compute, placeholder, reduce_axis, var
     from tilewright.kernels.expr.einsum import einsum
     from tilewright.kernels.expr.functions import (
@@ -41,6 +42,7 @@ else:
     _NAMES_BY_MODULE = {
         "flows.api": "tune",
         "kernels.errors": "DefinitionError InputError ScheduleError",
+        "kernels.export.loading": "load_library",
         "kernels.expr.define": "compute placeholder reduce_axis var",
         "kernels.expr.einsum": "einsum",
         "kernels.expr.functions": "abs cos erf exp log max maximum min minimum sin sqrt sum tanh where",
@@ -92,6 +94,7 @@ __all__ = [
     "erf",
     "exp",
     "load",
+    "load_library",
     "log",
     "max",
     "maximum",

@@ -162,7 +162,7 @@ def _layer_norm(problem: Problem) -> Iterator[Call]:
 def _row_sum(problem: Problem) -> Iterator[Call]:
     (x,), out = problem.inputs, problem.out
     ones = np.ones(x.shape[1], x.dtype)
-    yield lambda: np.add.reduce(x, 1, x.dtype, out)
+    yield lambda: np.add.reduce(x, 1, x.dtype, out=out)
     yield lambda: np.matmul(x, ones, out)
 
 

@@ -53,7 +53,7 @@ def _graphs(problem: Problem, inputs: list[str]) -> Iterator[_Graph]:
         case "matmul" | "batch_matmul":
             graph.node("MatMul", *inputs)
         case "dense":
-            yield from _dense(*inputs, activation=p["activation"])
+            yield from _dense(p["activation"], *inputs)
             return
         case "conv2d":
             _convolve(graph, problem, *inputs)
@@ -78,7 +78,7 @@ def _graphs(problem: Problem, inputs: list[str]) -> Iterator[_Graph]:
     yield graph
 
 
-def _dense(x: str, weights: str, bias: str, activation: str) -> Iterator[_Graph]:
+def _dense(activation: str, x: str, weights: str, bias: str) -> Iterator[_Graph]:
     whole, split = _Graph(), _Graph()
     results = (
         whole.node("Gemm", x, weights, bias, transB=1),

@@ -58,8 +58,8 @@ def calls(problem: Problem) -> Iterator[Call]:
             yield lambda: out.copy_(transposed)
         case "layer_norm", [_, gamma, beta]:
             yield lambda: torch.layer_norm(x, gamma.shape, gamma, beta, p["eps"])
-        case "attention", _:
-            yield from _attention(*inputs, out=out)
+        case "attention", [q, k, v]:
+            yield from _attention(q, k, v, out)
 
 
 _ACTIVATIONS: dict[str, Callable[[Any], Any]] = {"none": lambda x: x, "relu": torch.relu_, "gelu": torch.ops.aten.gelu_}

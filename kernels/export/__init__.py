@@ -1,0 +1,1 @@
+"""Kernels as a C library that needs neither Python nor LLVM."""

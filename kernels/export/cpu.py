@@ -1,0 +1,86 @@
+"""The check, in an exported library, that the CPU has a kernel's instructions."""
+
+from tilewright.kernels.target import Target
+
+# @cpu_features puts four registers side by side: CPUID 1 ECX, CPUID 7 EBX, CPUID 0x80000001 ECX, and XCR0, which
+# says whether the operating system saves the wide registers.
+_LEAF_1, _LEAF_7, _EXTENDED, _XCR0 = 0, 32, 64, 96
+_X86_BITS = {
+    "sse3": 1 << _LEAF_1,
+    "ssse3": 1 << _LEAF_1 + 9,
+    "fma": 1 << _LEAF_1 + 12,
+    "sse4.1": 1 << _LEAF_1 + 19,
+    "sse4.2": 1 << _LEAF_1 + 20,
+    "popcnt": 1 << _LEAF_1 + 23,
+    "avx": 1 << _LEAF_1 + 28 | 0b110 << _XCR0,
+    "bmi": 1 << _LEAF_7 + 3,
+    "avx2": 1 << _LEAF_7 + 5,
+    "bmi2": 1 << _LEAF_7 + 8,
+    "avx512f": 1 << _LEAF_7 + 16 | 0b11100000 << _XCR0,
+    "avx512dq": 1 << _LEAF_7 + 17,
+    "avx512cd": 1 << _LEAF_7 + 28,
+    "avx512bw": 1 << _LEAF_7 + 30,
+    "avx512vl": 1 << _LEAF_7 + 31,
+    "lzcnt": 1 << _EXTENDED + 5,
+}
+
+_X86_FEATURES = r"""
+declare i64 @llvm.x86.xgetbv(i32)
+
+define internal i128 @cpu_features() "target-features"="+xsave" {
+entry:
+  %highest = call i128 @cpuid(i32 0, i32 0)
+  %leaf1 = call i128 @cpuid(i32 1, i32 2)
+  %leaf7.raw = call i128 @cpuid(i32 7, i32 1)
+  %extended = call i128 @cpuid(i32 u0x80000001, i32 2)
+  %has7 = icmp uge i128 %highest, 7
+  %leaf7 = select i1 %has7, i128 %leaf7.raw, i128 0
+  %leaf7.placed = shl i128 %leaf7, 32
+  %extended.placed = shl i128 %extended, 64
+  %low = or i128 %leaf1, %leaf7.placed
+  %known = or i128 %low, %extended.placed
+  %osxsave = and i128 %leaf1, u0x8000000
+  %legacy = icmp eq i128 %osxsave, 0
+  br i1 %legacy, label %without, label %with
+without:
+  ret i128 %known
+with:
+  %xcr0 = call i64 @llvm.x86.xgetbv(i32 0)
+  %xcr0.wide = zext i64 %xcr0 to i128
+  %xcr0.placed = shl i128 %xcr0.wide, 96
+  %all = or i128 %known, %xcr0.placed
+  ret i128 %all
+}
+
+; One register of a leaf: 0 for EAX, 1 for EBX, 2 for ECX.
+define internal i128 @cpuid(i32 %leaf, i32 %register) {
+  %answer.at = alloca [3 x i32]
+  call void @execute_cpuid(i32 %leaf, ptr %answer.at)
+  %value.at = getelementptr i32, ptr %answer.at, i32 %register
+  %value = load i32, ptr %value.at
+  %wide = zext i32 %value to i128
+  ret i128 %wide
+}
+
+; CPUID has no intrinsic, and llvmlite assembles only for the machine that it runs on. So these are the bytes of
+;   push rbx; mov eax, edi; xor ecx, ecx; cpuid; mov [rsi], eax; mov [rsi + 4], ebx; mov [rsi + 8], ecx; pop rbx
+define internal void @execute_cpuid(i32 %leaf, ptr %answer) noinline optnone
+    prologue [16 x i8] c"\53\89\F8\31\C9\0F\A2\89\06\89\5E\04\89\4E\08\5B" {
+  ret void
+}
+"""
+
+_ARM_FEATURES = """
+define internal i128 @cpu_features() {
+  ret i128 0  ; kernels use only NEON, which every aarch64 CPU has
+}
+"""
+
+
+def cpu_features_ir(target: Target) -> str:
+    return _X86_FEATURES if target.architecture == "x86_64" else _ARM_FEATURES
+
+
+def needed_bits(target: Target) -> int:
+    """What `@cpu_features` must have set for the target's code to run."""
+    return sum(_X86_BITS[feature] for feature in target.features) if target.architecture == "x86_64" else 0

@@ -1,0 +1,127 @@
+"""Writes kernels as a C library: a header, one self-contained object, a shared library and a manifest."""
+
+import hashlib
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from tilewright import __version__
+from tilewright.kernels.codegen.compile import CODEGEN_VERSION, compile_schedule, emit_llvm
+from tilewright.kernels.codegen.llvm import compile_ir, llvm_version
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.export.cpu import cpu_features_ir
+from tilewright.kernels.export.header import header
+from tilewright.kernels.export.interface import names_of
+from tilewright.kernels.export.manifest import SUFFIX, ExportedKernel, Manifest, entry_symbol
+from tilewright.kernels.export.symbols import check_distinct, checked_symbol
+from tilewright.kernels.export.wrappers import wrappers_ir
+from tilewright.kernels.runtime.program import entry_symbols
+from tilewright.kernels.runtime.source import runtime_ir
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.target import Target, host_target
+
+_PUBLIC = "public."  # marks the header's functions until every other name has been made local
+
+
+@dataclass(frozen=True)
+class Export:
+    """A kernel to export as the C function `name`. `seconds` and `machine` say how it was timed, if it was."""
+
+    name: str
+    schedule: Schedule
+    target: Target
+    threads: int
+    seconds: float | None = None
+    machine: str | None = None
+
+
+def write_library(directory: Path, library: str, exports: Sequence[Export]) -> list[Path]:
+    """Replaces an earlier export of this name only once the new one is complete. Returns the files."""
+    checked_symbol(library)
+    kernels = tuple(map(_describe, exports))
+    check_distinct([f"{library}_set_threads", f"{library}_shutdown", *(n for k in kernels for n in names_of(k))])
+    _check_targets(kernels)
+    names = [f"{library}.h", f"{library}.o", f"lib{library}.so", library + SUFFIX]
+    _check_destination(directory, names)
+
+    object_code = _compile(library, kernels, exports)
+    versions = {"tilewright": __version__, "codegen": str(CODEGEN_VERSION), "llvm": llvm_version()}
+    manifest = Manifest(library, hashlib.sha256(object_code).hexdigest(), versions, kernels)
+    directory.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=directory.resolve(), prefix=".export") as staging:
+        header_file, object_file, shared_file, manifest_file = files = [Path(staging, name) for name in names]
+        header_file.write_text(header(library, kernels))
+        object_file.write_bytes(object_code)
+        manifest_file.write_text(manifest.to_json())
+        _link(object_file, shared_file, kernels[0].target)
+        for file in files:
+            if file.exists():
+                file.replace(directory / file.name)
+            else:
+                (directory / file.name).unlink(missing_ok=True)  # it would be stale
+    return [directory / name for name in names if (directory / name).exists()]
+
+
+def _describe(export: Export) -> ExportedKernel:
+    packed = compile_schedule(export.schedule, export.target).prepared
+    name, workload = checked_symbol(export.name), export.schedule.mod
+    return ExportedKernel(name, workload, export.target, export.threads, packed, export.seconds, export.machine)
+
+
+def _check_targets(kernels: Sequence[ExportedKernel]) -> None:
+    architectures = sorted({kernel.target.architecture for kernel in kernels})
+    if len(architectures) > 1:
+        raise InputError(f"one library cannot hold code for both {' and '.join(architectures)}: choose with --target")
+    if "linux" not in kernels[0].target.triple:
+        raise InputError("exported libraries are for Linux: name a CPU with --target, such as x86-64-v3 or neoverse-n1")
+
+
+def _check_destination(directory: Path, names: Sequence[str]) -> None:
+    if directory.exists() and not directory.is_dir():
+        raise InputError(f"{directory} is a file: the export needs a directory")
+    present = [name for name in names if (directory / name).exists()]
+    if present and names[-1] not in present:
+        raise InputError(f"{directory / present[0]} is not from an earlier export: move it, or choose another --name")
+
+
+def _compile(library: str, kernels: Sequence[ExportedKernel], exports: Sequence[Export]) -> bytes:
+    """llvmlite has no linker, so the parts are joined as IR."""
+    target = kernels[0].target
+    start = (Path(__file__).parent / "library.ll").read_text().replace("@LIBRARY", f"@{_PUBLIC}{library}")
+    wrappers = [wrappers_ir(kernel, _PUBLIC) for kernel in kernels]
+    module = llvm.parse_assembly("\n".join([runtime_ir(target.triple), start, cpu_features_ir(target), *wrappers]))
+    for export in exports:
+        part = llvm.parse_assembly(emit_llvm(export.schedule, export.target, entry_symbol(export.name)))
+        part.triple, module.data_layout = module.triple, part.data_layout
+        module.link_in(part)
+    # Whatever the header does not declare becomes local, so that any number of libraries link into one program.
+    entries = {symbol for kernel in kernels for symbol in entry_symbols(kernel.entry, kernel.packed)}
+    for value in (*module.functions, *module.global_variables):
+        if not (value.is_declaration or value.name in entries or value.name.startswith(_PUBLIC)):
+            value.linkage, value.name = "internal", f"tw.{value.name}"
+    # Kernels carry their own CPU features. All else, the check of the CPU above all, must run on any CPU.
+    return compile_ir(re.sub(f"@{re.escape(_PUBLIC)}", "@", str(module)), replace(target, features=()))
+
+
+def _link(object_file: Path, shared_file: Path, target: Target) -> None:
+    native = target.architecture == host_target().architecture and "linux" in host_target().triple
+    compilers = (
+        [os.environ.get("CC", "cc"), "cc", "gcc", "clang"] if native else [f"{target.architecture}-linux-gnu-gcc"]
+    )
+    if (compiler := next(filter(None, map(shutil.which, compilers)), None)) is None:
+        warnings.warn(f"{shared_file.name} is not made, as {compilers[0]} is not installed", stacklevel=3)
+        return
+    # `nodelete`, because a dlclose would otherwise pull the code from under the workers.
+    options = ["-shared", f"-Wl,-soname,{shared_file.name},-z,nodelete,-z,defs", "-lm", "-lpthread"]
+    result = subprocess.run([compiler, object_file, "-o", shared_file, *options], capture_output=True, text=True)
+    if result.returncode:
+        shared_file.unlink(missing_ok=True)
+        warnings.warn(f"{shared_file.name} is not made, as {compiler} failed: {result.stderr.strip()}", stacklevel=3)

@@ -1,0 +1,105 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import tilewright
+from tilewright.cli import COMMANDS, build_parser, main
+from tilewright.cli.failures import reported
+
+MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
+
+
+def python(*arguments, **options):
+    return subprocess.run([sys.executable, "-P", *arguments], capture_output=True, text=True, **options)
+
+
+def test_help_for_any_command_loads_no_library():
+    script = """
+import sys
+from tilewright.cli import COMMANDS, build_parser
+for command in [None, *COMMANDS]:
+    build_parser(command).format_help()
+print(*sorted({"numpy", "llvmlite", "pyarrow", "duckdb", "prefect", "rich", "pydantic", "optuna"} & set(sys.modules)))
+"""
+    assert python("-c", script, check=True).stdout.split() == []
+
+
+def test_the_package_runs_as_a_module():
+    assert python("-m", "tilewright", "--version").stdout == f"tilewright {tilewright.__version__}\n"
+
+
+@pytest.mark.parametrize("command", COMMANDS)
+def test_the_manual_has_every_flag(command):
+    section = MANUAL.split(f"\n## {command}\n")[1].split("\n## ")[0]
+    flags = [action.option_strings for action in build_parser(command)._actions if action.option_strings]
+
+    assert [names for names in flags[1:] if not any(name in section for name in names)] == []
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["tuen"], "did you mean 'tune'?"),
+        (["tune"], "required: WORKLOAD"),
+        (["tune", "matmul:m=8,n=8,k=8", "--trials", "many"], "expected a whole number"),
+        (["check", "suite.toml", "--tolerance", "10"], "expected a share such as 10%"),
+    ],
+)
+def test_a_usage_mistake_gets_one_line_and_status_2(capsys, words, message):
+    with pytest.raises(SystemExit) as exit:
+        main(words)
+
+    (line,) = capsys.readouterr().err.splitlines()
+    assert exit.value.code == 2 and message in line
+
+
+@pytest.mark.parametrize(
+    ("error", "status", "message"),
+    [
+        (tilewright.InputError("bad spec"), 2, "bad spec"),
+        (OSError(28, "No space left on device"), 1, "No space left on device"),
+        (ModuleNotFoundError(name="matplotlib.figure"), 1, "pip install 'tilewright[report]'"),
+        (KeyboardInterrupt(), 130, "interrupted"),
+    ],
+)
+def test_an_expected_error_becomes_one_line_and_its_status(capsys, error, status, message):
+    def command():
+        raise error
+
+    assert reported(command) == status
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+
+
+def test_a_bug_keeps_its_traceback():
+    with pytest.raises(ZeroDivisionError):
+        reported(lambda: 1 // 0)
+
+
+def test_a_reader_that_stops_early_causes_no_complaint():
+    command = [sys.executable, "-P", "-m", "tilewright", "sql", "FROM range(200000)", "--format", "csv"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.readline()
+        process.stdout.close()
+
+        assert (process.stderr.read(), process.wait()) == (b"", 0)
+
+
+def test_output_survives_an_ascii_locale():
+    done = python("-m", "tilewright", "sql", "SELECT chr(181) AS unit", env=os.environ | {"PYTHONIOENCODING": "ascii"})
+
+    assert (done.returncode, done.stdout.split()[-1]) == (0, "\\xb5")
+
+
+def test_a_suite_gives_its_store_to_any_command(tmp_path):
+    from tilewright.cli.flags import use_suite_store
+
+    (tmp_path / "suite.toml").write_text('store = "ours"\nworkloads = ["matmul:m=8,n=8,k=8"]')
+    args = build_parser("bench").parse_args([str(tmp_path / "suite.toml")])
+
+    use_suite_store(args)
+
+    assert args.store == str(tmp_path / "ours")

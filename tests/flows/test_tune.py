@@ -1,0 +1,161 @@
+"""`tilewright tune` and `tw.tune`, as far as they need no server."""
+
+import io
+import json
+import os
+import signal
+import socket
+
+import numpy as np
+import pytest
+from rich.console import Console
+
+import tilewright as tw
+from tests.flows.processes import eventually, finished, rows, started, tilewright, trials_of
+from tilewright.cli import main
+from tilewright.flows.options import OPTIONS
+from tilewright.flows.progress import LiveTable
+from tilewright.flows.request import Request
+from tilewright.tasks.tuning.events import Progress, RunStarted
+from tilewright.tasks.tuning.settings import TuneSettings
+
+MATMUL = "matmul:m=24,n=40,k=16"
+
+
+def test_every_setting_has_a_flag_and_a_form_field():
+    assert set(OPTIONS) == set(TuneSettings.__dataclass_fields__)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["matmull:m=8,n=8,k=8"], "did you mean 'matmul'?"),
+        ([MATMUL, "--time", "soon"], "not a length of time"),
+        ([MATMUL, "--threads", "0"], "threads must be a whole number, 1 or more"),
+        ([MATMUL, "--strategy", "best"], "unknown strategy 'best'"),
+        ([MATMUL, "--space", "absent.py:tiles"], "there is no file"),
+        ([MATMUL, "--target", "zenver3"], "zenver3"),
+    ],
+)
+def test_bad_input_gets_one_line_before_any_server_starts(capsys, words, message):
+    assert main(["tune", *words]) == 2
+
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
+    assert not os.path.exists(f"{os.environ['PREFECT_HOME']}/prefect.db")
+
+
+def test_flags_override_a_suite_which_overrides_the_defaults(tmp_path):
+    suite = tmp_path / "suite.toml"
+    suite.write_text(f'time = "2m"\nstore = "ours"\n[[workloads]]\nspec = "{MATMUL}"\nthreads = [1, 2]\ntrials = 99')
+
+    plain, flagged = Request.of([str(suite)], {}), Request.of([str(suite)], {"threads": 4, "trials": 5, "time": "1s"})
+
+    assert (plain.settings.time, plain.settings.store) == (120, str(tmp_path / "ours"))
+    assert [(job.threads, job.trials) for job in plain.jobs] == [(1, 99), (2, 99)]
+    assert (flagged.settings.time, flagged.settings.threads, flagged.settings.trials) == (1, 4, 5)
+    assert [(job.threads, job.trials) for job in flagged.jobs] == [(None, None)]
+
+
+def test_a_broken_workload_fails_the_command_but_not_the_others(tmp_path, capsys):
+    (tmp_path / "spaces.py").write_text("def broken(sch):\n    raise KeyError('no such table')")
+    suite = tmp_path / "suite.toml"
+    suite.write_text(f'workloads = [{{spec = "{MATMUL}", space = "spaces.py:broken"}}, "row_sum:rows=4,cols=9"]')
+
+    status = main(["tune", str(suite), "--trials", "2", "--direct", "--json", "--run", "my run"])
+
+    out, err = capsys.readouterr()
+    assert status == 1 and [bool(result["seconds"]) for result in json.loads(out)["results"]] == [False, True]
+    assert f"of {MATMUL}: KeyError" in err and "--run 'my run'" in err
+
+
+@pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupted_run_keeps_its_best_kernel_and_says_how_to_resume(tmp_path, interruption):
+    # A runner that was started in the background ignores SIGINT, and would hand that on.
+    hears = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with tilewright("tune", MATMUL, "--time", "1h", "--direct", "--run", "r", "--store", tmp_path, **hears) as process:
+        eventually(lambda: trials_of(tmp_path, "r") or process.poll() is not None)
+        process.send_signal(interruption)
+        out, err = finished(process, status=130)
+
+    assert "interrupted" in out and "--run r" in err and "Traceback" not in err
+    assert rows(tmp_path, "SELECT status FROM runs JOIN best USING (run)") == [{"status": "interrupted"}]
+
+
+def test_a_server_that_is_down_costs_only_a_warning(tmp_path):
+    with socket.socket() as bound:  # ours, and not listening
+        bound.bind(("127.0.0.1", 0))
+        env = os.environ | {"PREFECT_API_URL": f"http://127.0.0.1:{bound.getsockname()[1]}/api"}
+        with tilewright("tune", MATMUL, "--trials", 2, "--store", tmp_path, env=env) as process:
+            _, err = finished(process)
+
+    assert "does not answer" in err
+    assert len(rows(tmp_path, "FROM trials")) == 2
+
+
+def test_a_home_that_cannot_be_written_is_replaced_for_the_run(tmp_path):
+    (tmp_path / "file").touch()  # unlike permissions, this stops root too
+    script = """
+import os
+from tilewright.flows.environment import prefect_home, prepare_environment
+prepare_environment()
+(prefect_home() / "prefect.db").touch()
+print(prefect_home())
+"""
+    with started("-c", script, env=os.environ | {"PREFECT_HOME": str(tmp_path / "file" / "home")}) as process:
+        out, _ = finished(process)
+
+    assert not out.startswith(str(tmp_path)) and not os.path.exists(out.strip())
+
+
+def test_a_script_needs_no_main_guard_and_no_prefect(tmp_path):
+    script = f"""
+import sys
+import tilewright as tw
+print("begins")
+print(tw.tune("{MATMUL}", trials=2).trials, "prefect" in sys.modules)
+"""
+    (tmp_path / "script.py").write_text(script)
+
+    with started(tmp_path / "script.py") as process:
+        assert finished(process)[0] == "begins\n2 False\n"
+
+
+def test_tuning_works_inside_a_running_event_loop_as_in_a_notebook(tmp_path):
+    import asyncio
+
+    x = tw.placeholder((5, 7), "float64", name="x")
+    workload = tw.Workload([x], [tw.compute((5, 7), lambda i, j: 2 * x[i, j] + 1, name="y")], name="<shift>")
+
+    async def cell():
+        return tw.tune(workload, trials=1, threads=1, time="10m", store=tmp_path, direct=True)
+
+    result = asyncio.run(cell())
+
+    assert result.workload is workload and "&lt;shift&gt;" in result._repr_html_()
+    np.testing.assert_array_equal(result.kernel(np.ones((5, 7))), 3)
+
+
+def test_a_list_gives_a_result_for_each(tmp_path):
+    run = tw.tune([MATMUL, tw.workload("row_sum:rows=4,cols=9")], trials=1, store=tw.Store(tmp_path), direct=True)
+
+    assert [(result.workload.name, result.trials) for result in run.results] == [
+        (MATMUL, 1),
+        ("row_sum:rows=4,cols=9", 1),
+    ]
+
+
+def test_a_misspelt_keyword_gets_a_suggestion():
+    with pytest.raises(tw.InputError, match="did you mean 'trials'"):
+        tw.tune(MATMUL, trails=3)
+
+
+def test_the_live_table_shows_trials_speed_and_time_left():
+    console = Console(file=io.StringIO(), force_terminal=True, force_interactive=True, width=100, color_system=None)
+
+    with LiveTable(console) as table:
+        table(RunStarted("r", ("[bold]name",), (200,), None, False))
+        table(Progress(0, "[bold]name", 48, 3, 2.5e-3, 107.4, 4.0, 4000.4))
+
+    shown = console.file.getvalue()
+    assert all(fact in shown for fact in ["[bold]name", "48/200", "107.4 GFLOP/s", "3 failed", "1:06:"])

@@ -1,0 +1,201 @@
+import ctypes
+import json
+import os
+import pickle
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numpy.testing import assert_array_equal
+
+import tilewright as tw
+from tests.storage.builders import crown
+from tilewright.cli import main
+from tilewright.kernels.export.library import Export, write_library
+from tilewright.kernels.platform.cores import usable_cores
+from tilewright.kernels.space.derive import default_schedule
+from tilewright.kernels.target import host_target, resolve_target
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="exports are for Linux")
+
+HOST = Path(__file__).with_name("host.c")
+STRICT = ["-O1", "-Wall", "-Wextra", "-Werror", "-pedantic", "-I."]
+OBJECTS = ["model.o", "second.o", "-lm", "-lpthread"]
+SPEC = "matmul:m=5,n=7,k=3"
+
+
+def differences(name="differences", tensor="x"):
+    n = tw.var("n")
+    x = tw.placeholder((n,), "float32", name=tensor)
+    return tw.Workload([x], [tw.compute((n - 1,), lambda i: x[i + 1] - x[i], name=tensor)], name, sizes={"n": 64})
+
+
+def pick():
+    table, rows = tw.placeholder((tw.var("n"),), "float32", name="table"), tw.placeholder((tw.var("m"),), "int64")
+    picked = tw.compute(rows.shape, lambda i: table[rows[i]])
+    return tw.Workload([table, rows], [picked], constants=[table], sizes={"n": 8, "m": 8})
+
+
+def write(directory, library, target="native", **workloads):
+    cpu = resolve_target(target)
+    exports = [Export(name, default_schedule(each, cpu, 2), cpu, 2) for name, each in workloads.items()]
+    return write_library(directory, library, exports)
+
+
+def write_both(directory, target="native"):
+    layer = tw.workload("dense:m=67,n=70,k=129", constants=["W", "bias"])
+    write(directory, "model", target, layer=layer, differences=differences(), pick=pick())
+    write(directory, "second", target, second=tw.workload("softmax:rows=2,cols=3"))
+    return directory
+
+
+def run(directory, *command):
+    result = subprocess.run(command, cwd=directory, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+@pytest.fixture(scope="module")
+def exported(tmp_path_factory):
+    return write_both(tmp_path_factory.mktemp("an export"))
+
+
+@pytest.fixture(scope="module")
+def host(exported, program):
+    run(exported, program("cc"), *STRICT, HOST, *OBJECTS, "-o", "host")
+    return exported / "host"
+
+
+def test_a_c_program_links_two_libraries_and_gets_right_answers_and_errors(exported, host):
+    run(exported, host, "answers")
+
+
+def test_the_host_can_cap_and_stop_the_pool_and_fork(exported, host):
+    run(exported, host, "pool", str(min(2, usable_cores()) - 1))
+
+
+def test_the_pool_respects_affinity(exported, host, program):
+    run(exported, program("taskset"), "-c", str(min(os.sched_getaffinity(0))), host, "pool", "0")
+
+
+def test_running_out_of_memory_is_an_error_that_passes(exported, host):
+    run(exported, host, "memory")
+
+
+def test_cpp_links_the_shared_libraries(exported, program):
+    shared = ["-L.", "-lmodel", "-lsecond", "-Wl,-rpath,$ORIGIN", "-lpthread"]
+    run(exported, program("c++"), *STRICT, "-x", "c++", HOST, *shared, "-o", "host++")
+    run(exported, "./host++", "answers")
+
+
+def test_an_object_defines_only_its_own_names(exported, program):
+    symbols = run(exported, program("nm"), "--extern-only", "--defined-only", "--format=just-symbols", "second.o")
+    assert symbols.split() == ["second", "second.entry", "second_set_threads", "second_shutdown"]
+
+
+@pytest.mark.parametrize("cpu", ["qemu64", "Nehalem", "Haswell,-xsave"])
+def test_an_older_cpu_gets_an_error_not_a_crash(exported, host, program, cpu):
+    if "avx2" not in host_target().features:
+        pytest.skip("needs an x86-64 machine with AVX2")
+    run(exported, program("qemu-x86_64"), "-cpu", cpu, host, "unsupported")
+
+
+def test_a_cross_export_runs_on_aarch64(tmp_path, program):
+    compiler, emulator = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64")
+    write_both(tmp_path, "neoverse-n1")
+    assert (tmp_path / "libmodel.so").exists()
+    run(tmp_path, compiler, *STRICT, "-static", HOST, *OBJECTS, "-o", "host")
+    run(tmp_path, emulator, "host", "answers")
+    if host_target().architecture != "aarch64":
+        with pytest.raises(tw.InputError, match="cannot run on this machine"):
+            tw.load_library(tmp_path)
+
+
+def test_python_calls_an_export_with_no_store_and_no_tuner(exported):
+    script = """
+import sys, numpy as np, tilewright as tw
+assert tw.load_library(".")["differences"](np.float32([1, 4, 9])).tolist() == [3, 5]
+assert not {"prefect", "optuna", "duckdb", "pyarrow", "tilewright.storage"} & set(sys.modules)
+"""
+    run(exported, sys.executable, "-P", "-c", script)
+    library = tw.load_library(exported, threads=1)
+    assert list(library) == ["layer", "differences", "pick", "second"] and library.layer.threads == 1
+    x, weights, bias = (np.ones(shape, np.float32) for shape in ((67, 129), (70, 129), 70))
+    assert_array_equal(pickle.loads(pickle.dumps(library.layer.bind(weights, bias)))(x), np.full((67, 70), 130))
+    assert "absent" not in library and not hasattr(library, "absent")
+
+
+@pytest.mark.parametrize(
+    ("file", "content", "message"),
+    [
+        ("model.o", "other", "not the one that its manifest describes"),
+        ("model.manifest.json", '{"format": 1, "libr', "cannot read the manifest"),
+        ("model.manifest.json", '{"format": 1}', "it lacks 'kernels'"),
+        ("model.manifest.json", '{"format": 2}', "has format 2"),
+    ],
+)
+def test_a_damaged_export_is_refused(exported, tmp_path, file, content, message):
+    with pytest.raises(tw.InputError, match="holds no"):
+        tw.load_library(tmp_path)
+    shutil.copytree(exported, tmp_path, dirs_exist_ok=True)
+    (tmp_path / file).write_text(content)
+    with pytest.raises(tw.InputError, match=message):
+        tw.load_library(tmp_path)
+
+
+def test_users_names_stay_text(tmp_path, program):
+    name = '*/ #error "x" /* \\\n#error ??/ 卷积 <script>'
+    write(tmp_path, "start", start=differences(name, tensor=name), invoke=differences("I", tensor="I"))
+    (tmp_path / "main.c").write_text('#include <complex.h>\n#include "start.h"\nint main(void) { return 0; }\n')
+    run(tmp_path, program("cc"), "-std=c99", *STRICT, "main.c", "start.o", "-lm", "-lpthread")
+    assert tw.load_library(tmp_path).start.workload.name == name
+
+
+def test_the_command_exports_the_stored_winner_with_its_time(tmp_path, capsys, program):
+    program("cc")
+    workload = tw.workload(SPEC)
+    crown(tw.Store(), workload, default_schedule(workload, host_target(), 1), seconds=2e-6)
+    assert main(["export", SPEC, "-o", str(tmp_path), "--name", "product", "--threads", "1"]) == 0
+    files = ["product.h", "product.o", "libproduct.so", "product.manifest.json"]
+    assert capsys.readouterr().out.split() == [str(tmp_path / name) for name in files]
+    assert sorted(os.listdir(tmp_path)) == sorted(files)
+    (kernel,) = json.loads((tmp_path / files[-1]).read_text())["kernels"]
+    assert (kernel["workload"], kernel["target"], kernel["seconds"]) == (SPEC, host_target().key, 2e-6)
+    a, b, c = (np.arange(m * n, dtype=np.float32).reshape(m, n) for m, n in ((5, 3), (3, 7), (5, 7)))
+    assert ctypes.CDLL(tmp_path / files[2]).product(a.ctypes, b.ctypes, c.ctypes) == 0
+    assert_array_equal(c, a @ b)
+
+
+def test_a_suite_names_kernels_and_constants_and_an_untuned_one_needs_the_flag(tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("PATH", "")
+    monkeypatch.delenv("CC", raising=False)
+    Path("my net.csv").write_text("op,m,n,k,name,constants\nmatmul,5,7,3,project,B\nmatmul,2,2,2,,\n")
+    assert main(["export", "my net.csv", "-o", "out"]) == 2
+    assert "--untuned" in capsys.readouterr().err and not Path("out").exists()
+    for _ in range(2):
+        assert main(["export", "my net.csv", "-o", "out", "--untuned"]) == 0
+    assert "libmy_net.so is not made" in capsys.readouterr().err
+    assert list(tw.load_library("out")) == ["project", "my_net_matmul_m2_n2_k2"]
+    assert "int project_run(const project_constants *constants, const float *in_A, " in Path("out/my_net.h").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("2fast", "must be a letter"), ("../up", "must be a letter"), ("class", "reserved"), ("free", "C library")],
+)
+def test_a_name_that_c_cannot_take_is_refused(tmp_path, capsys, name, message):
+    assert main(["export", SPEC, "-o", str(tmp_path), "--name", name, "--untuned"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_clashes_are_refused_and_no_file_of_the_users_is_replaced(tmp_path):
+    with pytest.raises(tw.InputError, match="define pick_run twice"):
+        write(tmp_path, "model", pick=pick(), pick_run=differences())
+    (tmp_path / "model.h").write_text("mine")
+    with pytest.raises(tw.InputError, match="not from an earlier export"):
+        write(tmp_path, "model", pick=pick())
+    assert (tmp_path / "model.h").read_text() == "mine"

@@ -1,0 +1,64 @@
+"""A device whose timings are a formula, for tests that need to know what a run will measure."""
+
+import time
+
+import pytest
+
+import tilewright as tw
+from tests.tasks.search.spaces import bowl, branching, matmul
+from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.tasks.measure.measurer import ProgramMeasurer
+from tilewright.tasks.measure.records import BuildResult, MeasureResult
+from tilewright.tasks.measure.stages import ProgramBuilder, ProgramRunner
+from tilewright.tasks.tuning import lane
+from tilewright.tasks.tuning.run import tune_jobs
+from tilewright.tasks.tuning.settings import Job, TuneSettings
+
+
+class FormulaDevice(ProgramBuilder, ProgramRunner):
+    """Times `branching` by `bowl`, in microseconds. `timed` lists its trials, and `compared` its comparisons."""
+
+    def __init__(self, store):
+        self.store, self.timed, self.compared = store, [], []
+        self.fault = lambda sch: None  # may raise, or return an error code
+        self.pause = 0.0
+
+    def build(self, inputs, verbose=1):
+        return [BuildResult("", (), 0, "", 0.0) for _ in inputs]
+
+    def run(self, inputs, build_results, verbose=1):
+        time.sleep(self.pause * len(inputs))
+        results = [self._result(each.state) for each in inputs]
+        self.timed += [each.state.fingerprint() for each in inputs]
+        return results
+
+    def compare(self, inputs, build_results):
+        self.compared.append([each.state.fingerprint() for each in inputs])
+        return [self._result(each.state) for each in inputs]
+
+    def _result(self, sch):
+        if code := self.fault(sch):
+            return MeasureResult.failure(MeasureErrorNo(code), "as planned", 0.0)
+        sizes = [inst.inputs[1][1] for inst in sch.trace.insts if inst.kind == "split"]
+        point = tw.Schedule(sch.mod)
+        point.decisions = {"rows": 1, "columns": 1} | {
+            n: s for n, s in zip(("rows", "columns", "depth"), sizes, strict=False) if isinstance(s, int)
+        }
+        return MeasureResult([bowl(point).seconds * sch.mod.flops / 65536e6] * 3, 0, "", 0.0, time.time())
+
+    def tune(self, jobs=None, *, hooks=None, **settings):
+        jobs = jobs or [Job(matmul(), space=branching)]
+        return tune_jobs(jobs, TuneSettings(**{"store": str(self.store.path), "threads": 1} | settings), **hooks or {})
+
+    def rows(self, columns="*", where="true"):
+        return self.store.sql(f"SELECT {columns} FROM trials WHERE {where} ORDER BY measured_at, trial").to_pylist()
+
+    def column(self, name, where="true"):
+        return [row["value"] for row in self.rows(f"{name} AS value", where)]
+
+
+@pytest.fixture
+def device(tmp_path, monkeypatch):
+    device = FormulaDevice(tw.Store(tmp_path / "store"))
+    monkeypatch.setattr(lane, "open_measurer", lambda **options: ProgramMeasurer(device, device))
+    return device

@@ -1,0 +1,81 @@
+import time
+
+import pytest
+
+import tilewright as tw
+from tests.tasks.search.spaces import branching, five_programs, matmul
+from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_every_strategy_gets_exactly_its_trials_and_no_program_twice(device, strategy):
+    (result,) = device.tune(trials=21, strategy=strategy).results
+
+    assert (result.trials, result.ending) == (21, "trials")
+    assert len(device.timed) == len(set(device.timed)) == 21
+    rows = device.rows("trial, origin, strategy")
+    assert rows == [{"trial": n, "origin": "search" if n else "default", "strategy": strategy} for n in range(21)]
+
+
+@pytest.mark.parametrize("trials", [0, 1])
+def test_without_a_search_the_default_wins(device, trials):
+    (result,) = device.tune(trials=trials).results
+    assert len(device.timed) == len(device.rows()) == trials
+    assert result.decisions == {"rows": 4, "columns": 4, "split_k": False}
+    assert result.seconds == result.default_seconds
+
+
+@pytest.mark.parametrize("strategy", ["auto", "replay-trace", "tpe", "grid", "evolutionary"])
+def test_a_small_space_ends_as_exhausted(device, strategy):
+    (result,) = device.tune([Job(matmul(), space=five_programs)], trials=100, strategy=strategy).results
+    assert (result.trials, result.ending) == (5, "exhausted")
+
+
+def test_early_stopping_counts_the_trials_since_the_last_gain(device):
+    (result,) = device.tune(trials=500, early_stopping=20).results
+    assert result.ending == "early stopping"
+    assert result.trials - 20 in [trials for trials, _, _ in result.curve]
+
+
+def test_the_time_is_kept_with_a_winner_for_every_workload(device):
+    device.pause = 0.02
+    began = time.time()
+    run = device.tune([Job(matmul(n), space=branching) for n in (16, 32, 48)], time=4, strategy="replay-func")
+    assert time.time() - began < 4 + 5
+    assert [(result.ending, result.seconds is not None) for result in run.results] == [("time", True)] * 3
+
+
+def test_a_workload_that_the_time_never_reached_keeps_its_default(device):
+    (result,) = device.tune(time=1, hooks={"started_at": time.time() - 60}).results
+    assert (result.ending, result.seconds, device.timed) == ("unreached", None, [])
+    assert result.schedule.decisions["rows"] == 4
+
+
+@pytest.mark.parametrize(("allocation", "least", "most"), [("gradient", 2, 10), ("round-robin", 0.8, 1.25)])
+def test_shared_trials_go_where_the_weighted_time_is(device, allocation, least, most):
+    jobs = [Job(matmul(64), space=branching), Job(matmul(32), space=branching, weight=1000)]
+    light, heavy = device.tune(jobs, total_trials=120, allocation=allocation, strategy="replay-func").results
+    assert light.trials + heavy.trials == 120
+    assert least <= heavy.trials / light.trials <= most
+
+
+def test_a_workload_listed_twice_is_tuned_once(device):
+    first, second = device.tune([Job(matmul(), space=branching)] * 2, trials=5).results
+    assert len(device.timed) == 5 and first.seconds == second.seconds
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [
+        {"trials": -1},
+        {"trials": 2.5},
+        {"time": 0},
+        {"time": float("nan")},
+        {"threads": 0},
+        {"strategy": "best"},
+        {"run": " "},
+    ],
+)
+def test_bad_settings_are_refused_by_name(wrong):
+    with pytest.raises(tw.InputError, match=next(iter(wrong))):
+        TuneSettings(**wrong)

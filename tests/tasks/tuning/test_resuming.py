@@ -1,0 +1,120 @@
+from dataclasses import replace
+
+import pytest
+
+import tilewright as tw
+from tests.tasks.search.spaces import branching, matmul
+from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.storage import records
+from tilewright.tasks.tuning.events import RunFinished
+from tilewright.tasks.tuning.settings import Job
+
+
+def interrupt_after(device, trials):
+    def fault(sch):
+        if len(device.timed) >= trials:
+            device.fault = lambda sch: None
+            raise KeyboardInterrupt
+
+    device.fault = fault
+
+
+def test_an_interrupt_keeps_the_best_so_far_and_the_run_resumes(device):
+    events = []
+    interrupt_after(device, 17)
+    with pytest.raises(KeyboardInterrupt):
+        device.tune(trials=40, run="r", hooks={"listener": events.append})
+
+    assert isinstance(events[-1], RunFinished) and events[-1].result.status == "interrupted"
+    assert device.store.sql("SELECT seconds FROM best")[0].to_pylist() == [min(device.column("seconds"))]
+    assert device.store.run("r").status == "interrupted"
+
+    assert device.tune(trials=40, run="r").status == "completed"
+    assert device.column("trial") == list(range(40))
+    assert len(set(device.timed)) == len(device.timed) == 40
+    assert device.column("round") == sorted(device.column("round"))
+
+
+@pytest.mark.parametrize("strategy", ["cmaes", "nsga2", "qmc", "replay-func", "grid"])
+def test_a_resumed_sampler_goes_on_exactly_as_if_it_had_not_stopped(device, strategy, tmp_path):
+    device.tune(trials=60, strategy=strategy, store=str(tmp_path / "unbroken"))
+    unbroken, device.timed = device.timed, []
+    device.tune(trials=38, strategy=strategy, run="r")
+    device.tune(trials=60, strategy=strategy, run="r")
+    assert device.timed == unbroken
+
+
+@pytest.mark.parametrize("budget", [{"trials": 12}, {"time": 1.5}, {"trials": 500, "early_stopping": 3}])
+def test_a_finished_run_measures_nothing(device, budget):
+    (first,) = device.tune(run="r", **budget).results
+    before = len(device.timed), len(device.compared)
+    (again,) = device.tune(run="r", **budget).results
+    assert (len(device.timed), len(device.compared)) == before
+    assert (again.seconds, again.trials, again.ending) == (first.seconds, first.trials, first.ending)
+
+
+def test_the_same_seed_gives_the_same_candidates(device, tmp_path):
+    for name, seed in (("a", 1), ("b", 1), ("c", 2)):
+        device.tune(trials=45, seed=seed, store=str(tmp_path / name))
+    assert device.timed[:45] == device.timed[45:90] != device.timed[90:]
+
+
+def test_the_next_run_searches_only_what_is_new_or_may_pass(device):
+    outcomes = {2: MeasureErrorNo.RUN_TIMEOUT, 3: MeasureErrorNo.WRONG_ANSWER}
+    device.fault = lambda sch: outcomes.get(sch.decisions.get("columns"))
+    device.tune(trials=30, strategy="grid", run="monday")
+    device.tune(trials=30, strategy="grid", run="tuesday")
+    monday = {row["fingerprint"]: row["error_no"] for row in device.rows(where="run = 'monday'")}
+    repeated = [
+        monday[mark] for mark in device.column("fingerprint", "run = 'tuesday' AND trial > 0") if mark in monday
+    ]
+    assert set(monday.values()) == {0, 5, 7} and set(repeated) == {7}
+
+
+def test_after_an_upgrade_the_old_leaders_are_measured_again_first(device, monkeypatch):
+    (old,) = device.tune(trials=30, run="old").results
+    newer = replace(records.current_versions(), codegen_version="newer")
+    monkeypatch.setattr(records, "current_versions", lambda: newer)
+    device.tune(trials=3, run="new")
+    assert device.rows("origin, fingerprint", "run = 'new'")[1] == {
+        "origin": "transfer",
+        "fingerprint": old.champion.fingerprint,
+    }
+
+
+@pytest.mark.parametrize("transfer", [True, False])
+def test_a_new_shape_starts_from_its_neighbours_winner(device, transfer):
+    (neighbour,) = device.tune(trials=40).results
+    (result,) = device.tune([Job(matmul(40), space=branching)], trials=2, run="new", transfer=transfer).results
+    assert device.column("origin", "run = 'new'") == ["default", "transfer" if transfer else "search"]
+    assert (result.decisions == neighbour.decisions) == transfer
+
+
+def test_a_champion_is_replaced_only_by_a_faster_kernel_and_never_while_pinned(device):
+    (first,) = device.tune(trials=1).results
+    device.store.pin(first.champion.task, first.champion.fingerprint)
+    (pinned,) = device.tune(trials=70).results
+    assert (pinned.pinned, pinned.promoted, pinned.decisions) == (True, False, first.decisions)
+
+    device.store.pin(first.champion.task, None)
+    (second,) = device.tune(trials=20).results
+    assert second.promoted and second.seconds < first.seconds
+
+    (third,) = device.tune(trials=0).results
+    assert not third.promoted and third.decisions == second.decisions
+    assert set(device.compared[-1]) == {first.champion.fingerprint, second.champion.fingerprint}
+
+
+def test_a_stored_run_opens_as_an_optuna_study(device):
+    device.fault = lambda sch: MeasureErrorNo.RUN_TIMEOUT * (sch.decisions.get("rows") == 2)
+    result, _ = device.tune(
+        [Job(matmul(n), space=branching) for n in (32, 16)], trials=40, strategy="qmc", run="r"
+    ).results
+    study = tw.search.open_study("r", matmul(), store=device.store)
+
+    assert len(study.trials) == 40 and study.best_value == result.curve[-1][2]
+    assert sum(trial.state.name == "FAIL" for trial in study.trials) == result.failures["RUN_TIMEOUT"]
+    assert {"rows", "columns", "split_k"} <= set(study.best_params)
+    for run, cause in (("r", "several tasks"), ("other", "no such trials")):
+        with pytest.raises(tw.InputError, match=cause):
+            tw.search.open_study(run, store=device.store)
