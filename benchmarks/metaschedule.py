@@ -61,7 +61,7 @@ def tvm_tune(name, folder, cpu, trials):
     from tvm.s_tir import meta_schedule as ms
 
     def build(mod, target, params):
-        """The stock function, less an import of intrinsics that float32 does not use and that takes each worker 30 s."""
+        """The stock function, less an import of intrinsics that float32 does not use and that costs a worker 30 s."""
         from tvm.s_tir.transform import RemoveWeightLayoutRewriteBlock
 
         return tvm.driver.build(RemoveWeightLayoutRewriteBlock(skip_tensor_rewrite=True)(mod), target=target)
@@ -127,7 +127,10 @@ def race(name, tvm_python, trials, cpu):
         our_wall, summary = timed([sys.executable, "-m", "tilewright", "tune", SPECS[name], *flags])
         sides = [(tvm_python, "tvm_time", theirs), (sys.executable, "our_time", ours)]
         turns = [
-            [float(timed([python, __file__, "--role", role, name, folder, cpu])[1].split()[-1]) for python, role, folder in sides]
+            [
+                float(timed([python, __file__, "--role", role, name, folder, cpu])[1].split()[-1])
+                for python, role, folder in sides
+            ]
             for _ in range(TURNS)
         ]
     their_speed, our_speed = tw.workload(SPECS[name]).flops / np.median(turns, axis=0) / 1e9
@@ -152,7 +155,8 @@ def main():
         parser.error("give --tvm-python")
     from tilewright.kernels.target import host_target
 
-    print("| Workload | MetaSchedule: trials | wall time | GFLOP/s | Ours: trials | wall time | GFLOP/s | Time | Speed |")
+    costs = "trials | wall time | GFLOP/s"
+    print(f"| Workload | MetaSchedule: {costs} | Ours: {costs} | Time | Speed |")
     print("|---|" + "--:|" * 8)
     for name in args.workload or SPECS:
         race(name, args.tvm_python, 4 if args.quick else 256, host_target().name)

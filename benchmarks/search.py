@@ -34,7 +34,9 @@ NEIGHBOURS = {  # each workload, and the shape that a warm store already holds
     "matmul:m=160,n=224,k=192": "matmul:m=128,n=256,k=160",
     "dense:m=24,n=384,k=256,activation=gelu": "dense:m=32,n=320,k=320,activation=gelu",
     "conv2d:n=1,c=32,h=28,w=28,f=32,kernel=3,pad=1": "conv2d:n=1,c=24,h=28,w=28,f=48,kernel=3,pad=1",
-    "conv2d:n=1,c=32,h=56,w=56,f=32,kernel=3,pad=1,groups=32": "conv2d:n=1,c=48,h=48,w=48,f=48,kernel=3,pad=1,groups=48",
+    "conv2d:n=1,c=32,h=56,w=56,f=32,kernel=3,pad=1,groups=32": (
+        "conv2d:n=1,c=48,h=48,w=48,f=48,kernel=3,pad=1,groups=48"
+    ),
     "softmax:rows=128,cols=500": "softmax:rows=96,cols=640",
     "transpose:rows=300,cols=500": "transpose:rows=360,cols=440",
 }
@@ -179,7 +181,9 @@ class Outcomes:
     def trials_needed(self, kind, most):
         """To reach what a cold `auto` run typically ends with. A run that never does counts as `most`."""
         goal = statistics.median(self.speed[curve.winner] for curve in self.runs["auto"]) / CLOSE
-        reached = (next((n for n, _, mark in curve.steps if self.speed[mark] >= goal), most) for curve in self.runs[kind])
+        reached = (
+            next((n for n, _, mark in curve.steps if self.speed[mark] >= goal), most) for curve in self.runs[kind]
+        )
         return statistics.geometric_mean(reached)
 
 
@@ -215,11 +219,16 @@ def report(plan):
         for each in outcomes
     ]
     correlations = list(rank_correlations(plan))
-    print(f"\nSpeed as a share of `auto`'s after {plan.reference_trials:,} trials; one thread, {len(plan.seeds)} seeds:\n")
+    conditions = f"one thread, {len(plan.seeds)} seeds"
+    print(f"\nSpeed as a share of `auto`'s after {plan.reference_trials:,} trials; {conditions}:\n")
     equal_time = " | ".join(f"Equal time: {kind}" for kind in STRATEGIES)
-    print(f"| Workload | Default | {plan.trials} trials | {equal_time} | Trials needed: cold | warm | Rank correlation |")
+    needed = "Trials needed: cold | warm"
+    print(f"| Workload | Default | {plan.trials} trials | {equal_time} | {needed} | Rank correlation |")
     print("|---|" + "--:|" * 8)
-    names = [f"`{spec}`" + f" ({o.long.trials} programs)" * (o.long.trials < plan.reference_trials) for spec, o in zip(plan.specs, outcomes, strict=True)]
+    names = [
+        f"`{spec}`" + f" ({o.long.trials} programs)" * (o.long.trials < plan.reference_trials)
+        for spec, o in zip(plan.specs, outcomes, strict=True)
+    ]
     means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
     for name, row, rho in zip([*names, "Mean"], [*rows, means], [*correlations, np.mean(correlations)], strict=True):
         shares = " | ".join(f"{share:.1%}" for share in row[:5])

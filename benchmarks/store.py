@@ -110,9 +110,8 @@ def main() -> None:
                 *("-m", "tilewright", "sql", "SELECT workload, max(gflops) FROM trials GROUP BY ALL", "--store"),
             ),
         }
-        print(
-            f"| New process | Ordinary store | {len(tw.Store(big).sql('SELECT run FROM trials')):,} trials |\n|---|---|---|"
-        )
+        trials = len(tw.Store(big).sql("SELECT run FROM trials"))
+        print(f"| New process | Ordinary store | {trials:,} trials |\n|---|---|---|")
         for name, words in commands.items():
             times = (statistics.median(run(*words, store)[0] for _ in range(repeats)) for store in (ordinary, big))
             print(f"| {name} | {' | '.join(f'{seconds:.2f} s' for seconds in times)} |")

@@ -57,9 +57,13 @@ def watch_for_lost_runs() -> None:
             for_each={"prefect.resource.id"},
             match_related=ResourceSpecification({"prefect.resource.id": f"prefect.tag.{TAG}"}),
         ),
-        actions=[ChangeFlowRunState(state=StateType.CRASHED, message="Its process stopped sending heartbeats.")],
+        actions=[
+            ChangeFlowRunState(
+                name=None, state=StateType.CRASHED, message="Its process stopped sending heartbeats.", force=False
+            )
+        ],
     )
     try:
-        Automation.read(name=_AUTOMATION)
+        cast(Automation, Automation.read(name=_AUTOMATION))  # a coroutine only where an event loop runs
     except ValueError:  # there is none yet; an operator's changes to an existing one stay
         automation.create()

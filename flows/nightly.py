@@ -12,11 +12,11 @@ from prefect.client.schemas.objects import State
 from prefect.logging import get_run_logger
 from prefect.states import Completed, Failed
 
-from tilewright import __version__
 from tilewright.flows.artifacts import Publisher
 from tilewright.flows.stages import StageTasks, run_task
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.platform.timing_lock import between_timings
+from tilewright.kernels.version import __version__
 from tilewright.storage.maintenance import compact
 from tilewright.storage.store import Store
 from tilewright.storage.wording import count
@@ -76,7 +76,9 @@ def _settings(suite: Suite) -> TuneSettings:
     name = f"{suite.settings.name}-{runtime.flow_run.scheduled_start_time:%Y%m%d}-{runtime.flow_run.id[:6]}"
     with get_client(sync_client=True) as client:
         client.set_flow_run_name(runtime.flow_run.id, name)
-    return TuneSettings(**suite.settings.for_tuning() | {"time": suite.settings.time, "run": name})
+    given = suite.settings.for_tuning()
+    given.update(time=suite.settings.time, run=name)
+    return TuneSettings(**given)
 
 
 def _publish_checkups(night: Night, publisher: Publisher) -> None:

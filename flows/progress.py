@@ -96,7 +96,9 @@ class LiveTable(Display):
         for standing in sorted(recent, key=lambda standing: standing.task):
             limit = self._run.trials[standing.task]
             done = standing.task in self._finished
-            bar = ProgressBar(1, done or standing.trials / limit, width=12) if limit or done else ""
+            bar = (
+                ProgressBar(1, standing.trials / limit if limit and not done else 1, width=12) if limit or done else ""
+            )
             count = f"{standing.trials}/{limit}" if limit else str(standing.trials)
             best = _best(standing).removeprefix("best ")
             table.add_row(Text(standing.workload), bar, count, Text(best, "bold"), Text(_failed(standing), "yellow"))

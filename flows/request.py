@@ -45,7 +45,7 @@ class Request:
         given = {name: _portable(name, value) for name, value in options.items() if value is not None}
         settings = suite_settings(words) | given
         given["store"] = settings["store"] = str(Store(settings.get("store")).path)
-        cleared = dict.fromkeys(name for name in _OVERRIDES if name in given)
+        cleared: dict[str, Any] = dict.fromkeys(name for name in _OVERRIDES if name in given)
         entries = merged(replace(entry, **cleared) for entry in resolve_entries(words))
         if not entries:
             raise InputError("there is nothing to tune: give a workload, such as matmul:m=512,n=512,k=512")

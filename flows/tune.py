@@ -17,12 +17,12 @@ from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, PREFECT_FLOWS_HEARTBEAT
 from prefect.states import Completed, Failed, Pending
 from pydantic import BaseModel, ConfigDict, Field, create_model
 
-from tilewright import __version__
 from tilewright.flows.artifacts import Publisher
 from tilewright.flows.environment import HEARTBEAT_SECONDS, TAG
 from tilewright.flows.options import OPTIONS
 from tilewright.flows.request import Request
 from tilewright.flows.stages import StageTasks
+from tilewright.kernels.version import __version__
 from tilewright.storage.store import Store
 from tilewright.tasks.tuning.events import Listener, Notice
 from tilewright.tasks.tuning.result import RunResult
@@ -36,7 +36,7 @@ def _form_field(name: str) -> tuple[Any, Any]:
     default = {field.name: field.default for field in fields(TuneSettings)}[name]
     title, text = name.replace("_", " ").capitalize(), OPTIONS[name].help
     value = {"default": True} if default is True else {"default_factory": lambda: None}
-    return kind, Field(title=title, description=text, ge=0 if kind is int else None, **value)  # type: ignore[call-overload]
+    return kind, Field(title=title, description=text, ge=0 if kind is int else None, **value)
 
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ import json
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from functools import cache
-from pathlib import Path
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.platform.machine import machine_class
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 KIB, MIB = 1 << 10, 1 << 20
@@ -117,24 +117,11 @@ def host_target() -> Target:
     else:
         raise InputError(f"Tilewright generates code for x86-64 and aarch64, and this machine is {triple}")
     usual = next((family[2:] for family in _FAMILIES if name in family[0].split()), _FAMILIES[0][2:])
-    found = _host_caches()
-    return _describe(name, triple, features, tuple(found.get(level + 1, usual[level]) for level in range(3)))
+    machine = machine_class()
+    return _describe(name, triple, features, (machine.l1 or usual[0], machine.l2 or usual[1], machine.l3 or usual[2]))
 
 
 def _describe(name: str, triple: str, features: tuple[str, ...], caches: tuple[int, ...]) -> Target:
     vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if "avx512f" in features or "neon" in features else 16
     return Target(name, triple, tuple(sorted(features)), vector_bytes, registers, *caches)
-
-
-def _host_caches() -> dict[int, int]:
-    """Bytes of data cache by level, as far as the system tells."""
-    sizes = {}
-    for folder in Path("/sys/devices/system/cpu/cpu0/cache").glob("index*"):
-        try:
-            kind, level, size = ((folder / name).read_text().strip() for name in ("type", "level", "size"))
-            if kind != "Instruction" and int(size[:-1]):
-                sizes[int(level)] = int(size[:-1]) * {"K": KIB, "M": MIB}[size[-1]]
-        except (OSError, ValueError, KeyError):
-            continue
-    return sizes

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
-from tilewright import __version__
+from tilewright.kernels.version import __version__
 
 Instant: TypeAlias = Annotated[float, "instant"]  # Unix time in Python, a timestamp in Parquet and SQL
 Json: TypeAlias = dict[str, Any]

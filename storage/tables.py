@@ -8,7 +8,7 @@ from datetime import datetime
 from functools import cache
 from operator import attrgetter
 from types import NoneType, UnionType
-from typing import Any, Generic, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Generic, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 import pyarrow as pa
 
@@ -60,14 +60,18 @@ class Table(Generic[R]):
     revised: bool = False  # whether later rows supersede earlier ones, by a `revision` column
 
     @property
+    def _leaves(self) -> tuple[tuple[str, str, str], ...]:
+        return _leaves(cast(type, self.record))
+
+    @property
     def columns(self) -> dict[str, str]:
         """The SQL type of each column."""
-        columns = {name: kind for _, name, kind in _leaves(self.record)} | {self.identity: "VARCHAR"}
+        columns = {name: kind for _, name, kind in self._leaves} | {self.identity: "VARCHAR"}
         return columns | {"revision": "BIGINT"} if self.revised else columns
 
     def encode(self, items: Sequence[R], revision: int | None = None) -> pa.Table:
         values: dict[str, list[Any]] = {}
-        for part, name, kind in _leaves(self.record):
+        for part, name, kind in self._leaves:
             column = map(attrgetter(f"{part}.{name}" if part else name), items)
             convert = _ENCODE.get(kind)
             values[name] = [None if each is None else convert(each) for each in column] if convert else list(column)
@@ -79,10 +83,10 @@ class Table(Generic[R]):
 
     def decode(self, row: Mapping[str, Any]) -> R:
         parts: dict[str, dict[str, Any]] = {"": {}}
-        for part, name, kind in _leaves(self.record):
+        for part, name, kind in self._leaves:
             if row.get(name) is not None:  # a column that an old file lacks takes the field's default
                 parts.setdefault(part, {})[name] = _DECODE[kind](row[name]) if kind in _DECODE else row[name]
-        hints = _hints(self.record)
+        hints = _hints(cast(type, self.record))
         return self.record(**parts.pop(""), **{part: hints[part](**values) for part, values in parts.items()})
 
 

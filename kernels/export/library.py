@@ -13,7 +13,6 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tilewright import __version__
 from tilewright.kernels.codegen.compile import CODEGEN_VERSION, compile_schedule, emit_llvm
 from tilewright.kernels.codegen.llvm import compile_ir, llvm_version
 from tilewright.kernels.errors import InputError
@@ -27,6 +26,7 @@ from tilewright.kernels.runtime.program import entry_symbols
 from tilewright.kernels.runtime.source import runtime_ir
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target, host_target
+from tilewright.kernels.version import __version__
 
 _PUBLIC = "public."  # marks the header's functions until every other name has been made local
 

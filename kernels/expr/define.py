@@ -107,7 +107,8 @@ class _Hoister:
     def _hoist(self, node: Reduce, path: Path, scope: tuple[Var, ...]) -> Read:
         operand, nothing = node.operand, Const(identity(node.reducer, node.dtype), node.dtype)
         for condition, truth in reversed(path):  # the guards go along, since they may be what keeps a read in bounds
-            operand = Select(condition, *((operand, nothing) if truth else (nothing, operand)), node.dtype)
+            then, otherwise = (operand, nothing) if truth else (nothing, operand)
+            operand = Select(condition, then, otherwise, node.dtype)
         guarded = Reduce(node.reducer, operand, node.axes, node.dtype)
         used = tuple(axis for axis in scope if axis in free_variables(guarded))
         axes = tuple(Var(axis.name, axis.extent) for axis in used)
@@ -118,7 +119,7 @@ class _Hoister:
 
 def _rebind(root: Expr, axes: dict[Var, Var]) -> Expr:
     """Renames free axes. An inner reduction over one of them keeps it as its own."""
-    done: dict[Expr, Expr] = {old: new for old, new in axes.items()}
+    done = dict[Expr, Expr](axes.items())
     for node in postorder(root):
         if isinstance(node, Reduce) and not axes.keys().isdisjoint(node.axes):
             free = {old: new for old, new in axes.items() if old not in node.axes}

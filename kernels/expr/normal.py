@@ -68,7 +68,10 @@ def holds(value: Affine) -> Expr:
 
 
 def all_of(*conditions: Expr) -> Expr:
-    return reduce(lambda left, right: fold(Binary("&", left, right, BOOL)), conditions, TRUE)
+    result: Expr = TRUE
+    for condition in conditions:
+        result = fold(Binary("&", result, condition, BOOL))
+    return result
 
 
 def negate(condition: Expr) -> Expr:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Set
 from typing import NamedTuple
 
-from tilewright.kernels.index.affine import OPERATIONS, ONE, ZERO, Affine, Atom, Var, affine, ceil_div, maximum
+from tilewright.kernels.index.affine import ONE, OPERATIONS, ZERO, Affine, Atom, Var, affine, ceil_div, maximum
 
 
 class Span(NamedTuple):

@@ -64,7 +64,7 @@ def can_host(graph: Graph, host: Stage, epilogue: Stage) -> bool:
         and host.block not in graph.epilogues
         and [reader.block for reader in graph.readers(host.tensor)] == [epilogue.block]
         and (host.tensor.extents, host.tensor.dtype) == (epilogue.tensor.extents, epilogue.tensor.dtype)
-        and _axes_read(graph, epilogue, host.tensor) == [axis for axis in epilogue.tensor.axes]
+        and _axes_read(graph, epilogue, host.tensor) == list(epilogue.tensor.axes)
     )
 
 

@@ -80,7 +80,8 @@ class Recorder:
             close = get_close_matches(str(name), names, n=1)
             remedy = f"Did you mean {close[0]!r}?" if close else f"The stages are {', '.join(names)}."
             raise ScheduleError(f"{self.mod.name} has no stage {name!r}.", remedy)
-        return self._record("get_block", [name], {}, [self.stages[position].block])[0]
+        handle: Handle = self._record("get_block", [name], {}, [self.stages[position].block])[0]
+        return handle
 
     def get_loops(self, block: Handle) -> list[Any]:
         """The block's own loops, outermost first."""
@@ -119,7 +120,7 @@ class Recorder:
             repeats += 1
             unique = f"{name}#{repeats}"
         choice = Choice(
-            unique, listed, default if default in listed else listed[0], ordered, weights and tuple(weights) or None
+            unique, listed, default if default in listed else listed[0], ordered, tuple(weights) if weights else None
         )
         self.decisions[unique] = (self._chooser or drawing(self._random()))(choice)
         self.choices.append(choice)

@@ -57,7 +57,7 @@ class Sampler(Recorder):
         name: str | None = None,
         default: Sequence[int] | None = None,
     ) -> list[Handle]:
-        """One inner tile size for each level, from that level's list. They are clamped to the extent, not dividing it."""
+        """An inner tile size per level, from that level's list: clamped to the extent, which it need not divide."""
         found = self._loop(loop)
         levels = [_sizes(level, None) for level in candidates]
         extent = self._constant_extent(found)
@@ -100,7 +100,7 @@ class Sampler(Recorder):
             decision = self.choose(
                 name or "categorical", possible, default=likeliest, weights=[weights[p] for p in possible]
             )
-        if not isinstance(decision, Integral) or not 0 <= decision < len(values):
+        if not isinstance(decision, Integral) or not 0 <= int(decision) < len(values):
             raise ValueError(f"the decision {decision!r} is not the position of one of {len(values)} candidates")
         attrs = {"candidates": values, "probs": weights, **_named(name)}
         handle: Handle = self._record("sample_categorical", [], attrs, [values[decision]], int(decision))[0]
@@ -130,7 +130,7 @@ class Sampler(Recorder):
 
 def _sizes(given: Any, count: int | None) -> list[int]:
     sizes = list(given) if hasattr(given, "__iter__") else []
-    if not sizes or count not in (None, len(sizes)) or not all(isinstance(s, Integral) and s > 0 for s in sizes):
+    if not sizes or count not in (None, len(sizes)) or not all(isinstance(s, Integral) and int(s) > 0 for s in sizes):
         raise ValueError(f"expected a list of {count or 'some'} positive integers, not {given!r}")
     return [int(size) for size in sizes]
 

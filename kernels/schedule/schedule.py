@@ -112,7 +112,7 @@ class Schedule(Sampler):
         for i: D[i] = max(C[i], 0)     ->     for k: c += ...
                                               D[i] = max(c, 0)
         """
-        found, host = self._block(block), producer and self._block(producer)
+        found, host = self._block(block), self._block(producer) if producer else None
         self._commit(placement.reverse_compute_inline(self.stages, found, host), "fuse", found)
         self._record("reverse_compute_inline", [block, producer] if producer else [block], {}, [])
 

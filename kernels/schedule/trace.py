@@ -18,9 +18,9 @@ SAMPLING = ("sample_perfect_tile", "sample_tile", "sample_categorical", "sample_
 _PURE = ("get_block", "get_loops", "sample_perfect_tile", "sample_tile", "sample_categorical")
 _RETURN_A_LIST = ("get_loops", "split", "sample_perfect_tile", "sample_tile")
 KINDS = frozenset(
-    (*SAMPLING, *_PURE, "split", "fuse", "reorder", "vectorize", "unroll", "parallel", "bind", "compute_at")
-    + ("reverse_compute_at", "compute_inline", "reverse_compute_inline", "compute_root", "cache_read", "cache_write")
-    + ("rfactor", "decompose_reduction", "prefetch", "annotate", "rewrite", "enter_postproc")
+    {*SAMPLING, *_PURE, "split", "fuse", "reorder", "vectorize", "unroll", "parallel", "bind", "compute_at"}
+    | {"reverse_compute_at", "compute_inline", "reverse_compute_inline", "compute_root", "cache_read", "cache_write"}
+    | {"rfactor", "decompose_reduction", "prefetch", "annotate", "rewrite", "enter_postproc"}
 )
 
 

@@ -6,6 +6,8 @@ Names are imported on first use, so that the command line starts quickly and cal
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tilewright.kernels.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from tilewright.flows.api import tune
     from tilewright.kernels.errors import DefinitionError, InputError, ScheduleError
@@ -71,8 +73,6 @@ else:
     def __dir__():
         return [*__all__, *_SUBMODULES]
 
-
-__version__ = "0.1.0"
 
 __all__ = [
     "DefinitionError",

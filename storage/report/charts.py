@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Sequence
 from datetime import timedelta
 from itertools import accumulate
+from typing import Any
 
 from matplotlib import dates, rc_context, ticker
 from matplotlib.axes import Axes
@@ -15,7 +16,7 @@ from tilewright.storage.report.data import Winner, winners
 from tilewright.storage.store import Store
 
 BLUE, GREEN, ORANGE, RED, GREY, INK = "#2563c9", "#15803d", "#c2670a", "#c62f2f", "#7b8594", "#1c2430"
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "svg.fonttype": "none",  # text stays text, in any script that the browser has a font for
     "svg.hashsalt": "tilewright",
     "text.parse_math": False,

@@ -10,8 +10,10 @@ from statistics import geometric_mean
 
 import jinja2
 
-from tilewright import __version__
-from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.version import __version__
+from tilewright.kernels.viz.render import render
+from tilewright.kernels.viz.tree import tree_dot
 from tilewright.storage.files import atomically
 from tilewright.storage.loading import replay
 from tilewright.storage.report import charts, data
@@ -75,7 +77,10 @@ def _draw(store: Store, winner: Winner) -> _Drawn:
         schedule = replay(store, winner.champion)
     except ValueError as error:
         return _Drawn(f"This winner cannot be rebuilt: {error}")
-    return _Drawn(str(schedule), TREE)
+    try:
+        return _Drawn(str(schedule), render(tree_dot(schedule)).decode())
+    except (InputError, OSError):  # no Graphviz: the page shows the loops alone
+        return _Drawn(str(schedule))
 
 
 def _image(svg: str) -> str:

@@ -34,5 +34,7 @@ def remove_files(prefix: str) -> None:
 @cache
 def _prefix_of(process: int) -> str:
     prefix = os.path.join(tempfile.gettempdir(), f"tilewright-{process}-{os.urandom(4).hex()}-")
-    atexit.register(lambda: os.getpid() == process and remove_files(prefix))  # a forked child leaves them alone
+    atexit.register(
+        lambda: remove_files(prefix) if os.getpid() == process else None
+    )  # a forked child leaves them alone
     return prefix

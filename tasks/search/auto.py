@@ -103,7 +103,7 @@ class AutoSearch(InformedSearch):
         for mark, observation in chosen.items():
             if mark not in self._codes:
                 point = follow(self.context, observation.decisions or {})
-                self._codes[mark] = point and encode(point.choices, point.decisions)
+                self._codes[mark] = encode(point.choices, point.decisions) if point else None
             if (code := self._codes[mark]) is not None:
                 codes.append(code)
                 values.append(math.log(max(FLOOR, best / (observation.seconds or math.inf))))

@@ -59,7 +59,7 @@ class TuneContext:
     def initialize(self) -> None:
         parts = [self.space_generator, self.search_strategy, *(self.sch_rules or ()), *self.postprocs]
         for part in [*parts, *self.mutator_probs]:
-            if hasattr(part, "initialize_with_tune_context"):
+            if part is not None and hasattr(part, "initialize_with_tune_context"):
                 part.initialize_with_tune_context(self)
 
     def next_seed(self) -> int:

@@ -115,7 +115,7 @@ def _entries_of_row(row: Row, folder: Path) -> Iterator[Entry]:
         resolve_target(row.target)
     if row.space is not None:
         load_object(row.space, folder)
-    counts: Iterable[int | None] = dict.fromkeys(row.threads or [None])
+    counts: Iterable[int | None] = dict.fromkeys(row.threads) if row.threads else [None]
     for threads in counts:
         yield Entry(
             workload,

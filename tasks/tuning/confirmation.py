@@ -37,7 +37,9 @@ def crown(
         rivals.setdefault(fingerprint, _Rival(sch, space, decisions))
         return list(rivals).index(fingerprint)
 
-    champion = holder and enter(schedule_of(log.store, holder, context.workload), holder.space, holder.decisions)
+    champion = None
+    if holder:
+        champion = enter(schedule_of(log.store, holder, context.workload), holder.space, holder.decisions)
     plain = default_candidate(context)
     default = enter(plain.sch, log.author.space, plain.decisions) if plain and plain.error is None else None
     for trial in () if pinned and champion is not None else finalists(log, holder):

@@ -130,7 +130,7 @@ class Lane:
 
     def _visit(self, scheduler: TaskScheduler, turn: int, task: int) -> None:
         planned = self.roster.planned[task]
-        self._fresh: Runs = ()
+        self._fresh: Runs = []
         scheduler.visit(turn)
         if turn in scheduler.active:
             self._latest = Stage("run", planned.name, planned.log.rounds - 1)

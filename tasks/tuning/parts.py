@@ -50,7 +50,7 @@ class Parts:
     """Loads the user's code once, before anything is measured, and hands each job its own strategy and space."""
 
     def __init__(self, settings: TuneSettings, jobs: int, strategy: object = None, cost_model: object = None) -> None:
-        self._copy = copy.deepcopy if jobs > 1 else lambda part: part
+        self._copy: Callable[[Any], Any] = copy.deepcopy if jobs > 1 else lambda part: part
         self._strategy = settings.strategy if strategy is None else strategy
         named = self._strategy if isinstance(self._strategy, str) else None
         self.strategy_name = named or getattr(strategy, "__name__", type(strategy).__name__)

@@ -107,7 +107,8 @@ class Fleet:
             fifo_timeout="0 ms",
         )
         # Fetching the result can hang on a silent worker too, so it happens off this thread.
-        outcome = asyncio.run_coroutine_threadsafe(_result_of(task), self._client.loop.asyncio_loop)
+        loop: Any = self._client.loop
+        outcome = asyncio.run_coroutine_threadsafe(_result_of(task), loop.asyncio_loop)
         return _Lease(position, device, task, outcome, time.monotonic())
 
     def _least_busy(self, workers: list[str]) -> str:

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright import __version__
 from tilewright.kernels.codegen.compile import CODEGEN_VERSION, llvm_version
 from tilewright.kernels.platform.machine import MachineClass
 from tilewright.kernels.target import Target
+from tilewright.kernels.version import __version__
 from tilewright.tasks.measure.device import Device, local_device
 
 ENTRY = "tilewright"  # in the scheduler's record of a worker

@@ -16,7 +16,7 @@ def serve(service_name: str, connection: Connection) -> None:
     while True:
         method, arguments = connection.recv()
         try:
-            reply = getattr(service, method)(*arguments), None
+            reply: tuple[object, Exception | None] = getattr(service, method)(*arguments), None
         except Exception as error:
             reply = None, error
         connection.send(reply)

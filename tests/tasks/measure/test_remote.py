@@ -158,7 +158,7 @@ def test_a_key_without_a_worker_is_a_prompt_error_that_lists_the_keys(cluster):
 
 
 def test_a_worker_of_another_version_is_refused(cluster):
-    cluster.add_workers("old", "old", prelude="import tilewright; tilewright.__version__ = '0.0.1'")
+    cluster.add_workers("old", "old", prelude="import tilewright.kernels.version as v; v.__version__ = '0.0.1'")
 
     with pytest.raises(RuntimeError, match=r"runs Tilewright 0\.0\.1"):
         connect(cluster, "old")
