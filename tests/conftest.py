@@ -3,6 +3,17 @@ import shutil
 
 import pytest
 
+from tilewright.kernels.platform.cores import usable_cores
+
+
+def pytest_addoption(parser):
+    parser.addoption("--require-programs", action="store_true", help="fail a test whose outside program is missing")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_xdist_auto_num_workers():
+    return min(usable_cores(), 8)  # each worker starts builders of its own, one for each core
+
 
 @pytest.fixture(autouse=True)
 def private_default_store(tmp_path_factory, monkeypatch):
@@ -18,16 +29,26 @@ def private_timing_lock(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def program():
-    """Finds an outside program. A missing one skips the test, except in CI, which installs them all."""
+def program(pytestconfig):
+    """Finds an outside program. A missing one skips the test, except under `--require-programs`, as in CI."""
 
     def find(*names):
         path = next(filter(None, map(shutil.which, names)), None)
         if path is None:
-            (pytest.fail if os.environ.get("CI") else pytest.skip)(f"{names[0]} is not installed")
+            (pytest.fail if pytestconfig.option.require_programs else pytest.skip)(f"{names[0]} is not installed")
         return path
 
     return find
+
+
+@pytest.fixture
+def browser(program):
+    """A headless Chromium of the system's own, driven by Playwright."""
+    path = program("chromium", "chromium-browser", "google-chrome")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -74,6 +74,19 @@ def test_an_expected_error_becomes_one_line_and_its_status(capsys, error, status
     assert message in line
 
 
+def test_windows_gets_one_line_that_names_the_way():
+    script = """
+import sys, numpy, llvmlite.binding, pyarrow, duckdb
+from tilewright.cli import main
+sys.platform = "win32"
+sys.exit(main(["show", "matmul:m=8,n=8,k=8"]))
+"""
+    done = python("-c", script)
+
+    (line,) = done.stderr.splitlines()
+    assert done.returncode == 1 and "WSL" in line
+
+
 def test_a_bug_keeps_its_traceback():
     with pytest.raises(ZeroDivisionError):
         reported(lambda: 1 // 0)

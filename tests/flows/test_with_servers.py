@@ -161,21 +161,18 @@ def test_a_night_fires_by_itself_and_one_broken_workload_does_not_stop_the_other
     assert (failed["name"], failed["run_count"]) == (f"sample {MATMUL} round 0", 3)
 
 
-def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(served, first_night, program):
-    playwright = pytest.importorskip("playwright.sync_api")
+def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(served, first_night, browser):
     before = trials_of(served.store, first_night["name"])
     (served.folder / "widths.txt").write_text("1 2 4 5 8 10 20 40")
 
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=program("chromium", "chromium-browser", "google-chrome"))
-        page = browser.new_page()
-        page.set_default_timeout(PATIENCE * 1000)
-        page.goto(f"{served.facts['UI']}/runs/flow-run/{first_night['id']}")
-        page.get_by_role("button", name="Open menu").first.click()
-        page.get_by_role("menuitem", name="Retry").click()
-        with page.expect_response("**/set_state"):
-            page.get_by_role("button", name="Retry").click()
-        browser.close()
+    page = browser.new_page()
+    page.set_default_timeout(PATIENCE * 1000)
+    page.goto(f"{served.facts['UI']}/runs/flow-run/{first_night['id']}")
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name="Retry").click()
+    with page.expect_response("**/set_state"):
+        page.get_by_role("button", name="Retry").click()
+    page.close()
     night = served.api.outcome(first_night, attempt=2)
 
     assert night["state_type"] == "COMPLETED", night["state"]["message"]
