@@ -1,7 +1,7 @@
 """`tilewright.tune`."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, overload
 
@@ -11,6 +11,7 @@ from tilewright.flows.request import Request
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.ops.specs import spec_of
+from tilewright.tasks.suite.models import is_model, with_shapes
 from tilewright.tasks.suite.words import is_suite
 from tilewright.tasks.tuning.result import RunResult, TuneResult
 
@@ -28,11 +29,12 @@ def tune(
     reference: Callable[..., Any] | None = None,
     rtol: float | None = None,
     atol: float | None = None,
+    shapes: Mapping[str, int | Sequence[int]] | None = None,
     **options: Any,
 ) -> TuneResult | RunResult:
     """Searches for the workload's fastest kernel, stores it, and returns it as `result.kernel`.
 
-    A list of workloads, or the path of a suite, is tuned under one budget and gives a `RunResult`.
+    A list of workloads, or the path of a suite or a model, is tuned under one budget and gives a `RunResult`.
 
     Args:
         workload: A `Workload`, or any WORKLOAD argument of the command line.
@@ -42,6 +44,7 @@ def tune(
         inputs: Arrays to time and check on, where random ones do not suit the expression.
         reference: Computes the expected outputs from the inputs, in place of the expression.
         rtol: With `atol`, replaces the tolerance that is derived from the expression.
+        shapes: Fixes a model's dynamic shapes, as for `load_model`.
         options: The flags of `tilewright tune`: `trials`, `time`, `threads`, `store`, `strategy`, `seed`, `run` and so
             on. `strategy`, `space` and `cost_model` also take objects.
 
@@ -52,6 +55,7 @@ def tune(
     several = isinstance(workload, list | tuple)
     given: list[Any] = list(workload) if isinstance(workload, list | tuple) else [workload]
     words = list(map(_word, given))
+    words = with_shapes(words, shapes) if shapes else words
     objects = {
         name: options.pop(name)
         for name in ("strategy", "cost_model", "space")
@@ -68,7 +72,7 @@ def tune(
             replace(request, jobs=jobs, objects=objects, bound=bool(objects or checks)), display, direct=direct
         )
     result.raise_on_failure()
-    return result if several or is_suite(words[0]) else result.results[0]
+    return result if several or is_suite(words[0]) or is_model(words[0]) else result.results[0]
 
 
 def _word(workload: object) -> str:

@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     )
     from tilewright.kernels.expr.nodes import Tensor
     from tilewright.kernels.expr.workload import Workload
+    from tilewright.kernels.onnx.model import Model
     from tilewright.kernels.ops.specs import workload
     from tilewright.kernels.runtime.build import build
     from tilewright.kernels.runtime.kernel import Kernel
@@ -39,6 +40,7 @@ if TYPE_CHECKING:
     from tilewright.kernels.schedule.trace import Trace
     from tilewright.storage.files import StoreWarning
     from tilewright.storage.loading import UntunedWarning, load
+    from tilewright.storage.models import load_model
     from tilewright.storage.store import Store
 else:
     _NAMES_BY_MODULE = {
@@ -50,6 +52,7 @@ else:
         "kernels.expr.functions": "abs cos erf exp log max maximum min minimum sin sqrt sum tanh where",
         "kernels.expr.nodes": "Tensor",
         "kernels.expr.workload": "Workload",
+        "kernels.onnx.model": "Model",
         "kernels.ops.specs": "workload",
         "kernels.runtime.build": "build",
         "kernels.runtime.kernel": "Kernel",
@@ -57,6 +60,7 @@ else:
         "kernels.schedule.trace": "Trace",
         "storage.files": "StoreWarning",
         "storage.loading": "UntunedWarning load",
+        "storage.models": "load_model",
         "storage.store": "Store",
     }
     _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
@@ -78,6 +82,7 @@ __all__ = [
     "DefinitionError",
     "InputError",
     "Kernel",
+    "Model",
     "Schedule",
     "ScheduleError",
     "Store",
@@ -95,6 +100,7 @@ __all__ = [
     "exp",
     "load",
     "load_library",
+    "load_model",
     "log",
     "max",
     "maximum",

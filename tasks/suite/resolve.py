@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.tasks.suite.entry import Entry, merged
+from tilewright.tasks.suite.models import ModelWord, is_model
 from tilewright.tasks.suite.objects import anchored
 from tilewright.tasks.suite.words import is_suite, names_operator, workload_of
 
@@ -25,7 +26,8 @@ def resolve_workloads(words: Iterable[str]) -> list[Workload]:
 def resolve_entry(word: str) -> Entry:
     entries = resolve_entries([word])
     if len(entries) > 1:
-        raise InputError(f"{word} holds {len(entries)} workloads: name one, such as {entries[0].workload.name}")
+        remedy = f"name one, such as {entries[0].workload.name}" if not is_model(word) else "a model cannot stand here"
+        raise InputError(f"{word} holds {len(entries)} workloads: {remedy}")
     return entries[0]
 
 
@@ -44,8 +46,10 @@ def rejoined(words: Iterable[str]) -> list[str]:
     """Mends specs that the shell split at their spaces, as in `matmul: m=8, n=8, k=8`."""
     whole: list[str] = []
     for word in words:
-        is_piece = re.fullmatch(r":?[\w\s=,;.+-]*", word) and not is_suite(word) and not names_operator(word)
-        if whole and is_piece and names_operator(whole[-1]):
+        is_piece = re.fullmatch(r":?[\w\s=,;.+-]*", word) and not (
+            is_suite(word) or is_model(word) or names_operator(word)
+        )
+        if whole and is_piece and names_operator(whole[-1]) and not is_model(whole[-1]):
             whole[-1] += f" {word}"
         else:
             whole.append(word)
@@ -54,10 +58,14 @@ def rejoined(words: Iterable[str]) -> list[str]:
 
 def absolute(word: str) -> str:
     """The same argument for a process in another directory."""
+    if is_model(word):
+        return str(ModelWord.of(word))
     return str(Path(word).expanduser().absolute()) if is_suite(word) else anchored(word)
 
 
 def _entries_of(word: str) -> Sequence[Entry]:
+    if is_model(word):
+        return list(ModelWord.of(word).entries())
     if not is_suite(word):
         return [Entry(workload_of(word))]
     from tilewright.tasks.suite.suite import read_suite  # a plain spec needs none of the file readers' libraries

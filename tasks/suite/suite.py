@@ -6,12 +6,14 @@ import tomllib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.target import resolve_target
 from tilewright.tasks.suite.entry import Entry, merged
+from tilewright.tasks.suite.models import ModelWord, is_model
 from tilewright.tasks.suite.objects import anchored, load_object
 from tilewright.tasks.suite.schema import Placement, Row, Settings, validated
 from tilewright.tasks.suite.shapes import shape_rows
@@ -110,21 +112,26 @@ def _inherit(row: Row, parent: Settings | Row, folder: Path) -> Row:
 
 
 def _entries_of_row(row: Row, folder: Path) -> Iterator[Entry]:
-    workload = workload_of(row.spec, folder, row.constants)
+    if not is_model(row.spec):
+        parts = [Entry(workload_of(row.spec, folder, row.constants))]
+    elif row.name or row.constants or row.space:
+        raise InputError(f"name, constants and space are for one kernel, and {row.spec} has many: leave them out")
+    else:
+        parts = list(ModelWord.of(row.spec, folder).entries())
     if row.target is not None:
         resolve_target(row.target)
     if row.space is not None:
         load_object(row.space, folder)
     counts: Iterable[int | None] = dict.fromkeys(row.threads) if row.threads else [None]
-    for threads in counts:
+    for threads, part in product(counts, parts):
         yield Entry(
-            workload,
+            part.workload,
             name=row.name,
             threads=threads,
             target=row.target,
             device=row.device,
             cold=row.cold,
             trials=row.trials,
-            weight=row.weight,
+            weight=row.weight * part.weight,
             space=row.space,
         )

@@ -31,7 +31,9 @@ def workload_of(word: str, folder: Path = Path(), constants: Sequence[str] = ())
     elif word.endswith(".py"):
         raise InputError(f"say which workload of that file: {word}:NAME")
     elif "=" not in word and Path(word).suffix:
-        raise InputError(f"{word} is not a workload: give a spec, file.py:name, module:name or a .toml or .csv suite")
+        raise InputError(
+            f"{word} is not a workload: give a spec, file.py:name, module:name, a .toml or .csv suite or an .onnx model"
+        )
     else:
         workload = workload_of_spec(word)
     return workload.with_constants(*constants) if constants else workload

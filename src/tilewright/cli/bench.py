@@ -30,8 +30,11 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.tasks.bench.compare import WrongOutputError
     from tilewright.tasks.bench.table import tabulate, verdict
     from tilewright.tasks.suite.durations import parse_duration
+    from tilewright.tasks.suite.models import is_model
     from tilewright.tasks.suite.resolve import resolve_entries
 
+    if any(map(is_model, args.workloads)):
+        return _bench_model(args, parse_duration(args.time))
     seconds, entries, store = parse_duration(args.time), resolve_entries(args.workloads), Store(args.store)
     comparisons = []
     for number, entry in enumerate(entries, 1):
@@ -52,8 +55,36 @@ def run(args: argparse.Namespace) -> int:
     return 0 if len(comparisons) == len(entries) else 1
 
 
-def _compare(entry: "Entry", threads: int | None, seconds: float, store: "Store") -> "Comparison":
+def _bench_model(args: argparse.Namespace, seconds: float) -> int:
+    from tilewright.kernels.runtime.kernel import thread_count
+    from tilewright.storage.models import load_model
+    from tilewright.tasks.bench.models import compare_model, sample_inputs
+    from tilewright.tasks.suite.models import ModelWord
+
+    if len(args.workloads) > 1:
+        raise InputError("a model gets a table of its own: give it alone")
+    word, threads = ModelWord.of(args.workloads[0]), thread_count(args.threads)
+    _check_cores(threads)
+    model = load_model(word.path, threads, args.store, shapes=word.shapes)
+    result = compare_model(model, word.path, sample_inputs(model), threads, seconds)
+    if args.json:
+        print(json.dumps([asdict(result)]))
+        return 0
+    print(f"{result.profile}\n\nwhole model: {result.seconds * 1e3:.3f} ms")
+    if result.ort_seconds is not None:
+        print(f"ONNX Runtime: {result.ort_seconds * 1e3:.3f} ms; speedup {result.ort_seconds / result.seconds:.2f}×")
+        print(f"the outputs differ by {result.error:.1e} of their scale")
+    return 0
+
+
+def _check_cores(threads: int | None) -> None:
     from tilewright.kernels.platform.cores import usable_cores
+
+    if (threads or 1) > usable_cores():
+        raise InputError(f"this process may use {usable_cores()} cores, too few for a fair race on {threads} threads")
+
+
+def _compare(entry: "Entry", threads: int | None, seconds: float, store: "Store") -> "Comparison":
     from tilewright.kernels.platform.machine import machine_class
     from tilewright.kernels.runtime.build import build
     from tilewright.storage.loading import choose_schedule
@@ -61,8 +92,7 @@ def _compare(entry: "Entry", threads: int | None, seconds: float, store: "Store"
     from tilewright.tasks.bench.compare import compare
     from tilewright.tasks.bench.peers import NUMPY
 
-    if (threads or 1) > usable_cores():
-        raise InputError(f"this process may use {usable_cores()} cores, too few for a fair race on {threads} threads")
+    _check_cores(threads)
     chosen = choose_schedule(entry.workload, threads, store=store)
     if chosen.champion is None:
         say(f"warning: {chosen.note}")

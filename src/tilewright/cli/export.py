@@ -41,8 +41,11 @@ def run(args: argparse.Namespace) -> int:
 
 def _library_name(words: Sequence[str], entries: Sequence["Entry"]) -> str:
     from tilewright.kernels.export.symbols import derived_symbol
+    from tilewright.tasks.suite.models import ModelWord, is_model
     from tilewright.tasks.suite.words import is_suite
 
+    if len(words) == 1 and is_model(words[0]):
+        return derived_symbol(ModelWord.of(words[0]).path.stem)
     if len(words) == 1 and is_suite(words[0]):
         return derived_symbol(Path(words[0]).stem)
     return derived_symbol(entries[0].workload.name.partition(":")[0]) if len(entries) == 1 else "kernels"

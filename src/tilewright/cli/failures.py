@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tilewright.kernels.errors import InputError, ScheduleError
 
 # Optional package: the extra that installs it.
-EXTRAS = {"dask": "remote", "distributed": "remote", "matplotlib": "report"}
+EXTRAS = {"dask": "remote", "distributed": "remote", "matplotlib": "report", "onnx": "onnx"}
 
 
 def say(message: object) -> None:

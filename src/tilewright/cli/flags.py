@@ -3,7 +3,7 @@
 import argparse
 from collections.abc import Callable
 
-WORKLOAD_HELP = "a spec (matmul:m=512,n=512,k=512), file.py:name, module:name, or a suite (.toml, .csv)"
+WORKLOAD_HELP = "a spec (matmul:m=512,n=512,k=512), file.py:name, module:name, a suite (.toml, .csv) or a model (.onnx)"
 
 
 def at_least(minimum: int) -> Callable[[str], int]:
@@ -20,6 +20,12 @@ def at_least(minimum: int) -> Callable[[str], int]:
 def add_workloads(parser: argparse.ArgumentParser, nargs: str = "+") -> None:
     """Adds `args.workloads`, for `tilewright.tasks.suite.resolve`."""
     parser.add_argument("workloads", metavar="WORKLOAD", nargs=nargs, help=WORKLOAD_HELP)
+    parser.add_argument(
+        "--shape",
+        metavar="NAME=N",
+        action="append",
+        help="fixes a model's dynamic dimension (batch=1) or an input's shape (image=1x3x224x224)",
+    )
 
 
 def add_store(parser: argparse.ArgumentParser) -> None:
@@ -36,6 +42,14 @@ def add_target(parser: argparse.ArgumentParser) -> None:
 
 def add_scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="the Dask scheduler; default: $TILEWRIGHT_SCHEDULER")
+
+
+def use_shapes(args: argparse.Namespace) -> None:
+    """Writes `--shape` into the models' words, which are all that a flow or a retry gets."""
+    if getattr(args, "shape", None):
+        from tilewright.tasks.suite.models import parse_shapes, with_shapes
+
+        args.workloads = with_shapes(args.workloads, parse_shapes(",".join(args.shape)))
 
 
 def use_suite_store(args: argparse.Namespace) -> None:

@@ -1,0 +1,67 @@
+"""Times a whole model, layer by layer and against ONNX Runtime."""
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tilewright.kernels.onnx.model import Model
+from tilewright.kernels.onnx.profile import Profile
+from tilewright.kernels.platform.timing_lock import timing_alone
+from tilewright.kernels.runtime.arrays import Array
+from tilewright.tasks.bench.peers import ORT, load_peer, missing_packages
+from tilewright.tasks.bench.race import race
+
+
+@dataclass(frozen=True)
+class ModelComparison:
+    """The last two are None without ONNX Runtime."""
+
+    profile: Profile
+    seconds: float
+    ort_seconds: float | None
+    error: float | None  # the largest difference from ONNX Runtime, as a share of the output's largest magnitude
+
+
+def sample_inputs(model: Model) -> dict[str, Array]:
+    """Random floats, and integers that are safe as indices and as masks of any model."""
+    rng = np.random.default_rng(0)
+    return {
+        x.name: np.asarray(rng.standard_normal(x.shape) if x.dtype.startswith("float") else np.zeros(x.shape), x.dtype)
+        for x in model.inputs
+    }
+
+
+def ort_session(path: str | os.PathLike[str], threads: int) -> Any:
+    load_peer(ORT)  # which imports it with its telemetry off
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.log_severity_level = 4
+    return onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+
+
+def compare_model(
+    model: Model, path: str | os.PathLike[str], inputs: Mapping[str, Array], threads: int, seconds: float
+) -> ModelComparison:
+    """Both sides take NumPy arrays and return new ones."""
+    ours = partial(model, **inputs)
+    teams: dict[str, list[Callable[[], object]]] = {"ours": [ours]}
+    error = None
+    if not missing_packages(ORT):
+        teams[ORT] = [theirs := partial(ort_session(path, threads).run, None, dict(inputs))]
+        outputs = ours() if len(model.outputs) > 1 else [ours()]
+        error = float(np.max([_difference(*pair) for pair in zip(outputs, theirs(), strict=True)]))
+    with timing_alone():
+        profile, times = model.profile(**inputs), race(teams, seconds, threads, lap=0.1)
+    return ModelComparison(profile, times["ours"].seconds, times[ORT].seconds if ORT in times else None, error)
+
+
+def _difference(got: Array, wanted: Array) -> float:
+    wanted = wanted.astype(np.float64)
+    return float(np.abs(got - wanted).max(initial=0) / (np.abs(wanted).max(initial=0) or 1))
