@@ -64,7 +64,7 @@ def test_a_spec_that_the_shell_split_at_its_spaces_is_one_workload(typed):
         ("absent.py:w", "there is no file absent.py"),
         ("absent:w", "No module named 'absent'"),
         ("matmul:m", "expected name=value"),
-        ("shapes.xlsx", "give a spec, file.py:name, module:name or a .toml or .csv suite"),
+        ("shapes.xlsx", "give a spec, file.py:name, module:name, a .toml or .csv suite or an .onnx model"),
         ("shapes.csv", "holds 3 workloads"),
     ],
 )
