@@ -7,7 +7,7 @@ subexpression elimination and loop-invariant code motion without any of LLVM's s
 from __future__ import annotations
 
 import struct
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -204,12 +204,17 @@ class Builder:
         self.line(f"  {value.ref} = {text}")
         return value
 
-    def unchanging(self, text: str, dtype: str, lanes: int = 1) -> Value:
-        """A load of memory that keeps its value for the rest of the innermost scope, and so is needed only once."""
-        known = self._scopes[-1].known
-        if text not in known:
-            known[text] = self.here(text, dtype, lanes)
-        return known[text]
+    def read(self, text: str, dtype: str, lanes: int, depth: int, version: int) -> Value:
+        """A load at the end of the scope at `depth`, made once for each `version` of the memory that it reads."""
+        scope, key = self._scopes[depth], f"{version} {text}"
+        if key not in scope.known:
+            value = scope.known[key] = Value(self, f"%{self.fresh()}", dtype, lanes, depth)
+            scope.lines.append(f"  {value.ref} = {text}")
+        return scope.known[key]
+
+    @property
+    def depth(self) -> int:
+        return len(self._scopes) - 1
 
     def line(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
@@ -229,6 +234,12 @@ class Builder:
         self._slots.append(f"  {name} = alloca {type_text}, align {alignment}")
         return Value(self, name, "ptr")
 
+    def flag(self) -> Value:
+        """A slot for a condition, which is false when the function starts."""
+        slot = self.slot("i1")
+        self._slots.append(f"  store i1 false, {slot}")
+        return slot
+
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Code that does not always run. Whatever is hoisted out of it lands before its first line."""
@@ -236,6 +247,18 @@ class Builder:
         yield
         finished = self._scopes.pop()
         self._scopes[-1].lines.extend(finished.lines)
+
+    def branch(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        """Writes both sides of a scalar condition."""
+        label = self.fresh("if")
+        with self.scope():  # so that whatever either side hoists comes before the branch
+            self.line(f"  br {condition}, label %{label}.then, label %{label}.else")
+            for side, write in (("then", then), ("else", otherwise)):
+                self.line(f"{label}.{side}:")
+                write()
+                self.line(f"  br label %{label}.end")
+                self._scopes[-1].known.clear()
+            self.line(f"{label}.end:")
 
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
@@ -248,11 +271,10 @@ class Builder:
 
     @contextmanager
     def loop(self, start: Value, stop: Value) -> Iterator[Value]:
-        """Runs the enclosed code for each value of `range(start, stop)`."""
-        label, entered = self.fresh("for"), start.compare("<", stop)
-        with self.scope():
-            self.line(f"  br {entered}, label %{label}.pre, label %{label}.end\n{label}.pre:\n  br label %{label}")
-            self.line(f"{label}:")
+        """Runs the enclosed code for each value of `range(start, stop)`. The scope just outside runs if it does."""
+        label = self.fresh("for")
+        with self.when(start.compare("<", stop)), self.scope():
+            self.line(f"  br label %{label}.pre\n{label}.pre:\n  br label %{label}\n{label}:")
             counter = self.here(f"phi i64 [{start.ref}, %{label}.pre], [%{label}.next, %{label}.latch]", "int64")
             yield counter
             self.line(f"  br label %{label}.latch\n{label}.latch:\n  %{label}.next = add nsw {counter}, 1")

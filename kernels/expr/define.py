@@ -18,7 +18,7 @@ from tilewright.kernels.index.affine import Affine, affine
 MAX_DEPTH = 2000
 MAX_RANK = 16
 _MAX_EXTENT = 2**48
-_FRAMES_PER_LEVEL = 4
+_FRAMES_PER_LEVEL = 5
 
 
 def var(name: str = "n") -> Term:

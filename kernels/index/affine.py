@@ -206,6 +206,10 @@ def minimum(left: Affine, right: Affine) -> Affine:
     gap = right - left
     if gap.lo >= 0 or gap.hi <= 0:
         return left if gap.lo >= 0 else right
+    if any(
+        isinstance(a, Atom) and a.op == "min" and right in (a.left, a.right) and left == affine(a) for a in left.terms
+    ):
+        return left
     return affine(Atom("min", left, right, min(left.lo, right.lo), min(left.hi, right.hi)))
 
 

@@ -1,1 +1,1 @@
-"""Lowering: from a schedule to a loop program over flat buffers."""
+"""From a schedule to a program of loops over flat buffers."""

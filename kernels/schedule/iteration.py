@@ -51,6 +51,28 @@ def root_values(
     return [values[root] for root in stage.roots], guards
 
 
+def merged_values(
+    stage: Stage, extents: Mapping[Loop, Affine], counters: Mapping[Loop, Var], running: set[Var]
+) -> list[Affine]:
+    """Like `root_values`, but a loop whose parts are all `running` gets one new counter, which joins `running`."""
+    values = {loop: counter_value(counter) for loop, counter in counters.items()}
+    whole = {loop for loop, counter in counters.items() if counter in running or counter.hi == 0}
+    for relation in reversed(stage.relations):
+        if isinstance(relation, Split):
+            merged = [relation.parent] if {relation.outer, relation.inner} <= whole else []
+            values[relation.parent] = recombine(values[relation.outer] * relation.factor + values[relation.inner])
+        else:
+            merged = [relation.outer, relation.inner] if relation.fused in whole else []
+            values[relation.outer] = values[relation.fused] // extents[relation.inner]
+            values[relation.inner] = values[relation.fused] % extents[relation.inner]
+        for loop in merged:
+            counter = new_counter(loop, extents[loop])
+            values[loop] = counter_value(counter)
+            whole.add(loop)
+            running.add(counter)
+    return [values[root] for root in stage.roots]
+
+
 def loop_values(stage: Stage, extents: Mapping[Loop, Affine]) -> dict[Loop, Affine]:
     """The inverse of `root_values`: each loop in terms of the stage's axes."""
     values = {root: affine(axis) for root, axis in zip(stage.roots, stage.tensor.axes + stage.reduce_axes, strict=True)}

@@ -13,7 +13,7 @@ from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.index.affine import ZERO, Affine, Var, product
 from tilewright.kernels.index.spans import Span, cover, sweep
 from tilewright.kernels.schedule.graph import Graph
-from tilewright.kernels.schedule.iteration import loop_extents, new_counter, root_values
+from tilewright.kernels.schedule.iteration import loop_extents, merged_values, new_counter, root_values
 from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages
 
 
@@ -54,6 +54,15 @@ class Nest:
         """Every access to another tensor."""
         after = reads(self.epilogue) if self.epilogue else []
         return reads(self.body) + [read for read in after if read.tensor is not self.stage.tensor]
+
+    def exact_reads(self, loop: Loop | None) -> tuple[list[Read], set[Var]]:
+        """`reads` and `inside`, with the splits and fuses inside `loop` undone, so that no remainder widens a span."""
+        running = self.inside(loop)
+        values = merged_values(self.stage, self.extents, self.counters, running)
+        starts = [span.start for span in self.region] + [ZERO] * len(self.stage.reduce_axes)
+        axes = {axis: value + start for axis, value, start in zip(self.axes, values, starts, strict=True)}
+        parts = (self.graph.body(self.stage), self.graph.epilogue(self.stage))
+        return [read for part in parts if part for read in reads(substitute(part, axes))], running
 
     def inside(self, loop: Loop | None) -> set[Var]:
         """The counters that run during one iteration of `loop`, which is the nest's own or an enclosing one."""
@@ -118,8 +127,9 @@ class Nests:
         accesses: list[tuple[Read, Set[Var]]] = []
         for consumer in self.graph.readers(tensor):
             nest = self[consumer.block]
-            running = nest.inside(stage.at)
-            accesses += [(read, running) for read in nest.reads if read.tensor is tensor]
+            # A packed copy keeps the padding of the loops that it was made for.
+            found, running = (nest.reads, nest.inside(stage.at)) if stage.origin else nest.exact_reads(stage.at)
+            accesses += [(read, running) for read in found if read.tensor is tensor]
         return footprint(accesses) if accesses else None
 
     def _followed(self, stage: Stage) -> tuple[tuple[Span, ...], list[tuple[Affine, int | None]]]:

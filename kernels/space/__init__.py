@@ -1,1 +1,1 @@
-"""Rules that derive a design space, and an analytical default, from any expression."""
+"""The automatic design space: rules that schedule any expression, putting each open choice to the search."""

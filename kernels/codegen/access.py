@@ -1,0 +1,98 @@
+"""Loads and stores of consecutive or scattered elements, under a mask."""
+
+from typing import NamedTuple
+
+from tilewright.kernels.codegen.builder import Builder, Value, llvm_type, mangled
+from tilewright.kernels.codegen.masks import Mask
+from tilewright.kernels.expr.dtypes import BYTES
+
+_STREAM_ALIGNMENT = 16
+_ZEROS = "@zeros = private unnamed_addr constant [512 x i8] zeroinitializer, align 64"
+
+
+class Source(NamedTuple):
+    """Memory to read. What is loaded from it stays true while `version` does; see `Builder.read`."""
+
+    dtype: str
+    version: int
+    outermost: int  # the least depth to which a load may be hoisted
+
+
+def advanced(pointer: Value, dtype: str, elements: Value | int) -> Value:
+    if isinstance(elements, int):
+        if not elements:
+            return pointer
+        elements = pointer.builder.constant(elements, "int64")
+    text = f"getelementptr {llvm_type(dtype)}, {pointer}, {elements}"
+    return pointer.builder.pure(text, "ptr", max(pointer.lanes, elements.lanes), pointer, elements)
+
+
+def load(source: Source, pointer: Value, mask: Mask) -> Value:
+    """`mask.lanes` consecutive elements, or one at each of a vector of pointers. Lanes that are off hold zero."""
+    builder, dtype, lanes = pointer.builder, source.dtype, mask.lanes
+    zero = builder.constant(0, dtype, lanes)
+    if not mask.bits:
+        return zero
+    if pointer.lanes == 1 and mask.dynamic is not None and mask.dynamic.lanes == 1:
+        builder.declarations["zeros"] = _ZEROS  # somewhere harmless to read, which saves a branch
+        pointer, mask = mask.dynamic.select(pointer, Value(builder, "@zeros", "ptr")), Mask(lanes, mask.bits)
+    if pointer.lanes == 1 and mask.full:
+        text, depth = f"load {zero.type}, {pointer}, align {BYTES[dtype]}", pointer.depth
+    else:
+        flags = mask.value(builder).broadcast(lanes)
+        name = f"{'load' if pointer.lanes == 1 else 'gather'}.{mangled(dtype, lanes)}.{mangled('ptr', pointer.lanes)}"
+        text = builder.declare(f"llvm.masked.{name}", zero.type, [pointer, flags, zero])
+        depth = max(pointer.depth, flags.depth)
+    return builder.read(text, dtype, lanes, max(depth, source.outermost), source.version)
+
+
+def store(value: Value, pointer: Value, mask: Mask, stream: bool = False) -> None:
+    """The counterpart of `load`."""
+    builder = pointer.builder
+    if not mask.bits:
+        return
+    if mask.dynamic is not None and mask.dynamic.lanes == 1:
+        with builder.when(mask.dynamic):
+            store(value, pointer, Mask(mask.lanes, mask.bits), stream)
+    elif pointer.lanes == 1 and mask.full:
+        _store_whole(builder, value, pointer, stream)
+    elif pointer.lanes == 1 and mask.dynamic is None and _prefers_pieces(builder, pieces := _pieces(mask)):
+        for start, count in pieces:
+            piece = value.shuffle(range(start, start + count))
+            _store_whole(builder, piece, advanced(pointer, value.dtype, start), False)
+    else:
+        kind = "store" if pointer.lanes == 1 else "scatter"
+        name = f"llvm.masked.{kind}.{mangled(value.dtype, value.lanes)}.{mangled('ptr', pointer.lanes)}"
+        builder.line("  " + builder.declare(name, "void", [value, pointer, mask.value(builder).broadcast(mask.lanes)]))
+
+
+def _store_whole(builder: Builder, value: Value, pointer: Value, stream: bool) -> None:
+    def plainly() -> None:
+        builder.line(f"  store {value}, {pointer}, align {BYTES[value.dtype]}")
+
+    def past_the_caches() -> None:
+        builder.line(f"  store {value}, {pointer}, align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
+
+    if stream and value.lanes * BYTES[value.dtype] >= _STREAM_ALIGNMENT:
+        address = builder.pure(f"ptrtoint {pointer} to i64", "int64", 1, pointer)
+        builder.branch((address & (_STREAM_ALIGNMENT - 1)).compare("==", 0), past_the_caches, plainly)
+    else:
+        plainly()
+
+
+def _pieces(mask: Mask) -> list[tuple[int, int]]:
+    """The lanes that are on, as runs whose lengths are powers of two."""
+    pieces, lane = [], 0
+    while lane < mask.lanes:
+        count = 1
+        if mask.on(lane):
+            while lane % (2 * count) == 0 and all(map(mask.on, range(lane, lane + 2 * count))):
+                count *= 2
+            pieces.append((lane, count))
+        lane += count
+    return pieces
+
+
+def _prefers_pieces(builder: Builder, pieces: list[tuple[int, int]]) -> bool:
+    """Before AVX-512, a masked store is slow or missing."""
+    return len(pieces) == 1 or "avx512f" not in builder.target.features

@@ -1,0 +1,90 @@
+"""The operators of expressions, with NumPy's results. None can trap, for lanes that are switched off hold junk."""
+
+import operator
+from collections.abc import Callable
+from math import isnan
+
+from tilewright.kernels.codegen.builder import Value
+from tilewright.kernels.codegen.maths import FUNCTIONS
+from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.expr.nodes import COMPARISONS
+
+_PLAIN: dict[str, Callable[[Value, Value], Value]] = {
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.truediv,
+    "&": operator.and_,
+    "|": operator.or_,
+}
+
+
+def unary(op: str, value: Value) -> Value:
+    if op == "-":
+        return -value
+    if op == "~":
+        return ~value
+    if op == "abs" and not is_float(value.dtype):
+        return value if value.dtype == "uint8" else value.intrinsic("smax", -value)
+    if op in ("abs", "sqrt"):
+        return value.intrinsic("fabs" if op == "abs" else op)
+    return FUNCTIONS[op](value)
+
+
+def binary(op: str, left: Value, right: Value) -> Value:
+    if op in _PLAIN:
+        return _PLAIN[op](left, right)
+    if op in COMPARISONS:
+        return left.compare(op, right)
+    left, right = left.builder.align(left, right)
+    if op in ("min", "max"):
+        return _extreme(op, left, right)
+    if op == "**":
+        return FUNCTIONS["pow"](left, right)
+    quotient, remainder = _floor_divide(left, right)
+    return quotient if op == "//" else remainder
+
+
+def bounded(op: str, value: Value, limit: float) -> Value:
+    """`min` or `max` with a constant, which x86 does in one instruction even though it must keep a NaN."""
+    if not is_float(value.dtype) or isnan(limit) or value.builder.target.architecture != "x86_64":
+        return binary(op, value, value.like(limit))
+    bound = value.like(limit)
+    return bound.compare(">" if op == "max" else "<", value).select(bound, value)
+
+
+def across_lanes(op: str, value: Value) -> Value:
+    while value.lanes > 1:
+        half = value.lanes // 2
+        value = binary(op, value.shuffle(range(half)), value.shuffle(range(half, 2 * half)))
+    return value
+
+
+def _extreme(op: str, left: Value, right: Value) -> Value:
+    if not is_float(left.dtype):
+        return left.intrinsic(("u" if left.dtype == "uint8" else "s") + op, right)
+    target = left.builder.target
+    if target.architecture != "x86_64":
+        return left.intrinsic(op + "imum", right)
+    # The instruction gives its second operand if either is NaN, which leaves the first to be looked after.
+    chosen = left.compare(">" if op == "max" else "<", right).select(left, right)
+    missing = left.compare("!=", left)
+    if "avx512f" in target.features:
+        return missing.select(left, chosen)
+    whole = "int32" if left.dtype == "float32" else "int64"
+    return (chosen.bitcast(whole) | -missing.convert(whole)).bitcast(left.dtype)  # all ones is a NaN
+
+
+def _floor_divide(left: Value, right: Value) -> tuple[Value, Value]:
+    """Dividing by zero gives zeros, and the least integer over -1 wraps round."""
+    by_zero, zero = right.compare("==", 0), left.like(0)
+    if left.dtype == "uint8":
+        divisor = by_zero.select(right.like(1), right)
+        quotient, remainder = left.instruction("udiv", divisor), left.instruction("urem", divisor)
+        return by_zero.select(zero, quotient), remainder
+    negates = right.compare("==", -1)
+    divisor = (by_zero | negates).select(right.like(1), right)
+    quotient, remainder = left.instruction("sdiv", divisor), left.instruction("srem", divisor)
+    rounded_up = remainder.compare("!=", 0) & (remainder ^ divisor).compare("<", 0)
+    quotient = negates.select(-left, quotient - rounded_up.convert(left.dtype))
+    return by_zero.select(zero, quotient), rounded_up.select(remainder + divisor, remainder)

@@ -1,0 +1,191 @@
+"""Evaluates expressions in the lanes of the current vector loop. What no lane changes stays a scalar."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from tilewright.kernels.codegen import arithmetic
+from tilewright.kernels.codegen.builder import Value
+from tilewright.kernels.codegen.frame import Frame
+from tilewright.kernels.codegen.masks import Mask
+from tilewright.kernels.codegen.memory import Memory
+from tilewright.kernels.expr.dtypes import BOOL, INDEX, is_float
+from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Index, Load, Select, Unary, Var
+from tilewright.kernels.expr.normal import negate
+from tilewright.kernels.expr.walk import postorder
+from tilewright.kernels.lower.ir import ACROSS, REGISTER
+
+
+class Context(NamedTuple):
+    """The conditions under which an expression is evaluated."""
+
+    mask: Mask  # those on indices, which are what keeps a load inside its buffer
+    reached: Mask  # those on data too, which decide whether a bad gather counts
+    path: tuple[Expr, ...] = ()  # what `mask` was made from
+
+
+class Evaluator:
+    def __init__(self, frame: Frame, memory: Memory) -> None:
+        self._frame, self._memory, self._builder = frame, memory, frame.builder
+        self.context = self._outermost = Context(Mask.all(1), Mask.all(1))
+        self.failed: Value | None = None  # a slot that is set once a gather has left its tensor
+        # A value that depends on the conditions of a select is remembered only within its arm.
+        self._memos: list[dict[Expr, Value]] = [{}]
+        self._dependent_uses = 0
+        self._tests_indices: dict[Expr, bool] = {}
+
+    def evaluate(self, expr: Expr) -> Value:
+        self._memos, self._outermost = [{}], self.context
+        return self._value(expr)
+
+    def decide(self, condition: Expr) -> Mask:
+        self._memos, self._outermost = [{}], self.context
+        return self._condition(condition)
+
+    @contextmanager
+    def within(self, context: Context) -> Iterator[None]:
+        outer, self.context = self.context, context
+        yield
+        self.context = outer
+
+    def _value(self, node: Expr) -> Value:
+        for depth, memo in enumerate(self._memos):
+            if node in memo:
+                self._dependent_uses += depth > 0
+                return memo[node]
+        uses = self._dependent_uses
+        value = self._compute(node)
+        self._memos[0 if uses == self._dependent_uses else -1][node] = value
+        return value
+
+    def _compute(self, node: Expr) -> Value:
+        match node:
+            case Load():
+                return self._load(node)
+            case Binary() if node.dtype != BOOL or node.op not in "&|":
+                return self._binary(node)
+            case Const():
+                return self._builder.constant(node.value, node.dtype)
+            case Index():
+                return self._frame.compute(self._frame.resolve(node.value)).convert(INDEX)
+            case Cast(operand=Index(value=index)):
+                return self._frame.compute(self._frame.resolve(index)).convert(node.dtype)
+            case Cast():
+                return self._value(node.operand).convert(node.dtype)
+            case Select():
+                return self._select(node)
+            case Unary() if node.op.startswith(ACROSS):
+                vector = self._value(node.operand).broadcast(self._frame.lanes)
+                return arithmetic.across_lanes(node.op.removeprefix(ACROSS), vector)
+            case Unary() if node.dtype != BOOL:
+                return arithmetic.unary(node.op, self._value(node.operand))
+        return self._condition(node).value(self._builder)
+
+    def _binary(self, node: Binary) -> Value:
+        op, left, right = node.op, node.left, node.right
+        if op in ("+", "-") and is_float(node.dtype):
+            if isinstance(right, Binary) and right.op == "*":
+                addend, factor = self._value(left), self._value(right.left)
+                return (factor if op == "+" else -factor).fma(self._value(right.right), addend)
+            if isinstance(left, Binary) and left.op == "*":
+                factor, other, addend = self._value(left.left), self._value(left.right), self._value(right)
+                return factor.fma(other, addend if op == "+" else -addend)
+        if op in ("min", "max"):
+            for limit, value in ((right, left), (left, right)):
+                if isinstance(limit, Const):
+                    return arithmetic.bounded(op, self._value(value), limit.value)
+        if op == "checked":
+            return self._checked(self._value(left).convert(INDEX), self._value(right))
+        return arithmetic.binary(op, self._value(left), self._value(right))
+
+    def _load(self, node: Load) -> Value:
+        if node.buffer.scope == REGISTER:
+            return self._memory.read_register(node.buffer, node.index)
+        mask = self.context.mask
+        if not mask.full and not self._memory.needs_mask(node):
+            mask = Mask.all(mask.lanes)
+        else:
+            self._dependent_uses += self.context.path is not self._outermost.path
+        return self._memory.read(node, node.gathered and self._value(node.gathered), mask, self._mask_at)
+
+    def _mask_at(self, counter: Var, number: int) -> Mask | None:
+        self._dependent_uses += self.context.path is not self._outermost.path
+        mask, numbers = Mask.all(self._frame.lanes), self._frame.numbers
+        actual, numbers[counter] = numbers[counter], number
+        masks = [self._condition(test) if isinstance(test, Holds) else None for test in self.context.path]
+        numbers[counter] = actual
+        for each in masks:
+            if each is None or each.dynamic is not None:
+                return None
+            mask = mask.both(each)
+        return mask
+
+    def _checked(self, index: Value, extent: Value) -> Value:
+        """Notes an index that is out of range, and gives a harmless one in its place."""
+        builder, lanes = self._builder, self._frame.lanes
+        self._dependent_uses += 1
+        if self.failed is None:
+            self.failed = builder.flag()
+        inside = index.compare(">=", 0) & index.compare("<", extent)
+        strays = self.context.reached.both(Mask(lanes, Mask.all(lanes).bits, ~inside)).any(builder)
+        builder.line(f"  store {builder.here(f'load i1, {self.failed}', BOOL) | strays}, {self.failed}")
+        return inside.select(index, 0)
+
+    def _select(self, node: Select) -> Value:
+        chosen = self._condition(node.condition)
+        if chosen.full or not chosen.bits:
+            return self._arm(node.then if chosen.bits else node.otherwise, node.condition, bool(chosen.bits))
+        then, otherwise = self._arm(node.then, node.condition, True), self._arm(node.otherwise, node.condition, False)
+        return chosen.value(self._builder).select(then, otherwise)
+
+    def _arm(self, arm: Expr, condition: Expr, truth: bool) -> Value:
+        if isinstance(arm, Const):
+            return self._value(arm)
+        mask, reached, path = self.context
+        for test in conjuncts(condition, truth):
+            holds = self._condition(test)
+            reached = reached.both(holds)
+            if test not in self._tests_indices:
+                self._tests_indices[test] = any(isinstance(node, Holds) for node in postorder(test))
+            if self._tests_indices[test]:
+                mask, path = mask.both(holds), (*path, test)
+        if not reached.bits:
+            return self._builder.constant(0, arm.dtype)
+        self._memos.append({})
+        with self.within(Context(mask, reached, path)):
+            value = self._value(arm)
+        self._memos.pop()
+        return value
+
+    def _condition(self, node: Expr) -> Mask:
+        builder, every = self._builder, Mask.all(self._frame.lanes)
+        match node:
+            case Const():
+                return every if node.value else every._replace(bits=0)
+            case Holds():
+                value = self._frame.resolve(node.value)
+                if value.lo >= 0 or value.hi < 0:
+                    return every if value.lo >= 0 else every._replace(bits=0)
+                if (known := self._frame.per_lane(value)) is not None:
+                    return Mask.of([number >= 0 for number in known])
+                return every._replace(dynamic=self._frame.compute(value).compare(">=", 0))
+            case Unary(op="~"):
+                return self._condition(node.operand).inverse(builder)
+            case Binary(op="&"):
+                return self._condition(node.left).both(self._condition(node.right))
+            case Binary(op="|"):
+                left, right = self._condition(node.left), self._condition(node.right)
+                return left.inverse(builder).both(right.inverse(builder)).inverse(builder)
+        return every._replace(dynamic=self._value(node))
+
+
+def conjuncts(condition: Expr, truth: bool = True) -> Iterator[Expr]:
+    """Conditions that all hold exactly when `condition` has the value `truth`."""
+    match condition:
+        case Unary(op="~"):
+            yield from conjuncts(condition.operand, not truth)
+        case Binary() if condition.op == ("&" if truth else "|"):
+            yield from conjuncts(condition.left, truth)
+            yield from conjuncts(condition.right, truth)
+        case _:
+            yield condition if truth else negate(condition)

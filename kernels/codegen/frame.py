@@ -1,0 +1,106 @@
+"""What the counters stand for at one point of a function, and index arithmetic in terms of them."""
+
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from tilewright.kernels.codegen import arithmetic
+from tilewright.kernels.codegen.builder import Builder, Value
+from tilewright.kernels.expr.dtypes import INDEX
+from tilewright.kernels.index.affine import Affine, Atom, Var, affine
+
+Terms: TypeAlias = tuple[tuple[Var | Atom, int], ...]
+
+
+class Position(NamedTuple):
+    """An index as `sum(terms) + offset + stride * lane`. With no `stride`, the terms involve the lane."""
+
+    terms: Terms
+    offset: int
+    stride: int | None
+
+    @property
+    def value(self) -> Affine:
+        """That of the first lane, if there is a stride."""
+        return Affine(dict(self.terms), self.offset)
+
+
+class Frame:
+    def __init__(self, builder: Builder) -> None:
+        self.builder = builder
+        self.values: dict[Var, Value] = {}  # sizes, and the counters of real loops
+        self.numbers: dict[Var, int] = {}  # the counters of unrolled loops
+        self.unrolled: list[Var] = []  # those of them that nothing but unrolled loops separates from here
+        self.lane: Var | None = None
+        self.lanes = 1
+
+    def locate(self, index: Affine) -> Position:
+        numbers, lane = self.numbers, self.lane
+        terms, offset, stride, regular = [], index.offset, 0, True
+        for atom, weight in index.terms.items():
+            if isinstance(atom, Atom):
+                if not atom.variables.isdisjoint(numbers):
+                    return self.locate(
+                        index.substitute({v: affine(numbers[v]) for v in index.variables & set(numbers)})
+                    )
+                regular = regular and lane not in atom.variables
+                terms.append((atom, weight))
+            elif atom in numbers:
+                offset += weight * numbers[atom]
+            elif atom is lane:
+                stride = weight
+            else:
+                terms.append((atom, weight))
+        if regular:
+            return Position(tuple(terms), offset, stride)
+        return Position((*terms, (lane, stride)) if lane and stride else tuple(terms), offset, None)
+
+    def resolve(self, index: Affine) -> Affine:
+        """`index` with the unrolled counters filled in."""
+        position = self.locate(index)
+        return position.value + affine(self.lane) * position.stride if self.lane and position.stride else position.value
+
+    def per_lane(self, index: Affine) -> list[int] | None:
+        """A resolved index in each lane, if that is known already."""
+        if self.lane is None or not index.variables <= self.lane.variables:
+            return None
+        lanes: list[int] = np.broadcast_to(index.evaluate({self.lane: np.arange(self.lanes)}), self.lanes).tolist()
+        return lanes
+
+    def compute(self, index: Affine) -> Value:
+        """A resolved index: a 64-bit scalar, or a vector if it involves the lane, of 32 bits where they suffice."""
+        narrow = self.lane in index.variables and _fits_32_bits(index)
+        return self._compute(index, "int32" if narrow else INDEX)
+
+    def scalar(self, index: Affine) -> Value:
+        return self._compute(self.resolve(index), INDEX)
+
+    def _compute(self, index: Affine, dtype: str) -> Value:
+        if self.lane not in index.variables:
+            return self._sum(index, INDEX).convert(dtype) if index.terms else self.builder.constant(index.offset, dtype)
+        if (known := self.per_lane(index)) is not None:
+            return self.builder.vector(known, dtype)
+        assert self.lane is not None
+        moving, fixed = index.partition([self.lane])
+        return self._sum(moving, dtype) + self._compute(fixed, dtype)
+
+    def _sum(self, index: Affine, dtype: str) -> Value:
+        """Adds from the outermost term inwards, so that each partial sum leaves the loops that it can."""
+        parts = [self._atom(atom, dtype) if w == 1 else self._atom(atom, dtype) * w for atom, w in index.terms.items()]
+        total, *others = sorted(parts, key=lambda part: part.depth)
+        for part in others:
+            total += part
+        return total + index.offset if index.offset else total
+
+    def _atom(self, atom: Var | Atom, dtype: str) -> Value:
+        if isinstance(atom, Var):
+            return self.builder.vector(range(self.lanes), dtype) if atom is self.lane else self.values[atom]
+        left, right = self._compute(atom.left, dtype), self._compute(atom.right, dtype)
+        if atom.op in ("//", "%") and atom.left.lo >= 0 and (atom.right.constant or 0) > 0:
+            return left.instruction("udiv" if atom.op == "//" else "urem", right)
+        return arithmetic.binary(atom.op, left, right)
+
+
+def _fits_32_bits(index: Affine) -> bool:
+    operands = (side for atom in index.terms if isinstance(atom, Atom) for side in (atom.left, atom.right))
+    return index.lo > -(2**31) and index.hi < 2**31 and all(map(_fits_32_bits, operands))

@@ -1,0 +1,141 @@
+"""A program as an LLVM module, under the one calling convention.
+
+    i32 SYMBOL(ptr buffers, ptr sizes, ptr context)       and SYMBOL_prepare, if the program prepares anything
+
+`buffers` lists the inputs, the outputs and the prepared buffers, and `sizes` the symbolic extents. The context is
+`{ptr reserve, ptr fork, i64 threads}`: `reserve(context, bytes)` lends 64-byte aligned scratch until the call ends, and
+`fork(context, task, closure, jobs)` has `task(closure, begin, end, worker)` called on ranges that cover the jobs.
+"""
+
+from collections.abc import Sequence
+
+from tilewright.kernels.codegen.access import advanced
+from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
+from tilewright.kernels.codegen.frame import Frame
+from tilewright.kernels.codegen.llvm import function_attributes
+from tilewright.kernels.codegen.statements import Writer
+from tilewright.kernels.expr.dtypes import BOOL, INDEX
+from tilewright.kernels.expr.nodes import Buffer
+from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.lower.ir import For, Program, Routine
+from tilewright.kernels.lower.scratch import lay_out
+from tilewright.kernels.target import Target
+
+OUT_OF_MEMORY, GATHER_OUT_OF_RANGE = 1, 2
+
+
+class Module:
+    def __init__(self, program: Program, target: Target, symbol: str) -> None:
+        self.program, self.target = program, target
+        self.declarations: dict[str, str] = {}
+        self.functions: list[str] = []
+        self.tasks = 0
+        _Entry(self, program.run, symbol)
+        if program.prepared:
+            _Entry(self, program.prepare, f"{symbol}_prepare")
+
+    def text(self) -> str:
+        attributes = f"attributes #0 = {{ {function_attributes(self.target)} }}"
+        return "\n\n".join([*self.functions, "\n".join(self.declarations.values()), attributes, ""])
+
+
+class _Function:
+    """What an entry and a task share. A subclass sets `buffers`, `scratch`, `worker` and `status` before it writes."""
+
+    buffers: Value
+    scratch: Value
+    worker: Value
+    status: Value
+
+    def __init__(self, module: Module, routine: Routine) -> None:
+        self.module, self.routine = module, routine
+        self.builder = Builder(module.target, module.declarations)
+        self.frame = Frame(self.builder)
+        self.writer = Writer(self.frame, self._pointer_to, self.fork)
+        self.shared = lay_out([scratch for scratch in routine.scratch if not scratch.per_thread])
+        self.private = lay_out([scratch for scratch in routine.scratch if scratch.per_thread])
+
+    def fork(self, loop: For) -> None:
+        raise AssertionError("the schedule's checks keep parallel loops from nesting")
+
+    def field(self, record: Value, position: int, dtype: str) -> Value:
+        """Every record of the calling convention has fields of 8 bytes."""
+        pointer = advanced(record, INDEX, position)
+        return self.builder.read(f"load {llvm_type(dtype)}, {pointer}", dtype, 1, 0, 0)
+
+    def finish(self) -> None:
+        builder, failed = self.builder, self.writer.evaluator.failed
+        self.writer.memory.settle()
+        if self.writer.memory.streamed and self.module.target.architecture == "x86_64":
+            builder.line("  " + builder.declare("llvm.x86.sse.sfence", "void", []))
+        if failed is not None:
+            with builder.when(builder.here(f"load i1, {failed}", BOOL)):
+                builder.line(f"  store atomic i32 {GATHER_OUT_OF_RANGE}, {self.status} monotonic, align 4")
+
+    def _pointer_to(self, buffer: Buffer) -> Value:
+        if buffer in self.shared.offsets:
+            return self._scratch_at(self.shared.offsets[buffer])
+        if buffer in self.private.offsets:
+            start = self._scratch_at(self.shared.size + self.private.offsets[buffer])
+            return advanced(start, "int8", self.worker * self.frame.scalar(self.private.size))
+        program = self.module.program
+        return self.field(self.buffers, (*program.arguments, *program.prepared).index(buffer), "ptr")
+
+    def _scratch_at(self, offset: Affine) -> Value:
+        return advanced(self.scratch, "int8", self.frame.scalar(offset))
+
+
+class _Entry(_Function):
+    def __init__(self, module: Module, routine: Routine, symbol: str) -> None:
+        super().__init__(module, routine)
+        builder, self.symbol = self.builder, symbol
+        self.buffers, sizes, self.context = (Value(builder, f"%{n}", "ptr") for n in ("buffers", "sizes", "context"))
+        self.worker, self.status = builder.constant(0, INDEX), builder.slot("i32")
+        builder.line(f"  store i32 0, {self.status}")
+        for position, size in enumerate(module.program.sizes if routine is module.program.run else ()):
+            self.frame.values[size] = self.field(sizes, position, INDEX)
+        self.scratch = self._reserve() if routine.scratch else Value(builder, "null", "ptr")
+        for step in routine.steps:
+            self.writer.write(step)
+        self.finish()
+        builder.line(f"  ret {builder.here(f'load i32, {self.status}', 'int32')}")
+        header = f"define i32 @{symbol}(ptr %buffers, ptr %sizes, ptr %context) #0"
+        module.functions.append(f"{header} {{\n{builder.text()}\n}}")
+
+    def fork(self, loop: For) -> None:
+        self.module.tasks += 1
+        name = f"{self.symbol}.task{self.module.tasks}"
+        _Task(self, name, loop)
+        closure = self._record([self.buffers, self.scratch, self.status, *self.frame.values.values()])
+        arguments = f"{self.context}, ptr @{name}, {closure}, {self.frame.scalar(loop.stop)}"
+        self.builder.line(f"  call void {self.field(self.context, 1, 'ptr').ref}({arguments})")
+
+    def _reserve(self) -> Value:
+        builder, size = self.builder, self.frame.scalar
+        needed = size(self.private.size) * self.field(self.context, 2, INDEX) + size(self.shared.size)
+        block = builder.here(f"call ptr {self.field(self.context, 0, 'ptr').ref}({self.context}, {needed})", "ptr")
+        refused = builder.here(f"icmp eq {block}, null", BOOL)
+        builder.line(f"  br {refused}, label %refused, label %reserved\nrefused:\n  ret i32 {OUT_OF_MEMORY}\nreserved:")
+        return block
+
+    def _record(self, fields: Sequence[Value]) -> Value:
+        record = self.builder.slot(f"[{len(fields)} x i64]")
+        for position, value in enumerate(fields):
+            self.builder.line(f"  store {value}, {advanced(record, INDEX, position)}")
+        return record
+
+
+class _Task(_Function):
+    """Some iterations of a parallel loop."""
+
+    def __init__(self, entry: _Entry, name: str, loop: For) -> None:
+        super().__init__(entry.module, entry.routine)
+        builder, closure = self.builder, Value(self.builder, "%closure", "ptr")
+        begin, end, self.worker = (Value(builder, f"%{n}", INDEX) for n in ("begin", "end", "worker"))
+        self.buffers, self.scratch, self.status = (self.field(closure, position, "ptr") for position in range(3))
+        self.frame.values = {var: self.field(closure, 3 + n, INDEX) for n, var in enumerate(entry.frame.values)}
+        self.frame.numbers = dict(entry.frame.numbers)
+        self.writer.loop(loop, begin, end)
+        self.finish()
+        header = f"define internal void @{name}(ptr %closure, i64 %begin, i64 %end, i64 %worker) #0"
+        entry.module.functions.append(f"{header} {{\n{builder.text()}\n  ret void\n}}")

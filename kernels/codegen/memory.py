@@ -1,0 +1,184 @@
+"""A function's view of its buffers: chooses the form of each access, and makes none twice in straight-line code."""
+
+from collections import defaultdict
+from collections.abc import Callable, Set
+from itertools import count
+from typing import Any
+
+from tilewright.kernels.codegen import access, strided
+from tilewright.kernels.codegen.access import Source, advanced
+from tilewright.kernels.codegen.builder import Value, llvm_type
+from tilewright.kernels.codegen.frame import Frame, Position, Terms
+from tilewright.kernels.codegen.masks import Mask
+from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.nodes import Buffer, Load, Var
+from tilewright.kernels.index.affine import Affine
+
+_CACHE_LINE = 64
+
+
+class Memory:
+    """Call `settle` before and after each piece of control flow."""
+
+    def __init__(self, frame: Frame, pointer_to: Callable[[Buffer], Value]) -> None:
+        self._frame, self._builder, self._pointer_to = frame, frame.builder, pointer_to
+        # No two buffers share a version, because two that take turns in scratch share their addresses.
+        self._versions: defaultdict[Buffer, int] = defaultdict(count().__next__)
+        self._known: dict[tuple[Any, ...], Any] = {}
+        self._slots: dict[tuple[Buffer, int], Value] = {}
+        self._registers: dict[tuple[Buffer, int], Value] = {}
+        self._unsaved: dict[tuple[Buffer, int], Value] = {}
+        self._strided: dict[tuple[Buffer, Terms, int, bool], dict[int, tuple[Value, Mask]]] = {}
+        self.innermost: tuple[int, Set[Buffer]] | None = None  # such a loop's depth, and the buffers that it writes
+        self.streamed = False
+
+    def settle(self) -> None:
+        self._flush_strided()
+        for key, value in self._unsaved.items():
+            self._builder.line(f"  store {value}, {self._slot(key, value.lanes)}")
+        self._unsaved.clear()
+        self._registers.clear()
+        self._known.clear()
+
+    def changed(self, buffer: Buffer) -> None:
+        self._versions.pop(buffer, None)
+
+    def read_register(self, buffer: Buffer, index: Affine) -> Value:
+        _, offset, stride = self._frame.locate(index)
+        key, lanes = (buffer, offset), self._frame.lanes if stride else 1
+        if key not in self._registers:
+            text = f"load {llvm_type(buffer.dtype, lanes)}, {self._slot(key, lanes)}"
+            self._registers[key] = self._builder.here(text, buffer.dtype, lanes)
+        return self._registers[key]
+
+    def write_register(self, buffer: Buffer, index: Affine, value: Value) -> None:
+        _, offset, stride = self._frame.locate(index)
+        value = value.broadcast(self._frame.lanes) if stride else value
+        self._registers[buffer, offset] = self._unsaved[buffer, offset] = value
+
+    def needs_mask(self, load: Load) -> bool:
+        """A load that stays inside its buffer may as well read the lanes that are off."""
+        if load.gathered is not None:
+            return True
+        index = self._frame.resolve(load.index)
+        return index.lo < 0 or index.hi >= load.buffer.size.lo
+
+    def read(self, load: Load, gathered: Value | None, mask: Mask, mask_at: Callable[[Var, int], Mask | None]) -> Value:
+        """`mask_at` gives the static mask under which the load is made at another value of an unrolled counter."""
+        buffer = load.buffer
+        if self._strided and any(key[0] is buffer for key in self._strided):
+            self._flush_strided()
+        position = self._frame.locate(load.index)
+        key = (buffer, self._versions[buffer], position, gathered, mask)
+        if key not in self._known:
+            self._known[key] = self._read(load, position, gathered, mask, mask_at)
+        value: Value = self._known[key]
+        return value
+
+    def write(self, buffer: Buffer, index: Affine, value: Value, mask: Mask, stream: bool) -> None:
+        position, lanes = self._frame.locate(index), self._frame.lanes
+        terms, offset, stride = position
+        self.changed(buffer)
+        self.streamed |= stream
+        value = value.broadcast(lanes)
+        if stride not in (None, 0, 1) and mask.dynamic is None:
+            assert stride is not None
+            if offset in self._strided.get((buffer, terms, stride, stream), ()):
+                self._flush_strided()
+            self._strided.setdefault((buffer, terms, stride, stream), {})[offset] = value, mask
+            return
+        self._flush_strided()
+        pointer = self._address(buffer, position)
+        if stride is not None and stride != 1 and lanes > 1:
+            pointer = strided.lane_pointers(pointer, buffer.dtype, stride, lanes)
+        access.store(value, pointer, mask, stream)
+
+    def touch(self, buffer: Buffer, index: Affine, write: bool) -> None:
+        terms, offset, stride = self._frame.locate(index)
+        for lane in range(self._frame.lanes if stride else 1) if stride is not None else ():
+            element = offset + lane * (stride or 0)
+            if (line := (buffer, terms, element * BYTES[buffer.dtype] // _CACHE_LINE)) not in self._known:
+                self._known[line] = None
+                options = [self._builder.constant(option, "int32") for option in (write, 3, 1)]  # data, for all levels
+                pointer = self._address(buffer, Position(terms, element, 0))
+                self._builder.line("  " + self._builder.declare("llvm.prefetch.p0", "void", [pointer, *options]))
+
+    def _read(
+        self,
+        load: Load,
+        position: Position,
+        gathered: Value | None,
+        mask: Mask,
+        mask_at: Callable[[Var, int], Mask | None],
+    ) -> Value:
+        source, stride = self._source(load.buffer), position.stride
+        pointer = self._address(load.buffer, position)
+        if gathered is not None:
+            pointer = advanced(pointer, source.dtype, gathered)
+        if pointer.lanes == 1:
+            assert stride is not None
+            if stride == 0:
+                only = Mask(1, 1) if mask.dynamic is None else Mask(1, 1, mask.any(self._builder))
+                return access.load(source, pointer, only)
+            if stride == 1:
+                return access.load(source, pointer, mask)
+            if abs(stride) <= strided.SHORT_STRIDE:
+                return strided.load_short_stride(source, pointer, stride, mask)
+            if gathered is None and (value := self._read_transposed(load, position, mask_at)):
+                return value
+        if stride:
+            pointer = strided.lane_pointers(pointer, source.dtype, stride, mask.lanes)
+        return access.load(source, pointer, mask)
+
+    def _read_transposed(
+        self, load: Load, position: Position, mask_at: Callable[[Var, int], Mask | None]
+    ) -> Value | None:
+        """If an unrolled loop walks along the rows that the lanes cross, loads a block for several of its steps."""
+        frame, buffer = self._frame, load.buffer
+        along = next((var for var in frame.unrolled if load.index.stride(var) == 1), None)
+        if along is None or position.stride is None:
+            return None
+        steps = min(frame.lanes, 1 << int(along.hi).bit_length())
+        step = frame.numbers[along] % steps
+        first = frame.numbers[along] - step
+        masks = [mask_at(along, n) if n <= along.hi else Mask(frame.lanes, 0) for n in range(first, first + steps)]
+        known = [mask for mask in masks if mask is not None]
+        if len(known) < steps:
+            return None
+        corner = position._replace(offset=position.offset - step)
+        key = (buffer, self._versions[buffer], corner, *known, "block")
+        if key not in self._known:
+            pointer = self._address(buffer, corner)
+            self._known[key] = strided.load_transposed(self._source(buffer), pointer, position.stride, known)
+        value: Value = self._known[key][step]
+        return value
+
+    def _source(self, buffer: Buffer) -> Source:
+        depth = self._builder.depth
+        invariant = self.innermost is not None and self.innermost[0] == depth and buffer not in self.innermost[1]
+        return Source(buffer.dtype, self._versions[buffer], depth - invariant)
+
+    def _address(self, buffer: Buffer, position: Position) -> Value:
+        """That of the first lane, or of every lane if they have no stride."""
+        if position.stride is None:
+            assert self._frame.lane is not None
+            moving, fixed = position.value.partition([self._frame.lane])
+            start = self._address(buffer, Position(tuple(fixed.terms.items()), fixed.offset, 0))
+            return advanced(start, buffer.dtype, self._frame.compute(moving))
+        key = (buffer, position.terms)
+        if key not in self._known:
+            pointer = self._pointer_to(buffer)
+            if position.terms:
+                pointer = advanced(pointer, buffer.dtype, self._frame.compute(Affine(dict(position.terms))))
+            self._known[key] = pointer
+        return advanced(self._known[key], buffer.dtype, position.offset)
+
+    def _flush_strided(self) -> None:
+        for (buffer, terms, stride, stream), vectors in self._strided.items():
+            strided.store_strided(self._address(buffer, Position(terms, 0, stride)), stride, vectors, stream)
+        self._strided.clear()
+
+    def _slot(self, key: tuple[Buffer, int], lanes: int) -> Value:
+        if key not in self._slots:
+            self._slots[key] = self._builder.slot(llvm_type(key[0].dtype, lanes), _CACHE_LINE)
+        return self._slots[key]

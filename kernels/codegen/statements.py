@@ -1,0 +1,141 @@
+"""Writes statements. Unrolled loops are expanded here, and a vector loop's body is written once for all its lanes."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from math import inf
+
+from tilewright.kernels.codegen.builder import Value
+from tilewright.kernels.codegen.expressions import Context, Evaluator, conjuncts
+from tilewright.kernels.codegen.frame import Frame
+from tilewright.kernels.codegen.masks import Mask
+from tilewright.kernels.codegen.memory import Memory
+from tilewright.kernels.expr.nodes import Buffer
+from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.lower.ir import REGISTER, STATIC, Arm, Body, Cases, For, If, Store, Tile, Touch, statements
+from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED
+
+
+class Writer:
+    """`fork` is given each parallel loop."""
+
+    def __init__(self, frame: Frame, pointer_to: Callable[[Buffer], Value], fork: Callable[[For], None]) -> None:
+        self._frame, self._builder, self._fork = frame, frame.builder, fork
+        self.memory = Memory(frame, pointer_to)
+        self.evaluator = Evaluator(frame, self.memory)
+
+    def write(self, body: Body) -> None:
+        for statement in body:
+            match statement:
+                case Store(buffer, index, expr, stream):
+                    value = self.evaluator.evaluate(expr)
+                    if buffer.scope == REGISTER:
+                        self.memory.write_register(buffer, index, value)
+                    else:
+                        self.memory.write(buffer, index, value, self.evaluator.context.mask, stream)
+                case For():
+                    self._for(statement)
+                case If():
+                    self._if(statement)
+                case Cases():
+                    self._cases(statement.position, statement.arms, statement.otherwise)
+                case Touch(buffer, index, write):
+                    self.memory.touch(buffer, index, write)
+                case Tile():
+                    self.write(statement.body)
+
+    def loop(self, loop: For, start: Value, stop: Value) -> None:
+        innermost = all(statement.kind in STATIC for statement in statements(loop.body) if isinstance(statement, For))
+        written = _written(loop.body)
+        self.memory.settle()
+        with self._builder.loop(start, stop) as counter, self._apart():
+            self._frame.values[loop.var] = counter
+            outer, self.memory.innermost = self.memory.innermost, (counter.depth, written) if innermost else None
+            self.write(loop.body)
+            self.memory.settle()
+            self.memory.innermost = outer
+            del self._frame.values[loop.var]
+
+    def _for(self, loop: For) -> None:
+        frame = self._frame
+        start, stop = frame.resolve(loop.start), frame.resolve(loop.stop)
+        if loop.kind == VECTORIZED:
+            frame.lane, frame.lanes = loop.var, stop.offset
+            every = Mask.all(frame.lanes)
+            with self.evaluator.within(Context(every, every, self.evaluator.context.path)):
+                self.write(loop.body)
+            frame.lane, frame.lanes = None, 1
+        elif loop.kind == UNROLLED:
+            frame.unrolled.append(loop.var)
+            self._unrolled(loop, range(stop.offset))
+            frame.unrolled.pop()
+        elif loop.kind == PARALLEL:
+            self.memory.settle()
+            self._fork(loop)
+            for buffer in _written(loop.body):
+                self.memory.changed(buffer)
+        elif not start.terms and not stop.terms and stop.offset - start.offset <= 1:
+            with self._apart():
+                self._unrolled(loop, range(start.offset, stop.offset))
+        else:
+            self.loop(loop, frame.compute(start), frame.compute(stop))
+
+    def _unrolled(self, loop: For, numbers: range) -> None:
+        for number in numbers:
+            self._frame.numbers[loop.var] = number
+            self.write(loop.body)
+        self._frame.numbers.pop(loop.var, None)
+
+    def _if(self, statement: If) -> None:
+        chosen = self.evaluator.decide(statement.condition)
+        if not chosen.bits:
+            self.write(statement.otherwise)
+            return
+        scalar = chosen.dynamic if chosen.dynamic is not None and chosen.dynamic.lanes == 1 else None
+        mask, _, path = self.evaluator.context
+        mask = mask.both(chosen._replace(dynamic=None) if scalar else chosen)
+
+        def then() -> None:
+            tests = conjuncts(statement.condition) if self._frame.lane else ()
+            with self.evaluator.within(Context(mask, mask, (*path, *tests))):
+                self.write(statement.body)
+
+        if scalar:
+            self._branch(scalar, then, lambda: self.write(statement.otherwise))
+        else:
+            then()
+
+    def _cases(self, position: Affine, arms: Sequence[Arm], otherwise: Body) -> None:
+        place = self._frame.resolve(position)
+        arms = [arm for arm in arms if arm.lo <= place.hi and place.lo <= arm.hi]
+        if not arms:
+            self.write(otherwise)
+            return
+        likeliest = max(arms, key=lambda arm: arm.hi - arm.lo)
+        others = [arm for arm in arms if arm is not likeliest]
+        tests = [(">=", likeliest.lo)] * (place.lo < likeliest.lo) + [("<=", likeliest.hi)] * (place.hi > likeliest.hi)
+        flags = [self._frame.compute(place).compare(op, int(bound)) for op, bound in tests if abs(bound) != inf]
+        with self._apart():
+            if flags:
+                inside = flags[0] & flags[-1]
+                self._branch(inside, lambda: self.write(likeliest.body), lambda: self._cases(place, others, otherwise))
+            else:
+                self.write(likeliest.body)
+
+    def _branch(self, condition: Value, then: Callable[[], None], otherwise: Callable[[], None]) -> None:
+        def settled(write: Callable[[], None]) -> None:
+            write()
+            self.memory.settle()
+
+        self.memory.settle()
+        self._builder.branch(condition, lambda: settled(then), lambda: settled(otherwise))
+
+    @contextmanager
+    def _apart(self) -> Iterator[None]:
+        """For code that may differ from one step of an enclosing unrolled loop to the next."""
+        outer, self._frame.unrolled = self._frame.unrolled, []
+        yield
+        self._frame.unrolled = outer
+
+
+def _written(body: Body) -> set[Buffer]:
+    return {statement.buffer for statement in statements(body) if isinstance(statement, Store)}

@@ -1,0 +1,79 @@
+"""Vectors whose lanes lie a constant stride apart in memory. Contiguous accesses and shuffles beat a gather."""
+
+from collections.abc import Mapping, Sequence
+
+from tilewright.kernels.codegen.access import Source, advanced, load, store
+from tilewright.kernels.codegen.builder import Value
+from tilewright.kernels.codegen.masks import Mask
+from tilewright.kernels.codegen.shuffles import concatenated, transposed_blocks
+
+SHORT_STRIDE = 4
+
+
+def lane_pointers(pointer: Value, dtype: str, stride: int, lanes: int) -> Value:
+    return advanced(pointer, dtype, pointer.builder.vector([lane * stride for lane in range(lanes)], "int64"))
+
+
+def load_short_stride(source: Source, pointer: Value, stride: int, mask: Mask) -> Value:
+    """Loads whole vectors from the first element that is wanted to the last, and picks from them."""
+    lanes = mask.lanes
+    lane_at = {lane * stride: lane for lane in range(lanes)}
+    first, last = min(lane_at), max(lane_at)
+    starts = [min(first + n * lanes, last + 1 - lanes) for n in range(abs(stride))]
+    parts = []
+    for start in starts:
+        wanted = mask if mask.full else mask.picked([lane_at.get(start + n) for n in range(lanes)])
+        parts.append(load(source, advanced(pointer, source.dtype, start), wanted))
+    homes = [(element - first) // lanes for element in lane_at]
+    return concatenated(parts).shuffle([n * lanes + at - starts[n] for n, at in zip(homes, lane_at, strict=True)])
+
+
+def load_transposed(source: Source, pointer: Value, stride: int, masks: Sequence[Mask]) -> list[Value]:
+    """One strided vector for each mask, each an element further on than the one before. The masks are static."""
+    count, lanes = len(masks), masks[0].lanes
+    rows = [
+        load(source, advanced(pointer, source.dtype, lane * stride), Mask.of([mask.on(lane) for mask in masks]))
+        for lane in range(lanes)
+    ]
+    return transposed_blocks([concatenated(rows[first::count]) for first in range(count)])
+
+
+def store_strided(pointer: Value, stride: int, vectors: Mapping[int, tuple[Value, Mask]], stream: bool) -> None:
+    """Stores each vector at its offset from `pointer`. Those at consecutive offsets are transposed together."""
+    offsets = sorted(vectors)
+    while offsets:
+        first = offsets[0]
+        value, mask = vectors[first]
+        start = advanced(pointer, value.dtype, first)
+        count = sum(offset == first + n for n, offset in enumerate(offsets[: max(mask.lanes, SHORT_STRIDE)]))
+        interleaves = 1 < stride <= min(count, SHORT_STRIDE)
+        count = stride if interleaves else min(count, mask.lanes)
+        group = [vectors[offset] for offset in offsets[:count]]
+        if interleaves:
+            _store_interleaved(start, group, stream)
+        elif count > 1:
+            _store_transposed(start, stride, group, stream)
+        else:
+            store(value, lane_pointers(start, value.dtype, stride, mask.lanes), mask)
+        offsets = offsets[count:]
+
+
+def _store_interleaved(pointer: Value, group: list[tuple[Value, Mask]], stream: bool) -> None:
+    joined, lanes = concatenated([value for value, _ in group]), group[0][1].lanes
+    for start in range(0, lanes * len(group), lanes):
+        homes = [divmod(element, len(group)) for element in range(start, start + lanes)]
+        value = joined.shuffle([member * lanes + lane for lane, member in homes])
+        mask = Mask.of([group[member][1].on(lane) for lane, member in homes])
+        store(value, advanced(pointer, value.dtype, start), mask, stream)
+
+
+def _store_transposed(pointer: Value, stride: int, group: list[tuple[Value, Mask]], stream: bool) -> None:
+    some, lanes = group[0][0], group[0][1].lanes
+    count = 1 << (len(group) - 1).bit_length()
+    group = group + [(some.like(0), Mask(lanes, 0))] * (count - len(group))
+    blocks = transposed_blocks([value for value, _ in group])
+    for lane in range(lanes):
+        block = lane - lane % count
+        row = blocks[lane % count] if count == lanes else blocks[lane % count].shuffle(range(block, block + count))
+        wanted = Mask.of([mask.on(lane) for _, mask in group])
+        store(row, advanced(pointer, some.dtype, lane * stride), wanted, stream)

@@ -1,0 +1,77 @@
+"""Where each tensor's elements lie: a flat buffer that holds the part of the tensor which is alive at one time."""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+from tilewright.kernels.expr.dtypes import INDEX
+from tilewright.kernels.expr.nodes import Binary, Buffer, Expr, Index, Load, Read, Tensor
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, product, recombine
+from tilewright.kernels.index.spans import Span
+from tilewright.kernels.schedule.regions import Nests, finished_box
+from tilewright.kernels.schedule.state import PARALLEL, Loop, Stage
+
+
+class Layout(NamedTuple):
+    """Row-major over `box`."""
+
+    buffer: Buffer
+    box: tuple[Span, ...]
+    per_thread: bool = False
+
+    def index(self, indices: Sequence[Affine]) -> Affine:
+        flat = ZERO
+        for index, span, stride in zip(indices, self.box, self._strides(), strict=True):
+            flat += (index - span.start) * stride
+        return recombine(flat)
+
+    def load(self, read: Read) -> Load:
+        known = [index.value if isinstance(index, Index) else ZERO for index in read.indices]
+        gathered: list[Expr] = [
+            index if stride == ONE else Binary("*", index, Index(stride), INDEX)
+            for index, stride in zip(read.indices, self._strides(), strict=True)
+            if not isinstance(index, Index)
+        ]
+        total = reduce(lambda left, right: Binary("+", left, right, INDEX), gathered) if gathered else None
+        return Load(self.buffer, self.index(known), total)
+
+    def _strides(self) -> list[Affine]:
+        strides = [ONE]
+        for span in self.box[:0:-1]:
+            strides.insert(0, strides[0] * span.extent)
+        return strides[: len(self.box)]
+
+
+def plan_layouts(nests: Nests) -> dict[Tensor, Layout]:
+    """For every tensor that reaches memory."""
+    layouts = {}
+    for stage in nests.graph.stages:
+        if stage.body is None:
+            layouts[stage.tensor] = _layout(stage.tensor, _whole(stage.tensor), stage.scope, False)
+        elif stage.has_nest:
+            result = nests.graph.result(stage)
+            box, loops = _live_part(nests, stage)
+            private = any(nests.graph.by_block[loop.block].marks.get(loop) == PARALLEL for loop in loops)
+            layouts[result.tensor] = _layout(result.tensor, box, result.scope, private)
+    return layouts
+
+
+def _live_part(nests: Nests, stage: Stage) -> tuple[tuple[Span, ...], tuple[Loop, ...]]:
+    """The box to keep, and the loops whose every iteration has a box of its own."""
+    graph, nest = nests.graph, nests[stage.block]
+    if stage.placement == "before":
+        return nest.region, graph.enclosing(stage)
+    readers = graph.consumers(stage)
+    places = [r.at for r in readers if r.placement == "after" and r.at is not None and r.at.block is stage.block]
+    if places and len(places) == len(readers) and not graph.result(stage).is_output:
+        outermost = min(places, key=stage.loops.index)
+        return finished_box(nest, outermost), stage.loops[: stage.loops.index(outermost) + 1]
+    return _whole(nest.result), ()
+
+
+def _whole(tensor: Tensor) -> tuple[Span, ...]:
+    return tuple(Span(ZERO, extent) for extent in tensor.extents)
+
+
+def _layout(tensor: Tensor, box: tuple[Span, ...], scope: str, per_thread: bool) -> Layout:
+    return Layout(Buffer(tensor.name, tensor.dtype, product(span.extent for span in box), scope), box, per_thread)

@@ -1,0 +1,98 @@
+"""Puts the stages' nests together into a program."""
+
+from collections.abc import Mapping, Sequence
+
+from tilewright.kernels.expr.nodes import Buffer, Tensor
+from tilewright.kernels.expr.walk import free_variables
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.lower.buffers import Layout, plan_layouts
+from tilewright.kernels.lower.ir import Body, Program, Routine, Scratch, Tile
+from tilewright.kernels.lower.levels import Level, looped
+from tilewright.kernels.lower.reduction import Reduction
+from tilewright.kernels.lower.statements import Iteration, guarded
+from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.regions import Nest, Nests
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.state import Block, Stage
+from tilewright.kernels.target import Target
+
+
+def build_loops(schedule: Schedule, target: Target) -> Program:
+    workload, graph = schedule.mod, Graph(schedule.stages)
+    nests = Nests(graph)
+    members: dict[Block, list[Nest]] = {root.block: [] for root in graph.root_order()}
+    for stage in reversed(graph.stages):  # consumers first, which keeps the recursion of `nests` shallow
+        if stage.has_nest:
+            members[graph.outermost(stage).block].append(nests[stage.block])
+    layouts = plan_layouts(nests)
+    early = _constant_roots(workload, graph, members)
+    late = [block for block in members if block not in early]
+    needed = {tensor for block in late for nest in members[block] for tensor in graph.sources(nest.stage)}
+    prepared = tuple(layouts[n.result].buffer for block in early for n in members[block] if n.result in needed)
+    arguments = tuple(layouts[tensor].buffer for tensor in (*workload.inputs, *workload.outputs))
+
+    def routine(roots: Sequence[Block]) -> Routine:
+        steps = tuple(_nest_loops(nests, graph.by_block[block], layouts, target) for block in roots)
+        return Routine(steps, _scratch([members[block] for block in roots], layouts, {*arguments, *prepared}))
+
+    return Program(arguments, prepared, workload.size_vars, routine(early), routine(late))
+
+
+def _nest_loops(nests: Nests, stage: Stage, layouts: Mapping[Tensor, Layout], target: Target) -> Body:
+    def placed(level: Level, placement: str) -> Body:
+        guests = nests.graph.placed_at(level.loop, placement) if level.loop in hosting else []
+        return tuple(statement for guest in guests for statement in _nest_loops(nests, guest, layouts, target))
+
+    hosting = {other.at for other in nests.graph.stages if other.at is not None}
+    iteration = Iteration(nests[stage.block], layouts, target)
+    levels = iteration.levels
+    start = len(levels)
+    while start and (level := levels[start - 1]).loop not in hosting and (level.static or level.reduces):
+        start -= 1
+    reduction = Reduction(iteration, start) if stage.reducer else None
+    if reduction:
+        guards, body = reduction.element_guards, reduction.tile()
+    else:
+        step = iteration.prefetches(write=False) + iteration.prefetches(write=True) + iteration.finish(iteration.term)
+        guards, body = iteration.guards, looped(levels[start:], guarded(iteration.guards, step))
+    body = (Tile(body),)
+    clear_at = None
+    if reduction and reduction.decomposed:
+        assert stage.init_at is not None
+        above = stage.loops[: stage.loops.index(stage.init_at)]
+        clear_at = sum(level.loop in above for level in levels)
+    for place in reversed(range(start)):
+        level = levels[place]
+        body = looped([level], placed(level, "before") + body + placed(level, "after"), guards, levels[place + 1 :])
+        if reduction and place == clear_at:
+            body = reduction.clear(levels[place:]) + body
+    return body
+
+
+def _constant_roots(workload: Workload, graph: Graph, members: Mapping[Block, list[Nest]]) -> list[Block]:
+    """The root stages whose nests give the same result in every call."""
+    known = {workload.inputs[position] for position in workload.constants}
+    roots = []
+    for block, nests in members.items() if known else ():
+        results = {nest.result for nest in nests}
+        sources = {tensor for nest in nests for tensor in graph.sources(nest.stage)}
+        if sources <= known | results and results.isdisjoint(workload.outputs) and not any(map(_is_symbolic, nests)):
+            known |= results
+            roots.append(block)
+    return roots
+
+
+def _is_symbolic(nest: Nest) -> bool:
+    extents = [*nest.extents.values(), *(n for t in (nest.result, *nest.graph.sources(nest.stage)) for n in t.extents)]
+    used = free_variables(nest.body) | (free_variables(nest.epilogue) if nest.epilogue else frozenset())
+    return any(extent.terms for extent in extents) or any(var.kind == "size" for var in used)
+
+
+def _scratch(steps: list[list[Nest]], layouts: Mapping[Tensor, Layout], given: set[Buffer]) -> tuple[Scratch, ...]:
+    last_read = {t: step for step, nests in enumerate(steps) for nest in nests for t in nest.graph.sources(nest.stage)}
+    return tuple(
+        Scratch(layout.buffer, layout.per_thread, step, last_read.get(nest.result, step))
+        for step, nests in enumerate(steps)
+        for nest in nests
+        if (layout := layouts[nest.result]).buffer not in given
+    )

@@ -1,0 +1,149 @@
+"""The loop IR. Statements are immutable, and their expressions are in normal form, with `Load` in place of `Read`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from tilewright.kernels.expr.nodes import Buffer, Const, Expr, Var
+from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED
+
+SERIAL = "serial"
+STATIC = (UNROLLED, VECTORIZED)  # the kinds of loop whose counters are known while code is generated
+REGISTER = "register"
+ACROSS = "across "  # `Unary(ACROSS + combiner)` combines a vector's lanes into one value
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class For:
+    """`kind` is `SERIAL` or a schedule's mark. A vectorized loop is innermost, and exactly one vector wide."""
+
+    var: Var
+    start: Affine
+    stop: Affine
+    kind: str
+    body: Body
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Store:
+    """Lanes that an enclosing `If` has switched off are left alone, except in a register, where they become junk."""
+
+    buffer: Buffer
+    index: Affine
+    value: Expr
+    stream: bool = False
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Touch:
+    """A prefetch. Its index may lie outside the buffer."""
+
+    buffer: Buffer
+    index: Affine
+    write: bool
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class If:
+    """Inside a vectorized loop it masks lanes, and has no `otherwise`."""
+
+    condition: Expr
+    body: Body
+    otherwise: Body = ()
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Tile:
+    """Runs `body`, and marks it as worth a copy for each way in which it can lie across an edge."""
+
+    body: Body
+
+
+class Arm(NamedTuple):
+    lo: float
+    hi: float
+    body: Body
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Cases:
+    """Runs the arm whose range holds `position`, or else `otherwise`. The arms ascend, and do not overlap."""
+
+    position: Affine
+    arms: tuple[Arm, ...]
+    otherwise: Body = ()
+
+
+Statement: TypeAlias = For | Store | Touch | If | Tile | Cases
+Body: TypeAlias = tuple[Statement, ...]
+
+
+class Scratch(NamedTuple):
+    """A buffer that lives from the step `first` to the step `last`."""
+
+    buffer: Buffer
+    per_thread: bool
+    first: int
+    last: int
+
+
+@dataclass(frozen=True, slots=True)
+class Routine:
+    """Each step is the nest of one root stage."""
+
+    steps: tuple[Body, ...]
+    scratch: tuple[Scratch, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class Program:
+    """`prepare` reads only constant inputs, and fills the `prepared` buffers once for any number of calls of `run`."""
+
+    arguments: tuple[Buffer, ...]  # inputs, then outputs
+    prepared: tuple[Buffer, ...]
+    sizes: tuple[Var, ...]
+    prepare: Routine
+    run: Routine
+
+
+def when(condition: Expr, body: Body, otherwise: Body = ()) -> Body:
+    if isinstance(condition, Const):
+        return body if condition.value else otherwise
+    return (If(condition, body, otherwise),) if body or otherwise else ()
+
+
+def bodies(statement: Statement) -> tuple[Body, ...]:
+    match statement:
+        case For() | Tile():
+            return (statement.body,)
+        case If():
+            return statement.body, statement.otherwise
+        case Cases():
+            return (*(arm.body for arm in statement.arms), statement.otherwise)
+    return ()
+
+
+def statements(body: Body) -> Iterator[Statement]:
+    """Every statement, each before those inside it."""
+    for statement in body:
+        yield statement
+        for inner in bodies(statement):
+            yield from statements(inner)
+
+
+def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Body:
+    """The statement with `change` applied to what it encloses; nothing, if that leaves it empty."""
+    match statement:
+        case For(var, start, stop, kind):
+            return (For(var, start, stop, kind, body),) if (body := change(statement.body)) else ()
+        case Tile():
+            return (Tile(body),) if (body := change(statement.body)) else ()
+        case If():
+            return when(statement.condition, change(statement.body), change(statement.otherwise))
+        case Cases():
+            arms = tuple(Arm(lo, hi, change(body)) for lo, hi, body in statement.arms)
+            return (Cases(statement.position, arms, change(statement.otherwise)),)
+    return (statement,)

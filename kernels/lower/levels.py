@@ -1,0 +1,102 @@
+"""A stage's loops as the target runs them: the vector loop innermost, and cut to the width of its registers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var, affine, ceil_div, minimum
+from tilewright.kernels.lower.ir import SERIAL, STATIC, Body, For
+from tilewright.kernels.schedule.loops import MAX_UNROLLED
+from tilewright.kernels.schedule.regions import Nest
+from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED, Loop
+from tilewright.kernels.target import Target
+
+_MOST_UNROLLED_VECTORS = 16
+
+
+class Level(NamedTuple):
+    """`loop` is the schedule's own, where other stages may be placed; the parts of a vector loop have none."""
+
+    var: Var
+    kind: str
+    loop: Loop | None
+
+    @property
+    def extent(self) -> Affine:
+        return self.var.extent or ONE
+
+    @property
+    def reduces(self) -> bool:
+        return self.var.kind == "reduce"
+
+    @property
+    def static(self) -> bool:
+        return self.kind in STATIC
+
+
+class Levels(NamedTuple):
+    levels: list[Level]
+    values: dict[Var, Affine]  # the schedule's vector counter, in terms of the levels that replace it
+    guards: list[Affine]
+
+
+def plan_levels(nest: Nest, target: Target) -> Levels:
+    levels: list[Level] = []
+    innermost: list[Level] = []
+    values: dict[Var, Affine] = {}
+    guards = list(nest.guards)
+    for loop, counter in nest.counters.items():
+        kind = UNROLLED if counter.hi == 0 else nest.stage.marks.get(loop, SERIAL)
+        if kind != VECTORIZED:
+            # Moving a stage can make a loop grow after it was unrolled.
+            levels.append(Level(counter, SERIAL if kind == UNROLLED and counter.hi >= MAX_UNROLLED else kind, loop))
+            continue
+        extent = counter.extent or ONE
+        width = vector_lanes(nest, target)
+        if extent.hi < width:
+            width = 1 << int(extent.hi - 1).bit_length()
+        vector, lane = Var(counter.name, ceil_div(extent, width), counter.kind), Var("lane", width, counter.kind)
+        if vector.hi >= _MOST_UNROLLED_VECTORS or (vector.extent and vector.extent.terms):
+            levels.append(Level(vector, SERIAL, None))
+        else:
+            innermost.append(Level(vector, UNROLLED, None))
+        innermost.append(Level(lane, VECTORIZED, None))
+        values[counter] = (affine(vector) * width if vector.hi else ZERO) + affine(lane)
+        guards = [guard.substitute(values) for guard in guards] + [extent - values[counter] - 1]
+    levels = _with_unroll_hint(levels + innermost, nest.stage.hints.get("unroll", 0))
+    return Levels(levels, values, [guard for guard in guards if guard.lo < 0])
+
+
+def vector_lanes(nest: Nest, target: Target) -> int:
+    """As many as fit for the widest data. Gather indices do not count, as they are often the same in all lanes."""
+    data = {nest.result.dtype, nest.stage.tensor.dtype}
+    data |= {read.dtype for read in nest.reads if read.dtype != "int64"}
+    return target.vector_bytes // max(BYTES[dtype] for dtype in data)
+
+
+def looped(levels: Sequence[Level], body: Body, guards: Sequence[Affine] = (), below: Sequence[Level] = ()) -> Body:
+    """`body` inside `levels`. A serial loop stops early where a guard fails for all that is inside it."""
+    inner = {level.var for level in below}
+    for level in reversed(levels):
+        stop = level.extent
+        for guard in guards if level.kind == SERIAL else ():
+            moving, rest = guard.partition(inner)
+            step = guard.stride(level.var)
+            if step is not None and step < 0 and moving.hi < 2**62:
+                stop = minimum(stop, (rest - affine(level.var) * step + int(moving.hi)) // -step + 1)
+        if body and level.var.hi > 0:
+            body = (For(level.var, ZERO, stop, level.kind, body),)
+        inner.add(level.var)
+    return body
+
+
+def _with_unroll_hint(levels: list[Level], limit: int) -> list[Level]:
+    copies: float = 1
+    for place in reversed(range(len(levels))):
+        level = levels[place]
+        copies *= 1 if level.kind == VECTORIZED else level.extent.hi
+        if copies > min(limit, MAX_UNROLLED) or level.extent.terms or level.kind not in (SERIAL, *STATIC):
+            break
+        if level.kind == SERIAL:
+            levels[place] = level._replace(kind=UNROLLED)
+    return levels

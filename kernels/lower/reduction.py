@@ -1,0 +1,105 @@
+"""Reductions accumulate in registers.
+
+for k.outer:                            # a reduction loop outside the tile goes through memory
+  for i.outer:
+    total[:] = 0                        # a register for each unrolled iteration and vector
+    for k.inner:
+      for i.inner (unrolled), j (vectorized): total[i.inner, j] += ...
+    if k.outer is not the first: total[:] += C[...]
+    C[...] = epilogue(total[:]) if k.outer is the last else total[:]
+"""
+
+from collections.abc import Sequence
+
+from tilewright.kernels.expr.dtypes import identity
+from tilewright.kernels.expr.nodes import COMBINER, Binary, Buffer, Const, Expr, Load, Select, Unary
+from tilewright.kernels.expr.normal import FALSE, all_of, fold, holds, negate
+from tilewright.kernels.index.affine import ZERO, affine, product
+from tilewright.kernels.lower.ir import ACROSS, REGISTER, Body, Store, Tile, when
+from tilewright.kernels.lower.levels import Level, looped
+from tilewright.kernels.lower.statements import Iteration, guarded, involving
+from tilewright.kernels.schedule.iteration import counter_value
+from tilewright.kernels.schedule.state import VECTORIZED
+
+
+class Reduction:
+    """The levels from `start` on make up the tile; `outside` are the reducing ones above it."""
+
+    def __init__(self, iteration: Iteration, start: int) -> None:
+        stage, levels = iteration.nest.stage, iteration.levels
+        assert stage.reducer is not None
+        self._iteration, self._dtype, self._combiner = iteration, stage.tensor.dtype, COMBINER[stage.reducer]
+        self._identity = Const(identity(stage.reducer, self._dtype), self._dtype)
+        self._outside = [level for level in levels[:start] if level.reduces and level.var.hi > 0]
+        first = next((place for place in range(start, len(levels)) if levels[place].reduces), start)
+        self._leading, self._inside = levels[start:first], levels[first:]
+        reducing = {level.var for level in levels if level.reduces}
+        self._term_guards, self.element_guards = involving(iteration.guards, reducing)
+        self.decomposed = stage.init_at is not None and bool(self._outside)
+
+    def clear(self, levels: Sequence[Level]) -> Body:
+        """Writes the starting value to the elements that `levels` cover."""
+        element = self._iteration.element
+        store = Store(element.buffer, element.index, self._identity)
+        return self._each([level for level in levels if not level.reduces], (store,))
+
+    def tile(self) -> Body:
+        spatial = [level for level in self._inside if not level.reduces]
+        # Each vector of a vectorized reduction has partial results of its own, so that they need not wait for another.
+        partial = [level for level in self._inside if level.reduces and level.static and level.loop is None]
+        accumulator = total = self._registers("partial", spatial + partial)
+        body = self._each(spatial + partial, self._assign(accumulator, self._identity))
+        body += self._each(spatial, self._iteration.prefetches(write=True)) + self._accumulate(accumulator)
+        if partial:
+            total = self._registers("total", spatial)
+            combined = Unary(ACROSS + self._combiner, self._across_vectors(accumulator, partial), self._dtype)
+            body += self._each(spatial + partial[-1:], self._assign(total, combined))
+        return looped(self._leading, body + self._write_back(total, spatial))
+
+    def _accumulate(self, accumulator: Load) -> Body:
+        lanes = {level.var for level in self._inside if level.kind == VECTORIZED}
+        of_lanes, of_vectors = involving(self._term_guards, lanes)
+        value = self._combine(accumulator, self._iteration.term)
+        value = fold(Select(all_of(*map(holds, of_lanes)), value, accumulator, self._dtype))
+        step = self._iteration.prefetches(write=False) + self._assign(accumulator, value)
+        step = guarded([*self.element_guards, *of_vectors], step)
+        start = max((place + 1 for place, level in enumerate(self._inside) if not level.static), default=0)
+        return looped(self._inside[:start], (Tile(looped(self._inside[start:], step)),))
+
+    def _write_back(self, total: Load, spatial: list[Level]) -> Body:
+        element, counters = self._iteration.element, [affine(level.var) for level in self._outside]
+        first = FALSE if self.decomposed else holds(-sum(counters, ZERO))
+        last = all_of(*(holds(affine(level.var) - level.extent + 1) for level in self._outside))
+        resume = when(negate(first), self._each(spatial, self._assign(total, self._combine(element, total))))
+        keep = self._each(spatial, (Store(element.buffer, element.index, total),))
+        if self._outside and self._iteration.nest.epilogue is None:
+            return resume + keep
+        return resume + when(last, self._each(spatial, self._iteration.finish(total)), keep)
+
+    def _across_vectors(self, accumulator: Load, partial: list[Level]) -> Expr:
+        vector = partial[0].var
+        count = int(vector.hi) + 1 if len(partial) > 1 else 1
+        values: list[Expr] = [
+            Load(accumulator.buffer, accumulator.index.substitute({vector: affine(n)} if count > 1 else {}))
+            for n in range(count)
+        ]
+        while len(values) > 1:
+            values = [*values[2:], self._combine(values[0], values[1])]
+        return values[0]
+
+    def _registers(self, name: str, levels: list[Level]) -> Load:
+        index = ZERO
+        for level in levels:
+            index = index * level.extent + counter_value(level.var)
+        size = product(level.extent for level in levels)
+        return Load(Buffer(f"{self._iteration.nest.stage.name}.{name}", self._dtype, size, REGISTER), index)
+
+    def _each(self, levels: Sequence[Level], body: Body) -> Body:
+        return looped(levels, guarded(self.element_guards, body))
+
+    def _combine(self, left: Expr, right: Expr) -> Expr:
+        return Binary(self._combiner, left, right, self._dtype)
+
+    @staticmethod
+    def _assign(register: Load, value: Expr) -> Body:
+        return (Store(register.buffer, register.index, value),)

@@ -1,0 +1,143 @@
+"""Gives a tile one version for each way in which it can lie across an edge.
+
+Guards, the conditions of padding and clamped indices all compare a tile's position with a constant. Between two such
+constants every test has one outcome and vanishes; a tile right on an edge has one position, so that its tests come
+down to its own unrolled and vector counters, which the code generator knows.
+
+for j.outer in range(3):                         for j.outer in range(3):
+  for j.inner in range(16):                ->      case j.outer in 0..1: for j.inner in range(16): ...
+    if j.outer * 16 + j.inner < 40: ...            case j.outer == 2:    for j.inner in range(16): if j.inner < 8: ...
+"""
+
+from collections.abc import Iterator, Mapping, Set
+from itertools import pairwise
+from math import inf
+from typing import TypeAlias
+
+from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Holds, Index, Load, Unary, Var
+from tilewright.kernels.expr.walk import postorder
+from tilewright.kernels.index.affine import Affine, Atom
+from tilewright.kernels.lower.ir import Arm, Body, Cases, For, If, Store, Tile, bodies, statements, with_bodies
+from tilewright.kernels.lower.narrowing import Narrowing, position_in
+from tilewright.kernels.schedule.state import UNROLLED
+
+_CODE_BUDGET = 16_000  # expression nodes in all versions of one tile, which bounds the time to compile
+_MATH_FUNCTION_SIZE = 12
+_MOST_EDGE_POSITIONS = 2
+
+Ranges: TypeAlias = Mapping[Affine, tuple[float, float]]
+
+
+def specialize_tiles(body: Body) -> Body:
+    return _specialize(body, (), {}, _CODE_BUDGET)
+
+
+def _specialize(body: Body, around: tuple[Var, ...], known: Ranges, budget: float) -> Body:
+    result: Body = ()
+    for statement in body:
+        if isinstance(statement, Tile):
+            result += _versions(statement.body, around, known, budget)
+        else:
+            loops = (*around, statement.var) if isinstance(statement, For) else around
+            result += with_bodies(statement, lambda inner: _specialize(inner, loops, known, budget))  # noqa: B023
+    return result
+
+
+def _versions(body: Body, around: tuple[Var, ...], known: Ranges, budget: float) -> Body:
+    inside = list(statements(body))
+    inner = {statement.var for statement in inside if isinstance(statement, For)}
+    nested = any(isinstance(statement, Tile) for statement in inside)
+    tests: dict[Affine, list[tuple[int, Affine]]] = {}
+    for value in dict.fromkeys(_tested_values(body)):
+        position, scale, rest = position_in(value, inner)
+        # The tail of a reduction is left to the tile inside it, which is far smaller.
+        if position.terms and not (nested and all(var.kind != "spatial" for var in value.variables)):
+            tests.setdefault(position, []).append((scale, rest))
+    depth = {var: place for place, var in enumerate(around)}
+    for position in sorted(tests, key=lambda position: max(depth.get(var, -1) for var in position.variables)):
+        ranges = _ranges(*known.get(position, (position.lo, position.hi)), tests[position])
+        if len(ranges) > 1:
+            return _cases(position, ranges, body, inner, around, known, budget)
+    return _specialize(body, around, known, budget)
+
+
+def _cases(
+    position: Affine,
+    ranges: list[tuple[float, float]],
+    body: Body,
+    inner: Set[Var],
+    around: tuple[Var, ...],
+    known: Ranges,
+    budget: float,
+) -> Body:
+    arms = [Arm(lo, hi, narrowed) for lo, hi in ranges if (narrowed := Narrowing(position, lo, hi, inner).body(body))]
+    otherwise: Body = ()
+    if len(arms) > 2 and sum(_size(arm.body) for arm in arms) > budget:
+        arms, otherwise = [max(arms, key=lambda arm: arm.hi - arm.lo)], _without_tiles(body)
+    share = budget / max(1, len(arms) + bool(otherwise))
+    widest = max((arm.hi - arm.lo for arm in arms), default=0)
+    finished = []
+    for lo, hi, narrowed in arms:
+        if hi - lo < widest and _size(narrowed) > share:
+            finished.append(Arm(lo, hi, _without_tiles(narrowed)))
+        else:
+            finished.append(Arm(lo, hi, _versions(narrowed, around, {**known, position: (lo, hi)}, share)))
+    return (Cases(position, tuple(finished), otherwise),) if finished else ()
+
+
+def _ranges(lo: float, hi: float, tests: list[tuple[int, Affine]]) -> list[tuple[float, float]]:
+    """Cuts `lo..hi` wherever a test `position * scale + rest >= 0` changes between true, false and undecided."""
+    undecided = []
+    for scale, rest in tests:
+        if scale > 0:
+            undecided.append((-_floor(rest.hi, scale), -_floor(rest.lo, scale)))
+        else:
+            undecided.append((_floor(rest.lo, -scale) + 1, _floor(rest.hi, -scale) + 1))
+    cuts = sorted({lo, hi + 1, *(cut for both in undecided for cut in both if lo < cut <= hi)})
+    ranges: list[tuple[float, float]] = []
+    for start, stop in pairwise(cuts):
+        if stop - start <= _MOST_EDGE_POSITIONS and any(first <= start < end for first, end in undecided):
+            ranges += [(point, point) for point in range(int(start), int(stop))]
+        else:
+            ranges.append((start, stop - 1))
+    return ranges
+
+
+def _tested_values(body: Body) -> Iterator[Affine]:
+    for statement in statements(body):
+        if isinstance(statement, Store | If):
+            for node in postorder(statement.value if isinstance(statement, Store) else statement.condition):
+                if isinstance(node, Holds):
+                    yield node.value
+                if isinstance(node, Holds | Index | Load):
+                    yield from _clamps(node.index if isinstance(node, Load) else node.value)
+
+
+def _clamps(value: Affine) -> Iterator[Affine]:
+    for atom in value.terms:
+        if isinstance(atom, Atom):
+            yield from _clamps(atom.left)
+            yield from _clamps(atom.right)
+            if atom.op in ("min", "max"):
+                gap = atom.left - atom.right if atom.right.constant is not None else atom.right - atom.left
+                yield gap if atom.op == "max" else -gap  # so that a tie counts as not clamped
+
+
+def _size(body: Body) -> float:
+    total = 0.0
+    for statement in body:
+        if isinstance(statement, Store):
+            for node in postorder(statement.value):
+                total += _MATH_FUNCTION_SIZE if isinstance(node, Unary) and node.op in MATH_FUNCTIONS else 1
+        copies = statement.stop.hi if isinstance(statement, For) and statement.kind == UNROLLED else 1
+        total += copies * sum(map(_size, bodies(statement)))
+    return total
+
+
+def _without_tiles(body: Body) -> Body:
+    parts = (_without_tiles(s.body) if isinstance(s, Tile) else with_bodies(s, _without_tiles) for s in body)
+    return tuple(statement for part in parts for statement in part)
+
+
+def _floor(bound: float, divisor: int) -> float:
+    return bound if abs(bound) == inf else bound // divisor

@@ -1,0 +1,66 @@
+"""What one iteration of a stage does, in terms of its levels and of flat buffers."""
+
+from collections.abc import Mapping, Sequence
+
+from tilewright.kernels.expr.nodes import Expr, Load, Read, Tensor, Var
+from tilewright.kernels.expr.normal import all_of, holds, substitute
+from tilewright.kernels.expr.walk import postorder, rewrite
+from tilewright.kernels.index.affine import Affine, affine
+from tilewright.kernels.lower.buffers import Layout
+from tilewright.kernels.lower.ir import Body, Store, Touch, when
+from tilewright.kernels.lower.levels import plan_levels
+from tilewright.kernels.schedule.regions import Nest
+from tilewright.kernels.target import Target
+
+
+class Iteration:
+    def __init__(self, nest: Nest, layouts: Mapping[Tensor, Layout], target: Target) -> None:
+        self.nest, self._layouts = nest, layouts
+        self.levels, self._values, self.guards = plan_levels(nest, target)
+        layout = layouts[nest.result]
+        self.element = Load(layout.buffer, layout.index(nest.indices).substitute(self._values))
+        self.term = self._flattened(nest.body)
+
+    def finish(self, value: Expr) -> Body:
+        """Stores the stage's finished `value`, after any epilogue."""
+        if self.nest.epilogue is not None:
+            value = self._flattened(self.nest.epilogue, value)
+        return (Store(self.element.buffer, self.element.index, value, bool(self.nest.stage.hints.get("stream"))),)
+
+    def prefetches(self, write: bool) -> Body:
+        """For the stage's reads, or for its result."""
+        counters = {**self.nest.outer, **self.nest.counters}
+        touches = []
+        for tensor, loop, distance in self.nest.stage.prefetches:
+            if loop not in counters or tensor not in self._layouts or (tensor is self.nest.result) != write:
+                continue  # moving or inlining a stage can leave a prefetch with nothing to do
+            layout, ahead = self._layouts[tensor], {counters[loop]: affine(counters[loop]) + distance}
+            if write:
+                indices = [layout.index(self.nest.indices)]
+            else:
+                loads = [layout.load(read) for read in self.nest.reads if read.tensor is tensor]
+                indices = [load.index for load in loads if load.gathered is None]
+            touches += [Touch(layout.buffer, i.substitute(ahead).substitute(self._values), write) for i in indices]
+        return tuple(touches)
+
+    def _flattened(self, expr: Expr, own: Expr | None = None) -> Expr:
+        def flatten(node: Expr) -> Expr:
+            if not isinstance(node, Read):
+                return node
+            return node if node.tensor is self.nest.stage.tensor else self._layouts[node.tensor].load(node)
+
+        expr = rewrite(expr, flatten)
+        expr = substitute(expr, self._values) if self._values else expr
+        if own is None or not any(isinstance(node, Read) for node in postorder(expr)):
+            return expr
+        return rewrite(expr, lambda node: own if isinstance(node, Read) else node)
+
+
+def guarded(guards: Sequence[Affine], body: Body) -> Body:
+    return when(all_of(*map(holds, guards)), body)
+
+
+def involving(guards: Sequence[Affine], variables: set[Var]) -> tuple[list[Affine], list[Affine]]:
+    """The guards that involve any of `variables`, and the others."""
+    touched = [guard for guard in guards if not guard.variables.isdisjoint(variables)]
+    return touched, [guard for guard in guards if guard not in touched]

@@ -1,0 +1,31 @@
+"""Rough costs, in cycles of a core that does two vector operations and two loads in each. They only set defaults."""
+
+from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Cast, Expr, Unary
+from tilewright.kernels.expr.walk import postorder
+from tilewright.kernels.space.site import Site
+
+LATENCY = 4  # of the addition that each step of a reduction waits for
+SHORT_STRIDE = 4
+
+_OPERATIONS = dict.fromkeys(MATH_FUNCTIONS, 16) | {"**": 48, "/": 8, "sqrt": 8, "//": 16, "%": 16, "&": 0, "|": 0}
+
+
+def operations(expr: Expr) -> int:
+    """Vector instructions, without loads and tests of indices."""
+    nodes = list(postorder(expr))
+    counted = sum(_OPERATIONS.get(node.op, 1) for node in nodes if isinstance(node, Unary | Binary))
+    return counted + sum(isinstance(node, Cast) for node in nodes)
+
+
+def moves(stride: int | None, lanes: int, transposable: bool) -> float:
+    """What it takes to load or store one vector whose lanes lie `stride` apart, in contiguous loads."""
+    if stride in (0, 1):
+        return 1
+    if stride is not None and abs(stride) <= SHORT_STRIDE:
+        return 2 * abs(stride)
+    return 2 + lanes / 2 if transposable and stride is not None else 3 * lanes
+
+
+def stage_cycles(site: Site) -> float:
+    """For the stage's free loops, if they are well vectorized."""
+    return site.iterations / site.lanes * (max(1, operations(site.body)) / 2 + (0.25 if site.reducing else 2))

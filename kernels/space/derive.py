@@ -1,0 +1,51 @@
+"""Derives a schedule from the expression alone. With every decision at its default, that is the default schedule."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
+
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.schedule.choice import Chooser, following
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.space.contraction import tile_reduction
+from tilewright.kernels.space.derivation import Derivation
+from tilewright.kernels.space.elementwise import tile_elementwise, tile_transpose
+from tilewright.kernels.space.fusion import fuse_blocks, fuse_rows
+from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
+from tilewright.kernels.space.site import Site
+from tilewright.kernels.space.split_reduction import split_reduction
+from tilewright.kernels.target import Target
+
+Rule: TypeAlias = Callable[[Site], None]
+
+# Each rule in turn is shown every unfinished stage, consumers first.
+RULES: tuple[Rule, ...] = (
+    split_reduction,  # first, as it starts the stage afresh
+    inline_cheap_stages,
+    fuse_epilogue,  # after inlining, which makes one stage of a chain of them
+    fuse_blocks,
+    fuse_rows,  # after fuse_blocks, so that it can work within a block
+    tile_reduction,  # after fusion, which settles how much of a stage is computed at a time
+    tile_transpose,  # after tile_reduction, which adds the stages that pack
+    tile_elementwise,  # last, as it takes anything
+)
+
+
+def derive(
+    workload: Workload,
+    target: Target,
+    threads: int,
+    chooser: Chooser | None = None,
+    *,
+    seed: int | None = None,
+    rules: Sequence[Rule] | None = None,
+) -> Schedule:
+    """`chooser` settles the decisions; without one they are drawn from `seed`."""
+    derivation = Derivation(Schedule(workload, seed, chooser=chooser), target, threads)
+    for rule in RULES if rules is None else rules:
+        for site in derivation.open_sites():
+            rule(site)
+    return derivation.sch
+
+
+def default_schedule(workload: Workload, target: Target, threads: int) -> Schedule:
+    return derive(workload, target, threads, following({}))

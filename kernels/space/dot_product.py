@@ -1,0 +1,51 @@
+"""Reductions whose lanes run along the reduction: row sums, and products with few rows or columns.
+
+for i.outer, j.outer:
+  for k.outer:
+    for i.inner, j.inner (unrolled), k.inner (vectorized): partial[i.inner, j.inner, k.inner] += ...
+  C[...] = the sum over each vector's lanes
+"""
+
+from math import prod
+
+from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.space.costs import LATENCY, operations
+from tilewright.kernels.space.register_tile import DotForm
+from tilewright.kernels.space.site import present
+from tilewright.kernels.space.threads import share, threads_for
+
+_PREFETCH_BYTES = (0, 512, 1024, 2048, 4096)
+
+
+def tile_dot_products(form: DotForm, cycles: float) -> None:
+    site, vector = form.site, form.vector
+    threads, room = threads_for(site, cycles), site.target.registers - 4
+    vectors = -(-vector.extent // site.lanes)
+    usual = form.best_sizes()
+    if len(usual) == 1 and len(form.operands) == 1 and vectors >= 16:
+        usual = [1]  # nothing is shared, and one long row has work enough
+    batch = [axis for axis in site.spatial if axis not in form.tiled]
+    outer, inner = [], []
+    for place, (axis, size) in enumerate(zip(form.tiled, usual, strict=True)):
+        size = site.choose(f"rows{place}", range(1, min(axis.extent, room, 8) + 1), size)
+        room //= size
+        blocks, within = site.split(axis, size)
+        outer += present(blocks)
+        inner += present(within)
+    outer.sort(key=lambda axis: -axis.extent)  # the larger operand is then read once
+    sums = prod(axis.extent for axis in inner)
+    enough = max(1, 2 * LATENCY // (sums * max(1, operations(site.body) // 2)))
+    counts = [count for count in (1, 2, 4, 8) if count == 1 or count <= min(room, vectors // 2)]
+    width = site.lanes * site.choose("vectors", counts, min(enough, max(1, vectors // 4)))
+    steps, lanes = site.split(vector, width)
+    others = [axis for axis in site.reducing if axis is not vector]
+    site.arrange([axis.loop for axis in present(*batch, *outer, *others, steps, *inner, lanes)])
+    share(site, [*batch, *outer], threads)
+    for axis in inner:
+        site.sch.unroll(axis.loop)
+    if lanes:
+        site.sch.vectorize(lanes.loop)
+    distant = [a for a in site.inputs if a.bytes > site.target.l2 and a.stride(vector.var) == 1 and not site.stage.at]
+    if steps and distant and (ahead := site.choose("prefetch", _PREFETCH_BYTES, 0)):
+        for tensor in dict.fromkeys(access.tensor for access in distant):
+            site.sch.prefetch(site.block, tensor, steps.loop, max(1, ahead // (width * BYTES[tensor.dtype])))

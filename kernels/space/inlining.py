@@ -1,0 +1,89 @@
+"""Which stages never reach memory: those inlined into their readers, and epilogues fused into their producers."""
+
+from math import prod
+
+from tilewright.kernels.expr.nodes import Index, Read, Tensor
+from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.index.affine import ONE
+from tilewright.kernels.schedule.graph import instantiate
+from tilewright.kernels.schedule.placement import can_host
+from tilewright.kernels.schedule.state import Stage
+from tilewright.kernels.space.costs import operations
+from tilewright.kernels.space.derivation import Derivation, Use
+from tilewright.kernels.space.site import Site
+
+_MOST_USES = 32  # beyond which inlining only bloats the code
+_COST_OF_STORING = 4  # in operations
+_HEAVY_REUSE = 100
+
+
+def inline_cheap_stages(site: Site) -> None:
+    """Inlines a stage unless recomputing it costs more than storing it. Where that is close, the search decides."""
+    stage, derivation = site.stage, site.derivation
+    if stage.reducer or stage.is_output or stage.body is None:
+        return
+    uses = _uses(derivation, stage.tensor)
+    if len(uses) > _MOST_USES:
+        return
+    repeats = sum(_iterations(derivation, use.host) for use in uses) / derivation.elements(stage.tensor)
+    work = operations(stage.body)
+    if derivation.is_constant(stage.tensor) and work:
+        return
+    if repeats <= 1.1 or isinstance(stage.body, Read):
+        inline = True
+    elif repeats > _HEAVY_REUSE or (work and _finishes_a_reduction(derivation, stage)):
+        inline = False
+    else:
+        swollen = derivation.bytes(stage.tensor) > 8 * sum(map(derivation.bytes, site.sch.mod.inputs))
+        shared = any(_shares_reads(use) for use in uses)
+        cheap = (repeats - 1) * work <= _COST_OF_STORING and not shared
+        inline = site.choose("inline", (False, True), cheap or (swollen and repeats <= 4))
+    if inline:
+        site.sch.compute_inline(site.block)
+
+
+def fuse_epilogue(site: Site) -> None:
+    """Applies an elementwise stage to a reduction's results while they are in registers."""
+    stage, graph = site.stage, site.derivation.graph
+    if stage.reducer is None:
+        producers = [graph.by_tensor[tensor] for tensor in graph.own_sources(stage)]
+        if hosts := [host for host in producers if host.reducer and can_host(graph, host, stage)]:
+            host = max(hosts, key=graph.stages.index)  # the last to be computed
+            site.sch.reverse_compute_inline(site.block, site.derivation.site(host).block)
+
+
+def _uses(derivation: Derivation, tensor: Tensor) -> list[Use]:
+    """The direct readers come later, so whether they are inlined is settled, and their own uses are on record."""
+    found = []
+    for reader in derivation.sch.stages:
+        if tensor in reader.sources and reader.body is not None:
+            for read in (read for read in reads(reader.body) if read.tensor is tensor):
+                if reader.placement != "inline":
+                    found.append(Use(reader, read.indices))
+                    continue
+                for host, indices in derivation.uses.get(reader.tensor) or _uses(derivation, reader.tensor):
+                    moved = instantiate(reader.tensor, read, indices)
+                    found.append(Use(host, moved.indices if isinstance(moved, Read) else ()))
+    derivation.uses[tensor] = list({_key(use): use for use in found}.values())
+    return derivation.uses[tensor]
+
+
+def _key(use: Use) -> tuple[object, ...]:
+    return (use.host.block, *(index.value if isinstance(index, Index) else index for index in use.indices))
+
+
+def _iterations(derivation: Derivation, stage: Stage) -> int:
+    return prod(derivation.example(axis.extent or ONE) for axis in stage.tensor.axes + stage.reduce_axes)
+
+
+def _shares_reads(use: Use) -> bool:
+    """Whether a reduction reads each element again for a whole axis of its results, as a convolution does."""
+    used = {var for index in use.indices if isinstance(index, Index) for var in index.value.variables}
+    return use.host.reducer is not None and any(axis.hi >= 4 and axis not in used for axis in use.host.tensor.axes)
+
+
+def _finishes_a_reduction(derivation: Derivation, stage: Stage) -> bool:
+    """Whether the stage could be an epilogue, which is computed once and costs no memory either."""
+    graph = derivation.graph
+    sources = [graph.by_tensor[tensor] for tensor in stage.sources]
+    return any(source.reducer and can_host(graph, source, stage) for source in sources)

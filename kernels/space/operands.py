@@ -1,0 +1,56 @@
+"""The operands of a reduction, as the stage wrote them, and copying one into the order in which a tile reads it."""
+
+from typing import NamedTuple
+
+from tilewright.kernels.expr.nodes import Index, Read, Tensor, Var
+from tilewright.kernels.expr.walk import guarded_nodes, reads
+from tilewright.kernels.schedule.graph import instantiate
+from tilewright.kernels.schedule.trace import Handle
+from tilewright.kernels.space.costs import moves, operations
+from tilewright.kernels.space.site import Site
+from tilewright.kernels.space.strides import Access
+
+
+class Operand(NamedTuple):
+    """One read. If `tensor` is inlined, `accesses` are the reads that it comes down to."""
+
+    tensor: Tensor
+    number: int  # among the stage's reads of the tensor
+    accesses: list[Access]
+    variables: frozenset[Var]
+    packable: bool
+    constant: bool
+
+    def moves(self, var: Var, lanes: int, along: list[Var]) -> float:
+        """The cost of loading it as a vector over `var`, if the axes `along` may be unrolled round that."""
+        return sum(
+            moves(access.stride(var), lanes, any(access.stride(other) == 1 for other in along))
+            for access in self.accesses
+        )
+
+    def is_contiguous(self, var: Var) -> bool:
+        return all(access.stride(var) in (0, 1) for access in self.accesses)
+
+
+def operands_of(site: Site) -> list[Operand]:
+    stage, graph = site.stage, site.derivation.graph
+    assert stage.body is not None
+    unguarded = {node for node, path in guarded_nodes(stage.body) if isinstance(node, Read) and not path}
+    operands: list[Operand] = []
+    for read in reads(stage.body):
+        source = graph.by_tensor[read.tensor]
+        value = instantiate(read.tensor, graph.body(source), read.indices) if source.placement == "inline" else read
+        accesses = site.accesses(value)
+        variables = frozenset(var for access in accesses for var in access.strides)
+        packable = read in unguarded and all(isinstance(i, Index) for i in read.indices) and operations(value) <= 4
+        number = sum(operand.tensor is read.tensor for operand in operands)
+        operands.append(
+            Operand(read.tensor, number, accesses, variables, packable, site.derivation.is_constant(read.tensor))
+        )
+    return operands
+
+
+def pack(site: Site, operands: list[Operand]) -> list[Handle]:
+    """The copying stages, at the root."""
+    # Backwards, because packing a read renumbers the later reads of its tensor.
+    return [site.sch.cache_read(site.block, o.tensor, pack=True, access=o.number) for o in operands[::-1]][::-1]

@@ -1,0 +1,187 @@
+"""Reductions whose lanes run along a spatial axis, `j` below. A step adds an outer product to the register tile.
+
+parallel for batch, j.0, i.0:
+  for k.0:
+    pack B[k.0, j.0]                  # a block that stays in the second-level cache, in the order in which it is read
+    for i.1:                          # the rows of one tile stay in the first-level cache
+      for j.1:
+        for k.1:
+          for i.2 (unrolled), j.2 (vectorized): C[i, j] += A[i, k] * B[k, j]
+"""
+
+from math import prod
+
+from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.schedule.tilings import divisors
+from tilewright.kernels.schedule.trace import Handle
+from tilewright.kernels.space.operands import Operand, pack
+from tilewright.kernels.space.register_tile import Form
+from tilewright.kernels.space.site import Axis, Site, present
+from tilewright.kernels.space.sizes import even_blocks, largest_within
+from tilewright.kernels.space.threads import share, threads_for
+
+_LONGEST_DEPTH = 1024  # steps between two visits to a result; more gain nothing, and leave the block too narrow
+_STREAMING_DEPTH = 16  # rows of an operand that the hardware can prefetch at one time
+_MOST_COPIES = 200  # of the body, in the unrolled part
+
+
+def tile_outer_products(form: Form, cycles: float) -> None:
+    site, sch = form.site, form.site.sch
+    threads = threads_for(site, cycles)
+    vectors = site.choose("vectors", range(1, form.most_vectors() + 1), form.best_vectors())
+    most = form.most_rows(vectors, spare=0)
+    rows = site.choose("rows", range(max(1, min(most, form.rows) // 3), most + 1), form.best_rows(vectors))
+    packing = _choose_packing(form, rows)
+    depth = _choose_depth(form, packing)
+    panel_bytes = vectors * site.target.vector_bytes * depth * prod(axis.extent for axis in site.reducing[1:])
+
+    panels, lanes = site.split(form.vector, vectors * site.lanes)
+    row_tiles, unrolled_rows = site.split(form.row, rows) if form.row else (None, None)
+    row_loops = present(*(row_tiles if axis is form.row else axis for axis in form.row_axes))
+    batch = [axis for axis in site.spatial if axis is not form.vector and axis not in form.row_axes]
+    width, height = _choose_block(form, packing, threads, batch, panels, row_loops, panel_bytes, rows * vectors)
+    column_blocks, panels = site.split(panels, width) if panels else (None, None)
+    depth_blocks, steps = site.split(site.reducing[0], depth)
+    reducing = present(steps, *site.reducing[1:])
+    tile = present(unrolled_rows, lanes)
+    order = present(*batch, column_blocks, depth_blocks, *row_loops, panels, *reducing, *tile)
+    site.arrange([axis.loop for axis in order])
+
+    # Packing comes before any fusing or unrolling, which would only complicate the copy's indices.
+    packed = pack(site, form.packable) if packing != "none" else []
+    row_blocks, row_loops = _block_rows(site, row_loops, height)
+    if row_blocks and depth_blocks:
+        sch.reorder(row_blocks.loop, depth_blocks.loop)
+    jobs = share(site, present(*batch, column_blocks, row_blocks), threads, whole=True)
+    above = [*site.outer, *jobs, *(axis.loop for axis in present(depth_blocks))] or _enclosing_loop(site)
+    for copy in packed if packing == "local" else ():
+        if above:
+            sch.compute_at(copy, above[-1])
+
+    transposes = packing == "none" and any(not o.is_contiguous(form.vector.var) for o in form.vector_operands)
+    innermost = _unroll_steps(site, reducing, rows * vectors, transposes)
+    if unrolled_rows:
+        sch.unroll(unrolled_rows.loop)
+    if lanes:
+        sch.vectorize(lanes.loop)
+    _prefetch(form, packed or [operand for operand in form.packable], innermost, packing)
+
+
+def _choose_packing(form: Form, rows: int) -> str:
+    """`local` copies each block just before it is used, and `whole` the whole operand first: once, if it is constant."""
+    if not form.packable:
+        return "none"
+    size = sum(access.bytes for operand in form.packable for access in operand.accesses)
+    pays = form.reuse > rows if form.strided else form.reuse > 3 * rows and size > form.site.target.l1
+    windowed = len(form.site.reducing) > 1 and any(
+        access.stride(form.site.reducing[-1].var) == 1 and access.stride(form.vector.var) == 1
+        for operand in form.packable
+        for access in operand.accesses
+    )
+    usual = "whole" if form.constant else "local" if (pays or form.strided) and not windowed else "none"
+    copied = form.site.iterations / form.reuse * BYTES[form.packable[0].tensor.dtype]
+    options = ["none", "local", *(["whole"] if copied <= 4 * size + form.site.target.l2 else [])]
+    choice: str = form.site.choose("pack", options, usual if usual in options else "local")
+    return choice
+
+
+def _choose_depth(form: Form, packing: str) -> int:
+    """How many steps of the outermost reduction axis make a block."""
+    site = form.site
+    first, inner = site.reducing[0], prod(axis.extent for axis in site.reducing[1:])
+    sizes = even_blocks(
+        first.extent, least=max(1, 4 // inner), multiple=1 if inner > 1 else 4 if first.extent < 64 else 16
+    )
+    if inner > 1 and first.exact:  # whole blocks, so that a copy can run through all the reduction axes as one
+        sizes = list(divisors(first.extent))
+    if packing != "none" or form.reuse > 16:
+        sizes = [size for size in sizes if size * inner >= 32] or sizes[-1:]
+    accesses = [access for operand in form.vector_operands for access in operand.accesses]
+    far = any(access.bytes > site.target.l2 and abs(access.stride(first.var) or 0) > 256 for access in accesses)
+    streaming = packing == "none" and far and form.reuse <= 16
+    depth: int = site.choose(
+        "depth", sizes, largest_within(sizes, (_STREAMING_DEPTH if streaming else _LONGEST_DEPTH) / inner)
+    )
+    return depth
+
+
+def _choose_block(
+    form: Form,
+    packing: str,
+    threads: int,
+    batch: list[Axis],
+    panels: Axis | None,
+    row_loops: list[Axis],
+    panel_bytes: int,
+    accumulators: int,
+) -> tuple[int, int]:
+    """How many tiles wide and high one job is: as large as the cache allows, and such that the threads end together."""
+    site, target = form.site, form.site.target
+    across, down = panels.extent if panels else 1, prod(axis.extent for axis in row_loops)
+    widths = [width for width in even_blocks(across) if width == 1 or width * panel_bytes <= 2 * target.l2]
+    heights = even_blocks(down, least=min(4, down // threads))
+    vectors = panel_bytes and min(form.vectors, -(-form.vectors // across))
+    copying = vectors * (form.copy_cycles() * 2 if packing == "local" else 1)
+    rereading = accumulators / vectors * 0.1
+
+    def cycles(width: int, height: int) -> float:
+        jobs = prod(axis.extent for axis in batch) * -(-across // width) * -(-down // height)
+        job = width * height * accumulators / 2 + width * copying + height * rereading
+        total = job * jobs * (across * down) / (-(-across // width) * width * -(-down // height) * height)
+        return max(total, total / jobs * -(-jobs // threads) * threads, job * threads)
+
+    fitting = [width for width in widths if width == 1 or width * panel_bytes <= target.l2 / 2]
+    usual = min(fitting[::-1], key=lambda width: min(cycles(width, height) for height in heights))
+    width = site.choose("width", widths, usual)
+    return width, site.choose("height", heights, min(heights[::-1], key=lambda height: cycles(width, height)))
+
+
+def _block_rows(site: Site, row_loops: list[Axis], height: int) -> tuple[Axis | None, list[Axis]]:
+    """The loop over blocks of `height` tiles, which may span several axes, and the loops within a block."""
+    if not row_loops or height >= prod(axis.extent for axis in row_loops):
+        return None, row_loops
+    first, *rest = row_loops
+    below = prod(axis.extent for axis in rest)
+    if rest and (height % below or not all(axis.exact for axis in rest)):
+        loop = site.sch.fuse(*(axis.loop for axis in row_loops))
+        first, rest, below = Axis(loop, first.var, first.extent * below, all(a.exact for a in row_loops)), [], 1
+    blocks, within = site.split(first, height // below)
+    return blocks, present(within, *rest)
+
+
+def _enclosing_loop(site: Site) -> list[Handle]:
+    """The loop at which fusion has placed the stage, if it has."""
+    at = site.stage.at
+    return [] if at is None else site.derivation.site(site.derivation.graph.by_block[at.block]).outer[-1:]
+
+
+def _unroll_steps(site: Site, reducing: list[Axis], accumulators: int, transposes: bool) -> Axis | None:
+    """Returns the innermost loop that is left."""
+    if not reducing:
+        return None
+    last = reducing[-1]
+    counts = {count for count in (1, 2, 4, 8, 16) if count <= last.extent and (count <= 4 or transposes)}
+    counts |= {last.extent} if last.exact and last.extent <= 8 else set()
+    counts = {count for count in counts if count == 1 or count * accumulators <= _MOST_COPIES}
+    short = len(reducing) > 1 and last.extent in counts
+    usual = last.extent if short else 8 if transposes else 2 if accumulators > 12 else 4
+    outer, inner = site.split(last, site.choose("unroll", counts, usual))
+    if inner:
+        site.sch.unroll(inner.loop)
+    return next(reversed(present(*reducing[:-1], outer)), None)
+
+
+def _prefetch(form: Form, sources: list[Handle] | list[Operand], innermost: Axis | None, packing: str) -> None:
+    site = form.site
+    if innermost is None or site.stage.at is not None:
+        return
+    if site.output.bytes > site.target.l2 / 2 and site.choose("prefetch_result", (False, True), True):
+        site.sch.prefetch(site.block, site.derivation.graph.result(site.stage).tensor, innermost.loop, 0)
+    size = sum(access.bytes for operand in form.packable for access in operand.accesses)
+    if size > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16), 0)):
+        for source in sources:
+            if not isinstance(source, Operand):
+                site.sch.prefetch(site.block, source, innermost.loop, distance)
+            else:
+                for tensor in dict.fromkeys(access.tensor for access in source.accesses):
+                    site.sch.prefetch(site.block, tensor, innermost.loop, distance)

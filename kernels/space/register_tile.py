@@ -1,0 +1,132 @@
+"""The shape of a reduction's register tile: which axis fills the lanes, which gives the rows, and how many of each."""
+
+from collections.abc import Iterator
+from math import prod
+from typing import NamedTuple
+
+from tilewright.kernels.space.costs import LATENCY, moves, operations
+from tilewright.kernels.space.operands import Operand
+from tilewright.kernels.space.site import Axis, Site
+
+_MOST_VECTORS = 8
+_MOST_ROWS = 16
+_MOST_OPERATIONS = 160  # in one step of a tile
+
+
+class Form:
+    """The tiles whose lanes run over the spatial axis `vector`. Their rows share the loads of the vectors."""
+
+    def __init__(self, site: Site, operands: list[Operand], vector: Axis) -> None:
+        self.site, self.operands, self.vector = site, operands, vector
+        reducing = [axis.var for axis in site.reducing]
+        self.vector_operands = [o for o in operands if vector.var in o.variables and o.variables.intersection(reducing)]
+        others = [axis for axis in site.spatial if axis is not vector]
+        # The axes along which the main operand is read again.
+        self.row_axes = [a for a in others if any(a.var not in o.variables for o in self.vector_operands[:1])]
+        self.row = max(reversed(self.row_axes), key=lambda axis: min(axis.extent, 4), default=None)
+        self.vectors = -(-vector.extent // site.lanes)
+        self.rows = self.row.extent if self.row else 1
+        self.reuse = prod(axis.extent for axis in self.row_axes)
+        self.packable = [
+            operand
+            for operand in self.vector_operands
+            if operand.packable and not any(axis.var in operand.variables for axis in self.row_axes)
+        ]
+        self.strided = any(not operand.is_contiguous(vector.var) for operand in self.packable)
+        self.constant = bool(self.packable) and all(operand.constant for operand in self.packable)
+        self._work = max(1, operations(site.body))
+        along = reducing[-1:]
+        self._copy = sum(operand.moves(vector.var, site.lanes, along) + 1 for operand in self.packable) / 2
+        self._loads = [
+            (
+                vector.var in operand.variables,
+                self.row is not None and self.row.var in operand.variables,
+                1 if operand in self.packable else operand.moves(vector.var, site.lanes, along),
+            )
+            for operand in operands
+            if operand.variables.intersection(reducing)
+        ]
+
+    def most_vectors(self) -> int:
+        return min(self.vectors, _MOST_VECTORS, max(1, _MOST_OPERATIONS // self._work))
+
+    def most_rows(self, vectors: int, spare: int = 1) -> int:
+        """Beside the accumulators, the registers hold one row of vectors and `spare` temporaries."""
+        fitting = (self.site.target.registers - spare - vectors) // vectors
+        return max(1, min(self.rows, fitting, _MOST_ROWS, _MOST_OPERATIONS // (self._work * vectors)))
+
+    def best_rows(self, vectors: int) -> int:
+        options = range(self.most_rows(vectors, 1 if self._work == 1 else 3), 0, -1)
+        return min(options, key=lambda rows: self.step_cycles(rows, vectors))
+
+    def best_vectors(self) -> int:
+        return min(range(self.most_vectors(), 0, -1), key=lambda n: self.step_cycles(self.best_rows(n), n))
+
+    def step_cycles(self, rows: int, vectors: int) -> float:
+        """For one step of the reduction, over all rows and vectors."""
+        return sum(
+            high * wide * self._tile_cycles(m, n)
+            for high, m in _pieces(self.rows, rows)
+            for wide, n in _pieces(self.vectors, vectors)
+        )
+
+    def copy_cycles(self) -> float:
+        """For packing one vector."""
+        return 0 if self.constant else self._copy
+
+    def cycles(self) -> float:
+        site, vectors = self.site, self.best_vectors()
+        steps = prod(axis.extent for axis in site.reducing)
+        batch = site.iterations / (steps * self.rows * self.vector.extent)
+        transposable = self.row is not None and site.output.stride(self.row.var) == 1
+        stores = self.rows * self.vectors * moves(site.output.stride(self.vector.var), site.lanes, transposable)
+        copies = self.vectors * self.rows / self.reuse * self.copy_cycles() * (self.strided or self.reuse > _MOST_ROWS)
+        return batch * (steps * (self.step_cycles(self.best_rows(vectors), vectors) + copies) + stores)
+
+    def _tile_cycles(self, rows: int, vectors: int) -> float:
+        loads = sum((vectors if wide else 1) * (rows if high else 1) * cost for wide, high, cost in self._loads)
+        # Vectors come from further out than the scalars that are broadcast.
+        return max(rows * vectors * self._work / 2, loads / 2, LATENCY) + 0.06 * (loads + vectors) + 0.1
+
+
+class DotForm(NamedTuple):
+    """The tiles whose lanes run over the reduction axis `vector`, for up to two spatial axes at a time."""
+
+    site: Site
+    operands: list[Operand]
+    vector: Axis
+
+    @property
+    def tiled(self) -> list[Axis]:
+        """The axes along which an operand is read again, or else the last, for the sake of independent sums."""
+        reread = [axis for axis in self.site.spatial if any(axis.var not in o.variables for o in self.operands)]
+        return (reread or self.site.spatial[-1:])[-2:]
+
+    def best_sizes(self) -> list[int]:
+        work = max(1, operations(self.site.body))
+        room = max(1, min(self.site.target.registers * 5 // 8 + 2, _MOST_OPERATIONS // work))
+        extents = [axis.extent for axis in self.tiled]
+        if len(extents) < 2:
+            return [min(extent, room, 4) for extent in extents]
+        small = min(*extents, 4)
+        other = max(1, min(room // small, 4 + small // 2))
+        return [small, min(extents[1], other)] if extents[0] <= extents[1] else [min(extents[0], other), small]
+
+    def cycles(self) -> float:
+        site, sizes = self.site, dict(zip((axis.var for axis in self.tiled), self.best_sizes(), strict=True))
+        loads = sum(
+            operand.moves(self.vector.var, site.lanes, [])
+            / prod(n for v, n in sizes.items() if v not in operand.variables)
+            for operand in self.operands
+        )
+        results = prod(axis.extent for axis in site.spatial)
+        steps = site.iterations / (results * self.vector.extent) * -(-self.vector.extent // site.lanes)
+        finish = 2 * site.lanes.bit_length() + (operations(site.epilogue) if site.epilogue else 0) / 2
+        return results * (steps * (max(1, operations(site.body), loads) / 2 + 0.15 * loads) + finish)
+
+
+def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
+    """How many tiles there are of each size."""
+    yield extent // size, size
+    if extent % size:
+        yield 1, extent % size

@@ -1,0 +1,170 @@
+"""What a rule sees of one stage: its loops that are still free, how they walk through memory, and its decisions."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from math import prod
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.nodes import Expr, Index, Read, Var
+from tilewright.kernels.expr.normal import substitute
+from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.index.affine import Affine, affine
+from tilewright.kernels.schedule.choice import nearest
+from tilewright.kernels.schedule.loops import extents_of
+from tilewright.kernels.schedule.state import Block, Stage, position_of, stage_of
+from tilewright.kernels.schedule.trace import Handle
+from tilewright.kernels.space.strides import Access, access_of, divisors_in, tested_variables
+
+if TYPE_CHECKING:
+    from tilewright.kernels.space.derivation import Derivation
+
+
+class Axis(NamedTuple):
+    """A loop that no rule has dealt with. A symbolic `extent` is given at its example size, and is not `exact`."""
+
+    loop: Handle
+    var: Var
+    extent: int
+    exact: bool
+
+    @property
+    def reduces(self) -> bool:
+        return self.var.kind == "reduce"
+
+
+class Site:
+    """A rule sets `finished` once it has arranged the stage's loops; later rules then leave the stage alone."""
+
+    def __init__(self, derivation: Derivation, identity: Block, label: str | None) -> None:
+        self.derivation, self.identity, self.label = derivation, identity, label
+        self.sch, self.target, self.threads = derivation.sch, derivation.target, derivation.threads
+        self.finished = False
+        self.outer: list[Handle] = []  # the loops that fusion has taken
+        self._idle: list[Handle] = []  # loops that run once
+        self._values: dict[Var, Affine] = {}
+        self._straight = False
+
+    @property
+    def stage(self) -> Stage:
+        return stage_of(self.sch.stages, self.identity)
+
+    @cached_property
+    def block(self) -> Handle:
+        """By position, so that the trace does not depend on names."""
+        return self.sch.get_block(position_of(self.sch.stages, self.identity))
+
+    def choose(self, name: str, options: Iterable[Any], default: Any) -> Any:
+        """A decision of this stage. Numbers are taken to be ordered. A site with no label keeps to the defaults."""
+        listed = tuple(options)
+        ordered = all(type(option) is int for option in listed)
+        if ordered:
+            listed = tuple(sorted(set(listed)))
+        if default not in listed:
+            default = nearest(listed, default) if ordered else listed[0]
+        if len(listed) == 1 or self.label is None:
+            return default
+        return self.sch.choose(f"{self.label}.{name}", listed, default=default, ordered=ordered)
+
+    @cached_property
+    def axes(self) -> list[Axis]:
+        """The free loops that run more than once, spatial ones first."""
+        stage, axes = self.stage, []
+        extents, variables = extents_of(self.sch.stages, stage), stage.tensor.axes + stage.reduce_axes
+        for loop, root, var in zip(self.sch.get_loops(self.block), stage.roots, variables, strict=True):
+            if extents[root].constant == 1:
+                self._idle.append(loop)
+            else:
+                axes.append(Axis(loop, var, self.derivation.example(extents[root]), not extents[root].terms))
+        return axes
+
+    @property
+    def spatial(self) -> list[Axis]:
+        return [axis for axis in self.axes if not axis.reduces]
+
+    @property
+    def reducing(self) -> list[Axis]:
+        return [axis for axis in self.axes if axis.reduces]
+
+    @property
+    def iterations(self) -> int:
+        return prod(axis.extent for axis in self.axes)
+
+    @cached_property
+    def body(self) -> Expr:
+        return self.derivation.graph.body(self.stage)
+
+    @cached_property
+    def epilogue(self) -> Expr | None:
+        return self.derivation.graph.epilogue(self.stage)
+
+    @cached_property
+    def inputs(self) -> list[Access]:
+        """The reads of the body, with inlined stages expanded."""
+        return self.accesses(self.body)
+
+    @cached_property
+    def output(self) -> Access:
+        tensor = self.stage.tensor
+        return self.accesses(Read(tensor, tuple(Index(affine(axis)) for axis in tensor.axes)))[0]
+
+    @cached_property
+    def lanes(self) -> int:
+        dtypes = {self.stage.tensor.dtype, *(read.dtype for read in reads(self.body) if read.dtype != "int64")}
+        return self.target.vector_bytes // max(BYTES[dtype] for dtype in dtypes)
+
+    def accesses(self, expr: Expr) -> list[Access]:
+        expr = substitute(expr, self._values) if self._values else expr
+        return [access_of(read, self.derivation.example) for read in reads(expr)]
+
+    def straighten(self) -> None:
+        """Splits the axes that an index divides, and fuses those that every access walks through as one."""
+        if self._straight:
+            return
+        self._straight = True
+        for var, divisor in divisors_in(self.inputs).items():
+            axis = next((axis for axis in self.axes if axis.var is var), None)
+            if axis and axis.exact and axis.extent == var.hi + 1 and axis.extent % divisor == 0:
+                self._divide(axis, divisor)
+        accesses = [*self.inputs, self.output, *(self.accesses(self.epilogue) if self.epilogue else ())]
+        tested = tested_variables(self.body) | (tested_variables(self.epilogue) if self.epilogue else set())
+        tested |= {var for axis in tested & self._values.keys() for var in self._values[axis].variables}
+        for place in reversed(range(len(self.axes) - 1)):
+            outer, inner = self.axes[place : place + 2]
+            if outer.reduces == inner.reduces and inner.exact and tested.isdisjoint((outer.var, inner.var)):
+                steps = [(access.stride(outer.var), access.stride(inner.var)) for access in accesses if access.regular]
+                if all(step is not None and far == step * inner.extent for far, step in steps) and all(
+                    access.regular or not access.uses(outer.var, inner.var) for access in accesses
+                ):
+                    self.arrange([axis.loop for axis in self.axes], only_if_needed=True)
+                    fused = self.sch.fuse(outer.loop, inner.loop)
+                    self.axes[place : place + 2] = [Axis(fused, inner.var, outer.extent * inner.extent, outer.exact)]
+
+    def split(self, axis: Axis, size: int) -> tuple[Axis | None, Axis | None]:
+        """The loop over blocks of `size`, and that within a block. Neither is made if it would run once."""
+        if size <= 1 or (axis.exact and size >= axis.extent):
+            return (axis, None) if size <= 1 else (None, axis)
+        outer, inner = self.sch.split(axis.loop, [None, size])
+        return Axis(outer, axis.var, -(-axis.extent // size), axis.exact), Axis(inner, axis.var, size, True)
+
+    def arrange(self, loops: Sequence[Handle], only_if_needed: bool = False) -> None:
+        """Puts all the free loops in this order."""
+        if (self._idle or not only_if_needed) and len(self._idle) + len(loops) > 1:
+            self.sch.reorder(*self._idle, *loops)
+        self._idle = []
+
+    def _divide(self, axis: Axis, divisor: int) -> None:
+        outer, inner = self.split(axis, divisor)
+        if outer and inner:
+            parts = [part._replace(var=Var(axis.var.name, part.extent, axis.var.kind)) for part in (outer, inner)]
+            self._values[axis.var] = affine(parts[0].var) * divisor + affine(parts[1].var)
+            place = self.axes.index(axis)
+            self.axes[place : place + 1] = parts
+            self.__dict__.pop("inputs", None)
+            self.__dict__.pop("output", None)
+
+
+def present(*axes: Axis | None) -> list[Axis]:
+    return [axis for axis in axes if axis is not None]
