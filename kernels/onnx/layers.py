@@ -53,7 +53,8 @@ def layer_of(group: Group, layouts: dict[Value, Layout]) -> Layer:
         for (value, shape), tensor in writer.placeholders.items()
         if value.array is not None
     }
-    name = _name([origin.operator for origin in origins], [*variables, *arrays], output)
+    operators = ["Winograd"] if group.result.name == "winograd" else [origin.operator for origin in origins]
+    name = _name(operators, [*variables, *arrays], output)
     workload = Workload([*variables, *arrays], [output], name, constants=arrays)
     first = origins[0].node if origins else "output"
     return Layer(first, workload, tuple(variables.values()), tuple(arrays.values()), group.result)
