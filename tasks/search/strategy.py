@@ -28,6 +28,7 @@ class SearchStrategy(ABC):
 
     reads_design_spaces = True  # if not, the caller need not generate any
     _phase: _Phase = "new"
+    done = 0  # results heard since `pre_tuning`
     num_trials_per_iter: int | None = None
     num_trials_total: int | None = None
 
