@@ -8,6 +8,7 @@ from tilewright.kernels.platform.cores import usable_cores
 
 def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail a test whose outside program is missing")
+    parser.addoption("--refresh-interface", action="store_true", help="record the public interface as it is now")
 
 
 @pytest.hookimpl(optionalhook=True)
