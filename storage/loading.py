@@ -135,8 +135,8 @@ def _mismatch(schedule: Schedule, champion: Champion, target: Target) -> str | N
     if champion.task.sizes:
         sizes = zip(workload.size_vars, champion.task.sizes.split(","), strict=True)
         workload = workload.with_sizes(**{variable.name: int(size) for variable, size in sizes})
-    reference = Reference(workload)
-    return reference.check(build(schedule, threads=champion.task.threads, target=target)(*reference.inputs))
+    reference, kernel = Reference(workload), build(schedule, threads=champion.task.threads, target=target)
+    return reference.check(kernel(*reference.inputs), kernel.compiled.extra_error)
 
 
 def _guess(store: Store, workload: Workload, target: Target, threads: int) -> tuple[Schedule, str]:

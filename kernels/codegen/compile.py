@@ -27,6 +27,7 @@ class Compiled:
     target: Target
     prepared: tuple[int, ...]
     parallel: bool
+    extra_error: float = 0.0  # that algebraic rewrites declare, as a share of an output's largest magnitude
 
 
 def compile_schedule(schedule: Schedule, target: Target, symbol: str = "tw_kernel") -> Compiled:

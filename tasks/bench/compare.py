@@ -67,8 +67,8 @@ class Comparison:
         return (self.bytes if self.memory_bound else self.flops) / timing.seconds / 1e9
 
 
-def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS, extra_error: float = 0.0) -> Comparison:
-    """Races for about `seconds`. `extra_error` is the bound that the kernel's algebraic rewrites declare."""
+def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS) -> Comparison:
+    """Races for about `seconds`."""
     workload, threads, dtype = kernel.workload, kernel.threads, float_type(kernel.workload)
     with ExitStack() as settings:
         with between_timings():
@@ -76,7 +76,7 @@ def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS, extra_
             inputs = [aligned_copy(array) for array in reference.inputs]
             outputs = [aligned_empty(workload.shape_of(tensor), tensor.dtype) for tensor in workload.outputs]
             teams = {OURS: [_our_call(kernel, inputs, outputs)]}
-            if fault := _fault(teams[OURS][0], outputs, reference, extra_error):
+            if fault := _fault(teams[OURS][0], outputs, reference, kernel.compiled.extra_error):
                 raise WrongOutputError(f"the kernel for {workload.name} is wrong: {fault}")
             notes = []
             if spec := spec_of(workload):

@@ -64,7 +64,7 @@ class CpuBench:
         for (_, _, dtype), raw in list(zip(self._tensors, arguments, strict=True))[self._first_output :]:
             raw.fill(POISON if dtype.kind == "f" else INTEGER_POISON)
 
-    def check_outputs(self, arguments: Sequence[Bytes]) -> None:
+    def check_outputs(self, arguments: Sequence[Bytes], extra_error: float) -> None:
         outputs: list[NDArray[Any]] = []
         for (name, shape, dtype), raw in list(zip(self._tensors, arguments, strict=True))[self._first_output :]:
             # The reference of a large workload knows only a sample of the output; poison shows everywhere.
@@ -73,7 +73,7 @@ class CpuBench:
                 message = f"{name}[{index}] was never written, or was computed from memory that was never written"
                 raise CandidateError(MeasureErrorNo.WRONG_ANSWER, message)
             outputs.append(raw.view(dtype).reshape(shape))
-        if mismatch := self._reference.check(outputs):
+        if mismatch := self._reference.check(outputs, extra_error):
             raise CandidateError(MeasureErrorNo.WRONG_ANSWER, mismatch)
 
 
@@ -97,7 +97,7 @@ class CpuKernel:
             scratch_intact, lending = bench.scratch.take_back()
         if not all(intact) or not scratch_intact:
             raise CandidateError(MeasureErrorNo.RUNTIME_DEVICE, "the kernel wrote outside its buffers")
-        bench.check_outputs(arguments)
+        bench.check_outputs(arguments, self._compiled.extra_error)
         return Lap(max(seconds - lending, 1e-9), lost)
 
     def time(self, number: int) -> Lap:
@@ -110,7 +110,7 @@ class CpuKernel:
     def check_as_timed(self) -> None:
         self._bench.poison_outputs(self._bench.timed)
         self.time(1)
-        self._bench.check_outputs(self._bench.timed)
+        self._bench.check_outputs(self._bench.timed, self._compiled.extra_error)
 
     def _for_timing(self) -> tuple[Stopwatch, list[Bytes]]:
         """Made on first use, since most candidates never get this far."""

@@ -179,6 +179,14 @@ def test_the_user_chooses_inputs_reference_and_tolerance(runner):
     assert code(kernel(factor=4.0), reference=lambda x: 4 * x) == E.NO_ERROR
 
 
+def test_a_rewrite_may_be_off_by_the_error_that_it_declares_and_no_more(runner):
+    near = kernel(factor=2 + 2**-10)
+
+    results = run(runner, near, replace(near, extra_error=1e-3), replace(near, extra_error=1e-4))
+
+    assert codes(results) == [E.WRONG_ANSWER, E.NO_ERROR, E.WRONG_ANSWER]
+
+
 @pytest.mark.parametrize(
     ("task", "words"),
     [
