@@ -47,6 +47,7 @@ def _unload(library: llvm.ResourceTracker, _jit: llvm.LLJIT) -> None:
 def _initialize_llvm() -> None:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
+    llvm.initialize_native_asmparser()  # for inline assembly
 
 
 class _Generations:
