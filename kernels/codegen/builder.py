@@ -10,14 +10,15 @@ import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import lru_cache
 from typing import Any
 
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.target import Target
 
 _ELEMENTS = {"float32": "float", "float64": "double", "int8": "i8", "uint8": "i8", "int32": "i32", "int64": "i64"}
-_ELEMENTS |= {"bool": "i1", "ptr": "ptr", "void": "void"}
-_BITS = {"bool": 1, "int8": 8, "uint8": 8, "int32": 32, "int64": 64, "float32": 32, "float64": 64}
+_ELEMENTS |= {"bool": "i1", "int16": "i16", "ptr": "ptr", "void": "void"}
+_BITS = {"bool": 1, "int8": 8, "uint8": 8, "int16": 16, "int32": 32, "int64": 64, "float32": 32, "float64": 64}
 _PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 _UNSIGNED = ("uint8", "bool")
 
@@ -119,7 +120,7 @@ class Value:
         if len(picks) == 1:
             return self.lane(picks[0]) if other is None or picks[0] < self.lanes else other.lane(picks[0] - self.lanes)
         second = other or Value(self.builder, "poison", self.dtype, self.lanes)
-        text = f"shufflevector {self}, {second}, {self.builder.vector(picks, 'int32')}"
+        text = f"shufflevector {self}, {second}, {_picks(tuple(picks))}"
         return self.builder.pure(text, self.dtype, len(picks), self, second)
 
     def __add__(self, other: Value | float) -> Value:
@@ -283,6 +284,12 @@ class Builder:
 
     def text(self) -> str:
         return "\n".join(["entry:", *self._slots, *self._scopes[0].lines])
+
+
+@lru_cache(maxsize=1024)
+def _picks(picks: tuple[int, ...]) -> str:
+    listed = f"<{', '.join([f'i32 {pick}' for pick in picks])}>" if any(picks) else "zeroinitializer"
+    return f"<{len(picks)} x i32> {listed}"
 
 
 def _literal(value: float, dtype: str) -> str:

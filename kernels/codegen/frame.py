@@ -57,8 +57,10 @@ class Frame:
 
     def resolve(self, index: Affine) -> Affine:
         """`index` with the unrolled counters filled in."""
-        position = self.locate(index)
-        return position.value + affine(self.lane) * position.stride if self.lane and position.stride else position.value
+        if self.numbers.keys().isdisjoint(index.variables):
+            return index
+        terms, offset, stride = self.locate(index)
+        return Affine(dict((*terms, (self.lane, stride)) if self.lane and stride else terms), offset)
 
     def per_lane(self, index: Affine) -> list[int] | None:
         """A resolved index in each lane, if that is known already."""

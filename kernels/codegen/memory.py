@@ -93,13 +93,13 @@ class Memory:
             pointer = strided.lane_pointers(pointer, buffer.dtype, stride, lanes)
         access.store(value, pointer, mask, stream)
 
-    def touch(self, buffer: Buffer, index: Affine, write: bool) -> None:
+    def touch(self, buffer: Buffer, index: Affine, write: bool, soon: bool) -> None:
         terms, offset, stride = self._frame.locate(index)
         for lane in range(self._frame.lanes if stride else 1) if stride is not None else ():
             element = offset + lane * (stride or 0)
             if (line := (buffer, terms, element * BYTES[buffer.dtype] // _CACHE_LINE)) not in self._known:
                 self._known[line] = None
-                options = [self._builder.constant(option, "int32") for option in (write, 3, 1)]  # data, for all levels
+                options = [self._builder.constant(option, "int32") for option in (write, 2 + soon, 1)]
                 pointer = self._address(buffer, Position(terms, element, 0))
                 self._builder.line("  " + self._builder.declare("llvm.prefetch.p0", "void", [pointer, *options]))
 

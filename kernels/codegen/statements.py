@@ -38,8 +38,8 @@ class Writer:
                     self._if(statement)
                 case Cases():
                     self._cases(statement.position, statement.arms, statement.otherwise)
-                case Touch(buffer, index, write):
-                    self.memory.touch(buffer, index, write)
+                case Touch(buffer, index, write, soon):
+                    self.memory.touch(buffer, index, write, soon)
                 case Tile():
                     self.write(statement.body)
 

@@ -1,6 +1,7 @@
 """Traversals of expressions. Each visits a shared node once, so a DAG costs its size and not its unfolding."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from typing import TypeAlias
 
 from tilewright.kernels.expr.nodes import (
@@ -55,9 +56,10 @@ def with_children(node: Expr, new: Sequence[Expr]) -> Expr:
     return node
 
 
-def postorder(root: Expr) -> Iterator[Expr]:
+@lru_cache(maxsize=256)  # the rules and the passes ask about the same few bodies again and again
+def postorder(root: Expr) -> tuple[Expr, ...]:
     """Each distinct node, left to right, after its operands."""
-    seen = {root}
+    seen, order = {root}, []
     stack = [(root, iter(children(root)))]
     while stack:
         for child in stack[-1][1]:
@@ -66,7 +68,8 @@ def postorder(root: Expr) -> Iterator[Expr]:
                 stack.append((child, iter(children(child))))
                 break
         else:
-            yield stack.pop()[0]
+            order.append(stack.pop()[0])
+    return tuple(order)
 
 
 def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:

@@ -53,7 +53,11 @@ def _nest_loops(nests: Nests, stage: Stage, layouts: Mapping[Tensor, Layout], ta
     if reduction:
         guards, body = reduction.element_guards, reduction.tile()
     else:
-        step = iteration.prefetches(write=False) + iteration.prefetches(write=True) + iteration.finish(iteration.term)
+        step = (
+            iteration.prefetches(of_result=False)
+            + iteration.prefetches(of_result=True)
+            + iteration.finish(iteration.term)
+        )
         guards, body = iteration.guards, looped(levels[start:], guarded(iteration.guards, step))
     body = (Tile(body),)
     clear_at = None

@@ -39,11 +39,12 @@ class Store:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Touch:
-    """A prefetch. Its index may lie outside the buffer."""
+    """A prefetch, into the first-level cache if it is needed `soon`. Its index may lie outside the buffer."""
 
     buffer: Buffer
     index: Affine
     write: bool
+    soon: bool
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.kernels.expr.dtypes import BYTES
-from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var, affine, ceil_div, minimum
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, Var, affine, ceil_div, minimum
 from tilewright.kernels.lower.ir import SERIAL, STATIC, Body, For
 from tilewright.kernels.schedule.loops import MAX_UNROLLED
 from tilewright.kernels.schedule.regions import Nest
@@ -64,7 +64,8 @@ def plan_levels(nest: Nest, target: Target) -> Levels:
         values[counter] = (affine(vector) * width if vector.hi else ZERO) + affine(lane)
         guards = [guard.substitute(values) for guard in guards] + [extent - values[counter] - 1]
     levels = _with_unroll_hint(levels + innermost, nest.stage.hints.get("unroll", 0))
-    return Levels(levels, values, [guard for guard in guards if guard.lo < 0])
+    own = {level.var for level in levels}
+    return Levels(levels, values, [_linear(guard, own) for guard in guards if guard.lo < 0])
 
 
 def vector_lanes(nest: Nest, target: Target) -> int:
@@ -88,6 +89,16 @@ def looped(levels: Sequence[Level], body: Body, guards: Sequence[Affine] = (), b
             body = (For(level.var, ZERO, stop, level.kind, body),)
         inner.add(level.var)
     return body
+
+
+def _linear(guard: Affine, counters: set[Var]) -> Affine:
+    """A bound on `fused // n` is a bound on `fused`, in which form it can end a loop or cut a tile short."""
+    moving, rest = guard.partition(counters)
+    if len(moving.terms) == 1:
+        ((atom, weight),) = moving.terms.items()
+        if isinstance(atom, Atom) and atom.op == "//" and abs(weight) == 1 and (n := atom.right.constant or 0) > 0:
+            return _linear(rest * n + atom.left if weight > 0 else rest * n + n - 1 - atom.left, counters)
+    return guard
 
 
 def _with_unroll_hint(levels: list[Level], limit: int) -> list[Level]:

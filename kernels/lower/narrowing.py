@@ -38,8 +38,8 @@ class Narrowing:
         match statement:
             case Store(buffer, index, value, stream):
                 return (Store(buffer, self._index(index), rewrite(value, self._node), stream),)
-            case Touch(buffer, index, write):
-                return (Touch(buffer, self._index(index), write),)
+            case Touch(buffer, index, write, soon):
+                return (Touch(buffer, self._index(index), write, soon),)
             case If():
                 condition = rewrite(statement.condition, self._node)
                 body = () if condition is FALSE else self.body(statement.body)

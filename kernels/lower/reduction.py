@@ -49,7 +49,7 @@ class Reduction:
         partial = [level for level in self._inside if level.reduces and level.static and level.loop is None]
         accumulator = total = self._registers("partial", spatial + partial)
         body = self._each(spatial + partial, self._assign(accumulator, self._identity))
-        body += self._each(spatial, self._iteration.prefetches(write=True)) + self._accumulate(accumulator)
+        body += self._each(spatial, self._iteration.prefetches(of_result=True)) + self._accumulate(accumulator)
         if partial:
             total = self._registers("total", spatial)
             combined = Unary(ACROSS + self._combiner, self._across_vectors(accumulator, partial), self._dtype)
@@ -61,7 +61,7 @@ class Reduction:
         of_lanes, of_vectors = involving(self._term_guards, lanes)
         value = self._combine(accumulator, self._iteration.term)
         value = fold(Select(all_of(*map(holds, of_lanes)), value, accumulator, self._dtype))
-        step = self._iteration.prefetches(write=False) + self._assign(accumulator, value)
+        step = self._iteration.prefetches(of_result=False) + self._assign(accumulator, value)
         step = guarded([*self.element_guards, *of_vectors], step)
         start = max((place + 1 for place, level in enumerate(self._inside) if not level.static), default=0)
         return looped(self._inside[:start], (Tile(looped(self._inside[start:], step)),))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.kernels.expr.nodes import Expr, Load, Read, Tensor, Var
+from tilewright.kernels.expr.nodes import Expr, Index, Load, Read, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, holds, substitute
 from tilewright.kernels.expr.walk import postorder, rewrite
 from tilewright.kernels.index.affine import Affine, affine
@@ -27,20 +27,21 @@ class Iteration:
             value = self._flattened(self.nest.epilogue, value)
         return (Store(self.element.buffer, self.element.index, value, bool(self.nest.stage.hints.get("stream"))),)
 
-    def prefetches(self, write: bool) -> Body:
-        """For the stage's reads, or for its result."""
-        counters = {**self.nest.outer, **self.nest.counters}
-        touches = []
-        for tensor, loop, distance in self.nest.stage.prefetches:
-            if loop not in counters or tensor not in self._layouts or (tensor is self.nest.result) != write:
+    def prefetches(self, of_result: bool) -> Body:
+        """Those for the stage's result, or all the others."""
+        nest, touches = self.nest, []
+        counters = {**nest.outer, **nest.counters}
+        written = Read(nest.result, tuple(map(Index, nest.indices)))
+        for tensor, loop, distance in nest.stage.prefetches:
+            if loop not in counters or tensor not in self._layouts or (tensor is nest.result) != of_result:
                 continue  # moving or inlining a stage can leave a prefetch with nothing to do
-            layout, ahead = self._layouts[tensor], {counters[loop]: affine(counters[loop]) + distance}
-            if write:
-                indices = [layout.index(self.nest.indices)]
-            else:
-                loads = [layout.load(read) for read in self.nest.reads if read.tensor is tensor]
-                indices = [load.index for load in loads if load.gathered is None]
-            touches += [Touch(layout.buffer, i.substitute(ahead).substitute(self._values), write) for i in indices]
+            accesses = [read for read in nest.reads if read.tensor is tensor]
+            alike = [access for access in (written, *nest.reads) if access.tensor.extents == tensor.extents]
+            ahead, soon = {counters[loop]: affine(counters[loop]) + distance}, loop not in nest.outer
+            for load in map(self._layouts[tensor].load, accesses or alike[:1]):
+                if load.gathered is None:
+                    index = load.index.substitute(ahead).substitute(self._values)
+                    touches.append(Touch(load.buffer, index, not accesses, soon))
         return tuple(touches)
 
     def _flattened(self, expr: Expr, own: Expr | None = None) -> Expr:

@@ -9,7 +9,7 @@ from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.ops.arguments import check_float, check_rank, check_same_extent
 from tilewright.kernels.ops.elementwise import bias_add, broadcast_index, broadcast_shape, elementwise
-from tilewright.kernels.ops.normalization import softmax
+from tilewright.kernels.ops.normalization import softmax, softmax_parts
 
 
 def matmul(a: Tensor, b: Tensor, transpose_b: bool = False, name: str = "matmul") -> Tensor:
@@ -48,4 +48,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, name: str = "attention") -> Tenso
     check_float("attention", q)
     scores = matmul(q, k, transpose_b=True, name=f"{name}_scores")
     scaled = elementwise(lambda score: score * q.shape[-1] ** -0.5, scores, name=f"{name}_scaled")
-    return matmul(softmax(scaled, name=f"{name}_weights"), v, name=name)
+    powers, scale = softmax_parts(scaled, -1, f"{name}_weights")
+    mixed = matmul(powers, v, name=f"{name}_mixed")
+    if mixed.extents[:-1] != powers.extents[:-1]:  # the values broadcast the weights
+        return matmul(softmax(scaled, name=f"{name}_weights"), v, name=name)
+    return compute(mixed.shape, lambda *index: mixed[index] * scale(index), name)  # fewer results than weights

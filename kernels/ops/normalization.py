@@ -1,5 +1,7 @@
 """Softmax, layer norm and batch norm."""
 
+from collections.abc import Callable
+
 from tilewright.kernels.expr import functions
 from tilewright.kernels.expr.define import compute, reduce_axis
 from tilewright.kernels.expr.nodes import Tensor
@@ -10,6 +12,12 @@ from tilewright.kernels.ops.elementwise import along, bias_add, elementwise
 
 
 def softmax(x: Tensor, axis: int = -1, name: str = "softmax") -> Tensor:
+    powers, scale = softmax_parts(x, axis, name)
+    return compute(x.shape, lambda *index: powers[index] * scale(index), name)
+
+
+def softmax_parts(x: Tensor, axis: int, name: str) -> tuple[Tensor, Callable[[tuple[Term, ...]], Term]]:
+    """The exponentials, and for an element's index, the factor that normalises its row."""
     check_float("softmax", x)
     (axis,) = axes_of(x, axis)
 
@@ -19,7 +27,8 @@ def softmax(x: Tensor, axis: int = -1, name: str = "softmax") -> Tensor:
     largest = reductions.max(x, axis, name=f"{name}_max")
     powers = compute(x.shape, lambda *index: functions.exp(x[index] - largest[row(index)]), f"{name}_exp")
     total = reductions.sum(powers, axis, name=f"{name}_sum")
-    return compute(x.shape, lambda *index: powers[index] / total[row(index)], name)
+    scale = elementwise(lambda value: 1 / value, total, name=f"{name}_scale")  # safe, as the sum is at least 1
+    return powers, lambda index: scale[row(index)]
 
 
 def layer_norm(x: Tensor, gamma: Tensor, beta: Tensor, eps: float = 1e-5, name: str = "layer_norm") -> Tensor:

@@ -15,7 +15,7 @@ def cache_read(stages: Stages, block: Block, source: Tensor, scope: str) -> tupl
     stage = _cacheable(stages, block, scope)
     assert stage.body is not None
     axes = _copy_axes(source)
-    cache = _derived_stage(stages, f"{source.name}.{scope}", axes, _element(source, axes))._replace(scope=scope)
+    cache = derived_stage(stages, f"{source.name}.{scope}", axes, _element(source, axes))._replace(scope=scope)
 
     def redirect(node: Expr) -> Expr:
         return Read(cache.tensor, node.indices) if isinstance(node, Read) and node.tensor is source else node
@@ -46,7 +46,7 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
     inside = all_of(*(holds(guard) for guard in guards if guard.variables & used))
     kept = [loop for loop in stage.loops if counters[loop] in used]
     body = fold(Select(inside, copied, normalize(Const(identity("sum", read.dtype), read.dtype)), read.dtype))
-    packed = _derived_stage(stages, f"{source.name}.packed", tuple(counters[loop] for loop in kept), body)
+    packed = derived_stage(stages, f"{source.name}.packed", tuple(counters[loop] for loop in kept), body)
     positions = loop_values(stage, extents)
     redirected = replace(stage.body, {read: Read(packed.tensor, tuple(Index(positions[loop]) for loop in kept))})
     lineage = loop_lineage(stage)
@@ -56,10 +56,10 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
 
 def cache_write(stages: Stages, block: Block, scope: str) -> tuple[Stages, Block]:
     """The block keeps its loops and writes a new tensor; a new stage copies that to the original."""
-    stage = _without_guests(stages, _cacheable(stages, block, scope), "cache the writes of", allow_producers=True)
+    stage = without_guests(stages, _cacheable(stages, block, scope), "cache the writes of", allow_producers=True)
     tensor, name = stage.tensor, _unique(stages, f"{stage.tensor.name}.{scope}")
     cache = Tensor(name, tensor.extents, tensor.dtype, tensor.axes, stage.body, stage.reducer, stage.reduce_axes)
-    copy = _restarted(stage, Block(name), _element(cache, tensor.axes), None, ())
+    copy = restarted(stage, Block(name), _element(cache, tensor.axes), None, ())
     writer = stage._replace(tensor=cache, is_output=False, scope=scope, placement="root", at=None)
     if stage.placement == "before":
         writer = writer._replace(placement="before", at=stage.at)
@@ -67,7 +67,7 @@ def cache_write(stages: Stages, block: Block, scope: str) -> tuple[Stages, Block
 
 
 def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block]:
-    stage = _without_guests(stages, owner_of(stages, loop, "factor"), "factor", allow_producers=False)
+    stage = without_guests(stages, owner_of(stages, loop, "factor"), "factor", allow_producers=False)
     tensor = stage.tensor
     if not loop.reduces:
         raise refusal(stages, "factor", loop, "it does not reduce", "Choose a loop over a reduction axis.")
@@ -88,7 +88,7 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
     nothing = normalize(Const(identity(stage.reducer, tensor.dtype), tensor.dtype))
     place = factor_axis % (tensor.ndim + 1)
     remaining = tuple(counters[each] for each in stage.loops if each.reduces and each is not loop)
-    partial = _derived_stage(
+    partial = derived_stage(
         stages,
         f"{tensor.name}.rf",
         (*own_axes[:place], counters[loop], *own_axes[place:]),
@@ -103,11 +103,11 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
     across = Var(loop.name, extents[loop], "reduce")
     total = _element(partial.tensor, (*tensor.axes[:place], across, *tensor.axes[place:]))
     return updated(
-        stages, _restarted(stage, stage.block, total, stage.reducer, (across,)), before=(partial,)
+        stages, restarted(stage, stage.block, total, stage.reducer, (across,)), before=(partial,)
     ), partial.block
 
 
-def _restarted(stage: Stage, block: Block, body: Expr, reducer: Reducer | None, reduce_axes: tuple[Var, ...]) -> Stage:
+def restarted(stage: Stage, block: Block, body: Expr, reducer: Reducer | None, reduce_axes: tuple[Var, ...]) -> Stage:
     """An unscheduled stage that computes the same tensor in the same place, in another way."""
     tensor = stage.tensor
     fresh = new_stage(
@@ -118,7 +118,7 @@ def _restarted(stage: Stage, block: Block, body: Expr, reducer: Reducer | None, 
     )
 
 
-def _derived_stage(
+def derived_stage(
     stages: Stages,
     name: str,
     axes: tuple[Var, ...],
@@ -149,7 +149,7 @@ def _cacheable(stages: Stages, block: Block, scope: str) -> Stage:
     return computed_stage(stages, block, "cache for")
 
 
-def _without_guests(stages: Stages, stage: Stage, verb: str, allow_producers: bool) -> Stage:
+def without_guests(stages: Stages, stage: Stage, verb: str, allow_producers: bool) -> Stage:
     for other in stages:
         inside = other.at is not None and other.at.block is stage.block
         if (inside and not (allow_producers and other.placement == "before")) or (

@@ -11,16 +11,17 @@ from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED, Stage, Stages
 
 
-def find_fault(stages: Stages) -> ScheduleError | None:
-    """The first broken rule, as a cause and a remedy."""
-    return next(_faults(stages), None)
+def find_fault(stages: Stages, local: bool = False) -> ScheduleError | None:
+    """The first broken rule, as a cause and a remedy. A `local` change has left the stages nested as they were."""
+    return next(_faults(stages, local), None)
 
 
-def _faults(stages: Stages) -> Iterator[ScheduleError]:
+def _faults(stages: Stages, local: bool) -> Iterator[ScheduleError]:
     for stage in stages:
-        yield from _own_faults(stage)
+        if stage.marks or stage.init_at:
+            yield from _own_faults(stage)
     placed = [stage for stage in stages if stage.at or stage.host]
-    if not placed:
+    if not placed or (local and not any(stage.placement == "after" for stage in placed)):
         return
     graph = Graph(stages)
     for check in (_cycle_faults, _nesting_faults):

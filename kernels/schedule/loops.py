@@ -92,8 +92,11 @@ def vectorize(stages: Stages, loop: Loop) -> Stages:
 
 def unroll(stages: Stages, loop: Loop) -> Stages:
     stage = _unmarked(stages, loop, "unroll")
-    extents = extents_of(stages, stage)
-    copies = prod(extents[each].hi for each in stage.loops if each is loop or stage.marks.get(each) == UNROLLED)
+    unrolled = [each for each in stage.loops if each is loop or stage.marks.get(each) == UNROLLED]
+    extents = loop_extents(stage)
+    if prod(extents[each].hi for each in unrolled) > MAX_UNROLLED:
+        extents = extents_of(stages, stage)  # smaller where the stage is placed, and far dearer to work out
+    copies = prod(extents[each].hi for each in unrolled)
     if copies > MAX_UNROLLED:
         cause = f"its extent, {extents[loop]}, is symbolic"
         if not extents[loop].terms:

@@ -147,8 +147,8 @@ class Recorder:
             self._generator = Random(None if self._seed is None or self._seed == -1 else int(self._seed))
         return self._generator
 
-    def _commit(self, stages: Stages, verb: str, subject: Block | Loop) -> None:
-        if fault := find_fault(stages):
+    def _commit(self, stages: Stages, verb: str, subject: Block | Loop, local: bool = False) -> None:
+        if fault := find_fault(stages, local):
             raise refusal(self.stages, verb, subject, fault.cause, fault.remedy)
         self.stages = stages
 

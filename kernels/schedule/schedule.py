@@ -5,11 +5,11 @@ from typing import Any
 
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.schedule import caches, loops, placement
+from tilewright.kernels.schedule import caches, loops, placement, winograd
 from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
 from tilewright.kernels.schedule.sampling import Sampler
-from tilewright.kernels.schedule.state import Block, Prefetch, position_of, updated
+from tilewright.kernels.schedule.state import Block, Loop, Prefetch, position_of, stage_of, updated
 from tilewright.kernels.schedule.trace import Handle
 
 HINTS = {
@@ -35,7 +35,7 @@ class Schedule(Sampler):
             )
         sizes = [None if factor is None else self._integer(factor) for factor in factors]
         stages, parts = loops.split(self.stages, found, sizes)
-        self._commit(stages, "split", found)
+        self._commit(stages, "split", found, local=True)
         logged = [factor if isinstance(factor, Handle) else size for factor, size in zip(factors, sizes, strict=True)]
         return self._record("split", [loop, logged], {}, parts)
 
@@ -49,23 +49,24 @@ class Schedule(Sampler):
             raise ScheduleError("fuse needs at least one loop.")
         found = [self._loop(handle) for handle in handles]
         stages, fused = loops.fuse(self.stages, found)
-        self._commit(stages, "fuse", found[0])
+        self._commit(stages, "fuse", found[0], local=True)
         return self._record("fuse", handles, {}, [fused])[0]
 
     def reorder(self, *handles: Handle) -> None:
         """Puts the loops, in the given order, into the positions that they occupied."""
         if found := [self._loop(handle) for handle in handles]:
-            self._commit(loops.reorder(self.stages, found), "reorder", found[0])
+            self._commit(loops.reorder(self.stages, found), "reorder", found[0], self._hosts_nothing(*found))
         self._record("reorder", handles, {}, [])
 
     def vectorize(self, loop: Handle) -> None:
         """Runs the iterations in vector lanes. A reduction keeps one partial result in each lane until its end."""
-        self._commit(loops.vectorize(self.stages, self._loop(loop)), "vectorize", self._loop(loop))
+        found = self._loop(loop)
+        self._commit(loops.vectorize(self.stages, found), "vectorize", found, local=self._hosts_nothing(found))
         self._record("vectorize", [loop], {}, [])
 
     def unroll(self, loop: Handle) -> None:
         """Copies the body once for each iteration. Unrolled loops inside a reduction accumulate in registers."""
-        self._commit(loops.unroll(self.stages, self._loop(loop)), "unroll", self._loop(loop))
+        self._commit(loops.unroll(self.stages, self._loop(loop)), "unroll", self._loop(loop), local=True)
         self._record("unroll", [loop], {}, [])
 
     def parallel(self, loop: Handle) -> None:
@@ -166,6 +167,23 @@ class Schedule(Sampler):
         self._commit(stages, "factor", self._loop(loop))
         return self._record("rfactor", [loop], {"factor_axis": int(factor_axis)} if factor_axis else {}, [partial])[0]
 
+    def rewrite(self, block: Handle, name: str, tile: Handle | int = 4) -> list[Any]:
+        """Computes the block by other algebra, which rounds differently, and returns the stages that this adds.
+
+        The one rewrite is `winograd`, for 3×3 convolutions of stride 1, with a `tile` of 2 or 4 outputs a side.
+        """
+        found, size = self._block(block), self._integer(tile)
+        stage = caches.without_guests(self.stages, computed_stage(self.stages, found, "rewrite"), "rewrite", False)
+        if name != "winograd" or size not in winograd.POINTS:
+            remedy = 'Write rewrite(block, "winograd", tile), with a tile of 2 or 4.'
+            raise refusal(self.stages, "rewrite", found, f"there is no rewrite {name!r} with tile {size}", remedy)
+        if (convolution := winograd.as_convolution(stage)) is None:
+            cause = "it is not a 3×3 convolution of floats over channels, with stride 1 and constant extents"
+            raise refusal(self.stages, "rewrite", found, cause, "Schedule it as it is.")
+        stages, added = winograd.winograd(self.stages, stage, convolution, size)
+        self._commit(stages, "rewrite", found)
+        return self._record("rewrite", [block, name, size], {}, [each.block for each in added])
+
     def decompose_reduction(self, block: Handle, loop: Handle) -> None:
         """Writes the reduction's starting value in a nest of its own, just before `loop`, not in its first step."""
         found = self._loop(loop)
@@ -181,7 +199,8 @@ class Schedule(Sampler):
     ) -> None:
         """While the block reads `source`, fetches what it will read `distance` iterations of `loop` later.
 
-        The loop is the block's own or an enclosing one. Naming the block's own result prefetches for its writes.
+        The loop is the block's own or an enclosing one. Naming the block's own result prefetches for its writes, and
+        naming an output of the shape of something that the block touches prefetches the same elements of that.
         """
         found, ahead = self._block(block), self._loop(loop)
         stage, graph = computed_stage(self.stages, found, "prefetch for"), Graph(self.stages)
@@ -189,7 +208,9 @@ class Schedule(Sampler):
             raise refusal(
                 self.stages, "prefetch along", ahead, f"it is not around {found.name}", "Choose a loop that is."
             )
-        tensors = (*graph.sources(stage), graph.result(stage).tensor)
+        own = (*graph.sources(stage), graph.result(stage).tensor)
+        shapes = {tensor.extents for tensor in own}
+        tensors = (*own, *(out for out in self.mod.outputs if out not in own and out.extents in shapes))
         position = self._source_position(found, source, tensors)
         added = Prefetch(tensors[position], ahead, self._integer(distance))
         self.stages = updated(self.stages, stage._replace(prefetches=(*stage.prefetches, added)))
@@ -206,6 +227,12 @@ class Schedule(Sampler):
         hints = {name: number for name, number in {**stage.hints, key: self._integer(value)}.items() if number}
         self.stages = updated(self.stages, stage._replace(hints=hints))
         self._record("annotate", [block, key, value if isinstance(value, Handle) else int(value)], {}, [])
+
+    def _hosts_nothing(self, *chosen: Loop) -> bool:
+        """Whether no stage is placed at or inside the outermost of these loops."""
+        nest = stage_of(self.stages, chosen[0].block).loops
+        inner = nest[min(map(nest.index, chosen)) :]
+        return not any(stage.at in inner for stage in self.stages)
 
     def _source_position(self, block: Block, source: Tensor | Handle | str | int, tensors: Sequence[Tensor]) -> int:
         wanted = (

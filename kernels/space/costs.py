@@ -1,5 +1,7 @@
 """Rough costs, in cycles of a core that does two vector operations and two loads in each. They only set defaults."""
 
+from functools import lru_cache
+
 from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Cast, Expr, Unary
 from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.space.site import Site
@@ -10,6 +12,7 @@ SHORT_STRIDE = 4
 _OPERATIONS = dict.fromkeys(MATH_FUNCTIONS, 16) | {"**": 48, "/": 8, "sqrt": 8, "//": 16, "%": 16, "&": 0, "|": 0}
 
 
+@lru_cache(maxsize=256)
 def operations(expr: Expr) -> int:
     """Vector instructions, without loads and tests of indices."""
     nodes = list(postorder(expr))

@@ -11,6 +11,7 @@ from tilewright.kernels.space.derivation import Derivation
 from tilewright.kernels.space.elementwise import tile_elementwise, tile_transpose
 from tilewright.kernels.space.fusion import fuse_blocks, fuse_rows
 from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
+from tilewright.kernels.space.rewrites import rewrite_convolution
 from tilewright.kernels.space.site import Site
 from tilewright.kernels.space.split_reduction import split_reduction
 from tilewright.kernels.target import Target
@@ -19,7 +20,8 @@ Rule: TypeAlias = Callable[[Site], None]
 
 # Each rule in turn is shown every unfinished stage, consumers first.
 RULES: tuple[Rule, ...] = (
-    split_reduction,  # first, as it starts the stage afresh
+    rewrite_convolution,
+    split_reduction,  # like a rewrite it starts the stage afresh, so both come first
     inline_cheap_stages,
     fuse_epilogue,  # after inlining, which makes one stage of a chain of them
     fuse_blocks,
@@ -28,6 +30,9 @@ RULES: tuple[Rule, ...] = (
     tile_transpose,  # after tile_reduction, which adds the stages that pack
     tile_elementwise,  # last, as it takes anything
 )
+
+
+EXACT_RULES = tuple(rule for rule in RULES if rule is not rewrite_convolution)
 
 
 def derive(

@@ -5,8 +5,10 @@ from math import prod
 from tilewright.kernels.space.costs import SHORT_STRIDE, moves, operations, stage_cycles
 from tilewright.kernels.space.site import Axis, Site, present
 from tilewright.kernels.space.sizes import ladder
+from tilewright.kernels.space.strides import tested_variables
 from tilewright.kernels.space.threads import share, threads_for
 
+_MOST_CASES = 64
 _MOST_OPERATIONS = 400  # in the unrolled part
 _PREFETCH_BYTES = (0, 1024, 2048, 4096)
 
@@ -19,13 +21,10 @@ def tile_transpose(site: Site) -> None:
     if not site.spatial:
         return
     vector = _vector_axis(site)
-    across = [a for a in (*site.inputs, site.output) if abs(a.stride(vector.var) or 0) > 1]
+    across = [access for access in site.inputs if abs(access.stride(vector.var) or 0) > SHORT_STRIDE]
+    across += [site.output] if site.output.stride(vector.var) != 1 else []
     row = next((axis for axis in site.spatial for access in across if access.stride(axis.var) == 1), None)
-    if (
-        row is None
-        or all(abs(access.stride(vector.var) or 0) <= SHORT_STRIDE for access in across if access is not site.output)
-        and site.output not in across
-    ):
+    if row is None or row is vector or _case_axes(site):
         return
     threads = threads_for(site, 2 * stage_cycles(site))
     side = site.choose(
@@ -62,7 +61,9 @@ def tile_elementwise(site: Site) -> None:
     if window and any(None in access.strides.values() for access in site.inputs):
         window = window if site.choose("unroll", (False, True), False) else []
     room = max(1, _MOST_OPERATIONS // (work * prod(axis.extent for axis in window)))
-    outer = [axis for axis in site.spatial if axis is not vector]
+    cases = [axis for axis in _case_axes(site) if axis is not vector]
+    room = 1 if cases else room
+    outer = [axis for axis in site.spatial if axis is not vector and axis not in cases]
     if site.label is None and site.inputs:  # a copy reads in order; what it writes stays in the cache
         outer.sort(key=lambda axis: -abs(site.inputs[0].stride(axis.var) or 0))
     steps = lanes = rows = None
@@ -72,15 +73,15 @@ def tile_elementwise(site: Site) -> None:
         counts |= {available} if vector.exact and available <= min(room, 8) else set()
         count = site.choose("vectors", counts, available if available in counts else 4 if work < 16 else 2)
         steps, lanes = site.split(vector, count * site.lanes)
-        if outer and _rows_overlap(site, outer[-1]):
+        if outer and not cases and _rows_overlap(site, outer[-1]):
             most = min(outer[-1].extent, 8, max(1, 4 * room // count), site.target.registers // (2 * count))
             blocks, rows = site.split(outer[-1], site.choose("rows", range(1, max(1, most) + 1), min(4, 8 // count)))
             outer[-1:] = present(blocks)
-    order = present(*outer, steps, *site.reducing, rows, lanes)
+    order = present(*outer, steps, *site.reducing, *cases, rows, lanes)
     site.arrange([axis.loop for axis in order], only_if_needed=[*site.axes[:-1], *present(steps, lanes)] == order)
     shared = outer if prod(axis.extent for axis in outer) >= 4 * threads else present(*outer, steps)
     left = share(site, shared, threads)
-    _finish(site, present(*window, rows), lanes)
+    _finish(site, present(*window, *cases, rows), lanes)
     if site.label and vector and not site.outer and site.stage.at is None and (left or steps):
         _prefetch(site, vector, steps, lanes, steps is not None and (steps not in shared or steps.loop in left))
 
@@ -95,7 +96,15 @@ def _vector_axis(site: Site) -> Axis:
             total += weight * moves(access.stride(axis.var), site.lanes, any(access.stride(v) == 1 for v in others))
         return total * -(-axis.extent // site.lanes) / axis.extent
 
-    return min(reversed(site.spatial), key=cost)
+    cases = _case_axes(site)
+    return min(reversed(site.spatial), key=lambda axis: (axis in cases, cost(axis)))
+
+
+def _case_axes(site: Site) -> list[Axis]:
+    """Short axes that only pick among formulas on the same reads. Unrolled, they share the reads and test nothing."""
+    tested = tested_variables(site.body)
+    cases = [a for a in site.spatial if a.exact and a.var in tested and not any(i.uses(a.var) for i in site.inputs)]
+    return cases if site.inputs and prod(axis.extent for axis in cases) <= _MOST_CASES else []
 
 
 def _rows_overlap(site: Site, row: Axis) -> bool:

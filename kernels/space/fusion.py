@@ -6,32 +6,22 @@ for i, j: y[i, j] = ...                  for i in block, j: e[i, j] = ...
                                          for i.inner, j: y[i, j] = ...
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from math import prod
-from typing import NamedTuple
 
-from tilewright.kernels.expr.nodes import Expr, Index, Read, Var
-from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ONE
-from tilewright.kernels.schedule.graph import Graph
-from tilewright.kernels.schedule.state import Block, Stage
+from tilewright.kernels.schedule.state import Stage
 from tilewright.kernels.space.contraction import is_contraction
 from tilewright.kernels.space.costs import operations
 from tilewright.kernels.space.derivation import Derivation
+from tilewright.kernels.space.groups import Group, group_of
 from tilewright.kernels.space.site import Site, present
-from tilewright.kernels.space.sizes import even_blocks, largest_within
+from tilewright.kernels.space.sizes import even_blocks, ladder, largest_within
 from tilewright.kernels.space.threads import share, threads_for
 
-_LEAST_ROWS_OF_A_PRODUCT = 24  # fewer do not pay for reading its other operand again
+_LEAST_REUSE = 32
 _ROWS_PER_OVERLAP = 8
-
-
-class Group(NamedTuple):
-    """The producers that can share some leading axes with a stage, consumers first."""
-
-    members: list[Stage]
-    row_bytes: float  # what they and the stage write in one step of the innermost shared axis
-    overlap: int  # how many rows two neighbouring blocks both compute
 
 
 def fuse_blocks(site: Site) -> None:
@@ -58,7 +48,7 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     variables = [axis.var for axis in site.spatial] if site.outer else [a for a in site.stage.tensor.axes if a.hi > 0]
     groups: dict[int, Group] = {}
     for depth in range(1, len(variables) + 1):
-        group = _group(derivation, site.stage, variables[:depth], admits)
+        group = group_of(derivation, site.stage, variables[:depth], admits)
         if group.members and (not heavy or any(is_contraction(derivation, s) for s in (site.stage, *group.members))):
             groups[depth] = group
     if not groups:
@@ -83,13 +73,14 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     if not shared:
         return []
     *leading, blocked = shared
-    least = _LEAST_ROWS_OF_A_PRODUCT if heavy and _is_rows_of_a_product(site.stage, depth) else 1
+    least = _least_rows(derivation, [site.stage, *group.members], group) if heavy else 1
     wanted = max(least, group.overlap * _ROWS_PER_OVERLAP, room(group) / group.row_bytes)
     jobs = prod(axis.extent for axis in leading)
-    sizes = even_blocks(blocked.extent, multiple=site.lanes if blocked.var is site.stage.tensor.axes[-1] else 1)
-    sizes = even_blocks(blocked.extent) if group.row_bytes > 64 else sizes
+    sizes = even_blocks(blocked.extent) if heavy else [*ladder(blocked.extent - 1), blocked.extent]
+    sizes = [size for size in sizes if least / 4 <= size <= 8 * wanted] or sizes[-1 if least > 1 else 0 :][:1]
     even = [size for size in sizes if _is_even(jobs * -(-blocked.extent // size), threads)]
-    size = 1 if heavy and least == 1 and threads > 1 else largest_within(even or sizes[:1], wanted)
+    exact = [size for size in even if blocked.extent % size == 0 and max(least, wanted / 3) <= size <= wanted]
+    size = 1 if heavy and least == 1 else largest_within(exact or even or sizes[:1], wanted)
     outer, inner = site.split(blocked, site.choose(f"{name}.size{depth}", sizes, size))
     site.axes[: len(shared)] = present(inner)
     if not (taken := present(*leading, outer)):
@@ -103,58 +94,18 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     return group.members
 
 
-def _group(derivation: Derivation, root: Stage, shared: Sequence[Var], admits: Callable[[Stage], bool]) -> Group:
-    graph = derivation.graph
-    counterparts: dict[Block, Sequence[Var]] = {root.block: shared}
-    overlaps = {root.block: 0}
-    members = []
-    for result in reversed(graph.stages):
-        readers, stage = graph.readers(result.tensor), graph.producer(result.tensor)
-        if not readers or not all(reader.block in counterparts for reader in readers) or result.is_output:
-            continue
-        if not stage.has_nest or derivation.site(stage).finished or derivation.site(stage).outer or not admits(stage):
-            continue
-        uses = [(reader, read) for reader in readers for read in _reads(graph, reader) if read.tensor is result.tensor]
-        found = {tuple(_dimension(read, var) for var in counterparts[reader.block]) for reader, read in uses}
-        dimensions = [dimension for dimension in next(iter(found)) if dimension is not None]
-        if len(found) > 1 or len(set(dimensions)) < len(shared) or derivation.is_constant(result.tensor):
-            continue
-        reaches = [
-            [_reach(read, d, counterparts[reader.block][n]) for reader, read in uses] for n, d in enumerate(dimensions)
-        ]
-        widths = [max(hi for _, hi in each) - min(lo for lo, _ in each) for each in reaches]
-        if any(widths[:-1]) or widths[-1] > stage.tensor.axes[dimensions[-1]].hi / 2 or widths[-1] > 1 << 10:
-            continue
-        counterparts[stage.block] = [stage.tensor.axes[dimension] for dimension in dimensions]
-        overlaps[stage.block] = int(widths[-1]) + max(overlaps[reader.block] for reader in readers)
-        members.append(stage)
-    steps = prod(derivation.example(var.extent or ONE) for var in shared)
-    written = sum(derivation.bytes(stage.tensor) for stage in (root, *members))
-    return Group(members, written / steps, max(overlaps.values()))
-
-
-def _reads(graph: Graph, stage: Stage) -> list[Read]:
-    parts: list[Expr | None] = [graph.body(stage), graph.epilogue(stage)]
-    return [read for part in parts if part is not None for read in reads(part)]
-
-
-def _dimension(read: Read, var: Var) -> int | None:
-    """The one dimension of the read that advances with `var`."""
-    strides = [index.value.stride(var) if isinstance(index, Index) else None for index in read.indices]
-    moving = [dimension for dimension, stride in enumerate(strides) if stride != 0]
-    return moving[0] if len(moving) == 1 and (strides[moving[0]] or 0) > 0 else None
-
-
-def _reach(read: Read, dimension: int, var: Var) -> tuple[float, float]:
-    index = read.indices[dimension]
-    assert isinstance(index, Index)
-    rest = index.value.partition([var])[1]
-    return rest.lo, rest.hi
-
-
-def _is_rows_of_a_product(stage: Stage, depth: int) -> bool:
-    """Whether the blocked axis is the last but one. Any before it are taken to be a batch."""
-    return depth >= sum(axis.hi > 0 for axis in stage.tensor.axes) - 1
+def _least_rows(derivation: Derivation, stages: list[Stage], group: Group) -> float:
+    """Each block reads again the operands that do not follow it, which must be small beside its work."""
+    least = 1.0
+    for stage in stages:
+        if is_contraction(derivation, stage):
+            blocked, rows = group.blocked[stage.block], derivation.elements(stage.tensor)
+            for read in reads(derivation.graph.body(stage)):
+                used = free_variables(read)
+                if blocked not in used and not used.isdisjoint(stage.reduce_axes):
+                    reuse = rows / prod(derivation.example(a.extent or ONE) for a in stage.tensor.axes if a in used)
+                    least = max(least, _LEAST_REUSE * derivation.example(blocked.extent or ONE) / reuse)
+    return least
 
 
 def _is_even(jobs: int, threads: int) -> bool:
@@ -178,3 +129,8 @@ def _prefetch_next_block(site: Site, stages: list[Stage]) -> None:
         busiest = max(fetchers, key=lambda stage: _cycles(derivation, stage))
         for tensor in [tensor for tensor in graph.sources(busiest) if tensor in large]:
             site.sch.prefetch(derivation.site(busiest).block, tensor, site.outer[-1], 1)
+        result = graph.result(site.stage)
+        alike = any(tensor.extents == result.tensor.extents for tensor in (*graph.sources(busiest), busiest.tensor))
+        distant = result.is_output and derivation.bytes(result.tensor) > site.target.l2 / 2
+        if alike and distant and busiest.block is not site.identity and site.choose("rows.claim", (False, True), True):
+            site.sch.prefetch(derivation.site(busiest).block, result.tensor, site.outer[-1], 0)

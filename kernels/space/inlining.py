@@ -20,8 +20,8 @@ _HEAVY_REUSE = 100
 def inline_cheap_stages(site: Site) -> None:
     """Inlines a stage unless recomputing it costs more than storing it. Where that is close, the search decides."""
     stage, derivation = site.stage, site.derivation
-    if stage.reducer or stage.is_output or stage.body is None:
-        return
+    if stage.reducer or stage.is_output or stage.body is None or stage.origin:
+        return  # a stage that a primitive added is there to be stored
     uses = _uses(derivation, stage.tensor)
     if len(uses) > _MOST_USES:
         return
@@ -29,7 +29,7 @@ def inline_cheap_stages(site: Site) -> None:
     work = operations(stage.body)
     if derivation.is_constant(stage.tensor) and work:
         return
-    if repeats <= 1.1 or isinstance(stage.body, Read):
+    if repeats <= 1.1 or (isinstance(stage.body, Read) and not _hides_a_transpose(derivation, stage, repeats)):
         inline = True
     elif repeats > _HEAVY_REUSE or (work and _finishes_a_reduction(derivation, stage)):
         inline = False
@@ -80,6 +80,11 @@ def _shares_reads(use: Use) -> bool:
     """Whether a reduction reads each element again for a whole axis of its results, as a convolution does."""
     used = {var for index in use.indices if isinstance(index, Index) for var in index.value.variables}
     return use.host.reducer is not None and any(axis.hi >= 4 and axis not in used for axis in use.host.tensor.axes)
+
+
+def _hides_a_transpose(derivation: Derivation, stage: Stage, repeats: float) -> bool:
+    """Whether the stage copies out what a rewrite has left in a layout of its own, for a reader that reads it often."""
+    return repeats > _HEAVY_REUSE and any(derivation.graph.by_tensor[tensor].origin for tensor in stage.sources)
 
 
 def _finishes_a_reduction(derivation: Derivation, stage: Stage) -> bool:

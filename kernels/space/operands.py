@@ -36,6 +36,7 @@ def operands_of(site: Site) -> list[Operand]:
     stage, graph = site.stage, site.derivation.graph
     assert stage.body is not None
     unguarded = {node for node, path in guarded_nodes(stage.body) if isinstance(node, Read) and not path}
+    partial = site.blocked_variables
     operands: list[Operand] = []
     for read in reads(stage.body):
         source = graph.by_tensor[read.tensor]
@@ -43,6 +44,8 @@ def operands_of(site: Site) -> list[Operand]:
         accesses = site.accesses(value)
         variables = frozenset(var for access in accesses for var in access.strides)
         packable = read in unguarded and all(isinstance(i, Index) for i in read.indices) and operations(value) <= 4
+        # A copy is laid out for the whole tensor, which it cannot be made from a block at a time.
+        packable &= variables.isdisjoint(partial) and not any(graph.producer(a.tensor).at for a in accesses)
         number = sum(operand.tensor is read.tensor for operand in operands)
         operands.append(
             Operand(read.tensor, number, accesses, variables, packable, site.derivation.is_constant(read.tensor))

@@ -29,7 +29,7 @@ def tile_outer_products(form: Form, cycles: float) -> None:
     site, sch = form.site, form.site.sch
     threads = threads_for(site, cycles)
     vectors = site.choose("vectors", range(1, form.most_vectors() + 1), form.best_vectors())
-    most = form.most_rows(vectors, spare=0)
+    most = form.most_rows(vectors)
     rows = site.choose("rows", range(max(1, min(most, form.rows) // 3), most + 1), form.best_rows(vectors))
     packing = _choose_packing(form, rows)
     depth = _choose_depth(form, packing)
@@ -71,14 +71,15 @@ def _choose_packing(form: Form, rows: int) -> str:
     """`local` copies each block just before it is used, and `whole` the whole operand first: once, if it is constant."""
     if not form.packable:
         return "none"
-    size = sum(access.bytes for operand in form.packable for access in operand.accesses)
-    pays = form.reuse > rows if form.strided else form.reuse > 3 * rows and size > form.site.target.l1
-    windowed = len(form.site.reducing) > 1 and any(
-        access.stride(form.site.reducing[-1].var) == 1 and access.stride(form.vector.var) == 1
-        for operand in form.packable
-        for access in operand.accesses
-    )
-    usual = "whole" if form.constant else "local" if (pays or form.strided) and not windowed else "none"
+    accesses = [access for operand in form.packable for access in operand.accesses]
+    size, last = sum(access.bytes for access in accesses), form.site.reducing[-1].var
+    step = max((abs(access.stride(last) or 0) * BYTES[access.tensor.dtype] for access in accesses), default=0)
+    given = any(access.tensor in form.site.sch.mod.inputs for access in accesses)  # and so perhaps not aligned
+    if step <= 4 * form.site.target.vector_bytes:  # it is read in order already, or as a sliding window
+        pays = given and step >= form.site.target.vector_bytes and form.reuse > 32 * rows
+    else:
+        pays = form.reuse > 3 * rows
+    usual = "whole" if form.constant else "local" if form.strided or (pays and size > form.site.target.l1) else "none"
     copied = form.site.iterations / form.reuse * BYTES[form.packable[0].tensor.dtype]
     options = ["none", "local", *(["whole"] if copied <= 4 * size + form.site.target.l2 else [])]
     choice: str = form.site.choose("pack", options, usual if usual in options else "local")
@@ -161,10 +162,12 @@ def _unroll_steps(site: Site, reducing: list[Axis], accumulators: int, transpose
         return None
     last = reducing[-1]
     counts = {count for count in (1, 2, 4, 8, 16) if count <= last.extent and (count <= 4 or transposes)}
-    counts |= {last.extent} if last.exact and last.extent <= 8 else set()
+    counts |= {last.extent} if last.exact and last.extent <= (16 if transposes else 8) else set()
     counts = {count for count in counts if count == 1 or count * accumulators <= _MOST_COPIES}
-    short = len(reducing) > 1 and last.extent in counts
-    usual = last.extent if short else 8 if transposes else 2 if accumulators > 12 else 4
+    short = (len(reducing) > 1 or transposes or last.extent <= 4) and last.extent in counts
+    usual = last.extent if short else 8 if transposes else 4
+    if not transposes and (accumulators > 16 or (len(reducing) > 1 and 3 * accumulators > 2 * site.target.registers)):
+        usual = 1  # a step is long enough, and the steps of a window would keep their common loads in registers
     outer, inner = site.split(last, site.choose("unroll", counts, usual))
     if inner:
         site.sch.unroll(inner.loop)

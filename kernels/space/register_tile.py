@@ -1,15 +1,18 @@
 """The shape of a reduction's register tile: which axis fills the lanes, which gives the rows, and how many of each."""
 
 from collections.abc import Iterator
-from math import prod
+from math import gcd, prod
 from typing import NamedTuple
 
+from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.space.costs import LATENCY, moves, operations
 from tilewright.kernels.space.operands import Operand
 from tilewright.kernels.space.site import Axis, Site
+from tilewright.kernels.space.strides import Access
 
 _MOST_VECTORS = 8
 _MOST_ROWS = 16
+_WAYS, _PAGE = 8, 4096
 _MOST_OPERATIONS = 160  # in one step of a tile
 
 
@@ -30,11 +33,14 @@ class Form:
         self.packable = [
             operand
             for operand in self.vector_operands
-            if operand.packable and not any(axis.var in operand.variables for axis in self.row_axes)
+            if operand.packable
+            and (self.row_axes or operand.constant)
+            and not any(axis.var in operand.variables for axis in self.row_axes)
         ]
         self.strided = any(not operand.is_contiguous(vector.var) for operand in self.packable)
         self.constant = bool(self.packable) and all(operand.constant for operand in self.packable)
         self._work = max(1, operations(site.body))
+        self._clear_rows = min([_rows_without_conflict(access, self.row) for access in site.inputs], default=_MOST_ROWS)
         along = reducing[-1:]
         self._copy = sum(operand.moves(vector.var, site.lanes, along) + 1 for operand in self.packable) / 2
         self._loads = [
@@ -48,7 +54,8 @@ class Form:
         ]
 
     def most_vectors(self) -> int:
-        return min(self.vectors, _MOST_VECTORS, max(1, _MOST_OPERATIONS // self._work))
+        turned = any(cost > 2 for _, _, cost in self._loads)  # each vector then takes registers to be transposed in
+        return min(self.vectors, 2 if turned else _MOST_VECTORS, max(1, _MOST_OPERATIONS // self._work))
 
     def most_rows(self, vectors: int, spare: int = 1) -> int:
         """Beside the accumulators, the registers hold one row of vectors and `spare` temporaries."""
@@ -56,7 +63,8 @@ class Form:
         return max(1, min(self.rows, fitting, _MOST_ROWS, _MOST_OPERATIONS // (self._work * vectors)))
 
     def best_rows(self, vectors: int) -> int:
-        options = range(self.most_rows(vectors, 1 if self._work == 1 else 3), 0, -1)
+        most = min(self._clear_rows, self.most_rows(vectors, 1 if self._work == 1 else 3))
+        options = range(most, most // 2, -1)
         return min(options, key=lambda rows: self.step_cycles(rows, vectors))
 
     def best_vectors(self) -> int:
@@ -64,11 +72,8 @@ class Form:
 
     def step_cycles(self, rows: int, vectors: int) -> float:
         """For one step of the reduction, over all rows and vectors."""
-        return sum(
-            high * wide * self._tile_cycles(m, n)
-            for high, m in _pieces(self.rows, rows)
-            for wide, n in _pieces(self.vectors, vectors)
-        )
+        tiles = [(a * b, m, n) for a, m in _pieces(self.rows, rows) for b, n in _pieces(self.vectors, vectors)]
+        return sum(count * self._tile_cycles(m, n) for count, m, n in tiles) * (1 + 0.003 * len(tiles))
 
     def copy_cycles(self) -> float:
         """For packing one vector."""
@@ -123,6 +128,12 @@ class DotForm(NamedTuple):
         steps = site.iterations / (results * self.vector.extent) * -(-self.vector.extent // site.lanes)
         finish = 2 * site.lanes.bit_length() + (operations(site.epilogue) if site.epilogue else 0) / 2
         return results * (steps * (max(1, operations(site.body), loads) / 2 + 0.15 * loads) + finish)
+
+
+def _rows_without_conflict(access: Access, row: Axis | None) -> int:
+    """Rows that are a multiple of a page apart fall into one set of the first-level cache, which has few ways."""
+    step = (row and access.stride(row.var) or 0) * BYTES[access.tensor.dtype]
+    return _WAYS * _PAGE // gcd(step, _PAGE) if step else _MOST_ROWS
 
 
 def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:

@@ -11,7 +11,7 @@ from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.nodes import Expr, Index, Read, Var
 from tilewright.kernels.expr.normal import substitute
 from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.index.affine import Affine, affine
+from tilewright.kernels.index.affine import ONE, Affine, affine
 from tilewright.kernels.schedule.choice import nearest
 from tilewright.kernels.schedule.loops import extents_of
 from tilewright.kernels.schedule.state import Block, Stage, position_of, stage_of
@@ -46,6 +46,7 @@ class Site:
         self._idle: list[Handle] = []  # loops that run once
         self._values: dict[Var, Affine] = {}
         self._straight = False
+        self.blocked_variables: set[Var] = set()  # the axes of which the free loops cover only a block
 
     @property
     def stage(self) -> Stage:
@@ -124,9 +125,11 @@ class Site:
         if self._straight:
             return
         self._straight = True
+        whole = {axis.var: self.derivation.example(axis.var.extent or ONE) for axis in self.axes}
+        self.blocked_variables = {axis.var for axis in self.axes if axis.extent != whole[axis.var]}
         for var, divisor in divisors_in(self.inputs).items():
             axis = next((axis for axis in self.axes if axis.var is var), None)
-            if axis and axis.exact and axis.extent == var.hi + 1 and axis.extent % divisor == 0:
+            if axis and axis.exact and var not in self.blocked_variables and axis.extent % divisor == 0:
                 self._divide(axis, divisor)
         accesses = [*self.inputs, self.output, *(self.accesses(self.epilogue) if self.epilogue else ())]
         tested = tested_variables(self.body) | (tested_variables(self.epilogue) if self.epilogue else set())
@@ -139,6 +142,7 @@ class Site:
                     access.regular or not access.uses(outer.var, inner.var) for access in accesses
                 ):
                     self.arrange([axis.loop for axis in self.axes], only_if_needed=True)
+                    self.blocked_variables |= {inner.var} if outer.var in self.blocked_variables else set()
                     fused = self.sch.fuse(outer.loop, inner.loop)
                     self.axes[place : place + 2] = [Axis(fused, inner.var, outer.extent * inner.extent, outer.exact)]
 

@@ -1,6 +1,7 @@
 """How an access moves through memory as each axis advances."""
 
 from collections.abc import Callable, Iterable
+from functools import lru_cache
 from typing import NamedTuple
 
 from tilewright.kernels.expr.dtypes import BYTES
@@ -51,14 +52,15 @@ def divisors_in(accesses: Iterable[Access]) -> dict[Var, int]:
     }
 
 
-def tested_variables(expr: Expr) -> set[Var]:
+@lru_cache(maxsize=256)
+def tested_variables(expr: Expr) -> frozenset[Var]:
     """The axes that `expr` uses for anything but an address."""
     found: set[Var] = set(expr.value.variables) if isinstance(expr, Index) else set()
     for node in postorder(expr):
         for child in () if isinstance(node, Read) else children(node):
             if isinstance(child, Holds | Index):
                 found |= child.value.variables
-    return found
+    return frozenset(found)
 
 
 def _unclamped(value: Affine) -> Affine:

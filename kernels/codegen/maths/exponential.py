@@ -14,6 +14,8 @@ _ERF_END = {"float32": 4.0, "float64": 6.0}
 def exp(x: Value, tail: Value | None = None) -> Value:
     """exp(x) = 2^n exp(r), where x = n ln 2 + r. `tail` holds further digits of x."""
     form = FORMATS[x.dtype]
+    if x.lanes * form.width == 512 and x.builder.target.vector_bytes == 64:
+        return _exp_by_scaling(x, tail)
     # n spans more powers of two than the exponent field does, from below the subnormals to infinity. So the polynomial
     # is scaled down by 2^headroom, n is raised by as much, and the part of n that then overflows goes to the former.
     headroom = form.mantissa + 2
@@ -27,6 +29,19 @@ def exp(x: Value, tail: Value | None = None) -> Value:
     fitting = exponent.intrinsic("umin", 2 * form.bias << form.mantissa)
     significand = (bits(scaled) + (exponent - fitting)).bitcast(x.dtype)
     return significand.fma(fitting.bitcast(x.dtype), x - x)  # the integer sum can lose a NaN, which x - x brings back
+
+
+def _exp_by_scaling(x: Value, tail: Value | None) -> Value:
+    """AVX-512 multiplies by a power of two in one instruction, which also sees to overflow and underflow."""
+    form, builder = FORMATS[x.dtype], x.builder
+    x = at_most(at_least(x, -(form.bias + form.mantissa + 2) * math.log(2)), (form.bias + 2) * math.log(2))
+    n = x.fma(1 / math.log(2), form.rounder) - form.rounder
+    r = n.fma(-form.ln2[1], n.fma(-form.ln2[0], x))
+    near_one = polynomial(r if tail is None else r + tail, (1.0, *EXP[x.dtype]))
+    kind, flags = ("ps", "int16") if x.dtype == "float32" else ("pd", "int8")
+    every_lane, current_rounding = builder.constant(-1, flags), builder.constant(4, "int32")
+    arguments = (near_one, n, near_one, every_lane, current_rounding)
+    return builder.call(f"llvm.x86.avx512.mask.scalef.{kind}.512", x.dtype, x.lanes, *arguments)
 
 
 def tanh(x: Value) -> Value:
