@@ -2,21 +2,32 @@
 
 python benchmarks/suite.py                      the suite of 14, on one thread and on all cores
 python benchmarks/suite.py --constants          also with the weights bound ahead, against ORT const
-python benchmarks/suite.py --random 12          shapes outside the suite, drawn afresh
-python benchmarks/suite.py SPEC... [--quick]
+python benchmarks/suite.py --random 12          shapes outside the suite
+python benchmarks/suite.py --only conv2d        part of the suite
+python benchmarks/suite.py SPEC...
+
+Results are kept in --dir, so a repeated command does only what is missing and then writes the tables and the chart.
+Each case has a store of its own there: none learns from another, and their order does not matter.
 """
 
 import argparse
+import json
 import random
+import shutil
 import sys
 import tempfile
+import time
+from dataclasses import asdict
 from pathlib import Path
 
 import tilewright as tw
+from tilewright.kernels.export.symbols import identifier
 from tilewright.kernels.ops.specs import parse_spec
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.machine import machine_class
-from tilewright.tasks.bench.compare import compare
+from tilewright.tasks.bench.compare import PEERS, Comparison, compare
+from tilewright.tasks.bench.peers import ORT_CONST
+from tilewright.tasks.bench.race import Timing
 from tilewright.tasks.bench.table import label, markdown, tabulate, verdict
 
 SUITE = (
@@ -36,7 +47,8 @@ SUITE = (
     "attention:heads=12,seq=128,dim=64",
 )
 WITH_WEIGHTS = ("matmul", "dense", "conv2d", "conv2d_bn_relu", "layer_norm")  # every input but the first
-CHART = Path(__file__).parent.parent / "docs" / "images" / "suite.svg"
+ROOT = Path(__file__).parent.parent
+CHART = ROOT / "docs" / "images" / "suite.svg"
 PRIMES = [n for n in range(61, 1100) if all(n % divisor for divisor in range(2, n))]
 
 
@@ -101,48 +113,102 @@ def draw(comparisons, path):
         figure.savefig(path, metadata={"Date": None})
 
 
+def run_case(workload, threads, args):
+    """From the case's folder if it is finished. An interrupted one resumes its tuning run."""
+    name = f"{identifier(workload.name)}{'-const' * bool(workload.constants)}-{threads}t-{args.trials}"
+    folder = args.dir / machine_class().key / name
+    saved, store = folder / "result.json", folder / "store"
+    if args.again == "tune" and folder.exists():
+        shutil.rmtree(folder)
+    if args.again or not saved.exists():
+        started = time.monotonic()
+        options = {"trials": args.trials, "threads": threads, "store": store, "direct": True, "progress": False}
+        tuned = tw.tune(workload, run="suite", **options)
+        racing = time.monotonic()
+        result = compare(tuned.kernel, args.seconds * min(threads, 2), [ORT_CONST] if workload.constants else PEERS)
+        partial = saved.with_suffix(".partial")
+        partial.write_text(json.dumps(asdict(result)))
+        partial.replace(saved)
+        cells = [cell for cell in tabulate([result])[1][0] if cell is not None]
+        costs = f"(tuned in {racing - started:.0f} s, raced in {time.monotonic() - racing:.1f} s)"
+        failures = [f"{count} trials: {error}" for error, count in tuned.failures.items()]
+        print(*cells, costs, *failures, *result.notes, sep="  ", file=sys.stderr)
+    fields = json.loads(saved.read_text())
+    peers = {peer: Timing(**timing) for peer, timing in fields["peers"].items()}
+    return Comparison(**fields | {"ours": Timing(**fields["ours"]), "peers": peers})
+
+
+def tables(comparisons):
+    """One for each thread count, and for constants bound or not."""
+    for constants, threads in sorted({(each.constants, each.threads) for each in comparisons}):
+        group = [each for each in comparisons if (each.constants, each.threads) == (constants, threads)]
+        headings, rows = tabulate(group)
+        title = f"**{threads} thread{'s' * (threads > 1)}{', weights bound ahead' * constants}**"
+        yield f"{title}: {summary}." if (summary := verdict(group)) else title
+        yield markdown(
+            [headings[0], *headings[2:]],
+            [[f"`{each.workload}`", *row[2:]] for each, row in zip(group, rows, strict=True)],
+        )
+
+
+def lasting_seed(folder):
+    """Drawn once for a folder, so that a run on random shapes resumes too."""
+    path = folder / "seed"
+    if not path.exists():
+        path.write_text(str(random.randrange(10_000)))
+    return int(path.read_text())
+
+
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("specs", nargs="*", metavar="SPEC")
-    parser.add_argument("--random", type=int, metavar="N", help="N random shapes; 12 give one of each kind")
-    parser.add_argument("--seed", type=int, default=random.randrange(10_000), help="of the random shapes")
-    parser.add_argument("--constants", action="store_true")
-    parser.add_argument("--trials", type=int, default=256, help="for each workload; 0 races what the store has")
+    parser.add_argument("--only", nargs="+", metavar="TEXT", help="the workloads whose spec contains any of these")
+    parser.add_argument("--random", type=int, default=0, metavar="N", help="N random shapes; 12 give one of each kind")
+    parser.add_argument("--seed", type=int, help="of the random shapes; default: drawn once for --dir")
+    parser.add_argument("--constants", action="store_true", help="also with the weights bound ahead")
+    parser.add_argument("--trials", type=int, default=256, help="for each workload; default: 256")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, usable_cores()}))
-    parser.add_argument("--store", help="default: a new, temporary one")
-    parser.add_argument("--seconds", type=float, default=3.0, help="of racing, for each workload and thread")
+    parser.add_argument("--seconds", type=float, default=1.0, help="of racing; twice that on several threads")
+    parser.add_argument("--dir", type=Path, default=ROOT / "build" / "suite", help="default: build/suite")
+    parser.add_argument("--again", choices=("tune", "race"), help="repeats finished cases, from this step on")
     parser.add_argument("--chart", type=Path, help=f"default for the whole suite: docs/images/{CHART.name}")
-    parser.add_argument("--quick", action="store_true", help="a smoke run: two workloads, four trials")
-    args = parser.parse_args()
-    if args.quick:
-        args.trials, args.seconds = min(args.trials, 4), 0.1
-    elif not (args.specs or args.random):
-        args.chart = args.chart or CHART
-    args.specs = [*args.specs, *random_specs(args.random or 0, args.seed)] or SUITE[: 2 if args.quick else None]
-    return args
+    parser.add_argument("--quick", action="store_true", help="a smoke run: one workload, four trials, nothing kept")
+    return parser.parse_args()
+
+
+def run(args):
+    args.dir.mkdir(parents=True, exist_ok=True)
+    seed = lasting_seed(args.dir) if args.seed is None else args.seed
+    specs = [*args.specs, *random_specs(args.random, seed)] or SUITE
+    specs = [spec for spec in specs if any(text in spec for text in args.only or [""])][: 1 if args.quick else None]
+    if not specs:
+        sys.exit(f"no workload contains {' or '.join(args.only)}")
+    comparisons, failures = [], []
+    for threads in args.threads:
+        for workload in workloads_of(specs, args.constants):
+            try:
+                comparisons.append(run_case(workload, threads, args))
+            except RuntimeError as error:  # nothing could be tuned, or the winner is wrong
+                failures.append(f"**Failed**: `{workload.name}` on {threads} threads: {error}")
+                print(failures[-1], file=sys.stderr)
+    drawn = f"; shapes drawn with `--seed {seed}`" if args.random else ""
+    conditions = f"{machine_class().cpu}, {usable_cores()} cores; {args.trials} trials a workload{drawn}."
+    report = "\n\n".join([conditions, *tables(comparisons), *failures])
+    print(report)
+    (args.dir / ("random.md" if args.random else "suite.md")).write_text(report + "\n")
+    if comparisons and (chart := args.chart or (tuple(specs) == SUITE and CHART)):
+        draw(comparisons, chart)
+    return bool(failures)
 
 
 def main():
-    args, comparisons = parse_arguments(), []
-    with tempfile.TemporaryDirectory() as scratch:
-        store = args.store or scratch
-        for threads in args.threads:
-            for workload in workloads_of(args.specs, args.constants):
-                if args.trials:
-                    tw.tune(workload, trials=args.trials, threads=threads, store=store, direct=True, progress=False)
-                result = compare(tw.load(workload, threads, store), args.seconds * min(threads, 2))
-                comparisons.append(result)
-                print(*tabulate([result])[1][0], *result.notes, sep="  ", file=sys.stderr)
-    drawn = f"; shapes drawn with --seed {args.seed}" if args.random else ""
-    print(f"{machine_class().cpu}, {usable_cores()} cores; {args.trials} trials a workload{drawn}.\n")
-    print(markdown(*tabulate(comparisons)), end="\n\n")
-    for threads in args.threads:
-        for constants in (False, True):
-            if summary := verdict([c for c in comparisons if (c.threads, c.constants) == (threads, constants)]):
-                print(f"- threads={threads}{', constants bound' * constants}: {summary}")
-    if args.chart:
-        draw(comparisons, args.chart)
+    args = parse_arguments()
+    if not args.quick:
+        return run(args)
+    with tempfile.TemporaryDirectory() as folder:
+        args.dir, args.trials, args.seconds = Path(folder), min(args.trials, 4), 0.1
+        return run(args)
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

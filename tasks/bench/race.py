@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from timeit import Timer
 
-LAP = 0.02  # seconds of calls in a row that make one sample
+LAP = 0.01  # seconds of calls in a row that make one sample
+HEATS = 3
+QUALIFYING = 1.05  # times its team's best in the heats
+FINALISTS = 2  # of one team, at most
 FEWEST_ROUNDS, MOST_ROUNDS = 3, 41
-HOPELESS = 1.3  # after the first rounds, a way that is this much slower than its team's best drops out
 
 
 @dataclass(frozen=True)
@@ -24,36 +26,50 @@ class _Runner:
     calls: int = 1
     samples: list[float] = field(default_factory=list)
 
-    def run(self, lap: float) -> None:
+    def run(self, lap: float, warm_up: float, laps: int) -> None:
         """Warms caches and threads up first, unless one call is so long that they hardly matter."""
         if not self.samples or min(self.samples) < 10 * lap:
             spent, made = 0.0, 0
-            while spent < lap / 2:
+            while spent < warm_up:
                 spent += (last := self.timer.timeit(batch := made // 2 + 1))
                 made += batch
             self.calls = max(1, round(lap * batch / last))
-        self.samples.append(self.timer.timeit(self.calls) / self.calls)
+        self.samples += [self.timer.timeit(self.calls) / self.calls for _ in range(laps)]
 
 
 def race(
     teams: Mapping[str, Sequence[Callable[[], object]]], seconds: float, threads: int, lap: float = LAP
 ) -> dict[str, Timing]:
-    """The time of each team's fastest way, from as many rounds as fit in about `seconds`."""
-    runners = [_Runner(team, Timer(call)) for team, calls in teams.items() for call in calls]
+    """The time of each team's fastest way. Heats pick the ways, which then run as many rounds as fit in `seconds`."""
     deadline = time.perf_counter() + seconds
+    runners = [_Runner(team, Timer(call)) for team, calls in teams.items() for call in calls]
+    for number in range(HEATS if threads == 1 else 1):
+        _round([runner for runner in runners if len(teams[runner.team]) > 1], number, threads, lap / 2)
+    runners = [runner for team in teams for runner in _finalists([each for each in runners if each.team == team])]
     for number in range(MOST_ROUNDS):
         if number >= FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
-        for runner in runners[:: -1 if number % 2 else 1]:  # nobody always runs after the same rival
-            if threads > 1:
-                wait_until_idle()
-            runner.run(lap)
-        if number == 1:
-            best = {team: min((min(r.samples) for r in runners if r.team == team), default=0) for team in teams}
-            runners = [runner for runner in runners if min(runner.samples) <= HOPELESS * best[runner.team]]
+        _round(runners, number, threads, lap)
     slowest_first = sorted(runners, key=lambda runner: -statistics.median(runner.samples))
     timings = {runner.team: _timing(runner.samples) for runner in slowest_first}
     return {team: timings[team] for team in teams if team in timings}
+
+
+def _round(runners: Sequence[_Runner], number: int, threads: int, lap: float) -> None:
+    for runner in runners[:: -1 if number % 2 else 1]:  # nobody always runs after the same rival
+        if threads == 1:
+            runner.run(lap, warm_up=lap / 2, laps=1)
+        else:  # changing pools is slow: some spin for 0.1 s, and woken threads may share a core for a few ticks
+            wait_until_idle()
+            runner.run(lap, warm_up=2 * LAP, laps=HEATS)
+
+
+def _finalists(ways: Sequence[_Runner]) -> list[_Runner]:
+    """They start afresh, so that every team's samples come from the same rounds."""
+    if len(ways) > 1:
+        ways = sorted(ways, key=lambda way: min(way.samples))[:FINALISTS]
+        ways = [way for way in ways if min(way.samples) <= QUALIFYING * min(ways[0].samples)]
+    return [_Runner(way.team, way.timer) for way in ways]
 
 
 def wait_until_idle(patience: float = 0.5) -> None:

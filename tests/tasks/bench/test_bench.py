@@ -76,7 +76,7 @@ def test_rivals_run_in_turns_and_a_team_counts_with_its_fastest_way(monkeypatch)
     teams = {"one": [lambda: ("slow", 0.004), lambda: ("fast", 0.002)], "two": [lambda: ("other", 0.01)], "none": []}
     timings = race(teams, seconds=0.5, threads=1)
     assert {team: timing.seconds for team, timing in timings.items()} == pytest.approx({"one": 0.002, "two": 0.01})
-    assert order[:8] == ["slow", "fast", "other", "fast", "slow", "fast", "other", "fast"] and "slow" not in order[8:]
+    assert order[:8] == ["slow", "fast", "slow", "fast", "other", "fast", "other", "fast"] and "slow" not in order[4:]
 
 
 @pytest.mark.parametrize(("streams", "past_cache"), [(1, False), (4, True)])
