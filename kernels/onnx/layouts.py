@@ -7,7 +7,6 @@ from math import prod
 import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
-from tilewright.kernels.onnx.fusion import Readers
 from tilewright.kernels.onnx.values import Shape, Value
 
 
@@ -23,23 +22,14 @@ class Layout:
         return [group for group in groups if prod(shape[axis] for axis in group) > 1] or [()]
 
 
-def choose_layouts(values: Sequence[Value], readers: Readers, runs: dict[Value, list[Value]]) -> dict[Value, Layout]:
+def choose_layouts(values: Sequence[Value], runs: dict[Value, list[Value]]) -> dict[Value, Layout]:
     layouts: dict[Value, Layout] = {}
     for anchor, run in runs.items():
-        layouts |= dict.fromkeys(run, _of_anchor(anchor, readers[run[-1]]))
+        layouts |= dict.fromkeys(run, Layout(anchor.order or tuple(range(anchor.ndim)), anchor.rows))
     for value in values:
         if value not in layouts:
             layouts[value] = _inherited(value, layouts)
     return layouts
-
-
-def _of_anchor(anchor: Value, readers: list[Value]) -> Layout:
-    """A batched product writes its rows where a transposition that follows wants them, as attention's heads are."""
-    if anchor.order is None and not anchor.rows and len(readers) == 1 and readers[0].name == "transpose":
-        order = _rearranged(readers[0], tuple(range(anchor.ndim)))
-        if order is not None and order[-1] == anchor.ndim - 1:
-            return Layout(tuple(order.index(axis) for axis in range(anchor.ndim)))
-    return Layout(anchor.order or tuple(range(anchor.ndim)), anchor.rows)
 
 
 def _inherited(value: Value, layouts: dict[Value, Layout]) -> Layout:

@@ -42,7 +42,7 @@ def network_of(model: Any, shapes: Shapes) -> Network:
     values = in_order(value for _, value in outputs)
     readers = readers_of(values)
     runs = epilogues(values, readers)
-    layouts = choose_layouts(values, readers, runs)
+    layouts = choose_layouts(values, runs)
     groups = [group for group in fuse(values, readers, runs) if layouts[group.result].base is None]
     return Network(
         graph.inputs,
