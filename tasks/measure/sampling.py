@@ -38,10 +38,16 @@ class Timing:
 class Lap(NamedTuple):
     seconds: float
     lost: float = 0.0  # how long the kernel's threads waited for a core meanwhile
+    delay: float = 0.0  # how much of that certainly went into `seconds`
 
     @property
     def disturbed(self) -> bool:
         return self.lost > MAX_LOST * self.seconds
+
+    @property
+    def net(self) -> float:
+        """What it would have taken with its cores to itself, at most."""
+        return max(self.seconds - self.delay, 1e-9)
 
 
 class Loaded(Protocol):
@@ -74,10 +80,10 @@ class Sampler:
         while True:
             if self.timing.cold:
                 self.kernel.evict()
-            seconds, lost = self.kernel.time(self.number)
-            seconds = max(seconds, 1e-9)  # a clock may not tick during one short call
+            lap = self.kernel.time(self.number)
+            seconds = max(lap.seconds, 1e-9)  # a clock may not tick during one short call
             if seconds >= wanted:
-                return Lap(seconds / self.number, lost / self.number)
+                return Lap(seconds / self.number, lap.lost / self.number, lap.delay / self.number)
             self.number = math.floor(max(wanted / (seconds / self.number) + 1, 1.618 * self.number))
 
 
@@ -90,7 +96,7 @@ def sample(kernel: Loaded, timing: Timing, best: float, time_limit: float) -> Sa
         return Samples([lap.seconds for lap in laps], mostly_disturbed(laps))
     hopeless = first.seconds - first.lost > HOPELESS * best + FIRST_CALL_SLACK
     if not timing.cold and (hopeless or first.seconds > min(LONG_CALL, time_limit / 4)):
-        return Samples([first.seconds], first.disturbed)
+        return Samples([first.net], first.disturbed)
     return _sample_contender(sampler, best, min(SAMPLING_SECONDS, time_limit / 4))
 
 
@@ -109,7 +115,7 @@ def _sample_contender(sampler: Sampler, best: float, budget: float) -> Samples:
             if not clean and lap.seconds - lap.lost > HOPELESS * best:
                 break
         else:
-            clean.append(lap.seconds)
+            clean.append(lap.net)
             if min(clean) > BEHIND.get(len(clean), math.inf) * best:
                 break
-    return Samples(clean or [lap.seconds for lap in disturbed], not clean)
+    return Samples(clean or [lap.net for lap in disturbed], not clean)

@@ -101,13 +101,15 @@ class Station:
             return {entrant: _failure(error, time.monotonic() - started, limit)}
         cost = (time.monotonic() - started) / len(order)
         return {
-            entrant: _success(Samples([lap.seconds for lap in taken], mostly_disturbed(taken)), cost, time.time())
+            entrant: _success(Samples([lap.net for lap in taken], mostly_disturbed(taken)), cost, time.time())
             for entrant, taken in laps.items()
         }
 
     def _turn(self, entrant: int, limit: float) -> Lap:
         lap: Lap = self._call(limit, "turn", entrant)
-        return min(lap, self._call(limit, "turn", entrant)) if lap.disturbed else lap
+        if lap.disturbed:
+            lap = min(lap, self._call(limit, "turn", entrant), key=lambda each: each.net)
+        return lap
 
     def _follow_drift(
         self, history: History, kernel: bytes, samples: Samples, timing: Timing, limit: float, cost: float

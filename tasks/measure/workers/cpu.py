@@ -91,14 +91,14 @@ class CpuKernel:
         bench.poison_outputs(arguments)
         stopwatch = self._stopwatch([memory.address for memory in bench.guarded + prepared])
         try:
-            seconds, lost = self._lap(stopwatch, 1, bench.scratch.reserve)
+            lap = self._lap(stopwatch, 1, bench.scratch.reserve)
         finally:
             intact = [memory.intact() for memory in (*bench.guarded, *prepared)]
             scratch_intact, lending = bench.scratch.take_back()
         if not all(intact) or not scratch_intact:
             raise CandidateError(MeasureErrorNo.RUNTIME_DEVICE, "the kernel wrote outside its buffers")
         bench.check_outputs(arguments, self._compiled.extra_error)
-        return Lap(max(seconds - lending, 1e-9), lost)
+        return lap._replace(seconds=max(lap.seconds - lending, 1e-9))
 
     def time(self, number: int) -> Lap:
         return self._lap(self._for_timing()[0], number)
@@ -131,11 +131,13 @@ class CpuKernel:
             raise CandidateError(MeasureErrorNo.RUNTIME_DEVICE, str(error)) from error
 
     def _lap(self, stopwatch: Stopwatch, number: int, reserve: Reserve | None = None) -> Lap:
-        waited = seconds_kept_waiting()
+        waited, worked = seconds_kept_waiting(), time.thread_time()
         with blamed_on(MeasureErrorNo.RUNTIME_DEVICE, "the kernel failed"):
             seconds = stopwatch.time(number, reserve) * number
-        lost = seconds_kept_waiting() - waited - WAKING * self._bench.threads
-        return Lap(seconds, min(max(lost, 0.0), seconds))
+        off_core = max(seconds - (time.thread_time() - worked), 0.0)
+        lost = min(max(seconds_kept_waiting() - waited - WAKING * self._bench.threads, 0.0), seconds)
+        # In a team the others take over a waiting thread's work, so there the delay cannot be told.
+        return Lap(seconds, lost, min(lost, off_core) if self._bench.threads == 1 else 0.0)
 
 
 class _GuardedScratch:
@@ -147,7 +149,7 @@ class _GuardedScratch:
         self._seconds = 0.0
 
     def reserve(self, size: int) -> int:
-        started, padded = time.perf_counter(), -(-size // LINE) * LINE
+        started, padded = time.thread_time(), -(-size // LINE) * LINE
         if padded > self._memory.bytes.size:
             try:
                 self._memory = GuardedMemory(padded)
@@ -156,7 +158,7 @@ class _GuardedScratch:
         start = self._memory.bytes.size - padded
         self._fence = self._memory.bytes[max(0, start - 4096) : start]
         self._memory.bytes[start - self._fence.size :].fill(POISON)
-        self._seconds = time.perf_counter() - started
+        self._seconds = time.thread_time() - started
         return self._memory.address + start
 
     def take_back(self) -> tuple[bool, float]:

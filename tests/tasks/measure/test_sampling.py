@@ -88,6 +88,14 @@ def test_a_kernel_that_is_always_disturbed_is_flagged():
     assert samples == (pytest.approx([0.006] * 7), True)
 
 
+def test_a_delay_that_is_certain_is_taken_off_only_when_tuning():
+    kernel = Scripted(0.002)
+    kernel.time = lambda number: Lap(0.006, lost=0.004, delay=0.004)
+
+    assert sample(kernel, TUNING, best=0.002, time_limit=10) == (pytest.approx([0.002] * 7), True)
+    assert sample(kernel, Timing(1, 1, 0, cold=False, adaptive=False), 0.002, 10) == ([0.006], True)
+
+
 def readings(history, *seconds):
     return [history.add_reading(each, cost=0.001, now=0.0) for each in seconds]
 
