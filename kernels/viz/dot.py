@@ -9,9 +9,10 @@ GREY = "#F2F2F2"
 
 
 def digraph(name: str, direction: str, statements: Iterable[str]) -> str:
+    packing = "array_i1" if direction == "BT" else "array_il1"  # aligning to the left goes astray when bottom-up
     defaults = [
         f'graph [rankdir={direction} fontname={_FONT} fontsize=13 nodesep=0.25 ranksep=0.4 color="#999999"]',
-        "graph [pack=12 packmode=array_il1]",  # unconnected parts stand below each other, not in one long row
+        f"graph [pack=12 packmode={packing}]",  # unconnected parts stand below each other, not in one long row
         f"node [fontname={_FONT} fontsize=11]",
         "edge [arrowsize=0.7]",
     ]

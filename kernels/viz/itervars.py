@@ -22,7 +22,7 @@ def _statements(nests: Nests, stage: Stage, s: int) -> Iterator[str]:
     nodes = {loop: f"IterVar_{s}_{v}" for loop, v in variable_numbers(stage).items()}
     if not nodes:  # Graphviz leaves out an empty cluster
         yield f"Shape_{s} [shape=plain label=<{shape_and_type(stage.tensor)}>]"
-    for loop, node in nodes.items():
+    for loop, node in reversed(nodes.items()):  # Graphviz fills a cluster from the right
         yield table(node, [variable_row(nests, stage, loop, "itervar")])
     for r, relation in enumerate(stage.relations):
         halves = {"Outer": relation.outer, "Inner": relation.inner}

@@ -28,8 +28,10 @@ def _statements(sch: Schedule) -> Iterator[str]:
         yield table(f"Stage_{s}", _rows(nests, stage, s))
         if loop := _place(graph, stage):
             p, v = positions[loop.block], variable_numbers(graph.by_block[loop.block])[loop]
+            yield "edge [minlen=1]"
             yield f'Stage_{s} -> Stage_{p}:IterVar_{p}_{v} [color="{_EDGE_COLOURS[v % len(_EDGE_COLOURS)]}" penwidth=2]'
         else:
+            yield f"edge [minlen={1 + stage.has_nest}]"  # nests hang below the small boxes, or one row would hold all
             yield f'Stage_{s} -> ROOT [color="#000000"]'
 
 
