@@ -7,7 +7,6 @@ import shutil
 from collections.abc import Iterator
 from importlib import import_module
 from importlib.util import find_spec
-from pathlib import Path
 
 from tilewright import __version__
 from tilewright.cli.failures import EXTRAS
@@ -75,12 +74,20 @@ def _problems(store: str | None) -> Iterator[str]:
     except OSError as error:
         yield f"lightgbm does not load ({error}): install OpenMP (libgomp1 on Debian)"
     if find_spec("duckdb") and find_spec("pyarrow"):
-        from tilewright.storage.store import Store
+        yield from (f"{fault}: choose another with --store or TILEWRIGHT_STORE" for fault in _store_faults(store))
 
-        path = Path(Store(store).path)
+
+def _store_faults(store: str | None) -> Iterator[str]:
+    from tilewright.storage.store import Store
+
+    try:
+        path = Store(store).path
+    except (ValueError, OSError) as error:
+        yield f"the store cannot be opened ({error})"
+    else:
         nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
         if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            yield f"the store {path} cannot be written: choose another with --store or TILEWRIGHT_STORE"
+            yield f"the store {path} cannot be written"
 
 
 def _missing() -> Iterator[str]:
