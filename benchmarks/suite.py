@@ -91,23 +91,28 @@ def draw(comparisons, path):
     """A bar for each workload and thread count, from 1x: to the right for a win, to the left for a loss."""
     from matplotlib import rc_context
     from matplotlib.figure import Figure
+    from matplotlib.ticker import FixedLocator
 
     names = list(dict.fromkeys(map(label, comparisons)))
     counts = sorted({each.threads for each in comparisons})
-    figure = Figure(figsize=(10, 1 + 0.2 * len(names) * len(counts)), layout="constrained")
+    figure = Figure(figsize=(10, 1.3 + 0.2 * len(names) * len(counts)), layout="constrained")
     axes, height = figure.subplots(), 0.8 / len(counts)
     for index, threads in enumerate(counts):
         group = [each for each in comparisons if each.threads == threads and each.speedup]
         places = [names.index(label(each)) + (index + 0.5) * height - 0.4 for each in group]
         bars = axes.barh(places, [each.speedup - 1 for each in group], height, left=1, label=f"threads={threads}")
         axes.bar_label(bars, [f"{each.speedup:.2f}× {each.best_peer}" for each in group], padding=3, fontsize=7)
+    axes.set_xscale("log")  # so that a large win does not dwarf a small loss
+    axes.xaxis.set_major_locator(FixedLocator([0.25, 0.5, 0.8, 1, 1.25, 1.5, 2, 3, 5, 10, 20]))
+    axes.xaxis.set_major_formatter("{x:g}×")
+    axes.minorticks_off()
     axes.axvline(1, color="black", linewidth=0.8)
     axes.set_yticks(range(len(names)), names, fontsize=8)
     axes.set(xlabel=f"speed relative to the best library, on {machine_class().cpu}", ylim=(len(names) - 0.5, -0.5))
     axes.use_sticky_edges = False
     axes.margins(x=0.2)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.legend(frameon=False)
+    figure.legend(loc="outside upper right", ncols=len(counts), frameon=False)
     path.parent.mkdir(parents=True, exist_ok=True)
     with rc_context({"svg.hashsalt": "suite", "svg.fonttype": "none"}):
         figure.savefig(path, metadata={"Date": None})
