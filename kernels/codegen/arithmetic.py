@@ -6,7 +6,7 @@ from math import isnan
 
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.maths import FUNCTIONS
-from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.expr.dtypes import BYTES, is_float
 from tilewright.kernels.expr.nodes import COMPARISONS
 
 _PLAIN: dict[str, Callable[[Value, Value], Value]] = {
@@ -66,11 +66,14 @@ def _extreme(op: str, left: Value, right: Value) -> Value:
     target = left.builder.target
     if target.architecture != "x86_64":
         return left.intrinsic(op + "imum", right)
-    # The instruction gives its second operand if either is NaN, which leaves the first to be looked after.
-    chosen = left.compare(">" if op == "max" else "<", right).select(left, right)
-    missing = left.compare("!=", left)
-    if "avx512f" in target.features:
-        return missing.select(left, chosen)
+    # The instruction gives its second operand if either is NaN, which leaves the first to be looked after. That is
+    # `right`, so that a reduction does not wait for the test.
+    missing = right.compare("!=", right)
+    if left.lanes * BYTES[left.dtype] == target.vector_bytes == 64:  # as two selects, LLVM would make four instructions
+        name = f"llvm.x86.avx512.{op}.{'ps' if left.dtype == 'float32' else 'pd'}.512"
+        current_rounding = left.builder.constant(4, "int32")
+        return missing.select(right, left.builder.call(name, left.dtype, left.lanes, right, left, current_rounding))
+    chosen = right.compare(">" if op == "max" else "<", left).select(right, left)
     whole = "int32" if left.dtype == "float32" else "int64"
     return (chosen.bitcast(whole) | -missing.convert(whole)).bitcast(left.dtype)  # all ones is a NaN
 

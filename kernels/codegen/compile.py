@@ -10,6 +10,7 @@ from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir
 from tilewright.kernels.codegen.llvm import llvm_version as llvm_version
 from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.lower.passes import lower
+from tilewright.kernels.schedule.winograd import added_error
 from tilewright.kernels.target import Target
 
 if TYPE_CHECKING:
@@ -33,7 +34,8 @@ class Compiled:
 def compile_schedule(schedule: Schedule, target: Target, symbol: str = "tw_kernel") -> Compiled:
     module = Module(lower(schedule, target), target, symbol)
     prepared = tuple(buffer.size.offset * BYTES[buffer.dtype] for buffer in module.program.prepared)
-    return Compiled(compile_ir(module.text(), target), symbol, target, prepared, module.tasks > 0)
+    code = compile_ir(module.text(), target)
+    return Compiled(code, symbol, target, prepared, module.tasks > 0, added_error(schedule.stages))
 
 
 def emit_llvm(schedule: Schedule, target: Target, symbol: str = "tw_kernel") -> str:

@@ -23,7 +23,7 @@ from tilewright.kernels.schedule.state import Stage, Stages, updated
 # For each tile size, the points besides 0 and infinity at which the polynomials are evaluated, each with its negative.
 # Points near 1 keep the rounding small.
 POINTS = {2: (1.0,), 4: (0.625, 1.5)}
-ERROR_ULPS = 256  # the bound on the added error, in units in the last place of the result's largest element
+_ERROR_EPSILONS = 128
 
 
 class Convolution(NamedTuple):
@@ -111,6 +111,12 @@ def winograd(stages: Stages, stage: Stage, conv: Convolution, tile: int) -> tupl
     y, x = map(affine, conv.pixels)
     result = _at(tiles, *conv.batch, y // tile, y % tile, x // tile, x % tile, *conv.features)
     return updated(stages, restarted(stage, stage.block, result, None, ()), before=tuple(added)), added
+
+
+def added_error(stages: Stages) -> float:
+    """The bound on what the rewrites in `stages` add to an output's error, as a share of its largest magnitude."""
+    products = [stage for stage in stages if stage.reducer and stage.origin.startswith("winograd")]
+    return sum(_ERROR_EPSILONS * float(np.finfo(stage.tensor.dtype).eps) for stage in products)
 
 
 def _slides(index: Affine) -> bool:

@@ -4,10 +4,11 @@ from math import prod
 
 from tilewright.kernels.space.costs import SHORT_STRIDE, moves, operations, stage_cycles
 from tilewright.kernels.space.site import Axis, Site, present
-from tilewright.kernels.space.sizes import ladder
 from tilewright.kernels.space.strides import tested_variables
 from tilewright.kernels.space.threads import share, threads_for
 
+_CACHE_LINE = 64
+_LARGEST_BLOCK = 256  # elements along either side
 _MOST_CASES = 64
 _MOST_OPERATIONS = 400  # in the unrolled part
 _PREFETCH_BYTES = (0, 1024, 2048, 4096)
@@ -27,17 +28,14 @@ def tile_transpose(site: Site) -> None:
     if row is None or row is vector or _case_axes(site):
         return
     threads = threads_for(site, 2 * stage_cycles(site))
-    side = site.choose(
-        "side", [n for n in (2, 4, 8, 16) if min(4, site.lanes) <= n <= site.lanes], 8 if site.lanes > 8 else 4
-    )
+    line = _CACHE_LINE * site.lanes // site.target.vector_bytes  # in elements
+    side = site.choose("side", [n for n in (2, 4, 8, 16) if min(4, site.lanes) <= n <= line], line)
     row_tiles, rows = site.split(row, side)
     vectors, lanes = site.split(vector, site.lanes)
-    # Within a block, each line that is read or written is used up before it can be evicted.
+    # A packed copy follows what it reads, since what it writes stays in the cache.
     packs = site.label is None
-    high = site.choose("height", [n for n in ladder(256 // side) if n & (n - 1) == 0], 256 if packs else 64 // side)
-    wide = site.choose(
-        "width", [n for n in ladder(256 // site.lanes) if n & (n - 1) == 0], 1 if packs else 64 // site.lanes
-    )
+    high = site.choose("height", _powers_of_two(_LARGEST_BLOCK // side), _LARGEST_BLOCK if packs else 1)
+    wide = site.choose("width", _powers_of_two(_LARGEST_BLOCK // site.lanes), 1 if packs else _LARGEST_BLOCK)
     row_blocks, row_tiles = site.split(row_tiles, high) if row_tiles else (None, None)
     vector_blocks, vectors = site.split(vectors, wide) if vectors else (None, None)
     outer = [axis for axis in site.spatial if axis is not vector and axis is not row]
@@ -105,6 +103,10 @@ def _case_axes(site: Site) -> list[Axis]:
     tested = tested_variables(site.body)
     cases = [a for a in site.spatial if a.exact and a.var in tested and not any(i.uses(a.var) for i in site.inputs)]
     return cases if site.inputs and prod(axis.extent for axis in cases) <= _MOST_CASES else []
+
+
+def _powers_of_two(limit: int) -> list[int]:
+    return [1 << shift for shift in range(max(1, limit).bit_length())]
 
 
 def _rows_overlap(site: Site, row: Axis) -> bool:

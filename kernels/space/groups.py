@@ -40,7 +40,7 @@ def group_of(derivation: Derivation, root: Stage, shared: Sequence[Var], admits:
         if not stage.has_nest or derivation.site(stage).finished or derivation.site(stage).outer:
             continue
         uses = [(paces[r.block], read) for r in readers for read in _reads(graph, r) if read.tensor is result.tensor]
-        pace = _pace(stage, uses)
+        pace = _pace(stage, uses) if uses else None  # inlining can fold a read away
         if pace is None or derivation.is_constant(result.tensor) or not admits(stage):
             continue
         last = stage.tensor.axes[-1]

@@ -22,6 +22,7 @@ from tilewright.kernels.space.threads import share, threads_for
 
 _LONGEST_DEPTH = 1024  # steps between two visits to a result; more gain nothing, and leave the block too narrow
 _STREAMING_DEPTH = 16  # rows of an operand that the hardware can prefetch at one time
+_STRAGGLING = 0.05  # of a job, by which the last thread is expected to end after the others
 _MOST_COPIES = 200  # of the body, in the unrolled part
 
 
@@ -129,7 +130,8 @@ def _choose_block(
         jobs = prod(axis.extent for axis in batch) * -(-across // width) * -(-down // height)
         job = width * height * accumulators / 2 + width * copying + height * rereading
         total = job * jobs * (across * down) / (-(-across // width) * width * -(-down // height) * height)
-        return max(total, total / jobs * -(-jobs // threads) * threads, job * threads)
+        straggling = _STRAGGLING * job * (threads - 1)
+        return max(total / jobs * -(-jobs // threads) * threads, job * threads) + straggling
 
     fitting = [width for width in widths if width == 1 or width * panel_bytes <= target.l2 / 2]
     usual = min(fitting[::-1], key=lambda width: min(cycles(width, height) for height in heights))

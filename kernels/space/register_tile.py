@@ -63,7 +63,7 @@ class Form:
         return max(1, min(self.rows, fitting, _MOST_ROWS, _MOST_OPERATIONS // (self._work * vectors)))
 
     def best_rows(self, vectors: int) -> int:
-        most = min(self._clear_rows, self.most_rows(vectors, 1 if self._work == 1 else 3))
+        most = min(self._clear_rows, self.most_rows(vectors, 2 if self._work == 1 else 4))
         options = range(most, most // 2, -1)
         return min(options, key=lambda rows: self.step_cycles(rows, vectors))
 

@@ -9,7 +9,7 @@ from tilewright.kernels.space.site import Site
 
 _LEAST_STEPS = 1 << 16
 _LEAST_STEPS_PER_PART = 256
-_RESULTS_PER_THREAD = 512
+_RESULTS_PER_TILE = 256
 
 
 def split_reduction(site: Site) -> None:
@@ -19,11 +19,12 @@ def split_reduction(site: Site) -> None:
         return prod(derivation.example(axis.extent or ONE) for axis in axes)
 
     results, terms = size(stage.tensor.axes), size(stage.reduce_axes)
-    if site.threads == 1 or not stage.reducer or results > site.threads * _RESULTS_PER_THREAD:
+    tiled = len(stage.sources) > 1  # one register tile then takes many results
+    if site.threads == 1 or not stage.reducer or results > site.threads * (_RESULTS_PER_TILE if tiled else 4):
         return
     if results * terms < _LEAST_STEPS or terms < site.threads * _LEAST_STEPS_PER_PART:
         return
-    few = results < 2 * site.threads or (terms > 64 * results and len(stage.sources) > 1)
+    few = results < 2 * site.threads or (tiled and terms > 64 * results)
     if not site.choose("split", (False, True), few):
         return
     axis = next((axis for axis in site.reducing if axis.extent >= site.threads), site.reducing[0])
