@@ -3,16 +3,19 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from tilewright.tasks.search.candidate import Decisions, MeasureCandidate, RunnerResult
-from tilewright.tasks.search.informed import InformedSearch
-from tilewright.tasks.search.moves import alternatives, follow, random_step
+from tilewright.tasks.search.cost_model import is_trained
+from tilewright.tasks.search.database import Observation
+from tilewright.tasks.search.informed import InformedSearch, ranked
+from tilewright.tasks.search.moves import alternatives, follow, is_new, random_change, steps
 from tilewright.tasks.search.surrogate import Code, Surrogate, encode
 
-PARENTS = 6
+PARENTS = 5
+STRUCTURES = 3  # further parents, which ask for decisions that the fastest do not
 POOL = 256
 MEMORY = 160  # measured points that the surrogate sees: the fastest and the latest
 OPTIMISM = 1.5
@@ -20,6 +23,24 @@ SHORTLIST = 2  # schedules made for each one measured, when a cost model can cho
 TRUST = 0.3
 FLOOR = 0.5  # of the best speed: how much worse than that a point is does not matter
 EXPLORE = 12  # one trial in this many is a random point
+
+
+_Point: TypeAlias = frozenset[tuple[str, Any]]
+
+
+class _Move(NamedTuple):
+    parent: MeasureCandidate
+    change: Decisions
+
+    @property
+    def point(self) -> _Point:
+        return frozenset({**self.parent.overrides, **self.change}.items())
+
+    @property
+    def code(self) -> Code:
+        """As far as it can be told without making the schedule."""
+        point = dict(self.point)
+        return encode([c for c in self.parent.choices if c.name in point and point[c.name] in c.options], point)
 
 
 class AutoSearch(InformedSearch):
@@ -33,14 +54,14 @@ class AutoSearch(InformedSearch):
     def start(self) -> None:
         super().start()
         self._codes: dict[str, Code | None] = {}
-        self._tried: set[frozenset[tuple[str, Any]]] = set()
+        self._tried: set[_Point] = set()
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
         super().observe(candidates, results)
         self._codes.update((each.fingerprint, encode(each.choices, each.decisions)) for each in candidates)
 
     def propose(self, count: int) -> list[MeasureCandidate]:
-        parents = list(islice(self.leaders(), PARENTS))
+        parents = list(self.revive(_parents(ranked(self.history))))
         if not parents:
             return self.fill(self.take([follow(self.context, {})], 1), count)
         known = len(self.history)
@@ -48,32 +69,35 @@ class AutoSearch(InformedSearch):
         return self.fill(self.take(self._guided(parents, guided), guided), count)
 
     def _guided(self, parents: list[MeasureCandidate], count: int) -> list[MeasureCandidate]:
-        pool = {frozenset(point.items()): (point, code) for point, code in self._pool(parents, POOL + 2 * count)}
-        keys = [key for key in pool if key not in self._tried]
-        surrogate = Surrogate(*self._evidence(), [pool[key][1] for key in keys])
-        model = self.context.cost_model
-        informed = (
-            model is not None and getattr(model, "is_trained", lambda: True)()
-        )  # users' need not derive from ours
+        moves = {move.point: move for move in self._moves(parents, POOL + 2 * count)}
+        pool = [move for point, move in moves.items() if point not in self._tried]
+        surrogate = Surrogate(*self._evidence(), [move.code for move in pool])
+        model = self.context.cost_model if is_trained(self.context.cost_model) else None
+        wanted = count if model is None else round(count * SHORTLIST)
         shortlist: dict[str, tuple[MeasureCandidate, float]] = {}
-        for position, hope in islice(surrogate.ranked(OPTIMISM), 6 * count):
-            candidate = follow(self.context, pool[keys[position]][0])
-            if candidate is None or candidate.fingerprint in self.seen:
-                self._tried.add(keys[position])
-            elif candidate.fingerprint not in shortlist:
+        for position, hope in islice(surrogate.ranked(OPTIMISM), 4 * count):
+            candidate = self._untried(pool[position])
+            if candidate is not None and candidate.fingerprint not in shortlist:
                 shortlist[candidate.fingerprint] = candidate, hope
                 surrogate.expect(position)
-                if len(shortlist) >= count * (SHORTLIST if informed else 1):
+                if len(shortlist) >= wanted:
                     break
         candidates = [candidate for candidate, _ in shortlist.values()]
-        if model is None or not informed or not candidates:
+        if model is None or not candidates:
             return candidates
         scores = np.maximum(np.asarray(model.predict(self.context, candidates), dtype=np.float64), 0)
         scores *= [candidate.error is None for candidate in candidates]
         merit = [hope for _, hope in shortlist.values()] + TRUST * np.log(scores / (scores.max() or 1) + 1e-3)
         return [candidates[position] for position in np.argsort(-merit, kind="stable")]
 
-    def _pool(self, parents: list[MeasureCandidate], size: int) -> Iterator[tuple[Decisions, Code]]:
+    def _untried(self, move: _Move) -> MeasureCandidate | None:
+        for candidate in steps(self.context, move.parent, move.change):
+            if is_new(candidate, self.seen):
+                return candidate
+        self._tried.add(move.point)
+        return None
+
+    def _moves(self, parents: list[MeasureCandidate], size: int) -> Iterator[_Move]:
         """All single changes to the best, and a sample of wider moves, more of them from the faster parents."""
         best = parents[0]
         singles = [
@@ -83,16 +107,16 @@ class AutoSearch(InformedSearch):
         ]
         singles = self.rng.sample(singles, min(len(singles), size // 2))
         for change in singles:
-            yield _changed(best, change)
+            yield _Move(best, change)
         weights = [1 / rank for rank in range(1, len(parents) + 1)]
         for parent in self.rng.choices(parents, weights, k=size - len(singles)):
             change = {}
             if self.rng.random() < 0.4:
-                mate = self.rng.choice(parents)
-                change = {name: option for name, option in mate.overrides.items() if self.rng.random() < 0.7}
+                mate = self.rng.choice(parents).overrides
+                change = {name: mate[name] for name in mate if name in parent.decisions and self.rng.random() < 0.7}
             for _ in range(self.rng.choice((0, 1) if change else (1, 2, 2, 3))):
-                change |= random_step(parent, self.rng) or {}
-            yield _changed(parent, change)
+                change |= random_change(parent, self.rng) or {}
+            yield _Move(parent, change)
 
     def _evidence(self) -> tuple[list[Code], list[float]]:
         usable = [each for each in self.history if each.decisions is not None]
@@ -110,7 +134,14 @@ class AutoSearch(InformedSearch):
         return codes, values
 
 
-def _changed(parent: MeasureCandidate, change: Decisions) -> tuple[Decisions, Code]:
-    point = {**parent.overrides, **change}
-    known = [c for c in parent.choices if c.name in point and point[c.name] in c.options]
-    return point, encode(known, point)
+def _parents(leaders: Sequence[Observation]) -> list[Observation]:
+    """The fastest few, and the fastest of each other structure: it has had less tuning, and may yet overtake them."""
+    parents = list(leaders[:PARENTS])
+    asked = {name for parent in parents for name in parent.decisions or ()}
+    for other in leaders[PARENTS:]:
+        if len(parents) == PARENTS + STRUCTURES or (other.seconds or 0) * FLOOR > (leaders[0].seconds or 0):
+            break
+        if len(names := set(other.decisions or ()) - asked) > 1:
+            parents.append(other)
+            asked |= names
+    return parents

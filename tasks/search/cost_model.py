@@ -40,6 +40,11 @@ class CostModel(ABC):
         raise NotImplementedError(f"{type(self).__name__} cannot be loaded")
 
 
+def is_trained(model: CostModel | None) -> bool:
+    """Users' models need not derive from ours."""
+    return model is not None and getattr(model, "is_trained", lambda: True)()
+
+
 class RandomModel(CostModel):
     """Predicts uniformly in [0, `max_range`). `path` names a saved state to go on from."""
 

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from itertools import chain, islice, zip_longest
 
 from tilewright.tasks.search.candidate import MeasureCandidate
-from tilewright.tasks.search.informed import InformedSearch
-from tilewright.tasks.search.moves import alternatives, follow
+from tilewright.tasks.search.informed import InformedSearch, ranked
+from tilewright.tasks.search.moves import alternatives, follow, steps
 
 _REACH = 4
 _STARTS = 8
@@ -23,10 +23,10 @@ class CoordinateDescent(InformedSearch):
 
     def propose(self, count: int) -> list[MeasureCandidate]:
         earlier = self._steps
-        starts = list(islice(self.leaders(), _STARTS))
+        starts = list(islice(self.revive(ranked(self.history)), _STARTS))
         self._steps = {start.fingerprint: earlier.get(start.fingerprint) or self._steps_from(start) for start in starts}
-        steps = chain(*self._steps.values()) if starts else [follow(self.context, {})]
-        return self.fill(self.take(steps, count), count)
+        points = chain(*self._steps.values()) if starts else [follow(self.context, {})]
+        return self.fill(self.take(points, count), count)
 
     def _steps_from(self, start: MeasureCandidate) -> Iterator[MeasureCandidate | None]:
         choices = self.rng.sample(start.choices, len(start.choices))  # or the last ones would never get their turn
@@ -35,4 +35,4 @@ class CoordinateDescent(InformedSearch):
             for choice in choices
         ]
         for change in filter(None, chain(*zip_longest(*lines))):
-            yield follow(self.context, {**start.overrides, **change})
+            yield from steps(self.context, start, change)

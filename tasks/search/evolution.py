@@ -1,17 +1,21 @@
-"""Evolution under a cost model, which scores hundreds of programs for each one that is measured."""
+"""Evolution under a cost model, which scores many programs for each one that is measured."""
 
 import heapq
 from collections.abc import Sequence
 from itertools import accumulate, chain, islice
 
 from tilewright.tasks.search.candidate import MeasureCandidate, replay
+from tilewright.tasks.search.cost_model import is_trained
 from tilewright.tasks.search.database import TuningRecord
+from tilewright.tasks.search.informed import Reviver, ranked
 from tilewright.tasks.search.moves import follow
 from tilewright.tasks.search.mutators import offspring
 from tilewright.tasks.search.replay import redrawing
 from tilewright.tasks.search.strategy import SearchStrategy
 
 _BARREN_ROUNDS = 5
+_PRESSURE = 8  # speeds differ by percents, too little for drawing parents in proportion to them
+_KINSHIP = 0.95  # the share of its speed that a program is taken to keep when one decision changes
 
 
 class EvolutionarySearch(SearchStrategy):
@@ -103,7 +107,7 @@ class EvolutionarySearch(SearchStrategy):
             population = [each for each in population if each.error is None]
             if not population:
                 break
-            scores = [max(0.0, float(score)) for score in self._model.predict(self.context, population)]
+            scores = self._scores(population)
             for score, candidate in zip(scores, population, strict=True):
                 if candidate.fingerprint not in scored:
                     scored.add(candidate.fingerprint)
@@ -112,6 +116,9 @@ class EvolutionarySearch(SearchStrategy):
             if generation < self.genetic_num_iters:
                 population = self._breed(population, scores)
         return [candidate for _, candidate in best]
+
+    def _scores(self, population: Sequence[MeasureCandidate]) -> list[float]:
+        return [max(0.0, float(score)) for score in self._model.predict(self.context, population)]
 
     def _breed(self, parents: Sequence[MeasureCandidate], scores: Sequence[float]) -> list[MeasureCandidate]:
         odds = list(accumulate(scores)) if any(scores) else None
@@ -130,3 +137,36 @@ class EvolutionarySearch(SearchStrategy):
             return parent
 
         return [child() for _ in range(self.population_size)]
+
+
+class QuickEvolution(EvolutionarySearch):
+    """What runs use. Scoring a program costs a tenth of measuring it, so the population is no larger than a batch."""
+
+    reads_design_spaces = False
+
+    def __init__(self) -> None:
+        super().__init__(None, None, 8, 0.75, 2, 2, 1.0, 3, 0.1)
+
+    def start(self) -> None:
+        super().start()
+        self._reviver = Reviver(self.context)
+
+    def propose(self, count: int) -> list[MeasureCandidate]:
+        self.population_size = max(12, count)
+        return super().propose(count)
+
+    def _measured(self) -> list[MeasureCandidate]:
+        """From memory, as asking the store in every round would take longer than breeding."""
+        self._leaders = ranked(self.context.observations())[: int(self.population_size * self.init_measured_ratio)]
+        return list(self._reviver(self._leaders))
+
+    def _scores(self, population: Sequence[MeasureCandidate]) -> list[float]:
+        """Until the model is trained, the nearer a program's decisions are to a fast one's, the better."""
+        if is_trained(self._model) or not self._leaders:
+            return [score**_PRESSURE for score in super()._scores(population)]
+        best = self._leaders[0].seconds or 0.0
+        speeds = [(leader.decisions or {}, best / (leader.seconds or best)) for leader in self._leaders]
+        return [
+            max(speed * _KINSHIP ** len(each.decisions.items() - known.items()) for known, speed in speeds) ** _PRESSURE
+            for each in population
+        ]

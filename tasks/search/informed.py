@@ -4,9 +4,33 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
 from tilewright.tasks.search.candidate import MeasureCandidate, RunnerResult
+from tilewright.tasks.search.context import TuneContext
 from tilewright.tasks.search.database import Observation
 from tilewright.tasks.search.moves import follow, is_new, unseen
 from tilewright.tasks.search.strategy import SearchStrategy
+
+
+def ranked(history: Iterable[Observation]) -> list[Observation]:
+    """The latest timing of each program that this space made, fastest first."""
+    latest = {observation.fingerprint: observation for observation in history}
+    timed = (each for each in latest.values() if each.seconds and each.decisions is not None)
+    return sorted(timed, key=lambda each: each.seconds or 0)
+
+
+class Reviver:
+    """Makes measured points again, so that their choices are known. It keeps those of the last call for the next."""
+
+    def __init__(self, context: TuneContext) -> None:
+        self.context = context
+        self._revived: dict[str, MeasureCandidate | None] = {}
+
+    def __call__(self, observations: Iterable[Observation]) -> Iterator[MeasureCandidate]:
+        earlier, self._revived = self._revived, {}
+        for observation in observations:
+            candidate = earlier.get(observation.fingerprint) or follow(self.context, observation.decisions or {})
+            self._revived[observation.fingerprint] = candidate
+            if candidate is not None and candidate.error is None:
+                yield candidate
 
 
 class InformedSearch(SearchStrategy):
@@ -18,7 +42,7 @@ class InformedSearch(SearchStrategy):
         self.history = list(self.context.observations())
         self.seen = {observation.fingerprint for observation in self.history if observation.settled}
         self._unseen = unseen(self.context, self.seen, self.rng)
-        self._revived: dict[str, MeasureCandidate | None] = {}
+        self.revive = Reviver(self.context)
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
         for candidate, result in zip(candidates, results, strict=True):
@@ -26,18 +50,6 @@ class InformedSearch(SearchStrategy):
 
     def batch_size(self) -> int:
         return max(super().batch_size(), min(len(self.history) // 12, 32))
-
-    def leaders(self) -> Iterator[MeasureCandidate]:
-        """The measured points of this space, fastest first, made again so that their choices are known."""
-        latest = {observation.fingerprint: observation for observation in self.history}
-        timed = sorted((each for each in latest.values() if each.seconds), key=lambda each: each.seconds or 0)
-        earlier, self._revived = self._revived, {}
-        for observation in timed:
-            if observation.decisions is not None:
-                candidate = earlier.get(observation.fingerprint) or follow(self.context, observation.decisions)
-                self._revived[observation.fingerprint] = candidate
-                if candidate is not None and candidate.error is None:
-                    yield candidate
 
     def take(self, candidates: Iterable[MeasureCandidate | None], count: int) -> list[MeasureCandidate]:
         """The first `count` that are new, which from now on count as seen."""

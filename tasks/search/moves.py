@@ -18,19 +18,36 @@ def follow(context: TuneContext, decisions: Decisions) -> MeasureCandidate | Non
     return instantiate(context, following(decisions))
 
 
+def step(context: TuneContext, parent: MeasureCandidate, change: Decisions) -> MeasureCandidate | None:
+    """The parent with a change. A later decision whose options or default that alters goes to its new default."""
+    asked_before = {choice.name: choice for choice in parent.choices}
+    keeping, resetting = following({**parent.overrides, **change}), following(change)
+    return instantiate(
+        context, lambda choice: (keeping if asked_before.get(choice.name) == choice else resetting)(choice)
+    )
+
+
+def steps(context: TuneContext, parent: MeasureCandidate, change: Decisions) -> Iterator[MeasureCandidate | None]:
+    """`step`, and then, if that differs, the same change with the parent's other departures from the defaults kept."""
+    yield (adapted := step(context, parent, change))
+    kept = {**parent.overrides, **change}
+    if adapted is None or any(adapted.decisions.get(name, option) != option for name, option in kept.items()):
+        yield follow(context, kept)
+
+
 def alternatives(choice: Choice, current: Any, rng: Random, reach: int, most: int = 16) -> list[Any]:
     """The options within `reach` steps of `current`, nearest first; of unordered options, up to `most` others."""
     options = choice.options
     position = options.index(current)
     if choice.ordered:
-        steps = (position + sign * step for step in range(1, reach + 1) for sign in (1, -1))
-        others = [step for step in steps if 0 <= step < len(options)]
+        near = (position + sign * distance for distance in range(1, reach + 1) for sign in (1, -1))
+        others = [other for other in near if 0 <= other < len(options)]
     else:
         others = rng.sample(range(len(options)), min(most + 1, len(options)))
-    return [options[step] for step in others if step != position and (not choice.weights or choice.weights[step])]
+    return [options[other] for other in others if other != position and (not choice.weights or choice.weights[other])]
 
 
-def random_step(parent: MeasureCandidate, rng: Random) -> Decisions | None:
+def random_change(parent: MeasureCandidate, rng: Random) -> Decisions | None:
     """Changes one decision, more often by a little than by a lot. None if the parent had nothing to decide."""
     open_choices = [choice for choice in parent.choices if len(choice.options) > 1]
     if not open_choices:

@@ -14,7 +14,7 @@ from tilewright.kernels.schedule.state import position_of
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.schedule.trace import Handle, Instruction, Trace
 from tilewright.tasks.search.candidate import MeasureCandidate, replay
-from tilewright.tasks.search.moves import follow, random_step
+from tilewright.tasks.search.moves import follow, random_change, step
 
 if TYPE_CHECKING:
     from tilewright.tasks.search.context import TuneContext
@@ -33,8 +33,10 @@ class MutateDecision:
     """Changes any one named decision and reruns the space, so it also reaches choices that alter the trace's shape."""
 
     def mutate(self, context: TuneContext, parent: MeasureCandidate, rng: Random) -> MeasureCandidate | None:
-        change = random_step(parent, rng)
-        return None if change is None else follow(context, {**parent.overrides, **change})
+        change = random_change(parent, rng)
+        if change is None:
+            return None
+        return step(context, parent, change) if rng.random() < 0.5 else follow(context, {**parent.overrides, **change})
 
 
 class MutateTileSize(Mutator):

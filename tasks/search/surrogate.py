@@ -14,6 +14,7 @@ from tilewright.tasks.search.cost_model import Floats
 Code: TypeAlias = Mapping[str, float | tuple[Any]]
 
 EFFECT = 0.06  # the usual effect of one decision on the logarithm of the speed
+HARM = 0.04  # what leaving a default is expected to cost, until timings say otherwise
 INTERPLAY = 0.12  # the part of it that depends on the other decisions
 REACH = 3.0  # changed decisions, over which that part is forgotten
 NOISE = 0.02
@@ -40,11 +41,15 @@ class Surrogate:
 
     def __init__(self, measured: Sequence[Code], values: Sequence[float], pool: Sequence[Code]) -> None:
         n = len(measured)
-        covariance = _covariance([*measured, *pool])
+        names = sorted({name for code in (*measured, *pool) for name in code})
+        apart = _distances([*measured, *pool, {}], names)
+        prior, apart = -HARM * apart[-1, :-1], apart[:-1, :-1]
+        covariance = EFFECT**2 * (len(names) - apart) + INTERPLAY**2 * np.exp(-apart / REACH)
         lower = np.linalg.cholesky(covariance[:n, :n] + NOISE**2 * np.eye(n))
-        centred = np.asarray(values) - (centre := float(np.median(values)))
+        surprises = np.asarray(values) - prior[:n]
+        centred = surprises - (centre := float(np.median(surprises)))
         solved = np.linalg.solve(lower, np.column_stack([centred, covariance[:n, n:]]))
-        self.mean: Floats = centre + solved[:, 1:].T @ solved[:, 0]
+        self.mean: Floats = centre + prior[n:] + solved[:, 1:].T @ solved[:, 0]
         self._covariance = covariance[n:, n:] - solved[:, 1:].T @ solved[:, 1:]
 
     def ranked(self, optimism: float) -> Iterator[tuple[int, float]]:
@@ -62,16 +67,14 @@ class Surrogate:
         self._covariance = self._covariance - np.outer(column, column) / (column[position] + NOISE**2)
 
 
-def _covariance(codes: Sequence[Code]) -> Floats:
-    own = np.zeros((len(codes), len(codes)))
-    apart = np.zeros_like(own)
-    for name in sorted({name for code in codes for name in code}):
+def _distances(codes: Sequence[Code], names: Sequence[str]) -> Floats:
+    """In changed decisions, where a small change counts as part of one."""
+    apart = np.zeros((len(codes), len(codes)))
+    for name in names:
         levels: dict[float | tuple[Any], int] = {}
         level_of = np.array([levels.setdefault(code.get(name, 0.0), len(levels)) for code in codes])
-        gaps = np.array([[_gap(a, b) for b in levels] for a in levels])[np.ix_(level_of, level_of)]
-        own += 1 - gaps
-        apart += gaps
-    return EFFECT**2 * own + INTERPLAY**2 * np.exp(-apart / REACH)
+        apart += np.array([[_gap(a, b) for b in levels] for a in levels])[:, level_of][level_of]
+    return apart
 
 
 def _gap(a: float | tuple[Any], b: float | tuple[Any]) -> float:

@@ -8,7 +8,7 @@ from tilewright.kernels.errors import InputError
 from tilewright.tasks.search.auto import AutoSearch
 from tilewright.tasks.search.cost_model import CostModel
 from tilewright.tasks.search.descent import CoordinateDescent
-from tilewright.tasks.search.evolution import EvolutionarySearch
+from tilewright.tasks.search.evolution import QuickEvolution
 from tilewright.tasks.search.grid import GridSearch
 from tilewright.tasks.search.replay import ReplayFunc, ReplayTrace
 from tilewright.tasks.search.space import SpaceGenerator, as_space
@@ -18,27 +18,9 @@ from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
 
 _PROTOCOL = "initialize_with_tune_context pre_tuning generate_measure_candidates notify_runner_results post_tuning"
 MODEL_FREE = set(STRATEGIES) - {"auto", "evolutionary"}
-
-
-class _QuickEvolution(EvolutionarySearch):
-    """A population sized to what measuring costs: scoring a program takes about a twentieth of timing it."""
-
-    reads_design_spaces = False
-
-    def __init__(self) -> None:
-        super().__init__(None, None, 32, 0.5, 8, 2, 0.95, 3, 0.1)
-
-    def batch_size(self) -> int:
-        return max(12, super().batch_size())
-
-    def propose(self, count: int) -> list[Any]:
-        self.population_size = max(32, 2 * count)
-        return super().propose(count)
-
-
 _BY_NAME: dict[str, Callable[[], SearchStrategy]] = {
     "auto": AutoSearch,
-    "evolutionary": _QuickEvolution,
+    "evolutionary": QuickEvolution,
     "replay-trace": ReplayTrace,
     "replay-func": ReplayFunc,
     "descent": CoordinateDescent,

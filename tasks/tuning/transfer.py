@@ -73,9 +73,8 @@ def _outdated(log: TrialLog) -> list[Decisions]:
 
 
 def _neighbours(context: TuneContext, log: TrialLog) -> Iterator[Decisions]:
-    """Each winner as it stands, and as only its departures from its own shape's defaults."""
+    """Each winner as its departures from its own shape's defaults, and as it stands."""
     for champion in log.store.nearest(context.workload, log.task, space=log.author.space, limit=_NEIGHBOURS):
-        yield champion.decisions
         with suppress(InputError):
             workload, space = log.store.workload(champion.task), copy.copy(context.space)
             there = TuneContext(
@@ -84,3 +83,4 @@ def _neighbours(context: TuneContext, log: TrialLog) -> Iterator[Decisions]:
             there.initialize()
             if original := follow(there, champion.decisions):
                 yield original.overrides
+        yield champion.decisions
