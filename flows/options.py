@@ -22,6 +22,7 @@ OPTION_GROUPS = {
         "threads": Option("N", "threads that the kernel uses; default: the cores available"),
         "target": Option("T", "native (the default) or an LLVM CPU name, such as znver3"),
         "cold": Option(None, "tune for inputs that are not in the cache"),
+        "rewrites": Option(None, "try algebra that rounds differently, such as Winograd's convolution"),
     },
     "results": {
         "store": Option("DIR", "default: $TILEWRIGHT_STORE, else your data directory"),

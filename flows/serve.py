@@ -14,7 +14,7 @@ from prefect.settings import get_current_settings
 from tilewright.flows.connection import announcing, configured_url, served_url, using
 from tilewright.flows.deployments import deployments_of, watch_for_lost_runs
 from tilewright.flows.environment import HEARTBEAT_SECONDS
-from tilewright.flows.server import LocalServer, ServerError
+from tilewright.flows.server import LocalServer, ServerError, ui_of
 from tilewright.flows.tune import server_answers
 from tilewright.storage.store import Store
 from tilewright.tasks.suite.suite import Suite
@@ -48,13 +48,13 @@ def _server(port: int) -> Iterator[tuple[str, LocalServer | None]]:
         yield (get_current_settings().ui_url or url.removesuffix("/api")).rstrip("/"), None
     elif url := served_url():  # another suite's
         with using(url):
-            yield url.removesuffix("/api"), None
+            yield ui_of(url), None
     else:
         with LocalServer(port) as server:
             server.wait_until_ready()
             server.give_way()
             with announcing(server.port), using(server.api_url):
-                yield server.api_url.removesuffix("/api"), server
+                yield ui_of(server.api_url), server
 
 
 async def _take_runs(runner: Runner, server: LocalServer | None, when_started: Callable[[], None]) -> None:

@@ -107,6 +107,16 @@ def answers(api_url: str, timeout: float) -> bool:
         return False
 
 
+def ui_of(api_url: str) -> str:
+    """Where one of our servers sends a browser. Prefect 3.9 has two UIs, and only the root leads to the current one."""
+    root = api_url.removesuffix("/api")
+    try:
+        landing = httpx.get(root, headers={"accept": "text/html"}, follow_redirects=True, timeout=20, trust_env=False)
+    except httpx.HTTPError:
+        return root
+    return str(landing.url).rstrip("/")
+
+
 def _listen(port: int) -> socket.socket:
     try:
         return socket.create_server(("127.0.0.1", port))

@@ -77,7 +77,8 @@ def tune(workloads: list[str], options: Options = Options()) -> State[Any]:  # n
         workloads: Specs such as matmul:m=512,n=512,k=512, or file.py:name, module:name, or the path of a suite.
         options: The flags of `tilewright tune`.
     """
-    caller = _caller.get() or _Caller(Request.of(workloads, dict(options)), (), has_ui=True)
+    filled = {name: value for name, value in options if value != ""}  # the form sends a box that was emptied
+    caller = _caller.get() or _Caller(Request.of(workloads, filled), (), has_ui=True)
     request = caller.request.named(_run_name())
     publisher = Publisher("tune")
     caller.result = result = request.execute([*caller.listeners, publisher], StageTasks())

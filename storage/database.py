@@ -37,6 +37,10 @@ def read(directory: Directory, names: Iterable[str], action: Callable[[duckdb.Du
                     return action(connection)
             except _MISTAKES:
                 raise
+            except RuntimeError as error:
+                if "Query interrupted" in str(error):  # what DuckDB makes of Ctrl-C
+                    raise KeyboardInterrupt from None
+                raise
             except (duckdb.Error, UnicodeDecodeError) as error:
                 if not _blame_files(directory, files, str(error)):
                     raise

@@ -75,6 +75,11 @@ class Directory:
         ordered = rows.sort_by([(column, "ascending") for column in table.order])
         self._create(self._path(table, f"{_JOINED}{uuid.uuid4().hex}", len(rows)), ordered)
 
+    def require_writable(self) -> None:
+        nearest = next(folder for folder in (self.path, *self.path.parents) if os.path.exists(folder))
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise InputError(f"cannot write to the store {self.path}: make {nearest} writable, or name another store")
+
     def set_aside_if_damaged(self, table: Table[Any], path: Path) -> bool:
         """Checks a file, and if it is damaged warns and leaves it out from now on. The file itself stays."""
         damage = find_damage(table, path)
@@ -88,6 +93,7 @@ class Directory:
         return self.path / table.name / f"{name}{_FULL if fills_a_file(rows) else ''}.parquet"
 
     def _create(self, path: Path, rows: pa.Table) -> None:
+        self.require_writable()
         path.parent.mkdir(parents=True, exist_ok=True)
         if not (self.path / MARKER).exists():
             with atomically(self.path / MARKER) as marker:
@@ -106,7 +112,7 @@ class Directory:
         marker = self.path / MARKER
         try:
             found = int(json.loads(marker.read_bytes())["format"])
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return
         except (ValueError, KeyError, TypeError):
             raise InputError(

@@ -210,11 +210,11 @@ class Imported:
     line: int
     name: str  # what the log calls the computation
     arguments: str  # JSON
-    workload: str | None  # our equivalent spec, if we have one
+    workload: str | None = None  # our equivalent spec, if we have one
     target: str
-    cores: int | None
+    cores: int | None = None
     config: str  # JSON: the knobs, steps or trace
     error_no: int
     run_secs: tuple[float, ...]
-    seconds: float | None
-    measured_at: Instant | None
+    seconds: float | None = None
+    measured_at: Instant | None = None

@@ -74,9 +74,8 @@ def _records(path: Path, summary: Summary, warn: Warn) -> Iterator[Imported]:
         elif len(complaints) >= _PATIENCE:
             break
     if not summary.records:
-        raise InputError(
-            f"{path} has no AutoTVM, Ansor or MetaSchedule records" + "".join(f"; {c}" for c in complaints[:1])
-        )
+        cause = "".join(f"; {complaint}" for complaint in complaints[:1])
+        raise InputError(f"{path} has no AutoTVM, Ansor or MetaSchedule records, which stand one to a line{cause}")
 
 
 def _parse(line: str, place: tuple[str, int], specs: Callable[[], list[str | None]]) -> Imported:

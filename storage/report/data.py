@@ -14,7 +14,7 @@ Row = dict[str, Any]
 
 TRIALS_SHOWN = 1000
 NIGHTS_SHOWN = 90
-DAYS_OF_FAILURES = 30
+DAYS_OF_TRIALS = 30  # so that an old store takes no longer than a young one
 _TASK = ", ".join(TASK_COLUMNS)
 
 
@@ -90,7 +90,10 @@ def winners(store: Store, run: str | None = None) -> list[Winner]:
         store,
         f"""
         SELECT {_TASK}, seconds, row_number() OVER (PARTITION BY {_TASK} ORDER BY measured_at, trial) AS number
-        FROM trials WHERE run = coalesce(?, run)
+        FROM trials JOIN (
+            SELECT {_TASK}, max(measured_at) - INTERVAL {DAYS_OF_TRIALS} DAY AS since FROM trials GROUP BY {_TASK}
+        ) USING ({_TASK})
+        WHERE run = coalesce(?, run) AND measured_at > since
         QUALIFY number > count(*) OVER (PARTITION BY {_TASK}) - {TRIALS_SHOWN} ORDER BY number
         """,
         run,
@@ -118,7 +121,10 @@ def winners(store: Store, run: str | None = None) -> list[Winner]:
 def recent_runs(store: Store, limit: int = 14) -> list[Row]:
     return store.rows(f"""
         WITH latest AS (FROM runs ORDER BY started_at DESC LIMIT {limit}),
-        tried AS (SELECT run, count(*) AS trials, count_if(error_no <> 0) AS failed FROM trials GROUP BY run),
+        tried AS (
+            SELECT run, count(*) AS trials, count_if(error_no <> 0) AS failed
+            FROM trials SEMI JOIN latest USING (run) GROUP BY run
+        ),
         won AS (SELECT run, count_if(outcome <> 'kept') AS promoted FROM history GROUP BY run)
         SELECT latest.*, epoch(finished_at - started_at) AS seconds,
             coalesce(trials, 0) AS trials, coalesce(failed, 0) AS failed, coalesce(promoted, 0) AS promoted
@@ -131,7 +137,7 @@ def outcomes(store: Store) -> list[Row]:
     return store.rows(f"""
         SELECT error_no, any_value(error) AS error, count(*) AS trials, count(*) / sum(count(*)) OVER () AS share,
             mode(workload) AS workload, mode(left(error_msg, 240)) AS message
-        FROM trials WHERE measured_at > (SELECT max(measured_at) FROM trials) - INTERVAL {DAYS_OF_FAILURES} DAY
+        FROM trials WHERE measured_at > (SELECT max(measured_at) FROM trials) - INTERVAL {DAYS_OF_TRIALS} DAY
         GROUP BY error_no ORDER BY 3 DESC, error_no
     """)
 

@@ -63,7 +63,7 @@ def render_report(store: Store) -> str:
         several_machines=len({(winner.row["machine"], winner.row["target"]) for winner in winners}) > 1,
         runs=runs,
         outcomes=data.outcomes(store),
-        days=data.DAYS_OF_FAILURES,
+        days=data.DAYS_OF_TRIALS,
         damaged=store.directory.damaged,
     )
 

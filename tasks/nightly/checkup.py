@@ -7,7 +7,6 @@ from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.target import Target
 from tilewright.storage.loading import replay
 from tilewright.storage.records import Champion, Regression, Task, current_versions
@@ -17,6 +16,7 @@ from tilewright.tasks.measure.measurer import ProgramMeasurer
 from tilewright.tasks.measure.records import MeasureInput, MeasureResult, MeasureTask
 from tilewright.tasks.tuning.job import check_runnable, resolve
 from tilewright.tasks.tuning.lane import Workers
+from tilewright.tasks.tuning.parts import Spaces
 from tilewright.tasks.tuning.settings import Job, TuneSettings
 
 T = TypeVar("T")
@@ -75,7 +75,8 @@ def admit(job: Job, settings: TuneSettings, workers: Workers) -> Patient:
     device = measurer.runner.device
     check_runnable(job, settings, device)
     target, threads = resolve(job, settings, device)
-    task = task_of(job.workload, target, device.machine, threads, cold=_is_cold(job, settings))
+    rewrites = Spaces(settings).of(job).possible_rewrites(job.workload)
+    task = task_of(job.workload, target, device.machine, threads, cold=_is_cold(job, settings), rewrites=rewrites)
     return Patient(job, task, target, device.host, measurer)
 
 
@@ -87,8 +88,8 @@ def examine(patient: Patient, champion: Champion | None, store: Store, run: str,
     stored = champion.seconds
     try:
         schedule = replay(store, champion, patient.job.workload)
-    except ScheduleError as error:
-        return Checkup(task, "broken", f"its trace no longer replays: {error.cause}", stored)
+    except ValueError as error:
+        return Checkup(task, "broken", f"its trace no longer replays: {str(error).splitlines()[0]}", stored)
     inputs = [MeasureInput(MeasureTask(schedule.mod, patient.target, task.threads), schedule)]
     timings: list[Champion] = []
     for _ in range(ATTEMPTS):

@@ -26,8 +26,8 @@ def resolve_workloads(words: Iterable[str]) -> list[Workload]:
 def resolve_entry(word: str) -> Entry:
     entries = resolve_entries([word])
     if len(entries) > 1:
-        remedy = f"name one, such as {entries[0].workload.name}" if not is_model(word) else "a model cannot stand here"
-        raise InputError(f"{word} holds {len(entries)} workloads: {remedy}")
+        example = "matmul:m=64,n=64,k=64" if is_model(word) else entries[0].workload.name  # a layer's name is no spec
+        raise InputError(f"{word} holds {len(entries)} workloads: name one, such as {example}")
     return entries[0]
 
 

@@ -91,6 +91,7 @@ class Settings(Placement):
     time: Seconds = 3600.0
     trials: Count | None = None
     strategy: str = "auto"
+    rewrites: bool = True
     run_timeout: Seconds | None = None
     build_timeout: Seconds | None = None
     tolerance: Annotated[float, Field(gt=0, lt=1)] = DEFAULT_TOLERANCE

@@ -18,7 +18,8 @@ _PARAMETERS = {name for operator in OPERATORS for name in parameters_of(operator
 _COLUMNS = {"op", *Row.model_fields, *_PARAMETERS}
 _FRACTIONAL = {"eps", "weight"}
 _NUMERIC = (_PARAMETERS - {"activation", "dtype"}) | {"weight", "trials"}
-_BLANKS = {"", "-", "–", "—", "n/a", "na", "#n/a", "nan", "null"}
+_BLANKS = {"", "-", "–", "—", "n/a", "na", "nan", "null"}
+_COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's error, such as #REF!
 
 
 def shape_rows(text: str, source: str) -> Iterator[tuple[str, Callable[[], Row]]]:
@@ -27,7 +28,7 @@ def shape_rows(text: str, source: str) -> Iterator[tuple[str, Callable[[], Row]]
     number, cells = next(lines)
     header = _columns(cells, f"{source}, line {number}")
     for number, cells in lines:
-        if any(cells) and not cells[0].startswith("#") and not _is_header(cells):
+        if any(cells) and not _COMMENT.match(cells[0]) and not _is_header(cells):
             yield f"{source}, line {number}", partial(_row, header, cells)
 
 
@@ -101,9 +102,8 @@ def _plain_number(column: str, cell: str) -> str:
         fraction, whole = cell.replace(",", "."), re.sub(r"\D", "", cell)
         # Nobody shows an extent with three decimal commas, but a program may write it with three decimal points.
         if column in _FRACTIONAL or cell.endswith(".000"):
-            raise InputError(
-                f"{column}: {cell!r} could be {float(fraction):g} or {whole}; write {whole} or {fraction}0"
-            )
+            small = f"{fraction}0" if column in _FRACTIONAL else f"{float(fraction):g}"
+            raise InputError(f"{column}: {cell!r} could be {float(fraction):g} or {whole}; write {whole} or {small}")
         return whole
     if grouped := re.fullmatch(r"([1-9]\d{0,2}([.,])\d{3}(?:\2\d{3})*)(?:(?!\2)[.,](\d+))?", cell):
         return re.sub(r"\D", "", grouped[1]) + (f".{grouped[3]}" if grouped[3] else "")

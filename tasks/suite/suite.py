@@ -65,6 +65,8 @@ def _toml(text: str, path: Path) -> tuple[dict[str, Any], Rows]:
         top = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         hint = "; write a Windows path in 'single quotes'" if re.search("Unescaped|hex value", str(error)) else ""
+        if pasted := re.search("[\u00a0“”‘’]", text):
+            hint += f"; retype any pasted no-break spaces and curly quotes, such as {pasted[0]!r}"
         raise InputError(f"{path}: {error}{hint}") from None
     rows: list[Any] = []
     for key in [key for key in top if key.lower() in ("workloads", "workload")]:

@@ -1,5 +1,7 @@
 """The product as users meet it: in processes of its own, and through Prefect's REST interface."""
 
+import ctypes
+import os
 import subprocess
 import sys
 import time
@@ -27,18 +29,25 @@ def tilewright(*arguments, **options):
     return started("-m", "tilewright", *arguments, **options)
 
 
+def heed_permissions():
+    """A `preexec_fn` after which file permissions bind even root."""
+    if os.geteuid() == 0:
+        drop_capability, override_permissions = 24, 1
+        assert ctypes.CDLL(None).prctl(drop_capability, override_permissions, 0, 0, 0) == 0
+
+
 def finished(process, status=0):
     out, err = process.communicate(timeout=PATIENCE)
     assert process.returncode == status, err
     return out, err
 
 
-def eventually(probe):
+def eventually(probe, pause=0.5):
     """What `probe` returns, once that is something."""
     deadline = time.monotonic() + PATIENCE
     while not (found := probe()):
         assert time.monotonic() < deadline, "it did not happen in time"
-        time.sleep(0.5)
+        time.sleep(pause)
     return found
 
 

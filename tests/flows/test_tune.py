@@ -1,5 +1,6 @@
 """`tilewright tune` and `tw.tune`, as far as they need no server."""
 
+import errno
 import io
 import json
 import os
@@ -11,11 +12,12 @@ import pytest
 from rich.console import Console
 
 import tilewright as tw
-from tests.flows.processes import eventually, finished, rows, started, tilewright, trials_of
+from tests.flows.processes import eventually, finished, heed_permissions, rows, started, tilewright, trials_of
 from tilewright.cli import main
 from tilewright.flows.options import OPTIONS
 from tilewright.flows.progress import LiveTable
 from tilewright.flows.request import Request
+from tilewright.tasks.search.stages import Stage
 from tilewright.tasks.tuning.events import Progress, RunStarted
 from tilewright.tasks.tuning.settings import TuneSettings
 
@@ -80,6 +82,87 @@ def test_an_interrupted_run_keeps_its_best_kernel_and_says_how_to_resume(tmp_pat
 
     assert "interrupted" in out and "--run r" in err and "Traceback" not in err
     assert rows(tmp_path, "SELECT status FROM runs JOIN best USING (run)") == [{"status": "interrupted"}]
+
+
+def test_a_killed_run_resumes_with_exactly_the_trials_asked_for_and_then_measures_nothing(tmp_path, capsys):
+    words = ["tune", MATMUL, "--trials", "24", "--threads", "1", "--direct", "--run", "r", "--store", str(tmp_path)]
+    with tilewright(*words) as process:
+        eventually(lambda: any(tmp_path.glob("trials/*.parquet")) or process.poll() is not None, pause=0.01)
+        process.kill()
+    before = trials_of(tmp_path, "r")
+    assert 0 < len(before) < 24 and rows(tmp_path, "SELECT status FROM runs") == [{"status": "running"}]
+
+    assert main(words) == 0
+    after = trials_of(tmp_path, "r")
+    assert main(words) == 0
+
+    assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(24))
+    assert len({trial["fingerprint"] for trial in after}) == 24
+    assert trials_of(tmp_path, "r") == after and len(rows(tmp_path, "FROM history")) == 1
+    assert "resuming run r" in capsys.readouterr().err
+
+
+def test_a_full_disk_loses_only_the_round_in_flight(tmp_path, monkeypatch, capsys):
+    words = ["tune", MATMUL, "--trials", "12", "--threads", "1", "--direct", "--run", "r", "--store", str(tmp_path)]
+    sync = os.fsync
+
+    def fills_up(descriptor):
+        if any(tmp_path.glob("trials/*.parquet")) and os.path.isfile(descriptor):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync(descriptor)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", fills_up)
+        assert main(words) == 1
+    before, err = trials_of(tmp_path, "r"), capsys.readouterr().err
+
+    assert before and "No space left on device" in err and "--run r" in err
+    assert main(words) == 0 and main(["store", "check", "--store", str(tmp_path)]) == 0
+    after = trials_of(tmp_path, "r")
+    assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(12))
+
+
+def test_a_read_only_store_can_be_used_but_not_tuned_into(tmp_path):
+    store = tmp_path / 'it\'s [a] "störe"' / "run=1"
+    tw.tune(MATMUL, trials=1, threads=1, store=store, direct=True)
+    script = f"""
+import shlex
+import tilewright as tw
+from tilewright.cli import main
+tw.load(tw.workload("{MATMUL}"), threads=1)
+commands = ["best", "sql 'FROM best'", "store check", "check {MATMUL} --threads 1 --tolerance 9900%"]
+commands += ["tune {MATMUL}", "best {MATMUL} --pin"]
+print([main(shlex.split(command)) for command in commands])
+"""
+    folders = [store, *(path for path in store.iterdir() if path.is_dir())]
+    for folder in folders:
+        folder.chmod(0o555)
+    env = os.environ | {"TILEWRIGHT_STORE": str(store), "PYTHONWARNINGS": "error::UserWarning"}
+    with started("-c", script, env=env, preexec_fn=heed_permissions) as process:
+        out, err = finished(process)
+    for folder in folders:
+        folder.chmod(0o755)
+
+    assert out.splitlines()[-1] == "[0, 0, 0, 0, 2, 2]"
+    assert err.count(f"cannot write to the store {store}") == 2
+
+
+def test_late_in_a_long_run_only_a_failing_round_gets_a_task(monkeypatch):
+    from tilewright.flows import stages
+
+    labels, attempts = [], iter([OSError(), None])
+    monkeypatch.setattr(stages, "run_task", lambda name, label, work: labels.append(label) or work())
+    wrapper = stages.StageTasks(max_round_tasks=2)
+
+    def fails_once():
+        if error := next(attempts):
+            raise error
+
+    for number in range(50):
+        wrapper(Stage("run", "w", number), fails_once if number == 40 else int)
+    wrapper(Stage("confirm", "w"), int)
+
+    assert labels == ["run w round 0", "run w round 1", "run w round 40", "confirm w"]
 
 
 def test_a_server_that_is_down_costs_only_a_warning(tmp_path):

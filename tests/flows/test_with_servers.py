@@ -6,6 +6,7 @@ import signal
 import sqlite3
 from contextlib import ExitStack, closing
 from types import SimpleNamespace
+from urllib.parse import urljoin
 
 import pytest
 
@@ -71,7 +72,7 @@ def served(tmp_path_factory, environment):
         process = stack.enter_context(tilewright("serve", folder / "suite.toml", "--port", 0, env=env, stderr=log))
         facts = {line[:10].strip(): line[10:].strip() for line in (process.stdout.readline() for _ in range(6))}
         assert "UI" in facts, (folder / "log").read_text()
-        api = Api(f"{facts['UI']}/api")
+        api = Api(urljoin(facts["UI"], "/api"))
         yield SimpleNamespace(process=process, facts=facts, api=api, folder=folder, store=folder / "store", env=env)
         process.terminate()
         process.wait(PATIENCE)
@@ -187,6 +188,24 @@ def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(serv
     assert artifacts["team-progress"]["data"] == 100
     assert {row["workload"] for row in json.loads(artifacts["team-winners"]["data"])} == {MATMUL, SOFTMAX}
     assert artifacts["team-curves"]["data"].startswith("data:image/svg+xml")
+
+
+def test_the_form_starts_a_run_on_demand(served, browser):
+    page = browser.new_page()
+    page.set_default_timeout(PATIENCE * 1000)
+    page.goto(f"{served.facts['on demand']}/run")
+    form = page.get_by_role("tabpanel", name="Form")
+    form.get_by_role("button", name="Add item").click()
+    form.get_by_role("textbox").first.fill("row_sum:rows=4,cols=9")
+    for label, text in [("Trials", "2"), ("Run", "asked"), ("Time", "1m"), ("Time", "")]:
+        form.get_by_label(f"{label} (Optional)", exact=True).fill(text)
+    with page.expect_response("**/create_flow_run") as submitted:
+        page.get_by_role("button", name="Submit").click()
+    run = submitted.value.json()
+    page.close()
+
+    assert served.api.outcome(run)["state_type"] == "COMPLETED"
+    assert [trial["workload"] for trial in trials_of(served.store, "asked")] == ["row_sum:rows=4,cols=9"] * 2
 
 
 def test_a_lost_run_becomes_crashed_and_a_retry_ends_with_exactly_the_trials_asked_for(served, lost_run):

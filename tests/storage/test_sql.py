@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import signal
 
 import duckdb
 import pytest
@@ -69,6 +70,17 @@ def test_a_mistake_in_a_query_gets_one_line(command, query, words):
     status, out, err = command("sql", query)
     assert (status, out, err.count("\n")) == (2, "", 1)
     assert words in err
+
+
+def test_ctrl_c_during_a_query_stays_an_interrupt(store):
+    store.sql("SELECT 1")
+    handler = signal.signal(signal.SIGVTALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_VIRTUAL, 0.3)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            store.rows("SELECT max(hash(range)) FROM range(1000000000000)")
+    finally:
+        signal.signal(signal.SIGVTALRM, handler)
 
 
 def test_names_stay_text_in_every_format(store, command):

@@ -1,5 +1,6 @@
 import json
 import shutil
+import threading
 import time
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ import tilewright as tw
 from tilewright.cli import main
 from tilewright.storage.records import Versions
 from tilewright.tasks.nightly.agenda import agenda
-from tilewright.tasks.nightly.checkup import judge
+from tilewright.tasks.nightly.checkup import judge, on_each_device
 from tilewright.tasks.nightly.night import Night
 from tilewright.tasks.tuning.settings import Job, TuneSettings
 
@@ -132,6 +133,19 @@ def test_a_workload_that_cannot_run_is_named_and_left_out(store):
 
     assert [job.workload.name for job in jobs] == [UNTUNED]
     assert len(night.failures) == 1 and night.failures[0].startswith(f"retime of {FIRST}: ")
+
+
+def test_devices_are_visited_at_the_same_time_and_each_ones_jobs_in_order():
+    jobs = [Job(tw.workload(spec), device=device) for spec in (FIRST, SECOND) for device in ("arm", "zen")]
+    both = threading.Barrier(2, timeout=60)
+
+    def visit(job, workers):
+        both.wait()
+        return job.device, job.workload.name
+
+    visited = on_each_device(jobs, TuneSettings(), visit)
+
+    assert visited == [("arm", FIRST), ("zen", FIRST), ("arm", SECOND), ("zen", SECOND)]
 
 
 def test_what_has_waited_longest_goes_first(store):
