@@ -1,4 +1,4 @@
-"""Target descriptions: what the rules and the code generator may assume about a CPU."""
+"""Target descriptions: what the rules and the code generator may assume about a CPU or a GPU."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.platform.machine import machine_class
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
+NVPTX = "nvptx64-nvidia-cuda"
 KIB, MIB = 1 << 10, 1 << 20
 
 # Code uses these features and no others, so a target runs wherever they are present, whatever the CPU's name.
@@ -61,6 +62,10 @@ class Target:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
 
     @property
+    def is_gpu(self) -> bool:
+        return self.triple == NVPTX
+
+    @property
     def key(self) -> str:
         """What records are stored under: the name, and a hash of the architecture and the features."""
         described = ",".join([self.architecture, *sorted(self.features)])
@@ -85,18 +90,22 @@ class Target:
 
 
 def resolve_target(target: str | Target | None = "native") -> Target:
-    """The description of `native` or of an LLVM CPU name."""
+    """The description of `native`, of an LLVM CPU name, or of `cuda` or `cuda:sm_NN`."""
     if isinstance(target, Target):
         return target
     name = str(target or "native").strip().lower()
     if name in ("native", "llvm"):
         return host_target()
+    if name.startswith("cuda"):
+        from tilewright.kernels.gpu.architectures import resolve_gpu
+
+        return resolve_gpu(name)
     for names, features, l1, l2, l3 in _FAMILIES:
         if name in names.split():
             return _describe(name, ARM if features == _NEON else X86, features, (l1, l2, l3))
     if name == host_target().name:
         return host_target()
-    known = ["native", *(known for family in _FAMILIES for known in family[0].split())]
+    known = ["native", "cuda", *(known for family in _FAMILIES for known in family[0].split())]
     close = get_close_matches(name, known, n=1)
     remedy = f"did you mean {close[0]}?" if close else "use native, or a CPU name such as x86-64-v3 or neoverse-n1"
     raise InputError(f"unknown target {target!r}: {remedy}")

@@ -9,6 +9,9 @@ from tilewright.kernels.codegen.functions import Module
 from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir
 from tilewright.kernels.codegen.llvm import llvm_version as llvm_version
 from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.gpu.codegen.module import GpuModule
+from tilewright.kernels.gpu.codegen.ptx import ptx_of
+from tilewright.kernels.gpu.lower.build import lower_for_gpu
 from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.schedule.winograd import added_error
 from tilewright.kernels.target import Target
@@ -21,7 +24,7 @@ CODEGEN_VERSION = 1  # raise it when the same trace compiles to code of another 
 
 @dataclass(frozen=True, slots=True)
 class Compiled:
-    """A position-independent object. `prepared` are the bytes of each buffer that `SYMBOL_prepare` fills."""
+    """A position-independent object, or PTX. `prepared` are the bytes of each buffer that `SYMBOL_prepare` fills."""
 
     object_code: bytes
     symbol: str
@@ -32,15 +35,26 @@ class Compiled:
 
 
 def compile_schedule(schedule: Schedule, target: Target, symbol: str = "tw_kernel") -> Compiled:
-    module = Module(lower(schedule, target), target, symbol)
+    module = _module(schedule, target, symbol)
     prepared = tuple(buffer.size.offset * BYTES[buffer.dtype] for buffer in module.program.prepared)
-    code = compile_ir(module.text(), target)
-    return Compiled(code, symbol, target, prepared, module.tasks > 0, added_error(schedule.stages))
+    if isinstance(module, Module):
+        code, parallel = compile_ir(module.text(), target), module.tasks > 0
+    else:
+        code, parallel = ptx_of(module, target).encode(), False
+    return Compiled(code, symbol, target, prepared, parallel, added_error(schedule.stages))
 
 
 def emit_llvm(schedule: Schedule, target: Target, symbol: str = "tw_kernel") -> str:
-    return Module(lower(schedule, target), target, symbol).text()
+    return _module(schedule, target, symbol).text()
 
 
 def emit_assembly(schedule: Schedule, target: Target) -> str:
+    if target.is_gpu:
+        return compile_schedule(schedule, target).object_code.decode()
     return assemble_ir(emit_llvm(schedule, target), target)
+
+
+def _module(schedule: Schedule, target: Target, symbol: str) -> Module | GpuModule:
+    if target.is_gpu:
+        return GpuModule(lower_for_gpu(schedule, target), target, symbol)
+    return Module(lower(schedule, target), target, symbol)

@@ -71,7 +71,7 @@ class Frame:
 
     def compute(self, index: Affine) -> Value:
         """A resolved index: a 64-bit scalar, or a vector if it involves the lane, of 32 bits where they suffice."""
-        narrow = self.lane in index.variables and _fits_32_bits(index)
+        narrow = self.lane in index.variables and fits_32_bits(index)
         return self._compute(index, "int32" if narrow else INDEX)
 
     def scalar(self, index: Affine) -> Value:
@@ -103,6 +103,6 @@ class Frame:
         return arithmetic.binary(atom.op, left, right)
 
 
-def _fits_32_bits(index: Affine) -> bool:
+def fits_32_bits(index: Affine) -> bool:
     operands = (side for atom in index.terms if isinstance(atom, Atom) for side in (atom.left, atom.right))
-    return index.lo > -(2**31) and index.hi < 2**31 and all(map(_fits_32_bits, operands))
+    return index.lo > -(2**31) and index.hi < 2**31 and all(map(fits_32_bits, operands))

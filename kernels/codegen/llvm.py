@@ -25,16 +25,15 @@ def function_attributes(target: Target) -> str:
 
 def compile_ir(text: str, target: Target) -> bytes:
     """A position-independent object file."""
-    return bytes(_machine(target).emit_object(_optimized(text, target)))
+    return bytes(_machine(target).emit_object(optimized(text, target, _machine(target))))
 
 
 def assemble_ir(text: str, target: Target) -> str:
-    return str(_machine(target).emit_assembly(_optimized(text, target)))
+    return str(_machine(target).emit_assembly(optimized(text, target, _machine(target))))
 
 
-def _optimized(text: str, target: Target) -> Any:
+def optimized(text: str, target: Target, machine: Any) -> Any:
     """Only clean-up passes run: with LLVM's vectoriser and unroller off, the schedule alone decides the code."""
-    machine = _machine(target)
     module = llvm.parse_assembly(text)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()

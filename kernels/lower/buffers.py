@@ -13,14 +13,15 @@ from tilewright.kernels.schedule.state import PARALLEL, Loop, Stage
 
 
 class Layout(NamedTuple):
-    """Row-major over `box`."""
+    """Row-major over `box`, from the element `base` on."""
 
     buffer: Buffer
     box: tuple[Span, ...]
     per_thread: bool = False
+    base: Affine = ZERO
 
     def index(self, indices: Sequence[Affine]) -> Affine:
-        flat = ZERO
+        flat = self.base
         for index, span, stride in zip(indices, self.box, self._strides(), strict=True):
             flat += (index - span.start) * stride
         return recombine(flat)
@@ -50,13 +51,13 @@ def plan_layouts(nests: Nests) -> dict[Tensor, Layout]:
             layouts[stage.tensor] = _layout(stage.tensor, _whole(stage.tensor), stage.scope, False)
         elif stage.has_nest:
             result = nests.graph.result(stage)
-            box, loops = _live_part(nests, stage)
+            box, loops = live_part(nests, stage)
             private = any(nests.graph.by_block[loop.block].marks.get(loop) == PARALLEL for loop in loops)
             layouts[result.tensor] = _layout(result.tensor, box, result.scope, private)
     return layouts
 
 
-def _live_part(nests: Nests, stage: Stage) -> tuple[tuple[Span, ...], tuple[Loop, ...]]:
+def live_part(nests: Nests, stage: Stage) -> tuple[tuple[Span, ...], tuple[Loop, ...]]:
     """The box to keep, and the loops whose every iteration has a box of its own."""
     graph, nest = nests.graph, nests[stage.block]
     if stage.placement == "before":

@@ -1,6 +1,6 @@
 """Puts the stages' nests together into a program."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.kernels.expr.nodes import Buffer, Tensor
 from tilewright.kernels.expr.walk import free_variables
@@ -18,13 +18,30 @@ from tilewright.kernels.target import Target
 
 
 def build_loops(schedule: Schedule, target: Target) -> Program:
-    workload, graph = schedule.mod, Graph(schedule.stages)
-    nests = Nests(graph)
+    nests = Nests(graph := Graph(schedule.stages))
+    members, layouts = nests_by_root(nests), plan_layouts(nests)
+    return assemble(
+        schedule.mod, graph, members, layouts, lambda root: _nest_loops(nests, graph.by_block[root], layouts, target)
+    )
+
+
+def nests_by_root(nests: Nests) -> dict[Block, list[Nest]]:
+    """Each root stage, in the order of running, with its own nest and those inside it."""
+    graph = nests.graph
     members: dict[Block, list[Nest]] = {root.block: [] for root in graph.root_order()}
     for stage in reversed(graph.stages):  # consumers first, which keeps the recursion of `nests` shallow
         if stage.has_nest:
             members[graph.outermost(stage).block].append(nests[stage.block])
-    layouts = plan_layouts(nests)
+    return members
+
+
+def assemble(
+    workload: Workload,
+    graph: Graph,
+    members: Mapping[Block, list[Nest]],
+    layouts: Mapping[Tensor, Layout],
+    step: Callable[[Block], Body],
+) -> Program:
     early = _constant_roots(workload, graph, members)
     late = [block for block in members if block not in early]
     needed = {tensor for block in late for nest in members[block] for tensor in graph.sources(nest.stage)}
@@ -32,7 +49,7 @@ def build_loops(schedule: Schedule, target: Target) -> Program:
     arguments = tuple(layouts[tensor].buffer for tensor in (*workload.inputs, *workload.outputs))
 
     def routine(roots: Sequence[Block]) -> Routine:
-        steps = tuple(_nest_loops(nests, graph.by_block[block], layouts, target) for block in roots)
+        steps = tuple(map(step, roots))
         return Routine(steps, _scratch([members[block] for block in roots], layouts, {*arguments, *prepared}))
 
     return Program(arguments, prepared, workload.size_vars, routine(early), routine(late))

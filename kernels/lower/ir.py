@@ -63,6 +63,11 @@ class Tile:
     body: Body
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Barrier:
+    """On a GPU, waits for all the threads of the block."""
+
+
 class Arm(NamedTuple):
     lo: float
     hi: float
@@ -78,7 +83,7 @@ class Cases:
     otherwise: Body = ()
 
 
-Statement: TypeAlias = For | Store | Touch | If | Tile | Cases
+Statement: TypeAlias = For | Store | Touch | If | Tile | Cases | Barrier
 Body: TypeAlias = tuple[Statement, ...]
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tilewright.kernels.expr.printing import format_expr
-from tilewright.kernels.lower.ir import SERIAL, Body, Cases, For, If, Program, Store, Tile, Touch
+from tilewright.kernels.lower.ir import SERIAL, Barrier, Body, Cases, For, If, Program, Store, Tile, Touch
 
 
 def format_program(program: Program) -> str:
@@ -28,6 +28,8 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
             case If(condition, inner, otherwise):
                 yield from block(f"if {format_expr(condition)}", inner)
                 yield from block("else", otherwise)
+            case Barrier():
+                yield f"{indent}barrier"
             case Tile(inner):
                 yield from block("tile", inner)
             case Cases(position, arms, otherwise):

@@ -55,9 +55,8 @@ class Nest:
         after = reads(self.epilogue) if self.epilogue else []
         return reads(self.body) + [read for read in after if read.tensor is not self.stage.tensor]
 
-    def exact_reads(self, loop: Loop | None) -> tuple[list[Read], set[Var]]:
-        """`reads` and `inside`, with the splits and fuses inside `loop` undone, so that no remainder widens a span."""
-        running = self.inside(loop)
+    def exact_reads(self, running: set[Var]) -> tuple[list[Read], set[Var]]:
+        """`reads` and `running`, with the splits and fuses among those undone, so that no remainder widens a span."""
         values = merged_values(self.stage, self.extents, self.counters, running)
         starts = [span.start for span in self.region] + [ZERO] * len(self.stage.reduce_axes)
         axes = {axis: value + start for axis, value, start in zip(self.axes, values, starts, strict=True)}
@@ -68,6 +67,17 @@ class Nest:
         """The counters that run during one iteration of `loop`, which is the nest's own or an enclosing one."""
         counters = {**self.outer, **self.counters}
         return set(list(counters.values())[list(counters).index(loop) + 1 if loop else 0 :])
+
+    def threads(self) -> set[Var]:
+        """The counters, enclosing ones too, that are bound to the threads and virtual threads of a GPU's block."""
+        counters, stages = {**self.outer, **self.counters}, self.graph.by_block
+        marks = {counter: stages[loop.block].marks.get(loop, "") for loop, counter in counters.items()}
+        return {counter for counter, mark in marks.items() if mark.startswith(("threadIdx", "vthread"))}
+
+
+def is_cooperative(graph: Graph, stage: Stage) -> bool:
+    """Whether the stage computes one region for all the threads of a block, wherever among their loops it is placed."""
+    return stage.placement == "before" and "shared" in (stage.scope, graph.result(stage).scope)
 
 
 def footprint(accesses: list[tuple[Read, Set[Var]]]) -> tuple[Span, ...]:
@@ -128,7 +138,8 @@ class Nests:
         for consumer in self.graph.readers(tensor):
             nest = self[consumer.block]
             # A packed copy keeps the padding of the loops that it was made for.
-            found, running = (nest.reads, nest.inside(stage.at)) if stage.origin else nest.exact_reads(stage.at)
+            running = nest.inside(stage.at) | (nest.threads() if is_cooperative(self.graph, stage) else set())
+            found, running = (nest.reads, running) if stage.origin else nest.exact_reads(running)
             accesses += [(read, running) for read in found if read.tensor is tensor]
         return footprint(accesses) if accesses else None
 

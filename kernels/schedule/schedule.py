@@ -15,6 +15,8 @@ from tilewright.kernels.schedule.trace import Handle
 HINTS = {
     "unroll": "unroll the innermost loops while that makes at most this many copies of the body",
     "stream": "if not 0, write the result past the caches where its alignment allows",
+    "pad": "on a GPU, lengthen the rows of a stage in shared memory by this many elements, against bank conflicts",
+    "double_buffer": "if not 0, a GPU fetches a shared cache for the next step of its loop during the present one",
 }
 
 

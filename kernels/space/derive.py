@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.gpu.lower.build import lower_for_gpu
+from tilewright.kernels.gpu.rules.order import GPU_RULES
 from tilewright.kernels.schedule.choice import Chooser, following
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.space.contraction import tile_reduction
@@ -46,9 +48,13 @@ def derive(
 ) -> Schedule:
     """`chooser` settles the decisions; without one they are drawn from `seed`."""
     derivation = Derivation(Schedule(workload, seed, chooser=chooser), target, threads)
+    if target.is_gpu and rules in (None, RULES, EXACT_RULES):
+        rules = GPU_RULES
     for rule in RULES if rules is None else rules:
         for site in derivation.open_sites():
             rule(site)
+    if target.is_gpu:
+        lower_for_gpu(derivation.sch, target)  # which refuses what is over the device's limits
     return derivation.sch
 
 

@@ -1,0 +1,46 @@
+"""Writes a thread's statements."""
+
+from collections.abc import Callable
+
+from tilewright.kernels.codegen.builder import Value
+from tilewright.kernels.codegen.expressions import Context, conjuncts
+from tilewright.kernels.codegen.frame import Frame
+from tilewright.kernels.codegen.statements import Writer
+from tilewright.kernels.expr.dtypes import INDEX
+from tilewright.kernels.expr.nodes import Buffer
+from tilewright.kernels.gpu.codegen.memory import ThreadMemory
+from tilewright.kernels.gpu.codegen.values import ThreadEvaluator
+from tilewright.kernels.lower.ir import Barrier, Body, For, If, Store
+
+
+class ThreadWriter(Writer):
+    def __init__(self, frame: Frame, pointer_to: Callable[[Buffer], Value]) -> None:
+        super().__init__(frame, pointer_to, _no_fork)
+        self.memory = ThreadMemory(frame, pointer_to)
+        self.evaluator = ThreadEvaluator(frame, self.memory)
+
+    def write(self, body: Body) -> None:
+        builder = self._builder
+        for statement in body:
+            if isinstance(statement, Barrier):
+                call = builder.declare("llvm.nvvm.barrier.cta.sync.aligned.all", "void", [builder.constant(0, "int32")])
+                builder.line(f"  {call}")
+            else:
+                super().write((statement,))
+
+    def loop(self, loop: For, start: Value, stop: Value) -> None:
+        super().loop(loop, start.convert(INDEX), stop.convert(INDEX))
+
+    def _if(self, statement: If) -> None:
+        """A guard round stores is a mask, never a branch: straight code lets loads overlap, and stages share them."""
+        if statement.otherwise or not all(isinstance(inner, Store) for inner in statement.body):
+            return super()._if(statement)
+        mask, _, path = self.evaluator.context
+        mask = mask.both(self.evaluator.decide(statement.condition))
+        if mask.bits:
+            with self.evaluator.within(Context(mask, mask, (*path, *conjuncts(statement.condition)))):
+                self.write(statement.body)
+
+
+def _no_fork(loop: For) -> None:
+    raise AssertionError("lowering makes parallel loops serial")

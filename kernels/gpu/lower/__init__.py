@@ -1,0 +1,1 @@
+"""From a schedule to what each thread of each kernel does."""

@@ -1,0 +1,1 @@
+"""The rules that make the space of schedules for a GPU."""

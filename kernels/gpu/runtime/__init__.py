@@ -1,0 +1,1 @@
+"""Running PTX through the CUDA driver."""
