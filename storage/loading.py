@@ -41,12 +41,14 @@ def load(
     store: Store | str | os.PathLike[str] | None = None,
     *,
     cold: bool = False,
+    rewrites: bool = True,
 ) -> Kernel:
     """The stored winner, compiled. With none, it warns and follows the nearest tuned shape, or else the default.
 
-    `cold` asks for the winner of tuning with cold caches.
+    `cold` asks for the winner of tuning with cold caches. `rewrites=False` passes over winners of tuning that was
+    permitted algebraic rewrites, such as Winograd's convolution.
     """
-    chosen = choose_schedule(workload, threads, store=store, cold=cold)
+    chosen = choose_schedule(workload, threads, store=store, cold=cold, rewrites=rewrites)
     if chosen.champion is None:
         warnings.warn(chosen.note, UntunedWarning, stacklevel=2)
     return build(chosen.schedule, threads=chosen.threads, target=chosen.target)
@@ -59,6 +61,7 @@ def choose_schedule(
     store: Store | str | os.PathLike[str] | None = None,
     *,
     cold: bool = False,
+    rewrites: bool = True,
 ) -> Chosen:
     """What `load` builds, for any target."""
     if not isinstance(workload, Workload):
@@ -67,7 +70,7 @@ def choose_schedule(
     if not isinstance(threads, int) or threads < 1:
         raise InputError(f"threads must be a whole number, 1 or more, not {threads!r}")
     store, target = Store(store), resolve_target(target)
-    runnable = list(_runnable(store, workload, target))
+    runnable = [pair for pair in _runnable(store, workload, target) if rewrites or _is_exact(pair[0])]
     for champion, timed_on in runnable:
         fits = (champion.task.threads, champion.task.cold) == (threads, cold)
         if fits and (schedule := _trusted(store, champion, workload, timed_on)):
@@ -108,9 +111,20 @@ def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tupl
 
     def remoteness(pair: tuple[Champion, Target]) -> tuple[int, ...]:
         task = pair[0].task
-        return task.target != target.key, task.machine != machine, -len(pair[1].features), task.sizes != sizes
+        elsewhere = task.target != target.key, task.machine != machine, -len(pair[1].features), task.sizes != sizes
+        return *elsewhere, not task.rewrites
 
     return (pair for pair in sorted(found, key=remoteness) if pair[1].runs_on(target))
+
+
+def _is_exact(champion: Champion) -> bool:
+    return not champion.task.rewrites and not _is_rewritten(champion)  # a user's own space may rewrite unasked
+
+
+def _is_rewritten(champion: Champion) -> bool:
+    with suppress(InputError):  # `_trusted` reports a trace that cannot be read
+        return any(instruction.kind == "rewrite" for instruction in Trace.from_json(champion.trace).insts)
+    return False
 
 
 def _trusted(store: Store, champion: Champion, workload: Workload, target: Target) -> Schedule | None:
@@ -141,12 +155,14 @@ def _mismatch(schedule: Schedule, champion: Champion, target: Target) -> str | N
 
 def _guess(store: Store, workload: Workload, target: Target, threads: int) -> tuple[Schedule, str]:
     from tilewright.kernels.schedule.choice import following  # a tuned kernel loads sooner without the rules
-    from tilewright.kernels.space.derive import default_schedule, derive
+    from tilewright.kernels.space.derive import EXACT_RULES, default_schedule, derive
 
     if not workload.missing_sizes:
         for champion in store.nearest(workload, task_of(workload, target, machine_class(), threads)):
+            if _is_rewritten(champion):  # nobody has checked a rewrite's error on this shape
+                continue
             try:
-                schedule = derive(workload, target, threads, following(champion.decisions))
+                schedule = derive(workload, target, threads, following(champion.decisions), rules=EXACT_RULES)
             except ScheduleError:
                 continue
             return schedule, f"the decisions of {champion.task.workload} (threads={champion.task.threads})"

@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tilewright.kernels.schedule.choice import Choice, following
+from tilewright.kernels.space.derive import RULES
+from tilewright.kernels.space.site import Site
 from tilewright.tasks.search.auto import AutoSearch
 from tilewright.tasks.search.boosted import BoostedModel
 from tilewright.tasks.search.callbacks import (
@@ -49,6 +51,7 @@ else:
 
 
 __all__ = [
+    "RULES",
     "AddToDatabase",
     "AutoSearch",
     "BoostedModel",
@@ -82,6 +85,7 @@ __all__ = [
     "RunnerResult",
     "ScheduleFn",
     "SearchStrategy",
+    "Site",
     "SpaceGenerator",
     "StoreDatabase",
     "TaskScheduler",

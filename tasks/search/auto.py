@@ -11,15 +11,16 @@ from tilewright.tasks.search.candidate import Decisions, MeasureCandidate, Runne
 from tilewright.tasks.search.cost_model import is_trained
 from tilewright.tasks.search.database import Observation
 from tilewright.tasks.search.informed import InformedSearch, ranked
-from tilewright.tasks.search.moves import alternatives, follow, is_new, random_change, steps
+from tilewright.tasks.search.moves import alternatives, follow, is_new, random_change, step, steps
 from tilewright.tasks.search.surrogate import Code, Surrogate, encode
 
 PARENTS = 5
 STRUCTURES = 3  # further parents, which ask for decisions that the fastest do not
+BRANCHES = {False: 8, True: 3}  # the most options of a fork in the space, by whether they are ordered
 POOL = 256
 MEMORY = 160  # measured points that the surrogate sees: the fastest and the latest
 OPTIMISM = 1.5
-SHORTLIST = 2  # schedules made for each one measured, when a cost model can choose among them
+SHORTLIST = 1.5  # schedules made for each one measured, when a cost model can choose among them
 TRUST = 0.3
 FLOOR = 0.5  # of the best speed: how much worse than that a point is does not matter
 EXPLORE = 12  # one trial in this many is a random point
@@ -46,15 +47,16 @@ class _Move(NamedTuple):
 class AutoSearch(InformedSearch):
     """Local search from the fastest schedules, guided by two models.
 
-    The pool holds changes to one decision or a few, and crosses between parents, with the untouched decisions at their
-    defaults. A surrogate on decisions picks from it what is promising or untried, which at first means each structural
-    alternative. The cost model, on the schedules' features, then drops those that it expects to be slow.
+    It first tries each structural alternative to the fastest. Then a pool holds changes to one decision or a few, and
+    crosses between parents. A surrogate on decisions picks from it what is promising or untried, and the cost model, on
+    the schedules' features, drops those that it expects to be slow.
     """
 
     def start(self) -> None:
         super().start()
         self._codes: dict[str, Code | None] = {}
         self._tried: set[_Point] = set()
+        self._surveyed: set[str] = set()
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
         super().observe(candidates, results)
@@ -66,9 +68,26 @@ class AutoSearch(InformedSearch):
             return self.fill(self.take([follow(self.context, {})], 1), count)
         known = len(self.history)
         guided = count - ((known + count) // EXPLORE - known // EXPLORE if known > 2 * EXPLORE else 0)
-        return self.fill(self.take(self._guided(parents, guided), guided), count)
+        batch = self.take(self._forks(parents[0]), guided - guided // 4)
+        batch += self.take(self._guided(parents, guided - len(batch)), guided - len(batch))
+        return self.fill(batch, count)
+
+    def _forks(self, best: MeasureCandidate) -> Iterator[MeasureCandidate | None]:
+        """Each other branch of the decisions not yet surveyed, with the defaults that follow from it.
+
+        A branch is an option of an unordered decision, or any option that leads to other decisions being asked.
+        """
+        for choice in best.choices:
+            if choice.name not in self._surveyed and len(choice.options) <= BRANCHES[choice.ordered]:
+                for option in alternatives(choice, best.decisions[choice.name], self.rng, len(choice.options)):
+                    fork = step(self.context, best, {choice.name: option})
+                    if fork and (not choice.ordered or fork.decisions.keys() - best.decisions.keys()):
+                        yield fork
+            self._surveyed.add(choice.name)
 
     def _guided(self, parents: list[MeasureCandidate], count: int) -> list[MeasureCandidate]:
+        if not count:
+            return []
         moves = {move.point: move for move in self._moves(parents, POOL + 2 * count)}
         pool = [move for point, move in moves.items() if point not in self._tried]
         surrogate = Surrogate(*self._evidence(), [move.code for move in pool])

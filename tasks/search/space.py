@@ -15,6 +15,8 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.schedule.choice import Chooser, following
 from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.space.derive import EXACT_RULES, RULES, Rule, derive
+from tilewright.kernels.space.rewrites import possible_rewrites
 
 if TYPE_CHECKING:
     from tilewright.tasks.search.context import TuneContext
@@ -39,6 +41,10 @@ class SpaceGenerator(ABC):
         Every decision must be put to the chooser, by a sampling instruction or `sch.choose`. To mark the point as
         invalid, raise a `ValueError`, as `ScheduleError` and `InstantiationError` are.
         """
+
+    def possible_rewrites(self, mod: Workload) -> tuple[str, ...]:
+        """The algebraic rewrites that the space may apply of its own accord."""
+        return ()
 
     def default_space(self) -> SpaceGenerator:
         """The space whose defaults make trial 0. A template's fallback may lie outside the space that is searched."""
@@ -73,21 +79,39 @@ class ScheduleFn(SpaceGenerator):
 
 
 class RuleSpace(SpaceGenerator):
-    """The space that the context's `sch_rules`, or else the built-in rules, derive from the expression."""
+    """The space that rules derive from the expression: `rules`, else the context's `sch_rules`, else `RULES`.
 
-    name = "rules"
+    With `rewrites` false, it leaves out the built-in rules that change the algebra, and with it the rounding.
+    """
+
     records_invalid = False
 
-    def schedules(self, mod: Workload, chooser: Chooser | None, seed: int | None) -> list[Schedule]:
-        from tilewright.kernels.space.derive import derive
+    def __init__(self, rules: Sequence[Rule] | None = None, *, rewrites: bool = True) -> None:
+        if rules is not None and not (isinstance(rules, list | tuple) and all(map(callable, rules))):
+            raise InputError(f"rules must be a list of functions of a Site, such as [mine, *RULES], not {rules!r}")
+        self.rules, self.rewrites = rules, rewrites
+        own = [getattr(rule, "__name__", type(rule).__name__) for rule in rules or () if rule not in RULES]
+        self.name = "+".join(["rules", *own])
 
-        context = self.context
-        return [derive(mod, context.target, context.num_threads, chooser, seed=seed, rules=context.sch_rules)]
+    def schedules(self, mod: Workload, chooser: Chooser | None, seed: int | None) -> list[Schedule]:
+        return [derive(mod, self.context.target, self.context.num_threads, chooser, seed=seed, rules=self._in_use())]
+
+    def possible_rewrites(self, mod: Workload) -> tuple[str, ...]:
+        return possible_rewrites(mod) if any(map(_is_rewrite, self._in_use())) else ()
+
+    def _in_use(self) -> list[Rule]:
+        given = (self.rules, self.context.sch_rules if hasattr(self, "context") else None, RULES)
+        rules = next(each for each in given if each is not None)
+        return [rule for rule in rules if self.rewrites or not _is_rewrite(rule)]
 
     def generate_design_space(self, mod: Workload) -> list[Schedule]:
         """The default, and random derivations that stand for the other structures."""
         draw = super().generate_design_space
         return self.schedules(mod, following({}), None) + [sch for _ in range(_SKETCHES) for sch in draw(mod)]
+
+
+def _is_rewrite(rule: Rule) -> bool:
+    return rule in RULES and rule not in EXACT_RULES
 
 
 def as_space(space: SpaceGenerator | Callable[..., Any] | None) -> SpaceGenerator:

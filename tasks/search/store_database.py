@@ -4,6 +4,7 @@ import os
 import secrets
 import time
 from collections.abc import Sequence
+from typing import Any
 
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.cores import usable_cores
@@ -27,18 +28,20 @@ class StoreDatabase(Database):
         target: Target | str | None = None,
         threads: int | None = None,
         cold: bool = False,
+        rewrites: Sequence[str] = (),
         machine: MachineClass | None = None,
         author: Author | None = None,
     ) -> None:
         self.store, self.target, self.threads = Store(store), resolve_target(target), threads or usable_cores()
-        self.cold, self.machine, self.author = cold, machine or machine_class(), author or Author(run=new_run_name())
+        self._conditions: dict[str, Any] = {"cold": cold, "rewrites": rewrites}
+        self.machine, self.author = machine or machine_class(), author or Author(run=new_run_name())
         self._workloads: dict[str, Workload] = {}
         self._logs: dict[Task, TrialLog] = {}
 
     def log(self, workload: Workload, target: Target | None = None, threads: int | None = None) -> TrialLog:
         task = self._task(workload, target, threads)
         if task not in self._logs:
-            self.store.register(workload, target or self.target, self.machine, task.threads, cold=self.cold)
+            self.store.register(workload, target or self.target, self.machine, task.threads, **self._conditions)
             self._logs[task] = TrialLog(self.store, task, self.author)
         return self._logs[task]
 
@@ -76,7 +79,7 @@ class StoreDatabase(Database):
         return int(self.store.rows("SELECT count(*) AS records FROM trials")[0]["records"])
 
     def _task(self, workload: Workload, target: Target | None, threads: int | None) -> Task:
-        return task_of(workload, target or self.target, self.machine, threads or self.threads, cold=self.cold)
+        return task_of(workload, target or self.target, self.machine, threads or self.threads, **self._conditions)
 
 
 def new_run_name() -> str:

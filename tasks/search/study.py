@@ -15,6 +15,8 @@ from tilewright.kernels.expr.workload import Workload
 from tilewright.storage.store import Store
 from tilewright.tasks.search.samplers import quietly
 
+_TASK = ("workload", "threads", "workload_key", "sizes", "target", "cold")
+
 
 def open_study(
     run: str,
@@ -34,7 +36,7 @@ def open_study(
     wanted = workload.key if isinstance(workload, Workload) else workload
     rows = Store(store).rows(query, run, threads)
     rows = [row for row in rows if wanted in (None, row["workload"], row["workload_key"])]
-    tasks = {tuple(row[column] for column in ("workload", "threads", "sizes", "target", "cold")) for row in rows}
+    tasks = {tuple(row[column] for column in _TASK) for row in rows}
     if not tasks:
         raise InputError(f"run {run!r} has no such trials: `SELECT run, workload FROM trials` lists what is stored")
     if len(tasks) > 1:

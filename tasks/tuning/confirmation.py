@@ -1,12 +1,14 @@
 """The end of a task: its finalists, the default and the stored champion are timed side by side, and one is kept."""
 
 import json
+import statistics
 from dataclasses import dataclass, replace
 
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.storage.records import Champion, Measured
 from tilewright.tasks.measure.measurer import ProgramMeasurer
 from tilewright.tasks.measure.records import MeasureInput
+from tilewright.tasks.measure.station import RACE_ROUNDS, RACE_SAMPLE_MS, RACE_SECONDS
 from tilewright.tasks.measure.winner import confirm
 from tilewright.tasks.search.candidate import Decisions
 from tilewright.tasks.search.context import TuneContext
@@ -14,6 +16,7 @@ from tilewright.tasks.search.trial_log import TrialLog
 from tilewright.tasks.tuning.transfer import default_candidate, schedule_of
 
 FINALISTS = 5
+_FRESH_PROCESS = 0.5  # seconds
 _CONTENTION = 1.2  # a trial this much slower than the fastest is no finalist
 
 
@@ -25,9 +28,19 @@ class _Rival:
 
 
 def crown(
-    context: TuneContext, log: TrialLog, measurer: ProgramMeasurer, holder: Champion | None, pinned: bool, noisy: bool
+    context: TuneContext,
+    log: TrialLog,
+    measurer: ProgramMeasurer,
+    holder: Champion | None,
+    *,
+    pinned: bool,
+    noisy: bool,
+    hurried: bool,
 ) -> tuple[Champion, Schedule]:
-    """Stores and returns the winner. A pinned champion wins as long as it works; any other, unless clearly beaten."""
+    """Stores and returns the winner. A pinned champion wins as long as it works; any other, unless clearly beaten.
+
+    When `hurried`, the fastest trial is the only finalist.
+    """
     rivals: dict[str, _Rival] = {}
 
     def enter(sch: Schedule | None, space: str, decisions: Decisions) -> int | None:
@@ -42,7 +55,7 @@ def crown(
         champion = enter(schedule_of(log.store, holder, context.workload), holder.space, holder.decisions)
     plain = default_candidate(context)
     default = enter(plain.sch, log.author.space, plain.decisions) if plain and plain.error is None else None
-    for trial in () if pinned and champion is not None else finalists(log, holder):
+    for trial in () if pinned and champion is not None else finalists(log, holder)[: 1 if hurried else None]:
         enter(schedule_of(log.store, trial, context.workload), trial.space, trial.decisions)
     if not rivals:
         raise ValueError(f"the space's default is invalid ({plain and plain.error}), and nothing else was measured")
@@ -80,8 +93,11 @@ def finalists(log: TrialLog, holder: Champion | None) -> list[Measured]:
 
 
 def expected_cost(log: TrialLog) -> float:
-    """Roughly how many seconds `crown` will take."""
+    """How many seconds `crown` may take. Time that it leaves over goes to the tasks that are still searching."""
     if not log.leaders:
         return 0.0
     rivals = min(len(log.trials), FINALISTS + 1) + bool(log.earlier)
-    return 0.3 + rivals * (0.12 + 10 * (log.leaders[0].seconds or 0))
+    call, trial = log.leaders[0].seconds or 0, statistics.median_low(each.cost for each in log.leaders)
+    one_round = rivals * (2 * call + RACE_SAMPLE_MS / 1e3)
+    race = max(RACE_ROUNDS[0] * one_round, min(RACE_ROUNDS[-1] * one_round, RACE_SECONDS))
+    return _FRESH_PROCESS + rivals * trial + 1.25 * race

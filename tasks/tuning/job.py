@@ -11,7 +11,7 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target, resolve_target
-from tilewright.storage.records import Champion, Run
+from tilewright.storage.records import TASK_COLUMNS, Champion, Run
 from tilewright.storage.store import Store
 from tilewright.tasks.measure.device import Device
 from tilewright.tasks.measure.health import Health, MeasurementError, explain_failures
@@ -52,7 +52,7 @@ class PlannedJob:
         settings, parts = shared.settings, shared.parts
         self.shared, self.name = shared, job.workload.name
         target, threads = resolve(job, settings, device)
-        space = parts.space(job)
+        space = parts.spaces.of(job)
         checks = {"inputs": job.inputs, "reference": job.reference, "rtol": job.rtol, "atol": job.atol}
         own_check = any(value is not None for value in checks.values())
         author = Author(
@@ -65,7 +65,13 @@ class PlannedJob:
         )
         cold = settings.cold if job.cold is None else job.cold
         database = StoreDatabase(
-            shared.store, target=target, threads=threads, cold=cold, machine=device.machine, author=author
+            shared.store,
+            target=target,
+            threads=threads,
+            cold=cold,
+            rewrites=space.possible_rewrites(job.workload),
+            machine=device.machine,
+            author=author,
         )
         self.log = log = database.log(job.workload)
         # Earlier trials count, so that tonight's random draws are not last night's.
@@ -98,8 +104,7 @@ class PlannedJob:
 
     @property
     def key(self) -> str:
-        task = self.log.task
-        return f"{task.workload_key} {task.sizes} {task.target} {task.machine} {task.threads} {task.cold}"
+        return " ".join(str(getattr(self.log.task, column)) for column in TASK_COLUMNS)
 
     def check(self, results: Sequence[MeasureResult]) -> None:
         """Raises `MeasurementError` once it is clear that nothing will work."""
@@ -122,7 +127,10 @@ class PlannedJob:
         if ending == "unreached" or (judged and not self.campaign.done):
             return self.unconfirmed(ending)
         self.require_success()
-        champion, schedule = crown(self.context, log, measurer, held, self.pinned, self.health.noisy)
+        hurried = shared.budget.seconds_to_search < -shared.budget.grace / 3
+        champion, schedule = crown(
+            self.context, log, measurer, held, pinned=self.pinned, noisy=self.health.noisy, hurried=hurried
+        )
         return self.result(ending, schedule, champion)
 
     def unconfirmed(self, ending: Ending) -> TuneResult:

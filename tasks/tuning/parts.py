@@ -11,7 +11,7 @@ from tilewright.tasks.search.descent import CoordinateDescent
 from tilewright.tasks.search.evolution import QuickEvolution
 from tilewright.tasks.search.grid import GridSearch
 from tilewright.tasks.search.replay import ReplayFunc, ReplayTrace
-from tilewright.tasks.search.space import SpaceGenerator, as_space
+from tilewright.tasks.search.space import RuleSpace, SpaceGenerator, as_space
 from tilewright.tasks.search.strategy import SearchStrategy
 from tilewright.tasks.suite.objects import blamed_on, load_object
 from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
@@ -39,7 +39,7 @@ class Parts:
         if named is not None and named not in STRATEGIES:
             self._strategy = load_object(named)
         self.strategy()
-        self._space = load_object(settings.space) if settings.space else None
+        self.spaces = Spaces(settings)
         if cost_model is None and settings.cost_model:
             cost_model = load_object(settings.cost_model)
         self.cost_model = None if cost_model is None else cast(CostModel, _made(cost_model, "update predict"))
@@ -59,8 +59,17 @@ class Parts:
             return OptunaSearch(wanted)
         return cast(SearchStrategy, _made(wanted, _PROTOCOL))
 
-    def space(self, job: Job) -> SpaceGenerator:
-        return copy.copy(as_space(cast(Any, self._space if job.space is None else job.space)))
+
+class Spaces:
+    def __init__(self, settings: TuneSettings) -> None:
+        self._shared: Any = load_object(settings.space) if settings.space else None
+        self._rewrites = settings.rewrites
+
+    def of(self, job: Job) -> SpaceGenerator:
+        space = copy.copy(as_space(self._shared if job.space is None else job.space))
+        if isinstance(space, RuleSpace) and not self._rewrites:
+            space.rewrites = False
+        return space
 
 
 def _made(part: object, methods: str) -> object:

@@ -25,7 +25,8 @@ from tilewright.tasks.tuning.progress import Reporter
 from tilewright.tasks.tuning.result import Ending, RunResult
 from tilewright.tasks.tuning.settings import Job, TuneSettings
 
-_LIMITS = ("total_trials", "time", "early_stopping", "strategy", "space")  # changing one reopens a finished run
+# Changing one of these reopens a finished run.
+_LIMITS = ("total_trials", "time", "early_stopping", "strategy", "space", "rewrites")
 _UNTIDY = 64  # files, from which a run compacts the store
 
 
@@ -75,7 +76,7 @@ def _check(jobs: Sequence[Job], settings: TuneSettings, parts: Parts) -> None:
     if not jobs:
         raise InputError("there is nothing to tune: give at least one workload")
     for job in jobs:
-        parts.space(job)
+        parts.spaces.of(job)
         resolve_target(job.target or settings.target)
     if len(jobs) == 1 and not (jobs[0].device or settings.device):
         check_runnable(jobs[0], settings, local_device())

@@ -38,6 +38,7 @@ class TuneSettings:
     threads: int | None = None
     target: str = "native"
     cold: bool = False
+    rewrites: bool = True  # whether the rules may change the algebra, as Winograd's convolution does
     device: str | None = None
     scheduler: str | None = None  # the Dask scheduler's address
     build_device: str | None = None  # the key of Dask workers that compile, if this machine is not to

@@ -39,12 +39,15 @@ class FormulaDevice(ProgramBuilder, ProgramRunner):
     def _result(self, sch):
         if code := self.fault(sch):
             return MeasureResult.failure(MeasureErrorNo(code), "as planned", 0.0)
+        return MeasureResult([self.formula(sch)] * 3, 0, "", 0.0, time.time())
+
+    def formula(self, sch):
         sizes = [inst.inputs[1][1] for inst in sch.trace.insts if inst.kind == "split"]
         point = tw.Schedule(sch.mod)
         point.decisions = {"rows": 1, "columns": 1} | {
             n: s for n, s in zip(("rows", "columns", "depth"), sizes, strict=False) if isinstance(s, int)
         }
-        return MeasureResult([bowl(point).seconds * sch.mod.flops / 65536e6] * 3, 0, "", 0.0, time.time())
+        return bowl(point).seconds * sch.mod.flops / 65536e6
 
     def tune(self, jobs=None, *, hooks=None, **settings):
         jobs = jobs or [Job(matmul(), space=branching)]
