@@ -26,6 +26,7 @@ def run(args: argparse.Namespace) -> int:
     from distributed import Security
 
     from tilewright.tasks.measure.device import local_device
+    from tilewright.tasks.measure.health import MeasurementError
     from tilewright.tasks.measure.remote.address import scheduler_address
     from tilewright.tasks.measure.remote.serve import serve
 
@@ -37,5 +38,9 @@ def run(args: argparse.Namespace) -> int:
     logging.getLogger("distributed").setLevel(logging.WARNING)
     device = local_device()
     joined = f"serving {address} as device {args.key} ({device.target.name}, {device.cores} cores)"
-    serve(address, args.key, security, args.wait, lambda: say(joined))
+    try:
+        serve(address, args.key, security, args.wait, lambda: say(joined))
+    except MeasurementError as error:
+        say(error)
+        return 1
     return 0

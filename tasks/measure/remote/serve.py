@@ -42,8 +42,9 @@ async def _serve(address: str, key: str, security: Security, wait: float, on_joi
     try:
         await worker
     except (OSError, RuntimeError) as error:
+        cause = str(error.__cause__ or error) or f"no answer within {wait:g} s"
         raise MeasurementError(
-            f"cannot join a Dask scheduler at {address} ({error.__cause__ or error}): start `dask scheduler` there, "
+            f"cannot join a Dask scheduler at {address} ({cause}): start `dask scheduler` there, "
             "or check the address and the certificates"
         ) from None
     terminated = asyncio.Event()

@@ -11,6 +11,7 @@ from typing import IO, Any
 
 from tilewright.kernels.platform.lifeline import describe_exit
 from tilewright.tasks.measure.files import file_prefix
+from tilewright.tasks.measure.stages import MAX_TIMEOUT
 
 START_LIMIT = 120.0  # seconds; importing NumPy from a cold network disk is slow
 
@@ -80,7 +81,7 @@ class Worker:
     def receive(self, timeout: float) -> Any:
         """Returns what the method returned, or raises what it raised. After `TimeoutError` the worker is gone."""
         try:
-            if not self.connection.poll(max(timeout, 0)):
+            if not self.connection.poll(min(max(timeout, 0), MAX_TIMEOUT)):
                 raise TimeoutError
             value, error = self.connection.recv()
         except (EOFError, ConnectionError):

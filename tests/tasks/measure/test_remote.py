@@ -152,6 +152,24 @@ def test_a_worker_that_dies_or_goes_silent_costs_only_its_candidate(cluster, tmp
     assert codes(silent) == [E.RUNTIME_DEVICE] * 2
 
 
+def test_a_run_compiles_for_the_device_and_outlasts_a_worker_that_is_killed(cluster):
+    oldest = "x86-64" if host_target().architecture == "x86_64" else "cortex-a53"
+    prelude = "import tilewright.kernels.target as t, tilewright.tasks.measure.device as d\n"
+    prelude += f"d.host_target = lambda: t.resolve_target({oldest!r})"
+    victim, _ = cluster.add_workers("aged", "victim", "survivor", prelude=prelude)
+    options = {"device": "aged", "scheduler": cluster.address, "trials": 10, "threads": 1, "direct": True}
+
+    with ThreadPoolExecutor() as pool:
+        pending = pool.submit(tw.tune, "matmul:m=9,n=20,k=12", **options)
+        wait_until(lambda: children(victim.pid) or pending.done())
+        victim.kill()
+        result = pending.result(PATIENCE)
+
+    trials = tw.Store().rows("SELECT host, error_no FROM trials")
+    assert len(trials) == 10 and [row for row in trials if row["error_no"]] == [{"host": "victim", "error_no": 4}]
+    assert (result.target.name, result.champion.host) == (oldest, "survivor")
+
+
 def test_a_key_without_a_worker_is_a_prompt_error_that_lists_the_keys(cluster):
     with pytest.raises(RuntimeError, match=r"no worker with the key 'piar'.*it has pair.*tilewright worker"):
         connect(cluster, "piar", timeout=0.1)
