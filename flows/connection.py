@@ -7,7 +7,6 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from tilewright.flows.environment import may_name_a_server, prefect_home, prepare_environment
-from tilewright.flows.server import answers
 
 
 def in_a_flow() -> bool:
@@ -30,6 +29,8 @@ def configured_url() -> str | None:
 
 def served_url() -> str | None:
     """The server that `tilewright serve` has started for this user, if it is up."""
+    from tilewright.flows.server import answers  # a direct run needs no HTTP client
+
     with suppress(OSError, ValueError):
         url = f"http://127.0.0.1:{int(_port_file().read_text())}/api"
         if answers(url, timeout=20):

@@ -6,7 +6,6 @@ from contextlib import ExitStack
 from tilewright.flows.connection import configured_url, in_a_flow, served_url, using
 from tilewright.flows.environment import prepare_environment
 from tilewright.flows.request import Request
-from tilewright.flows.server import LocalServer
 from tilewright.kernels.platform.timing_lock import between_timings
 from tilewright.storage.store import Store
 from tilewright.tasks.tuning.events import Listener, Notice
@@ -41,6 +40,8 @@ def _as_flow(request: Request, listeners: Sequence[Listener]) -> RunResult:
 
 
 def _on_embedded_server(request: Request, listeners: Sequence[Listener]) -> RunResult:
+    from tilewright.flows.server import LocalServer
+
     with ExitStack() as stack:
         with between_timings():
             server = stack.enter_context(LocalServer())

@@ -196,7 +196,7 @@ def test_a_script_needs_no_main_guard_and_no_prefect(tmp_path):
 import sys
 import tilewright as tw
 print("begins")
-print(tw.tune("{MATMUL}", trials=2).trials, "prefect" in sys.modules)
+print(tw.tune("{MATMUL}", trials=2).trials, "prefect" in sys.modules or "httpx" in sys.modules)
 """
     (tmp_path / "script.py").write_text(script)
 
