@@ -106,7 +106,8 @@ class Evaluator:
             mask = Mask.all(mask.lanes)
         else:
             self._dependent_uses += self.context.path is not self._outermost.path
-        return self._memory.read(node, node.gathered and self._value(node.gathered), mask, self._mask_at)
+        gathered = None if node.gathered is None else self._value(node.gathered)
+        return self._memory.read(node, gathered, mask, self._mask_at)
 
     def _mask_at(self, counter: Var, number: int) -> Mask | None:
         self._dependent_uses += self.context.path is not self._outermost.path

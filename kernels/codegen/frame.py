@@ -36,7 +36,8 @@ class Frame:
 
     def locate(self, index: Affine) -> Position:
         numbers, lane = self.numbers, self.lane
-        terms, offset, stride, regular = [], index.offset, 0, True
+        terms: list[tuple[Var | Atom, int]] = []
+        offset, stride, regular = index.offset, 0, True
         for atom, weight in index.terms.items():
             if isinstance(atom, Atom):
                 if not atom.variables.isdisjoint(numbers):

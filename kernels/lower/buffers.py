@@ -20,7 +20,7 @@ class Layout(NamedTuple):
     per_thread: bool = False
     base: Affine = ZERO
 
-    def index(self, indices: Sequence[Affine]) -> Affine:
+    def flat(self, indices: Sequence[Affine]) -> Affine:
         flat = self.base
         for index, span, stride in zip(indices, self.box, self._strides(), strict=True):
             flat += (index - span.start) * stride
@@ -34,7 +34,7 @@ class Layout(NamedTuple):
             if not isinstance(index, Index)
         ]
         total = reduce(lambda left, right: Binary("+", left, right, INDEX), gathered) if gathered else None
-        return Load(self.buffer, self.index(known), total)
+        return Load(self.buffer, self.flat(known), total)
 
     def _strides(self) -> list[Affine]:
         strides = [ONE]

@@ -18,7 +18,7 @@ class Iteration:
         self.nest, self._layouts = nest, layouts
         self.levels, self._values, self.guards = plan_levels(nest, target)
         layout = layouts[nest.result]
-        self.element = Load(layout.buffer, layout.index(nest.indices).substitute(self._values))
+        self.element = Load(layout.buffer, layout.flat(nest.indices).substitute(self._values))
         self.term = self._flattened(nest.body)
 
     def finish(self, value: Expr) -> Body:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tilewright.kernels.errors import InputError
+from tilewright.kernels.errors import InputError, ScheduleError
 
 if TYPE_CHECKING:
     from tilewright.kernels.schedule.schedule import Schedule
@@ -103,7 +103,9 @@ class Trace:
         trace = Trace.from_json(json)
         try:
             trace.apply_to_schedule(sch)
-        except TypeError as error:
+        except (InputError, ScheduleError):
+            raise
+        except (TypeError, ValueError) as error:
             raise InputError(f"the trace has a malformed call ({error}): pass what Trace.as_json returned") from None
 
     def __str__(self) -> str:

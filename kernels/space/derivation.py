@@ -1,11 +1,14 @@
 """The state that rules share while they make one schedule."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import prod
 from typing import NamedTuple
 
+from tilewright.kernels.analysis.access import AccessAnalyzer
 from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.nodes import Expr, Tensor
+from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import Affine
 from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.schedule import Schedule
@@ -26,6 +29,7 @@ class Use(NamedTuple):
 class Derivation:
     def __init__(self, sch: Schedule, target: Target, threads: int) -> None:
         self.sch, self.target, self.threads = sch, target, threads
+        self.analyzer = _analyzer(sch.mod)  # of the workload as written
         self.uses: dict[Tensor, list[Use]] = {}
         self.fused_rows: set[Block] = set()
         self._graph = Graph(sch.stages)
@@ -74,3 +78,8 @@ class Derivation:
             if stage.body is not None and known.issuperset(stage.sources) and not stage.is_output:
                 known.add(stage.tensor)
         return tensor in known
+
+
+@lru_cache(maxsize=64)
+def _analyzer(workload: Workload) -> AccessAnalyzer:
+    return AccessAnalyzer(workload.tensors)

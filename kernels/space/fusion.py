@@ -16,7 +16,7 @@ from tilewright.kernels.space.contraction import is_contraction
 from tilewright.kernels.space.costs import operations
 from tilewright.kernels.space.derivation import Derivation
 from tilewright.kernels.space.groups import Group, group_of
-from tilewright.kernels.space.site import Site, present
+from tilewright.kernels.space.site import Axis, Site, present
 from tilewright.kernels.space.sizes import even_blocks, ladder, largest_within
 from tilewright.kernels.space.threads import share, threads_for
 
@@ -41,7 +41,8 @@ def fuse_rows(site: Site) -> None:
 
 
 def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -> list[Stage]:
-    derivation, graph, target = site.derivation, site.derivation.graph, site.target
+    """Returns the stages that it has placed."""
+    derivation, graph = site.derivation, site.derivation.graph
     if not any(graph.producer(tensor).has_nest for tensor in graph.sources(site.stage)):
         return []
     # `site.axes` would fix the stage's extents, and a stage that fuses nothing may yet be moved itself.
@@ -49,41 +50,24 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     groups: dict[int, Group] = {}
     for depth in range(1, len(variables) + 1):
         group = group_of(derivation, site.stage, variables[:depth], admits)
-        if group.members and (not heavy or any(is_contraction(derivation, s) for s in (site.stage, *group.members))):
-            groups[depth] = group
+        if not group.members or (
+            heavy and not any(is_contraction(derivation, s) for s in (site.stage, *group.members))
+        ):
+            break
+        groups[depth] = group
     if not groups:
         return []
-    everyone = [site.stage, *groups[min(groups)].members]
-    threads = threads_for(site, sum(_cycles(derivation, stage) for stage in everyone), f"{name}.parallel")
-    extents = [derivation.example(var.extent or ONE) for var in variables]
-
-    def room(group: Group) -> float:
-        return target.l2 / 2 if heavy else target.l2 / 4 if group.overlap else target.l1 / 2
-
-    complete = [depth for depth, group in groups.items() if len(group.members) == len(everyone) - 1]
-    plenty = [depth for depth in complete if prod(extents[:depth]) >= threads]
-    fitting = [depth for depth in plenty if groups[depth].row_bytes <= room(groups[depth])]
-    whole_rows = [depth for depth in plenty if depth < len(variables) or site.stage.reducer or len(variables) == 1]
-    usual = min(set(fitting) & set(whole_rows), default=max(whole_rows, default=0))
-    depth = site.choose(f"{name}.depth", (0, *groups), usual)
-    if not depth:
-        return []
-    group = groups[depth]
-    shared = [axis for axis in site.spatial if axis.var in variables[:depth]]
+    cycles = sum(_cycles(derivation, stage) for stage in (site.stage, *groups[1].members))
+    threads = threads_for(site, cycles, f"{name}.parallel")
+    depth = site.choose(f"{name}.depth", (0, *groups), _usual_depth(site, variables, groups, threads, heavy))
+    shared = [axis for axis in site.spatial if axis.var in variables[:depth]] if depth else []
     if not shared:
         return []
-    *leading, blocked = shared
-    least = _least_rows(derivation, [site.stage, *group.members], group) if heavy else 1
-    wanted = max(least, group.overlap * _ROWS_PER_OVERLAP, room(group) / group.row_bytes)
-    jobs = prod(axis.extent for axis in leading)
-    sizes = even_blocks(blocked.extent) if heavy else [*ladder(blocked.extent - 1), blocked.extent]
-    sizes = [size for size in sizes if least / 4 <= size <= 8 * wanted] or sizes[-1 if least > 1 else 0 :][:1]
-    even = [size for size in sizes if _is_even(jobs * -(-blocked.extent // size), threads)]
-    exact = [size for size in even if blocked.extent % size == 0 and max(least, wanted / 3) <= size <= wanted]
-    size = 1 if heavy and least == 1 else largest_within(exact or even or sizes[:1], wanted)
-    outer, inner = site.split(blocked, site.choose(f"{name}.size{depth}", sizes, size))
+    group = groups[depth]
+    size = site.choose(f"{name}.size{depth}", *_block_sizes(site, shared, group, threads, heavy))
+    outer, inner = site.split(shared[-1], size)
     site.axes[: len(shared)] = present(inner)
-    if not (taken := present(*leading, outer)):
+    if not (taken := present(*shared[:-1], outer)):
         return []
     site.arrange([axis.loop for axis in (*taken, *site.axes)], only_if_needed=True)
     site.outer += share(site, taken, threads, whole=True)
@@ -92,6 +76,39 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     if not heavy:
         _prefetch_next_block(site, [site.stage, *group.members])
     return group.members
+
+
+def _room(site: Site, group: Group, heavy: bool) -> float:
+    """The bytes that one block should write."""
+    return site.target.l2 / 2 if heavy else site.target.l2 / 4 if group.overlap else site.target.l1 / 2
+
+
+def _usual_depth(site: Site, variables: list[Var], groups: dict[int, Group], threads: int, heavy: bool) -> int:
+    """As few shared axes as make a block fit, so long as no producer drops out and every thread gets a block."""
+    extents = [site.derivation.example(var.extent or ONE) for var in variables]
+    whole_rows = len(variables) - (site.stage.reducer is None and len(variables) > 1)
+    usable = [
+        depth
+        for depth, group in groups.items()
+        if depth <= whole_rows and len(group.members) == len(groups[1].members) and prod(extents[:depth]) >= threads
+    ]
+    fitting = [depth for depth in usable if groups[depth].row_bytes <= _room(site, groups[depth], heavy)]
+    even = [
+        d for d in fitting if d == usable[-1] or _is_even(prod(extents[:d]), threads) or extents[d - 1] > 4 * threads
+    ]
+    return min(even, default=max(usable, default=0))
+
+
+def _block_sizes(site: Site, shared: list[Axis], group: Group, threads: int, heavy: bool) -> tuple[list[int], int]:
+    """The rows that a block may have, and the default."""
+    extent, jobs = shared[-1].extent, prod(axis.extent for axis in shared[:-1])
+    least = _least_rows(site.derivation, [site.stage, *group.members], group) if heavy else 1
+    wanted = max(least, group.overlap * _ROWS_PER_OVERLAP, _room(site, group, heavy) / group.row_bytes)
+    sizes = even_blocks(extent) if heavy else [*ladder(extent - 1), extent]
+    sizes = [size for size in sizes if size <= 8 * wanted]
+    even = [size for size in sizes if _is_even(jobs * -(-extent // size), threads)]
+    exact = [size for size in even if extent % size == 0 and max(least, wanted / 3) <= size <= wanted]
+    return sizes, 1 if heavy and least == 1 else largest_within(exact or even or sizes[:1], wanted)
 
 
 def _least_rows(derivation: Derivation, stages: list[Stage], group: Group) -> float:

@@ -35,8 +35,7 @@ def inline_cheap_stages(site: Site) -> None:
         inline = False
     else:
         swollen = derivation.bytes(stage.tensor) > 8 * sum(map(derivation.bytes, site.sch.mod.inputs))
-        shared = any(_shares_reads(use) for use in uses)
-        cheap = (repeats - 1) * work <= _COST_OF_STORING and not shared
+        cheap = (repeats - 1) * work <= _COST_OF_STORING and not any(_shares_reads(derivation, use) for use in uses)
         inline = site.choose("inline", (False, True), cheap or (swollen and repeats <= 4))
     if inline:
         site.sch.compute_inline(site.block)
@@ -76,10 +75,13 @@ def _iterations(derivation: Derivation, stage: Stage) -> int:
     return prod(derivation.example(axis.extent or ONE) for axis in stage.tensor.axes + stage.reduce_axes)
 
 
-def _shares_reads(use: Use) -> bool:
+def _shares_reads(derivation: Derivation, use: Use) -> bool:
     """Whether a reduction reads each element again for a whole axis of its results, as a convolution does."""
+    host = use.host.tensor
+    if host in derivation.analyzer.ops and not derivation.analyzer.needs_multi_level_tiling(host):
+        return False
     used = {var for index in use.indices if isinstance(index, Index) for var in index.value.variables}
-    return use.host.reducer is not None and any(axis.hi >= 4 and axis not in used for axis in use.host.tensor.axes)
+    return use.host.reducer is not None and any(axis.hi >= 4 and axis not in used for axis in host.axes)
 
 
 def _hides_a_transpose(derivation: Derivation, stage: Stage, repeats: float) -> bool:
@@ -89,6 +91,6 @@ def _hides_a_transpose(derivation: Derivation, stage: Stage, repeats: float) -> 
 
 def _finishes_a_reduction(derivation: Derivation, stage: Stage) -> bool:
     """Whether the stage could be an epilogue, which is computed once and costs no memory either."""
-    graph = derivation.graph
-    sources = [graph.by_tensor[tensor] for tensor in stage.sources]
-    return any(source.reducer and can_host(graph, source, stage) for source in sources)
+    analyzer = derivation.analyzer
+    reductions = (op for op in analyzer.ops if op.reduce_axes and op.dtype == stage.tensor.dtype)
+    return stage.tensor in analyzer.ops and any(analyzer.element_wise_match(op, stage.tensor) for op in reductions)

@@ -14,7 +14,7 @@ from math import prod
 from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.schedule.trace import Handle
-from tilewright.kernels.space.operands import Operand, pack
+from tilewright.kernels.space.operands import pack
 from tilewright.kernels.space.register_tile import Form
 from tilewright.kernels.space.site import Axis, Site, present
 from tilewright.kernels.space.sizes import even_blocks, largest_within
@@ -65,11 +65,12 @@ def tile_outer_products(form: Form, cycles: float) -> None:
         sch.unroll(unrolled_rows.loop)
     if lanes:
         sch.vectorize(lanes.loop)
-    _prefetch(form, packed or [operand for operand in form.packable], innermost, packing)
+    if innermost and site.stage.at is None:
+        _prefetch(form, packed, innermost)
 
 
 def _choose_packing(form: Form, rows: int) -> str:
-    """`local` copies each block just before it is used, and `whole` the whole operand first: once, if it is constant."""
+    """`local` copies each block just before its use, and `whole` the whole operand first: once, if it is constant."""
     if not form.packable:
         return "none"
     accesses = [access for operand in form.packable for access in operand.accesses]
@@ -122,7 +123,7 @@ def _choose_block(
     across, down = panels.extent if panels else 1, prod(axis.extent for axis in row_loops)
     widths = [width for width in even_blocks(across) if width == 1 or width * panel_bytes <= 2 * target.l2]
     heights = even_blocks(down, least=min(4, down // threads))
-    vectors = panel_bytes and min(form.vectors, -(-form.vectors // across))
+    vectors = min(form.vectors, -(-form.vectors // across))
     copying = vectors * (form.copy_cycles() * 2 if packing == "local" else 1)
     rereading = accumulators / vectors * 0.1
 
@@ -176,17 +177,11 @@ def _unroll_steps(site: Site, reducing: list[Axis], accumulators: int, transpose
     return next(reversed(present(*reducing[:-1], outer)), None)
 
 
-def _prefetch(form: Form, sources: list[Handle] | list[Operand], innermost: Axis | None, packing: str) -> None:
+def _prefetch(form: Form, packed: list[Handle], innermost: Axis) -> None:
     site = form.site
-    if innermost is None or site.stage.at is not None:
-        return
     if site.output.bytes > site.target.l2 / 2 and site.choose("prefetch_result", (False, True), True):
         site.sch.prefetch(site.block, site.derivation.graph.result(site.stage).tensor, innermost.loop, 0)
-    size = sum(access.bytes for operand in form.packable for access in operand.accesses)
-    if size > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16), 0)):
-        for source in sources:
-            if not isinstance(source, Operand):
-                site.sch.prefetch(site.block, source, innermost.loop, distance)
-            else:
-                for tensor in dict.fromkeys(access.tensor for access in source.accesses):
-                    site.sch.prefetch(site.block, tensor, innermost.loop, distance)
+    sizes = {access.tensor: access.bytes for operand in form.packable for access in operand.accesses}
+    if sum(sizes.values()) > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16, 32), 0)):
+        for source in packed or sizes:
+            site.sch.prefetch(site.block, source, innermost.loop, distance)

@@ -63,7 +63,8 @@ class Form:
         return max(1, min(self.rows, fitting, _MOST_ROWS, _MOST_OPERATIONS // (self._work * vectors)))
 
     def best_rows(self, vectors: int) -> int:
-        most = min(self._clear_rows, self.most_rows(vectors, 2 if self._work == 1 else 4))
+        spare = 2 if self._work == 1 and self.site.target.architecture == "x86_64" else 4  # NEON loads scalars in pairs
+        most = min(self._clear_rows, self.most_rows(vectors, spare))
         options = range(most, most // 2, -1)
         return min(options, key=lambda rows: self.step_cycles(rows, vectors))
 
@@ -132,7 +133,7 @@ class DotForm(NamedTuple):
 
 def _rows_without_conflict(access: Access, row: Axis | None) -> int:
     """Rows that are a multiple of a page apart fall into one set of the first-level cache, which has few ways."""
-    step = (row and access.stride(row.var) or 0) * BYTES[access.tensor.dtype]
+    step = ((access.stride(row.var) or 0) if row else 0) * BYTES[access.tensor.dtype]
     return _WAYS * _PAGE // gcd(step, _PAGE) if step else _MOST_ROWS
 
 

@@ -19,13 +19,13 @@ def threads_for(site: Site, cycles: float, decision: str = "parallel") -> int:
 
 
 def share(site: Site, outermost: Sequence[Axis], threads: int, whole: bool = False) -> list[Handle]:
-    """Fuses as many of the neighbouring loops as the threads need, or all, and parallelizes them. Gives what is left."""
+    """Fuses as many of the neighbouring loops as the threads need, or all, and parallelizes them. Gives the loops."""
     loops = [axis.loop for axis in outermost]
     if threads == 1 or not loops:
         return loops
     taken, jobs = 0, 1
     while taken < len(loops) and (whole or jobs < threads * _JOBS_PER_THREAD):
-        taken, jobs = taken + 1, jobs * outermost[taken].extent if outermost[taken].exact or taken else 1 << 30
+        taken, jobs = taken + 1, jobs * outermost[taken].extent
     fused = site.sch.fuse(*loops[:taken]) if taken > 1 else loops[0]
     site.sch.parallel(fused)
     return [fused, *loops[taken:]]

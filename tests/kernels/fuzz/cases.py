@@ -17,9 +17,10 @@ from tests.kernels.fuzz.schedules import random_schedule
 from tilewright.kernels.codegen.compile import compile_schedule
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.space.derive import default_schedule, derive
-from tilewright.kernels.target import host_target
+from tilewright.kernels.target import host_target, resolve_target
 
 _SECONDS_PER_CASE = 120
+RUNNABLE = [t for t in map(resolve_target, ("native", "native", "x86-64-v3", "x86-64")) if t.runs_on(host_target())]
 
 
 def draw_case(seed):
@@ -45,13 +46,15 @@ def check_case(seed):
     assert schedule.fingerprint() == drawn.fingerprint(), "the replayed trace made another program"
     assert str(schedule.trace) == str(drawn.trace), "the replayed trace prints differently"
 
-    compiled = compile_schedule(schedule, host_target())
+    compiled = compile_schedule(schedule, rng.choice(RUNNABLE))
     for sized in [workload, *(workload.with_sizes(**random_sizes(rng, workload)) for _ in workload.size_vars)]:
         reference = Reference(sized, seed=seed)
         for guard_the_start in (False, True):
-            mismatch = reference.check(guarded_call(compiled, sized, reference.inputs, guard_the_start))
+            mismatch = reference.check(
+                guarded_call(compiled, sized, reference.inputs, guard_the_start), compiled.extra_error
+            )
             assert mismatch is None, f"at sizes {sized.sizes}, {mismatch}"
-        mismatch = reference.check(tw.Kernel(workload, compiled, threads=2)(*reference.inputs))
+        mismatch = reference.check(tw.Kernel(workload, compiled, threads=2)(*reference.inputs), compiled.extra_error)
         assert mismatch is None, f"on real threads, {mismatch}"
 
 

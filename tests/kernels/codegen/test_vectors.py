@@ -1,0 +1,116 @@
+import re
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.kernels.fuzz.cases import RUNNABLE
+from tests.kernels.fuzz.harness import guarded_call
+from tilewright import ops
+from tilewright.kernels.codegen.compile import compile_schedule, emit_assembly, emit_llvm
+from tilewright.kernels.space.derive import default_schedule
+from tilewright.kernels.target import resolve_target
+
+each_target = pytest.mark.parametrize("target", dict.fromkeys(RUNNABLE), ids=str)
+
+
+def results(sch, target, *inputs):
+    """Of two calls, with either end of every buffer against a guard page."""
+    compiled = compile_schedule(sch, target)
+    return [guarded_call(compiled, sch.mod, inputs, start)[0].copy() for start in (False, True)]
+
+
+def vectorized(output, *inputs):
+    sch = tw.Schedule(tw.Workload(inputs, [output]))
+    sch.vectorize(sch.get_loops(sch.get_block(output))[-1])
+    return sch
+
+
+@each_target
+@pytest.mark.parametrize("stride", [-5, -2, -1, 2, 3, 4, 5])
+def test_strided_loads_stay_inside_the_array(target, stride):
+    size = 36 * abs(stride) + 1
+    x, data = tw.placeholder(size), np.arange(size, dtype=np.float32)
+    sch = vectorized(tw.compute(37, lambda i: x[i * stride + (size - 1) * (stride < 0)]), x)
+
+    for result in results(sch, target, data):
+        np.testing.assert_array_equal(result, data[::stride])
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["int8", "float32", "float64"])
+@pytest.mark.parametrize("rows", [2, 3, 7, 16])
+@pytest.mark.parametrize("turned", ["loads", "stores"])
+def test_tiles_are_transposed_in_registers(target, dtype, rows, turned):
+    shape = (37, rows) if turned == "stores" else (rows + 16, 37)
+    x, data = tw.placeholder(shape[::-1], dtype), np.arange(np.prod(shape)).astype(dtype).reshape(shape[::-1])
+    sch = tw.Schedule(tw.Workload([x], [ops.transpose(x)]))
+    loops = sch.get_loops(sch.get_block("transpose"))
+    short, long = loops[::-1] if turned == "stores" else loops
+    (blocks, unrolled), (vectors, lanes) = sch.split(short, [None, rows]), sch.split(long, [None, 16])
+    sch.reorder(blocks, vectors, unrolled, lanes)
+    sch.unroll(unrolled)
+    sch.vectorize(lanes)
+
+    assert turned == "loads" or rows % target.lanes(dtype) == 1 or "scatter" not in emit_llvm(sch, target)
+    for result in results(sch, target, data):
+        np.testing.assert_array_equal(result, data.T)
+
+
+@each_target
+@pytest.mark.parametrize("reduction", ["max", "min"])
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_nan_anywhere_in_a_row_survives(target, reduction, dtype):
+    x = tw.placeholder((38, 37), dtype)
+    data = np.random.default_rng(0).normal(size=(38, 37)).astype(dtype)
+    np.fill_diagonal(data, np.nan)
+    sch = vectorized(getattr(ops, reduction)(x, axis=1), x)
+
+    np.testing.assert_array_equal(results(sch, target, data)[0], getattr(np, reduction)(data, axis=1))
+
+
+@each_target
+@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
+@pytest.mark.parametrize("divide", [lambda a, b: a // b, lambda a, b: a % b], ids=["quotient", "remainder"])
+def test_integer_division_never_traps_and_rounds_as_numpy_does(target, dtype, divide):
+    edges = np.array([np.iinfo(dtype).min, np.iinfo(dtype).max, 0, 1, 7, 3, -1, -7]).astype(dtype)
+    left, right = (each.ravel()[:-1].copy() for each in np.meshgrid(edges, edges))
+    a, b = tw.placeholder(63, dtype), tw.placeholder(63, dtype)
+    sch = vectorized(ops.elementwise(divide, a, b), a, b)
+
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(results(sch, target, left, right)[0], divide(left, right))
+
+
+def test_a_gather_out_of_range_counts_only_where_it_is_selected():
+    table, picks = tw.placeholder(5), tw.placeholder(21, "int32")
+    kernel = tw.build(vectorized(tw.compute(21, lambda i: tw.where(picks[i] >= 0, table[picks[i]], 9)), table, picks))
+    values, indices = np.arange(5, dtype=np.float32), np.arange(21, dtype=np.int32) % 6 - 1
+
+    np.testing.assert_array_equal(kernel(values, indices), np.where(indices >= 0, indices, 9))
+    indices[20] = 5
+    with pytest.raises(IndexError):
+        kernel(values, indices)
+
+
+@pytest.mark.parametrize("offset", [0, 1])
+def test_streaming_stores_suit_any_alignment(offset):
+    x = tw.placeholder(100)
+    sch = vectorized(ops.relu(x), x)
+    sch.annotate(sch.get_block("relu"), "stream", 1)
+    data, out = np.arange(100, dtype=np.float32), np.zeros(101, np.float32)[offset:][:100]
+
+    np.testing.assert_array_equal(tw.build(sch)(data, out=out), data)
+    assert "movnt" in emit_assembly(sch, resolve_target("x86-64-v3"))
+
+
+@pytest.mark.parametrize("name", ["x86-64-v3", "x86-64-v4", "neoverse-n1"])
+@pytest.mark.parametrize("spec", ["matmul:m=127,n=509,k=251", "conv2d:n=1,c=32,h=28,w=28,f=64,kernel=3,pad=1"])
+def test_the_innermost_loops_of_a_default_tile_keep_everything_in_registers(name, spec):
+    target = resolve_target(name)
+    assembly = emit_assembly(default_schedule(tw.workload(spec), target, 1), target)
+    loops = re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+?)\t(?:j\w+|b\.\w+)\t\1\n", assembly, re.MULTILINE)
+    multiplying = [body for _, body in loops if re.search("vfmadd|fmla", body)]
+
+    assert multiplying
+    assert not any(re.search(r"\(%rsp\)|\[sp", body) for body in multiplying)

@@ -1,0 +1,140 @@
+from textwrap import dedent
+
+import numpy as np
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.kernels.lower.passes import lower
+from tilewright.kernels.lower.printing import format_program
+from tilewright.kernels.lower.scratch import lay_out
+from tilewright.kernels.target import resolve_target
+
+AVX2 = resolve_target("x86-64-v3")
+
+
+def scheduled(output, *inputs):
+    sch = tw.Schedule(tw.Workload(inputs, [output]))
+    return sch, sch.get_loops(sch.get_block(output))
+
+
+def lowered(sch):
+    return format_program(lower(sch, AVX2))
+
+
+def golden(text):
+    return dedent(text).strip()
+
+
+def test_a_remainder_becomes_one_masked_vector_after_a_loop_that_tests_nothing():
+    x = tw.placeholder(1003, name="X")
+    sch, (i,) = scheduled(tw.compute(1003, lambda i: x[i] * 2, "Y"), x)
+    sch.vectorize(i)
+
+    assert lowered(sch) == golden("""
+        for i in range(125):
+          for lane in vectorized(8):
+            Y[i * 8 + lane] = X[i * 8 + lane] * 2
+        for i in range(125, 126):
+          for lane in vectorized(8):
+            if lane < 3:
+              Y[lane + 1000] = X[lane + 1000] * 2
+    """)
+
+
+def test_padding_and_clamps_are_left_only_at_the_edges():
+    x = tw.placeholder(100, name="X")
+    y = tw.compute(100, lambda i: tw.where(i >= 1, x[i - 1], 0) + x[tw.minimum(i + 1, 99)], "Y")
+
+    assert lowered(scheduled(y, x)[0]) == golden("""
+        for i in range(1):
+          Y[0] = 0 + X[1]
+        for i in range(1, 99):
+          Y[i] = X[i - 1] + X[i + 1]
+        for i in range(99, 100):
+          Y[99] = X[98] + X[99]
+    """)
+
+
+def test_a_tile_accumulates_in_registers_and_takes_its_epilogue_after_the_last_block():
+    a, b = tw.placeholder((2, 8), name="A"), tw.placeholder((8, 8), name="B")
+    product = ops.matmul(a, b, name="C")
+    sch = tw.Schedule(tw.Workload([a, b], [ops.relu(product, "D")]))
+    sch.reverse_compute_inline(sch.get_block("D"))
+    i, j, k = sch.get_loops(sch.get_block("C"))
+    blocks, steps = sch.split(k, [None, 4])
+    sch.reorder(blocks, i, steps, j)
+    sch.vectorize(j)
+
+    assert lowered(sch) == golden("""
+        for k.outer in range(2):
+          for i in range(2):
+            for lane in vectorized(8):
+              C.partial[lane] = 0
+            for k.inner in range(4):
+              for lane in vectorized(8):
+                C.partial[lane] = C.partial[lane] + A[i * 8 + k.outer * 4 + k.inner] * B[k.outer * 32 + k.inner * 8 + lane]
+            if k.outer >= 1:
+              for lane in vectorized(8):
+                C.partial[lane] = D[i * 8 + lane] + C.partial[lane]
+            if k.outer >= 1:
+              for lane in vectorized(8):
+                D[i * 8 + lane] = max(C.partial[lane], 0)
+            else:
+              for lane in vectorized(8):
+                D[i * 8 + lane] = C.partial[lane]
+    """)  # noqa: E501
+
+
+def test_a_long_chain_of_stages_needs_only_two_buffers():
+    stage = x = tw.placeholder(1000, name="X")
+    for _ in range(6):
+        stage = ops.elementwise(lambda value: value + 1, stage)
+    sch, _ = scheduled(stage, x)
+
+    assert lay_out(lower(sch, AVX2).run.scratch).size.constant == 2 * 4032
+    np.testing.assert_array_equal(tw.build(sch)(np.zeros(1000, np.float32)), 6)
+
+
+def test_buffers_that_take_turns_in_scratch_are_not_mistaken_for_each_other():
+    x = tw.placeholder(4, name="X")
+    first = ops.sum(x)
+    second = ops.elementwise(lambda value: value + 1, first)
+    third = ops.elementwise(lambda value: value * 2, second)
+    sch, _ = scheduled(ops.add(x, third), x)
+
+    np.testing.assert_array_equal(tw.build(sch)(np.ones(4, np.float32)), 11)
+
+
+def test_a_placed_stage_holds_only_its_block_and_each_thread_has_its_own():
+    x = tw.placeholder((100, 16), name="X")
+    doubled = ops.elementwise(lambda value: value * 2, x, name="doubled")
+    sch, (i, _) = scheduled(ops.relu(doubled), x)
+    blocks, rows = sch.split(i, [None, 10])
+    sch.split(rows, [None, 4])  # 12 rows with the guarded ones, which nothing reads
+    sch.parallel(blocks)
+    sch.compute_at(sch.get_block("doubled"), blocks)
+
+    (scratch,) = lower(sch, AVX2).run.scratch
+    assert (scratch.buffer.size.constant, scratch.per_thread) == (10 * 16, True)
+
+
+def test_only_what_follows_from_constants_alone_is_prepared():
+    x, w = tw.placeholder(8, name="X"), tw.placeholder(8, name="W")
+    squared = ops.multiply(w, w, "squared")
+    scaled = ops.multiply(x, ops.relu(squared, "kept"), "scaled")
+    program = lower(tw.Schedule(tw.Workload([x, w], [ops.relu(scaled)], constants=[w])), AVX2)
+
+    assert [buffer.name for buffer in program.prepared] == ["kept"]
+    assert [scratch.buffer.name for scratch in program.prepare.scratch] == ["squared"]
+    assert [scratch.buffer.name for scratch in program.run.scratch] == ["scaled"]
+
+
+def test_an_observer_sees_the_program_after_each_pass():
+    x = tw.placeholder(10, name="X")
+    sch, (i,) = scheduled(ops.relu(x), x)
+    sch.vectorize(sch.split(i, [None, 4])[1])
+    seen = {}
+
+    lower(sch, AVX2, lambda name, program: seen.update({name: format_program(program)}))
+
+    assert "case" in seen["specialize_tiles"] and "case" not in seen["partition_loops"]

@@ -1,0 +1,162 @@
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright import ops
+from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.schedule.choice import following
+from tilewright.kernels.schedule.regions import loop_nests
+from tilewright.kernels.space.derive import RULES, default_schedule, derive
+from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
+from tilewright.kernels.target import host_target, resolve_target
+
+AVX2, AVX512 = resolve_target("x86-64-v3"), resolve_target("x86-64-v4")
+
+
+def default(spec, target=AVX2, threads=1):
+    return default_schedule(tw.workload(spec) if isinstance(spec, str) else spec, target, threads)
+
+
+def placements(sch):
+    return {stage.name: stage.placement for stage in sch.stages if stage.body is not None}
+
+
+def marked(sch, name, mark):
+    """The extents of the stage's loops that have the mark, each with whether it reduces."""
+    nest = next(nest for nest in loop_nests(sch.stages) if nest.stage.name == name)
+    return [(nest.extents[loop].constant, loop.reduces) for loop in nest.counters if nest.stage.marks.get(loop) == mark]
+
+
+def test_a_chain_after_a_reduction_becomes_one_epilogue_and_the_padding_of_a_convolution_is_stored():
+    workload = tw.workload("conv2d_bn_relu:n=1,c=8,h=20,w=20,f=16,kernel=3,pad=1")
+    sch = derive(workload, AVX2, 1, following({}), rules=[inline_cheap_stages, fuse_epilogue])
+
+    assert list(placements(sch).values()) == ["root", "root", "inline", "inline", "inline", "epilogue"]
+
+
+def test_the_padding_of_a_depthwise_convolution_is_inlined():
+    assert placements(default("conv2d:n=1,c=8,h=20,w=20,f=8,kernel=3,pad=1,groups=8"))["pad"] == "inline"
+
+
+def test_a_dear_stage_that_is_read_twice_is_stored_a_block_at_a_time():
+    sch = default("softmax:rows=1000,cols=1000")
+
+    assert [placements(sch)[f"softmax_{part}"] for part in ("max", "exp", "sum")] == ["before"] * 3
+    assert all(nest.region[0].extent.constant <= 4 for nest in loop_nests(sch.stages) if nest.stage.at)
+
+
+def test_a_declared_output_is_stored_whole_though_another_stage_reads_it():
+    x = tw.placeholder((50, 70))
+    kept = ops.relu(x, "kept")
+    sch = default(tw.Workload([x], [kept, ops.sum(kept, axis=1)]))
+
+    assert placements(sch)["kept"] == "root"
+
+
+@pytest.mark.parametrize(("target", "accumulators"), [(AVX2, range(10, 13)), (AVX512, range(24, 29))], ids=str)
+def test_the_register_tile_fills_the_registers_of_the_target(target, accumulators):
+    sch = default("matmul:m=600,n=768,k=600", target)
+    ((width, _),) = marked(sch, "matmul", "vectorized")
+    (rows,) = [extent for extent, reduces in marked(sch, "matmul", "unrolled") if not reduces]
+
+    assert rows * width // target.lanes("float32") in accumulators
+    assert placements(sch)["B.packed"] == "before"
+
+
+def test_a_constant_operand_is_packed_whole():
+    assert placements(default(tw.workload("dense:m=500,n=512,k=512").with_constants(1)))["W.packed"] == "root"
+
+
+@pytest.mark.parametrize(
+    ("spec", "stage", "along_the_reduction"),
+    [
+        ("dense:m=1,n=512,k=512", "dense", True),
+        ("matmul:m=1,n=512,k=512", "matmul", False),
+        ("row_sum:rows=512,cols=512", "row_sum", True),
+        ("row_sum:rows=5000,cols=6", "row_sum", False),
+    ],
+)
+def test_the_lanes_run_along_whichever_axis_is_cheapest(spec, stage, along_the_reduction):
+    assert [reduces for _, reduces in marked(default(spec), stage, "vectorized")] == [along_the_reduction]
+
+
+def test_a_reduction_with_one_result_is_split_among_threads():
+    assert marked(default("row_sum:rows=1,cols=1000000", threads=4), "row_sum.rf", "parallel") == [(4, False)]
+
+
+@pytest.mark.parametrize(
+    "spec", ["matmul:m=2000,n=256,k=256", "softmax:rows=999,cols=999", "attention:heads=2,seq=2048,dim=64"]
+)
+def test_many_threads_all_get_work(spec):
+    sch = default(spec, threads=64)
+    jobs = [extent for nest in loop_nests(sch.stages) for extent, _ in marked(sch, nest.stage.name, "parallel")]
+
+    assert jobs and min(jobs) >= 58
+
+
+def test_a_tiny_kernel_starts_no_threads():
+    assert marked(default("matmul:m=8,n=8,k=8", threads=8), "matmul", "parallel") == []
+
+
+def test_attention_never_stores_all_its_scores():
+    sch = default("attention:heads=4,seq=2048,dim=64")
+    scores = next(nest for nest in loop_nests(sch.stages) if nest.stage.name == "attention_scores")
+
+    assert np.prod([span.extent.constant for span in scores.region]) <= 128 * 2048
+
+
+def test_a_transpose_unrolls_one_axis_across_its_vectors():
+    sch = default("transpose:rows=500,cols=300")
+
+    assert (marked(sch, "transpose", "unrolled"), marked(sch, "transpose", "vectorized")) == (
+        [(16, False)],
+        [(8, False)],
+    )
+
+
+def test_decisions_and_traces_are_blind_to_names():
+    def product(name):
+        a, b = tw.placeholder((70, 50), name=f"{name}_a"), tw.placeholder((50, 90), name=f"{name}_b")
+        return default(tw.Workload([a, b], [ops.matmul(a, b, name=name)]))
+
+    first, second = product("first"), product("second")
+
+    assert first.decisions == second.decisions != {}
+    assert first.trace.as_json() == second.trace.as_json()
+
+
+def test_a_rule_of_the_users_comes_first_and_the_others_finish_what_it_leaves():
+    def four_at_a_time(site):
+        if site.stage.name == "relu":
+            _, lanes = site.sch.split(site.axes[-1].loop, [None, site.choose("lanes", (4, 8), 4)])
+            site.sch.vectorize(lanes)
+            site.finished = True
+
+    x = tw.placeholder((9, 30))
+    sch = derive(tw.Workload([x], [ops.relu(ops.softmax(x))]), AVX2, 1, following({}), rules=[four_at_a_time, *RULES])
+
+    assert marked(sch, "relu", "vectorized") == [(4, False)]
+    assert marked(sch, "softmax_sum", "vectorized")
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "matmul:m=1,n=7,k=1",
+        "matmul:m=61,n=127,k=67",
+        "dense:m=7,n=131,k=257,activation=gelu",
+        "batch_matmul:b=3,m=13,n=1,k=29",
+        "conv2d_bn_relu:n=1,c=3,h=29,w=37,f=19,kernel=7,stride=2,pad=3",
+        "conv2d:n=2,c=11,h=7,w=13,f=17,kernel=3,pad=1",
+        "softmax:rows=2003,cols=11",
+        "attention:heads=3,seq=67,dim=19",
+    ],
+)
+def test_random_points_of_the_space_match_numpy(spec):
+    workload = tw.workload(spec)
+    reference = Reference(workload)
+    for seed in range(4):
+        sch = tw.Schedule(workload)
+        derive(workload, host_target(), 1 + seed % 2, seed=seed).trace.apply_to_schedule(sch)
+
+        assert reference.check(tw.build(sch, threads=2)(*reference.inputs)) is None, seed
