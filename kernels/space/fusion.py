@@ -9,6 +9,7 @@ for i, j: y[i, j] = ...                  for i in block, j: e[i, j] = ...
 from collections.abc import Callable
 from math import prod
 
+from tilewright.kernels.expr.nodes import Var
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ONE
 from tilewright.kernels.schedule.state import Stage
