@@ -44,17 +44,18 @@ class Layer:
 
 def layer_of(group: Group, layouts: dict[Value, Layout]) -> Layer:
     writer = _Writer(group, layouts)
-    output = writer.stage(group.result)
+    *_, output = [writer.stage(value) for value in writer.stages]  # producers first, so that their inputs lead
     members = sorted(group.members, key=lambda value: value.number)
     origins = list(dict.fromkeys(value.origin for value in members if value.origin))
+    anchored = {anchor.origin for anchor in group.anchors}
     variables = {tensor: value for (value, _), tensor in writer.placeholders.items() if value.array is None}
     arrays = {
         tensor: np.asarray(value.array, tensor.dtype).reshape(shape)
         for (value, shape), tensor in writer.placeholders.items()
         if value.array is not None
     }
-    operators = ["Winograd"] if group.result.name == "winograd" else [origin.operator for origin in origins]
-    name = _name(operators, [*variables, *arrays], output)
+    operators = ["Bias" if each.operator == "Conv" and each not in anchored else each.operator for each in origins]
+    name = _name(["Winograd"] if group.result.name == "winograd" else operators, [*variables, *arrays], output)
     workload = Workload([*variables, *arrays], [output], name, constants=arrays)
     first = origins[0].node if origins else "output"
     return Layer(first, workload, tuple(variables.values()), tuple(arrays.values()), group.result)
@@ -79,12 +80,13 @@ def stored_type(value: Value) -> str:
 class _Writer:
     def __init__(self, group: Group, layouts: dict[Value, Layout]) -> None:
         self.group, self.layouts = group, layouts
+        self.stages = sorted(group.stages, key=lambda value: value.number)
         self.placeholders: dict[tuple[Value, Shape], Tensor] = {}
-        self._stages: dict[Value, Tensor] = {}
+        self._tensors: dict[Value, Tensor] = {}
         self._terms: dict[tuple[Value, tuple[Any, ...]], Term] = {}
 
     def stage(self, value: Value) -> Tensor:
-        if value not in self._stages:
+        if value not in self._tensors:
             dimensions = self.layouts[value].dimensions(value.shape)
             extents = [[value.shape[axis] for axis in axes] for axes in dimensions]
 
@@ -95,9 +97,8 @@ class _Writer:
                 term = self._computed(value, [_place(index.get(axis, 0)) for axis in range(value.ndim)])
                 return term.astype("uint8") if value.dtype == BOOL else term
 
-            name = f"{value.name}{sorted(self.group.stages, key=lambda each: each.number).index(value)}"
-            self._stages[value] = compute(list(map(prod, extents)), element, name)
-        return self._stages[value]
+            self._tensors[value] = compute(list(map(prod, extents)), element, f"{value.name}{self.stages.index(value)}")
+        return self._tensors[value]
 
     def read(self, value: Value, index: Index) -> Term:
         places = list(map(_place, index))

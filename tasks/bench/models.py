@@ -1,6 +1,7 @@
 """Times a whole model, layer by layer and against ONNX Runtime."""
 
 import os
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
@@ -35,7 +36,9 @@ def sample_inputs(model: Model) -> dict[str, Array]:
     }
 
 
-def ort_session(path: str | os.PathLike[str], threads: int) -> Any:
+def _ort_session(path: str | os.PathLike[str], threads: int) -> Any:
+    if missing_packages(ORT):
+        return None
     load_peer(ORT)  # which imports it with its telemetry off
     import onnxruntime
 
@@ -43,7 +46,11 @@ def ort_session(path: str | os.PathLike[str], threads: int) -> Any:
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 4
-    return onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+    try:
+        return onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+    except Exception as error:  # its errors have no other base class
+        warnings.warn(f"ONNX Runtime cannot load {path}, so there is no race: {error}", stacklevel=1)
+        return None
 
 
 def compare_model(
@@ -53,8 +60,8 @@ def compare_model(
     ours = partial(model, **inputs)
     teams: dict[str, list[Callable[[], object]]] = {"ours": [ours]}
     error = None
-    if not missing_packages(ORT):
-        teams[ORT] = [theirs := partial(ort_session(path, threads).run, None, dict(inputs))]
+    if session := _ort_session(path, threads):
+        teams[ORT] = [theirs := partial(session.run, None, dict(inputs))]
         outputs = ours() if len(model.outputs) > 1 else [ours()]
         error = float(np.max([_difference(*pair) for pair in zip(outputs, theirs(), strict=True)]))
     with timing_alone():
