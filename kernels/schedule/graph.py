@@ -66,15 +66,10 @@ class Graph:
 
     def body(self, stage: Stage) -> Expr:
         """The stage's body with inlined stages expanded."""
-        pending = [stage]
-        while stage.block not in self._bodies:
-            current = pending[-1]
-            inlined = [self.by_tensor[t] for t in current.sources if self.by_tensor[t].placement == "inline"]
-            if missing := [source for source in inlined if source.block not in self._bodies]:
-                pending.extend(missing)
-                continue
-            assert current.body is not None
-            self._bodies[pending.pop().block] = self._expand(current.body) if inlined else current.body
+        if stage.block not in self._bodies:
+            assert stage.body is not None
+            inlines = any(self.by_tensor[tensor].placement == "inline" for tensor in stage.sources)
+            self._bodies[stage.block] = self._expand(stage.body) if inlines else stage.body
         return self._bodies[stage.block]
 
     def epilogue(self, stage: Stage) -> Expr | None:
@@ -122,11 +117,19 @@ class Graph:
         return [self.by_block[block] for block in order]
 
     def _expand(self, body: Expr) -> Expr:
-        def inline(node: Expr) -> Expr:
-            if isinstance(node, Read) and (source := self.by_tensor[node.tensor]).placement == "inline":
-                return instantiate(node.tensor, self._bodies[source.block], node.indices)
-            return node
+        """From the top down, so that each inlined body is copied once for each distinct read of it."""
+        known: dict[tuple[object, ...], Expr] = {}
 
+        def inline(node: Expr) -> Expr:
+            if not isinstance(node, Read) or (source := self.by_tensor[node.tensor]).placement != "inline":
+                return node
+            key = (node.tensor, *(index.value if isinstance(index, Index) else index for index in node.indices))
+            if key not in known:
+                assert source.body is not None
+                known[key] = rewrite(instantiate(node.tensor, source.body, node.indices), inline)
+            return known[key]
+
+        allow_recursion(len(self.stages))
         expanded = share_equal_nodes(rewrite(body, inline))
         allow_recursion(depth(expanded))
         return expanded

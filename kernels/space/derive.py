@@ -10,12 +10,13 @@ from tilewright.kernels.schedule.choice import Chooser, following
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.space.contraction import tile_reduction
 from tilewright.kernels.space.derivation import Derivation
-from tilewright.kernels.space.elementwise import tile_elementwise, tile_transpose
+from tilewright.kernels.space.elementwise import tile_elementwise
 from tilewright.kernels.space.fusion import fuse_blocks, fuse_rows
 from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
 from tilewright.kernels.space.rewrites import rewrite_convolution
 from tilewright.kernels.space.site import Site
 from tilewright.kernels.space.split_reduction import split_reduction
+from tilewright.kernels.space.transpose import tile_transpose
 from tilewright.kernels.target import Target
 
 Rule: TypeAlias = Callable[[Site], None]

@@ -1,90 +1,72 @@
-"""Whatever has no long reduction: elementwise stages, stencils, small windows, transposes and packing."""
+"""Whatever has no long reduction: elementwise stages, stencils, small windows and packing."""
 
 from math import prod
 
-from tilewright.kernels.space.costs import SHORT_STRIDE, moves, operations, stage_cycles
+from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.space.costs import moves, operations, stage_cycles
 from tilewright.kernels.space.site import Axis, Site, present
 from tilewright.kernels.space.strides import tested_variables
 from tilewright.kernels.space.threads import share, threads_for
 
-_CACHE_LINE = 64
-_LARGEST_BLOCK = 256  # elements along either side
 _MOST_CASES = 64
 _MOST_OPERATIONS = 400  # in the unrolled part
 _PREFETCH_BYTES = (0, 1024, 2048, 4096)
 
 
-def tile_transpose(site: Site) -> None:
-    """Where one access runs along an axis and another across it, squares of elements are turned in registers."""
-    if site.stage.reducer:
-        return
-    site.straighten()
-    if not site.spatial:
-        return
-    vector = _vector_axis(site)
-    across = [access for access in site.inputs if abs(access.stride(vector.var) or 0) > SHORT_STRIDE]
-    across += [site.output] if site.output.stride(vector.var) != 1 else []
-    row = next((axis for axis in site.spatial for access in across if access.stride(axis.var) == 1), None)
-    if row is None or row is vector or _case_axes(site):
-        return
-    threads = threads_for(site, 2 * stage_cycles(site))
-    line = _CACHE_LINE * site.lanes // site.target.vector_bytes  # in elements
-    side = site.choose("side", [n for n in (2, 4, 8, 16) if min(4, site.lanes) <= n <= line], line)
-    row_tiles, rows = site.split(row, side)
-    vectors, lanes = site.split(vector, site.lanes)
-    # A packed copy follows what it reads, since what it writes stays in the cache.
-    packs = site.label is None
-    high = site.choose("height", _powers_of_two(_LARGEST_BLOCK // side), _LARGEST_BLOCK if packs else 1)
-    wide = site.choose("width", _powers_of_two(_LARGEST_BLOCK // site.lanes), 1 if packs else _LARGEST_BLOCK)
-    row_blocks, row_tiles = site.split(row_tiles, high) if row_tiles else (None, None)
-    vector_blocks, vectors = site.split(vectors, wide) if vectors else (None, None)
-    outer = [axis for axis in site.spatial if axis is not vector and axis is not row]
-    outer += present(row_blocks, vector_blocks)
-    follows_reads = site.choose("follow", ("reads", "writes"), "reads" if packs else "writes") == "reads"
-    middle = present(vectors, row_tiles) if follows_reads else present(row_tiles, vectors)
-    site.arrange([axis.loop for axis in present(*outer, *middle, rows, lanes)])
-    share(site, outer or middle, threads)
-    _finish(site, present(rows), lanes)
-
-
 def tile_elementwise(site: Site) -> None:
-    """Vectors along one axis. Several rows at a time let a stencil's overlapping reads share registers."""
+    """Vectors along one axis. Several rows at a time let reads that they have in common share registers."""
     site.straighten()
-    vector = _vector_axis(site) if site.spatial else None
+    vector = vector_axis(site) if site.spatial else None
     threads = threads_for(site, stage_cycles(site))
     work = operations(site.body) + len(site.inputs) + 1
-    window = site.reducing if all(axis.exact for axis in site.reducing) else []
-    while window and prod(axis.extent for axis in window) * work > _MOST_OPERATIONS:
-        window = window[1:]
-    if window and any(None in access.strides.values() for access in site.inputs):
-        window = window if site.choose("unroll", (False, True), False) else []
-    room = max(1, _MOST_OPERATIONS // (work * prod(axis.extent for axis in window)))
-    cases = [axis for axis in _case_axes(site) if axis is not vector]
-    room = 1 if cases else room
+    window = _unrolled_window(site, work)
+    cases = [axis for axis in case_axes(site) if axis is not vector]
     outer = [axis for axis in site.spatial if axis is not vector and axis not in cases]
     if site.label is None and site.inputs:  # a copy reads in order; what it writes stays in the cache
         outer.sort(key=lambda axis: -abs(site.inputs[0].stride(axis.var) or 0))
     steps = lanes = rows = None
     if vector:
-        available = -(-vector.extent // site.lanes)
-        counts = {count for count in (1, 2, 4, 8) if count <= min(room, available)}
-        counts |= {available} if vector.exact and available <= min(room, 8) else set()
-        count = site.choose("vectors", counts, available if available in counts else 4 if work < 16 else 2)
-        steps, lanes = site.split(vector, count * site.lanes)
-        if outer and not cases and _rows_overlap(site, outer[-1]):
-            most = min(outer[-1].extent, 8, max(1, 4 * room // count), site.target.registers // (2 * count))
-            blocks, rows = site.split(outer[-1], site.choose("rows", range(1, max(1, most) + 1), min(4, 8 // count)))
+        work *= prod(axis.extent for axis in window)
+        vectors, height = (1, 1) if cases else _tile_shape(site, vector, outer[-1] if outer else None, work)
+        steps, lanes = site.split(vector, vectors * site.lanes)
+        if height > 1:
+            blocks, rows = site.split(outer[-1], height)
             outer[-1:] = present(blocks)
     order = present(*outer, steps, *site.reducing, *cases, rows, lanes)
     site.arrange([axis.loop for axis in order], only_if_needed=[*site.axes[:-1], *present(steps, lanes)] == order)
     shared = outer if prod(axis.extent for axis in outer) >= 4 * threads else present(*outer, steps)
     left = share(site, shared, threads)
-    _finish(site, present(*window, *cases, rows), lanes)
-    if site.label and vector and not site.outer and site.stage.at is None and (left or steps):
-        _prefetch(site, vector, steps, lanes, steps is not None and (steps not in shared or steps.loop in left))
+    finish(site, present(*window, *cases, rows), lanes)
+    if steps and lanes and (steps not in shared or steps.loop in left) and not site.outer and site.stage.at is None:
+        _prefetch(site, steps, lanes)
 
 
-def _vector_axis(site: Site) -> Axis:
+def _unrolled_window(site: Site, work: int) -> list[Axis]:
+    window = site.reducing if all(axis.exact for axis in site.reducing) else []
+    while window and prod(axis.extent for axis in window) * work > _MOST_OPERATIONS:
+        window = window[1:]
+    irregular = any(None in access.strides.values() for access in site.inputs)
+    return [] if window and irregular and not site.choose("unroll", (False, True), False) else window
+
+
+def _tile_shape(site: Site, vector: Axis, row: Axis | None, work: int) -> tuple[int, int]:
+    """How many vectors, and how many rows, are computed together."""
+    room = max(_MOST_OPERATIONS // work, 2 if not site.reducing and work < 4 * _MOST_OPERATIONS else 1)
+    available = -(-vector.extent // site.lanes)
+    counts = {count for count in (1, 2, 4, 8) if count <= min(room, available)}
+    counts |= {available} if vector.exact and available <= min(room, 8) else set()
+    # Weights are vectors that every row reads. Rows share them by default only where they cause no cache misses.
+    weighted = row is not None and any(a.uses(vector.var) and not a.uses(row.var) for a in site.inputs)
+    shares = row is not None and (_rows_overlap(site, row) or (weighted and bool(site.outer)))
+    usual = 2 if shares and weighted else available if available in counts else 4 if work < 16 or site.reducing else 2
+    vectors = site.choose("vectors", counts, usual)
+    if row is None or not (shares or weighted):
+        return vectors, 1
+    most = min(row.extent, 8, 4 * room // vectors, site.target.registers // (2 * vectors))
+    return vectors, site.choose("rows", range(1, max(1, most) + 1), min(4, 8 // vectors) if shares else 1)
+
+
+def vector_axis(site: Site) -> Axis:
     """The one along which the accesses are cheapest, counting the lanes that a short axis leaves empty."""
 
     def cost(axis: Axis) -> float:
@@ -94,19 +76,15 @@ def _vector_axis(site: Site) -> Axis:
             total += weight * moves(access.stride(axis.var), site.lanes, any(access.stride(v) == 1 for v in others))
         return total * -(-axis.extent // site.lanes) / axis.extent
 
-    cases = _case_axes(site)
+    cases = case_axes(site)
     return min(reversed(site.spatial), key=lambda axis: (axis in cases, cost(axis)))
 
 
-def _case_axes(site: Site) -> list[Axis]:
+def case_axes(site: Site) -> list[Axis]:
     """Short axes that only pick among formulas on the same reads. Unrolled, they share the reads and test nothing."""
     tested = tested_variables(site.body)
     cases = [a for a in site.spatial if a.exact and a.var in tested and not any(i.uses(a.var) for i in site.inputs)]
     return cases if site.inputs and prod(axis.extent for axis in cases) <= _MOST_CASES else []
-
-
-def _powers_of_two(limit: int) -> list[int]:
-    return [1 << shift for shift in range(max(1, limit).bit_length())]
 
 
 def _rows_overlap(site: Site, row: Axis) -> bool:
@@ -116,7 +94,7 @@ def _rows_overlap(site: Site, row: Axis) -> bool:
     return in_window or len({access.tensor for access in moving}) < len(moving)
 
 
-def _finish(site: Site, unrolled: list[Axis], lanes: Axis | None) -> None:
+def finish(site: Site, unrolled: list[Axis], lanes: Axis | None) -> None:
     for axis in unrolled:
         site.sch.unroll(axis.loop)
     if lanes:
@@ -127,9 +105,8 @@ def _finish(site: Site, unrolled: list[Axis], lanes: Axis | None) -> None:
     site.finished = True
 
 
-def _prefetch(site: Site, vector: Axis, steps: Axis | None, lanes: Axis | None, own_loop: bool) -> None:
-    distant = [a.tensor for a in site.inputs if a.bytes > site.target.l2 and a.stride(vector.var) == 1]
-    if steps and lanes and own_loop and distant and (ahead := site.choose("prefetch", _PREFETCH_BYTES, 0)):
+def _prefetch(site: Site, steps: Axis, lanes: Axis) -> None:
+    distant = [a.tensor for a in site.inputs if a.bytes > site.target.l2 and a.stride(lanes.var) == 1]
+    if distant and (ahead := site.choose("prefetch", _PREFETCH_BYTES, 0)):
         for tensor in dict.fromkeys(distant):
-            step_bytes = lanes.extent * site.target.vector_bytes // site.lanes
-            site.sch.prefetch(site.block, tensor, steps.loop, max(1, ahead // step_bytes))
+            site.sch.prefetch(site.block, tensor, steps.loop, max(1, ahead // (lanes.extent * BYTES[tensor.dtype])))

@@ -143,12 +143,17 @@ def _prefetch_next_block(site: Site, stages: list[Stage]) -> None:
         t for s in stages for t in graph.sources(s) if t not in inside and derivation.bytes(t) > site.target.l2 / 2
     }
     fetchers = [stage for stage in stages if large.intersection(graph.sources(stage))]
-    if fetchers and site.stage.at is None and site.choose("rows.prefetch", (False, True), True):
-        busiest = max(fetchers, key=lambda stage: _cycles(derivation, stage))
-        for tensor in [tensor for tensor in graph.sources(busiest) if tensor in large]:
-            site.sch.prefetch(derivation.site(busiest).block, tensor, site.outer[-1], 1)
-        result = graph.result(site.stage)
-        alike = any(tensor.extents == result.tensor.extents for tensor in (*graph.sources(busiest), busiest.tensor))
-        distant = result.is_output and derivation.bytes(result.tensor) > site.target.l2 / 2
-        if alike and distant and busiest.block is not site.identity and site.choose("rows.claim", (False, True), True):
-            site.sch.prefetch(derivation.site(busiest).block, result.tensor, site.outer[-1], 0)
+    if not fetchers or site.stage.at is not None:
+        return
+    fetchers.sort(key=lambda stage: _cycles(derivation, stage), reverse=True)
+    rank = site.choose("rows.prefetch", range(min(len(fetchers), 3) + 1), 1)  # 0 is none, and 1 the busiest
+    if not rank:
+        return
+    fetcher, result = fetchers[rank - 1], graph.result(site.stage)
+    block, sources = derivation.site(fetcher).block, graph.sources(fetcher)
+    for tensor in [tensor for tensor in sources if tensor in large]:
+        site.sch.prefetch(block, tensor, site.outer[-1], 1)
+    alike = any(tensor.extents == result.tensor.extents for tensor in (*sources, fetcher.tensor))
+    distant = result.is_output and derivation.bytes(result.tensor) > site.target.l2 / 2
+    if alike and distant and site.choose("rows.claim", (False, True), fetcher.block is not site.identity):
+        site.sch.prefetch(block, result.tensor, site.outer[-1], int(fetcher.block is site.identity))

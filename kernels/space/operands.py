@@ -56,4 +56,8 @@ def operands_of(site: Site) -> list[Operand]:
 def pack(site: Site, operands: list[Operand]) -> list[Handle]:
     """The copying stages, at the root."""
     # Backwards, because packing a read renumbers the later reads of its tensor.
-    return [site.sch.cache_read(site.block, o.tensor, pack=True, access=o.number) for o in operands[::-1]][::-1]
+    order = sorted(range(len(operands)), key=lambda place: -operands[place].number)
+    copies = {
+        n: site.sch.cache_read(site.block, operands[n].tensor, pack=True, access=operands[n].number) for n in order
+    }
+    return [copies[place] for place in range(len(operands))]

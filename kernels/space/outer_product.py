@@ -14,13 +14,13 @@ from math import prod
 from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.schedule.trace import Handle
-from tilewright.kernels.space.operands import pack
+from tilewright.kernels.space.operands import Operand, pack
 from tilewright.kernels.space.register_tile import Form
 from tilewright.kernels.space.site import Axis, Site, present
 from tilewright.kernels.space.sizes import even_blocks, largest_within
 from tilewright.kernels.space.threads import share, threads_for
 
-_LONGEST_DEPTH = 1024  # steps between two visits to a result; more gain nothing, and leave the block too narrow
+_LONGEST_DEPTH = 768  # steps between two visits to a result; more gain nothing, and leave the block too narrow
 _STREAMING_DEPTH = 16  # rows of an operand that the hardware can prefetch at one time
 _STRAGGLING = 0.05  # of a job, by which the last thread is expected to end after the others
 _MOST_COPIES = 200  # of the body, in the unrolled part
@@ -49,7 +49,8 @@ def tile_outer_products(form: Form, cycles: float) -> None:
     site.arrange([axis.loop for axis in order])
 
     # Packing comes before any fusing or unrolling, which would only complicate the copy's indices.
-    packed = pack(site, form.packable) if packing != "none" else []
+    columns = form.packable if packing != "none" else []
+    packed = pack(site, columns + (_rows_to_pack(form, vectors) if unrolled_rows else []))[: len(columns)]
     row_blocks, row_loops = _block_rows(site, row_loops, height)
     if row_blocks and depth_blocks:
         sch.reorder(row_blocks.loop, depth_blocks.loop)
@@ -86,6 +87,22 @@ def _choose_packing(form: Form, rows: int) -> str:
     options = ["none", "local", *(["whole"] if copied <= 4 * size + form.site.target.l2 else [])]
     choice: str = form.site.choose("pack", options, usual if usual in options else "local")
     return choice
+
+
+def _rows_to_pack(form: Form, vectors: int) -> list[Operand]:
+    """The operand that is broadcast, if it is to be copied whole. That pays where each step reads a new cache line."""
+    site, row, step = form.site, form.row, form.site.reducing[-1].var
+    found = [
+        o
+        for o in form.operands
+        if o.packable and {row and row.var, step} <= o.variables and o not in form.vector_operands
+    ]
+    size = sum(access.bytes for operand in found for access in operand.accesses)
+    copied = site.iterations / form.vector.extent * sum(BYTES[operand.tensor.dtype] for operand in found)
+    if size <= site.target.l1 or copied > 2 * size or form.vectors <= 2 * vectors or site.stage.at or site.outer:
+        return []
+    across = any(abs(access.stride(step) or 0) > site.lanes for operand in found for access in operand.accesses)
+    return found if site.choose("pack_rows", (False, True), across) else []
 
 
 def _choose_depth(form: Form, packing: str) -> int:

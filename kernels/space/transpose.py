@@ -1,0 +1,46 @@
+"""Transposes, and the packing copies that turn their operand."""
+
+from tilewright.kernels.space.costs import SHORT_STRIDE, stage_cycles
+from tilewright.kernels.space.elementwise import case_axes, finish, vector_axis
+from tilewright.kernels.space.site import Site, present
+from tilewright.kernels.space.threads import share, threads_for
+
+_CACHE_LINE = 64
+_LARGEST_BLOCK = 256  # elements along either side
+
+
+def tile_transpose(site: Site) -> None:
+    """Where one access runs along an axis and another across it, squares of elements are turned in registers."""
+    if site.stage.reducer:
+        return
+    site.straighten()
+    if not site.spatial:
+        return
+    vector = vector_axis(site)
+    across = [access for access in site.inputs if abs(access.stride(vector.var) or 0) > SHORT_STRIDE]
+    across += [site.output] if site.output.stride(vector.var) != 1 else []
+    row = next((axis for axis in site.spatial for access in across if access.stride(axis.var) == 1), None)
+    if row is None or row is vector or case_axes(site):
+        return
+    threads = threads_for(site, 2 * stage_cycles(site))
+    line = _CACHE_LINE * site.lanes // site.target.vector_bytes  # in elements
+    side = site.choose("side", [n for n in (2, 4, 8, 16) if min(4, site.lanes) <= n <= line], line)
+    row_tiles, rows = site.split(row, side)
+    vectors, lanes = site.split(vector, site.lanes)
+    # A packed copy follows what it reads, since what it writes stays in the cache.
+    packs = site.label is None
+    high = site.choose("height", _powers_of_two(_LARGEST_BLOCK // side), _LARGEST_BLOCK if packs else 1)
+    wide = site.choose("width", _powers_of_two(_LARGEST_BLOCK // site.lanes), 1 if packs else _LARGEST_BLOCK)
+    row_blocks, row_tiles = site.split(row_tiles, high) if row_tiles else (None, None)
+    vector_blocks, vectors = site.split(vectors, wide) if vectors else (None, None)
+    outer = [axis for axis in site.spatial if axis is not vector and axis is not row]
+    outer += present(row_blocks, vector_blocks)
+    follows_reads = site.choose("follow", ("reads", "writes"), "reads" if packs else "writes") == "reads"
+    middle = present(vectors, row_tiles) if follows_reads else present(row_tiles, vectors)
+    site.arrange([axis.loop for axis in present(*outer, *middle, rows, lanes)])
+    share(site, outer or middle, threads)
+    finish(site, present(rows), lanes)
+
+
+def _powers_of_two(limit: int) -> list[int]:
+    return [1 << shift for shift in range(max(1, limit).bit_length())]
