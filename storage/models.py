@@ -19,11 +19,12 @@ def load_model(
     *,
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     cold: bool = False,
+    rewrites: bool = True,
 ) -> Model:
     """The ONNX model at `path`, on the stored winners. For layers that have none, it warns once and guesses.
 
     `shapes` fixes what is dynamic: a named dimension's size, as in `{"batch": 1}`, or an input's whole shape.
-    `cold` asks for the winners of tuning with cold caches.
+    `cold` and `rewrites` choose among winners, as for `load`.
     """
     from tilewright.kernels.onnx.network import read_network  # needs the onnx extra
 
@@ -34,7 +35,10 @@ def load_model(
     threads, store, network = thread_count(threads), Store(store), read_network(path, shapes)
     if network.gaps:
         raise InputError(f"{path} cannot run, as it has {network.gaps}. Its other layers can still be tuned")
-    chosen = {each.key: choose_schedule(each, threads, store=store, cold=cold) for each, _ in network.workloads()}
+    chosen = {
+        each.key: choose_schedule(each, threads, store=store, cold=cold, rewrites=rewrites)
+        for each, _ in network.workloads()
+    }
     tuned = {key for key, choice in chosen.items() if choice.champion}
     if untuned := len(chosen) - len(tuned):
         message = f"{store.path} has no winner for {untuned} of the {len(chosen)} kernels of {path}"

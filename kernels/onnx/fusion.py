@@ -110,21 +110,24 @@ def _join_attention(
 ) -> None:
     """Joins product, softmax and product, so that the scores need never leave the cache."""
 
-    def only_user(group: Group) -> Group | None:
-        groups = {group_of[user] for user in users[group.result]}
-        return groups.pop() if len(groups) == 1 else None
-
     def is_product(group: Group) -> bool:
         return [anchor.name for anchor in group.anchors] == ["matmul"]
 
-    for scores in [group_of[anchor] for anchor in runs]:
-        softmax = only_user(scores) if is_product(scores) else None
-        if softmax is None or softmax.anchors or not {"max", "exp", "sum"} <= {each.name for each in softmax.members}:
+    for anchor in runs:
+        if not is_product(scores := group_of[anchor]):
             continue
-        mixing = only_user(softmax)
-        if mixing is not None and is_product(mixing) and mixing.anchors[0].operands[0] is softmax.result:
-            for part in (scores, softmax):
+        parts, ends = [scores], set[Group]()
+        for part in parts:  # which grows by all that follows the scores, up to the next anchors
+            for group in {group_of[user] for user in users[part.result]}.difference(parts):
+                if group.anchors or group.result.kind == "output":
+                    ends.add(group)
+                else:
+                    parts.append(group)
+        between = {value for part in parts[1:] for value in part.members}
+        if len(ends) != 1 or len(between) > MOST_FUSED or not {"max", "exp", "sum"} <= {x.name for x in between}:
+            continue
+        if is_product(mixing := ends.pop()) and mixing.anchors[0].operands[0] in between:
+            for part in parts:
                 mixing.members |= part.members
                 mixing.stages |= part.stages
                 group_of |= dict.fromkeys(part.members, mixing)
-                part.members = set()

@@ -47,15 +47,13 @@ def layer_of(group: Group, layouts: dict[Value, Layout]) -> Layer:
     *_, output = [writer.stage(value) for value in writer.stages]  # producers first, so that their inputs lead
     members = sorted(group.members, key=lambda value: value.number)
     origins = list(dict.fromkeys(value.origin for value in members if value.origin))
-    anchored = {anchor.origin for anchor in group.anchors}
     variables = {tensor: value for (value, _), tensor in writer.placeholders.items() if value.array is None}
     arrays = {
         tensor: np.asarray(value.array, tensor.dtype).reshape(shape)
         for (value, shape), tensor in writer.placeholders.items()
         if value.array is not None
     }
-    operators = ["Bias" if each.operator == "Conv" and each not in anchored else each.operator for each in origins]
-    name = _name(["Winograd"] if group.result.name == "winograd" else operators, [*variables, *arrays], output)
+    name = _name([origin.operator for origin in origins], [*variables, *arrays], output)
     workload = Workload([*variables, *arrays], [output], name, constants=arrays)
     first = origins[0].node if origins else "output"
     return Layer(first, workload, tuple(variables.values()), tuple(arrays.values()), group.result)

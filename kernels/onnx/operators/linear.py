@@ -42,8 +42,16 @@ def _unscaled(x: Value) -> tuple[Value, float]:
     return x, 1
 
 
+def _softmax_parts(x: Value) -> tuple[Value, ...] | None:
+    """The exponentials and each row's factor, if `x` is a softmax of the rows of matrices."""
+    is_softmax = x.origin is not None and x.origin.operator == "Softmax" and x.name == "mul"
+    return x.operands if is_softmax and x.ndim > 1 and x.operands[1].shape[-1] == 1 else None
+
+
 @converts("MatMul")
 def matmul(node: Node) -> Value:
+    if node.only_reader and (parts := _softmax_parts(node[0])) and node[0].shape[:-1] == node.shape()[:-1]:
+        return multiply(product(parts[0], node[1]), parts[1])  # attention has fewer results to normalise than weights
     (a, first), (b, second) = _unscaled(node[0]), _unscaled(node[1])
     a, b = reshape(a, (1, a.size)) if a.ndim == 1 else a, reshape(b, (b.size, 1)) if b.ndim == 1 else b
     return reshape(_scaled(product(a, b), first * second), node.shape())

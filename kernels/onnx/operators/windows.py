@@ -18,7 +18,6 @@ from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.onnx.operators.arithmetic import add, divide
 from tilewright.kernels.onnx.operators.movement import padded
 from tilewright.kernels.onnx.operators.node import Node, converts
-from tilewright.kernels.onnx.operators.winograd import best_tile, winograd
 from tilewright.kernels.onnx.values import Index, Reader, Shape, Value, constant, reshape, transpose
 from tilewright.kernels.runtime.arrays import Array
 
@@ -95,16 +94,6 @@ def _anchor(name: str, channels: int, slides: list[_Slide], operands: tuple[Valu
 
 
 def _convolve(x: Value, weights: Value, bias: Value | None, slides: list[_Slide], groups: int) -> Value:
-    shape = (x.shape[0], weights.shape[0], *(slide.positions for slide in slides))
-    plain_3x3 = groups == 1 and [(slide.size, slide.stride, slide.dilation) for slide in slides] == [(3, 1, 1)] * 2
-    if plain_3x3 and weights.array is not None and (tile := best_tile(shape, x.shape[1])):
-        result = winograd(x, weights.array, [slide.before for slide in slides], shape, tile)
-    else:
-        result = _direct(x, weights, slides, groups)
-    return result if bias is None else add(result, reshape(bias, (shape[1], *[1] * len(slides))))
-
-
-def _direct(x: Value, weights: Value, slides: list[_Slide], groups: int) -> Value:
     filters, depth = weights.shape[:2]
     image, by_tap = _image(x, slides, 0), transpose(weights, (*range(2, x.ndim), 1, 0))
 
@@ -114,7 +103,8 @@ def _direct(x: Value, weights: Value, slides: list[_Slide], groups: int) -> Valu
         term = read(image, (n, out // (filters // groups) * depth + c, *places)) * read(by_tap, (*taps, c, out))
         return f.sum(term, [axis for axis in (*taps, c) if isinstance(axis, Term)])
 
-    return _anchor("conv", filters, slides, (image, by_tap), element)
+    result = _anchor("conv", filters, slides, (image, by_tap), element)
+    return result if bias is None else add(result, reshape(bias, (filters, *[1] * len(slides))))
 
 
 @converts("Conv")

@@ -6,6 +6,7 @@ from onnx import helper
 
 from tests.kernels.onnx.graphs import Graph, assert_matches_onnx_runtime, bert, compiled, conv_bn, mobilenet, resnet
 from tilewright.kernels.onnx.network import network_of, read_network
+from tilewright.kernels.space.rewrites import possible_rewrites
 
 
 def titles(network):
@@ -34,20 +35,9 @@ def test_a_resnet_has_a_kernel_for_each_convolution_and_no_batch_norms():
     ]
 
 
-@pytest.mark.parametrize(
-    ("image", "pads", "patch"),
-    [([2, 32, 23, 18], [1, 2, 0, 1], 6), ([1, 256, 6, 6], [1] * 4, 4)],
-    ids=["large", "small"],
-)
-def test_a_wide_3x3_convolution_takes_fewer_multiplications(image, pads, patch):
-    g = Graph()
-    weights = g.weights(image[1] + 8, image[1], 3, 3)
-
-    network = checked(g.model(g.Relu(g.Conv(g.input("x", image), weights, g.weights(len(weights)), pads=pads))))
-
-    assert max(array.size for layer in network.layers for array in layer.constants) == weights.size // 9 * patch**2
-    direct = 2 * weights[0].size * network.outputs[0][1].size
-    assert sum(layer.workload.flops for layer in network.layers) < 0.7 * direct
+def test_the_search_may_rewrite_a_3x3_convolution():
+    workloads = [workload for workload, _ in network_of(resnet(), {}).workloads()]
+    assert [possible_rewrites(each) for each in workloads if "3x3x8x8" in each.name] == [("winograd",)] * 2
 
 
 def test_a_mobilenet_fuses_its_activations():
