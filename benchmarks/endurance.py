@@ -18,7 +18,7 @@ import psutil
 import tilewright as tw
 from tilewright.kernels.platform.machine import machine_class
 
-WORKLOAD = "matmul:m=12,n=24,k=10"
+WORKLOAD = "softmax:rows=16,cols=64"  # quick to compile and to run, with thousands of distinct programs
 PARTS = 5
 
 
@@ -56,7 +56,7 @@ def watch(trials, store, temporary):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a smoke run")
-    trials = 200 if parser.parse_args().quick else 5000
+    trials = 60 if parser.parse_args().quick else 5000
     with tempfile.TemporaryDirectory() as store, tempfile.TemporaryDirectory() as temporary:
         footprints, workers = watch(trials, store, temporary)
         rows = tw.Store(store).rows("SELECT epoch(measured_at) AS time, error_no FROM trials ORDER BY trial")

@@ -103,7 +103,7 @@ def main():
     print(f"{machine_class().key}\n")
     with tempfile.TemporaryDirectory() as folder:
         reproduce(cases[:2] if args.quick else cases, 4, 1 if args.quick else PROCESSES, f"{folder}/store")
-        disturbance(8 if args.quick else 96, Path(folder))
+        disturbance(8 if args.quick else 64, Path(folder))
 
 
 if __name__ == "__main__":
