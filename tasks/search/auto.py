@@ -3,15 +3,16 @@
 import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.kernels.schedule.choice import Chooser
 from tilewright.tasks.search.candidate import Decisions, MeasureCandidate, RunnerResult
 from tilewright.tasks.search.cost_model import is_trained
 from tilewright.tasks.search.database import Observation
 from tilewright.tasks.search.informed import InformedSearch, ranked
-from tilewright.tasks.search.moves import alternatives, follow, is_new, random_change, step, steps
+from tilewright.tasks.search.moves import alternatives, follow, keeping, random_change, resetting
 from tilewright.tasks.search.surrogate import Code, Surrogate, encode
 
 PARENTS = 5
@@ -21,26 +22,20 @@ POOL = 256
 MEMORY = 160  # measured points that the surrogate sees: the fastest and the latest
 OPTIMISM = 1.5
 SHORTLIST = 1.5  # schedules made for each one measured, when a cost model can choose among them
+RESETS = 0.7  # the share of moves that reset the decisions they invalidate
 TRUST = 0.3
 FLOOR = 0.5  # of the best speed: how much worse than that a point is does not matter
 EXPLORE = 12  # one trial in this many is a random point
 
 
-_Point: TypeAlias = frozenset[tuple[str, Any]]
-
-
 class _Move(NamedTuple):
     parent: MeasureCandidate
     change: Decisions
+    chooser: Chooser
 
-    @property
-    def point(self) -> _Point:
-        return frozenset({**self.parent.overrides, **self.change}.items())
-
-    @property
     def code(self) -> Code:
         """As far as it can be told without making the schedule."""
-        point = dict(self.point)
+        point = {**self.parent.overrides, **self.change}
         return encode([c for c in self.parent.choices if c.name in point and point[c.name] in c.options], point)
 
 
@@ -55,12 +50,18 @@ class AutoSearch(InformedSearch):
     def start(self) -> None:
         super().start()
         self._codes: dict[str, Code | None] = {}
-        self._tried: set[_Point] = set()
+        self._shortlisted: dict[str, MeasureCandidate] = {}  # in the last round; some will be again
         self._surveyed: set[str] = set()
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
         super().observe(candidates, results)
-        self._codes.update((each.fingerprint, encode(each.choices, each.decisions)) for each in candidates)
+        for candidate in candidates:
+            self._note(candidate.fingerprint, candidate)
+
+    def _note(self, fingerprint: str, point: MeasureCandidate | None) -> None:
+        self._codes[fingerprint] = encode(point.choices, point.decisions) if point else None
+        if point:
+            self.atlas.add(point)
 
     def propose(self, count: int) -> list[MeasureCandidate]:
         parents = list(self.revive(_parents(ranked(self.history))))
@@ -80,7 +81,7 @@ class AutoSearch(InformedSearch):
         for choice in best.choices:
             if choice.name not in self._surveyed and len(choice.options) <= BRANCHES[choice.ordered]:
                 for option in alternatives(choice, best.decisions[choice.name], self.rng, len(choice.options)):
-                    fork = step(self.context, best, {choice.name: option})
+                    fork = self.atlas.make(resetting(best, {choice.name: option}))
                     if fork and (not choice.ordered or fork.decisions.keys() - best.decisions.keys()):
                         yield fork
             self._surveyed.add(choice.name)
@@ -88,33 +89,34 @@ class AutoSearch(InformedSearch):
     def _guided(self, parents: list[MeasureCandidate], count: int) -> list[MeasureCandidate]:
         if not count:
             return []
-        moves = {move.point: move for move in self._moves(parents, POOL + 2 * count)}
-        pool = [move for point, move in moves.items() if point not in self._tried]
-        surrogate = Surrogate(*self._evidence(), [move.code for move in pool])
         model = self.context.cost_model if is_trained(self.context.cost_model) else None
-        wanted = count if model is None else round(count * SHORTLIST)
-        shortlist: dict[str, tuple[MeasureCandidate, float]] = {}
-        for position, hope in islice(surrogate.ranked(OPTIMISM), 4 * count):
-            candidate = self._untried(pool[position])
-            if candidate is not None and candidate.fingerprint not in shortlist:
-                shortlist[candidate.fingerprint] = candidate, hope
-                surrogate.expect(position)
-                if len(shortlist) >= wanted:
-                    break
-        candidates = [candidate for candidate, _ in shortlist.values()]
+        shortlist = self._shortlist(parents, count if model is None else round(count * SHORTLIST))
+        candidates = [candidate for candidate, _ in shortlist]
         if model is None or not candidates:
             return candidates
         scores = np.maximum(np.asarray(model.predict(self.context, candidates), dtype=np.float64), 0)
         scores *= [candidate.error is None for candidate in candidates]
-        merit = [hope for _, hope in shortlist.values()] + TRUST * np.log(scores / (scores.max() or 1) + 1e-3)
+        merit = [hope for _, hope in shortlist] + TRUST * np.log(scores / (scores.max() or 1) + 1e-3)
         return [candidates[position] for position in np.argsort(-merit, kind="stable")]
 
-    def _untried(self, move: _Move) -> MeasureCandidate | None:
-        for candidate in steps(self.context, move.parent, move.change):
-            if is_new(candidate, self.seen):
-                return candidate
-        self._tried.add(move.point)
-        return None
+    def _shortlist(self, parents: list[MeasureCandidate], count: int) -> list[tuple[MeasureCandidate, float]]:
+        """New programs, with what the surrogate hopes of each."""
+        evidence = self._evidence()
+        moves = [move for move in self._moves(parents, POOL + 2 * count) if not self.is_spent(move.chooser)]
+        surrogate = Surrogate(*evidence, [move.code() for move in moves])
+        shortlist: dict[str, tuple[MeasureCandidate, float]] = {}
+        for position, hope in islice(surrogate.ranked(OPTIMISM), 4 * count):
+            chooser = moves[position].chooser
+            if self.is_spent(chooser) or (known := self.atlas.find(chooser)) in shortlist:
+                continue
+            candidate = self._shortlisted.get(known or "") or self.atlas.make(chooser)
+            if candidate and candidate.fingerprint not in self.seen and candidate.fingerprint not in shortlist:
+                shortlist[candidate.fingerprint] = candidate, hope
+                surrogate.expect(position)
+                if len(shortlist) == count:
+                    break
+        self._shortlisted = {fingerprint: candidate for fingerprint, (candidate, _) in shortlist.items()}
+        return list(shortlist.values())
 
     def _moves(self, parents: list[MeasureCandidate], size: int) -> Iterator[_Move]:
         """All single changes to the best, and a sample of wider moves, more of them from the faster parents."""
@@ -126,7 +128,7 @@ class AutoSearch(InformedSearch):
         ]
         singles = self.rng.sample(singles, min(len(singles), size // 2))
         for change in singles:
-            yield _Move(best, change)
+            yield self._move(best, change)
         weights = [1 / rank for rank in range(1, len(parents) + 1)]
         for parent in self.rng.choices(parents, weights, k=size - len(singles)):
             change = {}
@@ -135,7 +137,10 @@ class AutoSearch(InformedSearch):
                 change = {name: mate[name] for name in mate if name in parent.decisions and self.rng.random() < 0.7}
             for _ in range(self.rng.choice((0, 1) if change else (1, 2, 2, 3))):
                 change |= random_change(parent, self.rng) or {}
-            yield _Move(parent, change)
+            yield self._move(parent, change)
+
+    def _move(self, parent: MeasureCandidate, change: Decisions) -> _Move:
+        return _Move(parent, change, (resetting if self.rng.random() < RESETS else keeping)(parent, change))
 
     def _evidence(self) -> tuple[list[Code], list[float]]:
         usable = [each for each in self.history if each.decisions is not None]
@@ -145,8 +150,7 @@ class AutoSearch(InformedSearch):
         codes, values = [], []
         for mark, observation in chosen.items():
             if mark not in self._codes:
-                point = follow(self.context, observation.decisions or {})
-                self._codes[mark] = encode(point.choices, point.decisions) if point else None
+                self._note(mark, follow(self.context, observation.decisions or {}))
             if (code := self._codes[mark]) is not None:
                 codes.append(code)
                 values.append(math.log(max(FLOOR, best / (observation.seconds or math.inf))))

@@ -5,7 +5,7 @@ from itertools import chain, islice, zip_longest
 
 from tilewright.tasks.search.candidate import MeasureCandidate
 from tilewright.tasks.search.informed import InformedSearch, ranked
-from tilewright.tasks.search.moves import alternatives, follow, steps
+from tilewright.tasks.search.moves import alternatives, follow, keeping, resetting
 
 _REACH = 4
 _STARTS = 8
@@ -35,4 +35,6 @@ class CoordinateDescent(InformedSearch):
             for choice in choices
         ]
         for change in filter(None, chain(*zip_longest(*lines))):
-            yield from steps(self.context, start, change)
+            for chooser in (resetting(start, change), keeping(start, change)):
+                if not self.is_spent(chooser):
+                    yield self.atlas.make(chooser)

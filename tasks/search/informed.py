@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 
+from tilewright.kernels.schedule.choice import Chooser
+from tilewright.tasks.search.atlas import REJECTED, Atlas
 from tilewright.tasks.search.candidate import MeasureCandidate, RunnerResult
 from tilewright.tasks.search.context import TuneContext
 from tilewright.tasks.search.database import Observation
@@ -42,7 +44,7 @@ class InformedSearch(SearchStrategy):
         self.history = list(self.context.observations())
         self.seen = {observation.fingerprint for observation in self.history if observation.settled}
         self._unseen = unseen(self.context, self.seen, self.rng)
-        self.revive = Reviver(self.context)
+        self.revive, self.atlas = Reviver(self.context), Atlas(self.context)
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
         for candidate, result in zip(candidates, results, strict=True):
@@ -50,6 +52,11 @@ class InformedSearch(SearchStrategy):
 
     def batch_size(self) -> int:
         return max(super().batch_size(), min(len(self.history) // 12, 32))
+
+    def is_spent(self, chooser: Chooser) -> bool:
+        """Whether its answers are known to lead to nothing new."""
+        fingerprint = self.atlas.find(chooser)
+        return fingerprint == REJECTED or fingerprint in self.seen
 
     def take(self, candidates: Iterable[MeasureCandidate | None], count: int) -> list[MeasureCandidate]:
         """The first `count` that are new, which from now on count as seen."""

@@ -5,7 +5,7 @@ from itertools import chain
 from random import Random
 from typing import Any
 
-from tilewright.kernels.schedule.choice import Choice, drawing, following
+from tilewright.kernels.schedule.choice import Choice, Chooser, drawing, following
 from tilewright.tasks.search.candidate import Decisions, MeasureCandidate, instantiate
 from tilewright.tasks.search.context import TuneContext
 
@@ -18,21 +18,16 @@ def follow(context: TuneContext, decisions: Decisions) -> MeasureCandidate | Non
     return instantiate(context, following(decisions))
 
 
-def step(context: TuneContext, parent: MeasureCandidate, change: Decisions) -> MeasureCandidate | None:
-    """The parent with a change. A later decision whose options or default that alters goes to its new default."""
+def keeping(parent: MeasureCandidate, change: Decisions) -> Chooser:
+    """The parent with a change, and with all its other departures from the defaults."""
+    return following({**parent.overrides, **change})
+
+
+def resetting(parent: MeasureCandidate, change: Decisions) -> Chooser:
+    """As `keeping`, but a later decision whose options or default the change alters goes to its new default."""
     asked_before = {choice.name: choice for choice in parent.choices}
-    keeping, resetting = following({**parent.overrides, **change}), following(change)
-    return instantiate(
-        context, lambda choice: (keeping if asked_before.get(choice.name) == choice else resetting)(choice)
-    )
-
-
-def steps(context: TuneContext, parent: MeasureCandidate, change: Decisions) -> Iterator[MeasureCandidate | None]:
-    """`step`, and then, if that differs, the same change with the parent's other departures from the defaults kept."""
-    yield (adapted := step(context, parent, change))
-    kept = {**parent.overrides, **change}
-    if adapted is None or any(adapted.decisions.get(name, option) != option for name, option in kept.items()):
-        yield follow(context, kept)
+    keep, reset = keeping(parent, change), following(change)
+    return lambda choice: keep(choice) if asked_before.get(choice.name) == choice else reset(choice)
 
 
 def alternatives(choice: Choice, current: Any, rng: Random, reach: int, most: int = 16) -> list[Any]:

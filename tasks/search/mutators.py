@@ -13,8 +13,8 @@ from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import position_of
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.schedule.trace import Handle, Instruction, Trace
-from tilewright.tasks.search.candidate import MeasureCandidate, replay
-from tilewright.tasks.search.moves import follow, random_change, step
+from tilewright.tasks.search.candidate import MeasureCandidate, instantiate, replay
+from tilewright.tasks.search.moves import keeping, random_change, resetting
 
 if TYPE_CHECKING:
     from tilewright.tasks.search.context import TuneContext
@@ -34,9 +34,7 @@ class MutateDecision:
 
     def mutate(self, context: TuneContext, parent: MeasureCandidate, rng: Random) -> MeasureCandidate | None:
         change = random_change(parent, rng)
-        if change is None:
-            return None
-        return step(context, parent, change) if rng.random() < 0.5 else follow(context, {**parent.overrides, **change})
+        return None if change is None else instantiate(context, rng.choice((keeping, resetting))(parent, change))
 
 
 class MutateTileSize(Mutator):

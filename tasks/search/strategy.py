@@ -88,7 +88,7 @@ class SearchStrategy(ABC):
 
     def batch_size(self) -> int:
         """Small while every result teaches much; large later, so that a long night is not a million rounds."""
-        return min(max(8, self.done // 6), 512)
+        return min(max(8, self.done // 4), max(32, self.done // 16), 512)
 
     def _expect(self, call: str, *phases: _Phase) -> None:
         if self._phase not in phases:
