@@ -8,8 +8,9 @@ from dataclasses import dataclass
 
 from tilewright.kernels.errors import InputError, ScheduleError
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.gpu.runtime.driver import NoGpuError, describe_gpu
 from tilewright.kernels.platform.cores import usable_cores
-from tilewright.kernels.platform.machine import machine_class
+from tilewright.kernels.platform.machine import MachineClass, machine_class
 from tilewright.kernels.runtime.build import build
 from tilewright.kernels.runtime.kernel import Kernel
 from tilewright.kernels.schedule.schedule import Schedule
@@ -42,16 +43,18 @@ def load(
     *,
     cold: bool = False,
     rewrites: bool = True,
+    target: str | None = None,
 ) -> Kernel:
     """The stored winner, compiled. With none, it warns and follows the nearest tuned shape, or else the default.
 
     `cold` asks for the winner of tuning with cold caches. `rewrites=False` passes over winners of tuning that was
-    permitted algebraic rewrites, such as Winograd's convolution.
+    permitted algebraic rewrites, such as Winograd's convolution. `target="cuda"` asks for the GPU's.
     """
-    chosen = choose_schedule(workload, threads, store=store, cold=cold, rewrites=rewrites)
+    chosen = choose_schedule(workload, threads, target, store, cold=cold, rewrites=rewrites)
+    kernel = build(chosen.schedule, threads=chosen.threads, target=chosen.target)
     if chosen.champion is None:
         warnings.warn(chosen.note, UntunedWarning, stacklevel=2)
-    return build(chosen.schedule, threads=chosen.threads, target=chosen.target)
+    return kernel
 
 
 def choose_schedule(
@@ -70,6 +73,7 @@ def choose_schedule(
     if not isinstance(threads, int) or threads < 1:
         raise InputError(f"threads must be a whole number, 1 or more, not {threads!r}")
     store, target = Store(store), resolve_target(target)
+    threads = 1 if target.is_gpu else threads
     runnable = [pair for pair in _runnable(store, workload, target) if rewrites or _is_exact(pair[0])]
     for champion, timed_on in runnable:
         fits = (champion.task.threads, champion.task.cold) == (threads, cold)
@@ -107,7 +111,7 @@ def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tupl
     """The workload's champions that use no instruction that `target` lacks, the most fitting first."""
     targets = {row["target"]: Target.from_json(row["target_description"]) for row in scan(store.directory, MACHINES)}
     found = [(each, targets[each.task.target]) for each in store.champions(workload.key) if each.task.target in targets]
-    machine, sizes = machine_class().key, example_sizes(workload)
+    machine, sizes = _here(target)[1].key, example_sizes(workload)
 
     def remoteness(pair: tuple[Champion, Target]) -> tuple[int, ...]:
         task = pair[0].task
@@ -115,6 +119,14 @@ def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tupl
         return *elsewhere, not task.rewrites
 
     return (pair for pair in sorted(found, key=remoteness) if pair[1].runs_on(target))
+
+
+def _here(target: Target) -> tuple[Target, MachineClass]:
+    """This machine's CPU or, for the target of a GPU, its GPU if it has one."""
+    with suppress(NoGpuError):
+        if target.is_gpu:
+            return describe_gpu()
+    return host_target(), machine_class()
 
 
 def _is_exact(champion: Champion) -> bool:
@@ -131,7 +143,7 @@ def _trusted(store: Store, champion: Champion, workload: Workload, target: Targe
     """Nobody has checked what this release makes of a trace that another one timed, so that is done here."""
     try:
         schedule = replay(store, champion, workload)
-        checkable = not champion.is_current and target.runs_on(host_target())
+        checkable = not champion.is_current and target.runs_on(_here(target)[0])
         fault = _mismatch(schedule, champion, target) if checkable else None
     except ValueError as error:
         fault = str(error).splitlines()[0]

@@ -39,23 +39,49 @@ class KernelRecord(Structure):
     )
 
 
-class Binding:
+class Signature:
+    """What a call must pass, on any device, once the constants of the shapes in `bound` are fixed."""
+
+    def __init__(self, workload: Workload, bound: Mapping[Tensor, Shape]) -> None:
+        self.workload, self.bound_shapes = workload, dict(bound)
+        self.inputs = tuple(tensor for tensor in workload.inputs if tensor not in bound)
+        self._solved: dict[tuple[Shape, ...], tuple[Sizes, list[Shape]]] = {}
+
+    def _solve(self, shapes: tuple[Shape, ...]) -> tuple[Sizes, list[Shape]]:
+        """The symbolic sizes and the outputs' shapes for inputs of these shapes."""
+        if solved := self._solved.get(shapes):
+            return solved
+        sizes = solve_sizes(self.bound_shapes | dict(zip(self.inputs, shapes, strict=True)))
+        check_sizes(self.workload, sizes)
+        if len(self._solved) >= _REMEMBERED_SHAPES:
+            self._solved.clear()
+        self._solved[shapes] = solved = sizes, [shape_at(tensor, sizes) for tensor in self.workload.outputs]
+        return solved
+
+    def _misuse(self, count: int, keywords: Sequence[str]) -> ArgumentError:
+        usage = f"{self.workload.name} takes {len(self.inputs)} inputs ({names(self.inputs)})"
+        if keywords:
+            return ArgumentError(f"{usage} by position, and no keyword but out=; got {keywords[0]}=")
+        forgot_keyword = count == len(self.inputs) + len(self.workload.outputs)
+        return ArgumentError(f"{usage}, not {count}" + ("; pass outputs as out=" if forgot_keyword else ""))
+
+
+class Binding(Signature):
     """A program with its thread count and any bound constants. Nothing that a call depends on ever changes."""
 
     def __init__(self, workload: Workload, program: Program, threads: int, constants: Mapping[Tensor, Array]) -> None:
         self.runtime = runtime()
         self.runtime.respect_limits()
-        self.workload, self.program, self.constants = workload, program, constants
-        self.inputs = tuple(tensor for tensor in workload.inputs if tensor not in constants)
+        super().__init__(workload, {tensor: array.shape for tensor, array in constants.items()})
+        self.program, self.constants = program, constants
         self.positions = {tensor: place for place, tensor in enumerate((*workload.inputs, *workload.outputs))}
-        self._solved: dict[tuple[Shape, ...], tuple[Sizes, list[Shape]]] = {}
 
         prepared = program.compiled.prepared
         self._offsets = (c_int64 * (len(prepared) + 1))(*block_offsets(prepared))
         self.record = KernelRecord(
             program.run, program.prepare, threads, len(self.positions), len(prepared), addressof(self._offsets)
         )
-        self.fixed_sizes = solve_sizes({tensor: array.shape for tensor, array in constants.items()})
+        self.fixed_sizes = solve_sizes(self.bound_shapes)
         self.fixed_buffers = (c_void_p * (len(self.positions) + len(prepared)))()
         for tensor, array in constants.items():
             self.fixed_buffers[self.positions[tensor]] = address_of(array)
@@ -105,18 +131,6 @@ class Binding:
             buffers[self.positions[tensor]] = address_of(array)
         raise_for_status(self.runtime.call(addressof(self.record), buffers, self.size_words(sizes)))
 
-    def _solve(self, shapes: tuple[Shape, ...]) -> tuple[Sizes, list[Shape]]:
-        """The symbolic sizes and the outputs' shapes for inputs of these shapes."""
-        if solved := self._solved.get(shapes):
-            return solved
-        bound = {tensor: array.shape for tensor, array in self.constants.items()}
-        sizes = solve_sizes(bound | dict(zip(self.inputs, shapes, strict=True)))
-        check_sizes(self.workload, sizes)
-        if len(self._solved) >= _REMEMBERED_SHAPES:
-            self._solved.clear()
-        self._solved[shapes] = solved = sizes, [shape_at(tensor, sizes) for tensor in self.workload.outputs]
-        return solved
-
     def _given_outputs(self, out: Any, shapes: Sequence[Shape], sizes: Sizes) -> list[Array]:
         tensors = self.workload.outputs
         given = out if isinstance(out, tuple | list) else (out,)
@@ -129,13 +143,6 @@ class Binding:
         if len(arrays) > 1 and any(np.shares_memory(first, second) for first, second in combinations(arrays, 2)):
             raise ArgumentError(f"the outputs ({names(tensors)}) share memory: give each its own array")
         return arrays
-
-    def _misuse(self, count: int, keywords: Sequence[str]) -> ArgumentError:
-        usage = f"{self.workload.name} takes {len(self.inputs)} inputs ({names(self.inputs)})"
-        if keywords:
-            return ArgumentError(f"{usage} by position, and no keyword but out=; got {keywords[0]}=")
-        forgot_keyword = count == len(self.inputs) + len(self.workload.outputs)
-        return ArgumentError(f"{usage}, not {count}" + ("; pass outputs as out=" if forgot_keyword else ""))
 
 
 def names(tensors: Sequence[Tensor]) -> str:

@@ -83,7 +83,7 @@ class Kernel:
 
     def _match_constants(self, ordered: tuple[object, ...], named: Mapping[str, object]) -> dict[Tensor, object]:
         workload = self.workload
-        if self._binding.constants:
+        if self._binding.bound_shapes:
             raise ArgumentError("this kernel is already bound: call bind on the kernel that it came from")
         if not workload.constants:
             raise ArgumentError(

@@ -53,6 +53,7 @@ class Assignment:
     flops: float
     tensor_bytes: int
     reference: bytes | None  # pickled, if the user had a say in it; else the worker makes it
+    gpu: bool = False
 
 
 _assignments: WeakKeyDictionary[MeasureTask, Assignment] = WeakKeyDictionary()
@@ -62,11 +63,18 @@ def assignment_of(task: MeasureTask) -> Assignment:
     """Raises `InputError` if the user's inputs, reference or tolerance do not fit the workload."""
     if task not in _assignments:
         reference = _users_reference(task)
-        token = hashlib.sha256(f"{task.expression} {task.threads}".encode())
+        token = hashlib.sha256(f"{task.expression} {task.threads} {task.target.is_gpu}".encode())
         token.update(reference or b"")
         size = sum(math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize for tensor in task.args)
         _assignments[task] = Assignment(
-            token.hexdigest(), task.workload.name, task.expression, task.threads, task.flop_count, size, reference
+            token.hexdigest(),
+            task.workload.name,
+            task.expression,
+            task.threads,
+            task.flop_count,
+            size,
+            reference,
+            task.target.is_gpu,
         )
     return _assignments[task]
 

@@ -14,7 +14,7 @@ from tilewright.storage.store import Store, task_of
 from tilewright.storage.wording import duration
 from tilewright.tasks.measure.measurer import ProgramMeasurer
 from tilewright.tasks.measure.records import MeasureInput, MeasureResult, MeasureTask
-from tilewright.tasks.tuning.job import check_runnable, resolve
+from tilewright.tasks.tuning.job import check_runnable, resolve, timing_device
 from tilewright.tasks.tuning.lane import Workers
 from tilewright.tasks.tuning.parts import Spaces
 from tilewright.tasks.tuning.settings import Job, TuneSettings
@@ -74,6 +74,7 @@ def admit(job: Job, settings: TuneSettings, workers: Workers) -> Patient:
     measurer = workers.open()
     device = measurer.runner.device
     check_runnable(job, settings, device)
+    device = timing_device(job, settings, device)
     target, threads = resolve(job, settings, device)
     rewrites = Spaces(settings).of(job).possible_rewrites(job.workload)
     task = task_of(job.workload, target, device.machine, threads, cold=_is_cold(job, settings), rewrites=rewrites)

@@ -13,7 +13,7 @@ from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target, resolve_target
 from tilewright.storage.records import TASK_COLUMNS, Champion, Run
 from tilewright.storage.store import Store
-from tilewright.tasks.measure.device import Device
+from tilewright.tasks.measure.device import Device, gpu_of
 from tilewright.tasks.measure.health import Health, MeasurementError, explain_failures
 from tilewright.tasks.measure.measurer import ProgramMeasurer
 from tilewright.tasks.measure.records import MeasureResult, MeasureTask
@@ -51,6 +51,7 @@ class PlannedJob:
     def __init__(self, job: Job, shared: Shared, device: Device) -> None:
         settings, parts = shared.settings, shared.parts
         self.shared, self.name = shared, job.workload.name
+        device = timing_device(job, settings, device)
         target, threads = resolve(job, settings, device)
         space = parts.spaces.of(job)
         checks = {"inputs": job.inputs, "reference": job.reference, "rtol": job.rtol, "atol": job.atol}
@@ -173,11 +174,17 @@ class PlannedJob:
 def resolve(job: Job, settings: TuneSettings, device: Device) -> tuple[Target, int]:
     """The job's target and thread count, where "native" and "all cores" are those of the machine that times."""
     name = job.target or settings.target
-    target = device.target if name == "native" else resolve_target(name)
-    return target, job.threads or settings.threads or device.cores
+    target = device.target if name == ("cuda" if device.target.is_gpu else "native") else resolve_target(name)
+    return target, 1 if target.is_gpu else job.threads or settings.threads or device.cores
+
+
+def timing_device(job: Job, settings: TuneSettings, machine: Device) -> Device:
+    """The machine itself, or its GPU if that is the job's target."""
+    return gpu_of(machine) if resolve_target(job.target or settings.target).is_gpu else machine
 
 
 def check_runnable(job: Job, settings: TuneSettings, device: Device) -> None:
+    device = timing_device(job, settings, device)
     target, _ = resolve(job, settings, device)
     if not target.runs_on(device.target):
         raise InputError(

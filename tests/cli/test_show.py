@@ -61,7 +61,11 @@ def test_the_extension_picks_the_format(name, start, tmp_path, capsys, program):
 
 @pytest.mark.parametrize(
     ("flags", "cause"),
-    [(["--as", "tree", "-o", "a.jpg"], ".svg"), (["--as", "asm", "-o", "a.png"], "is text"), (["--as", "ptx"], "GPU")],
+    [
+        (["--as", "tree", "-o", "a.jpg"], ".svg"),
+        (["--as", "asm", "-o", "a.png"], "is text"),
+        (["--as", "ptx", "--target", "native"], "GPU"),
+    ],
 )
 def test_a_form_that_cannot_be_made_is_bad_input(flags, cause, capsys):
     status, _, err = show(capsys, *flags)

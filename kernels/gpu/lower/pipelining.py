@@ -26,7 +26,7 @@ class Pipeline(NamedTuple):
 
 
 def pipeline(share: Share, turn: Var) -> Pipeline:
-    levels, store, base = own_loops(share.levels), share.store(share.term), share.layout.base
+    levels, store = own_loops(share.levels), share.store(share.term)
     staged = tile_buffer(f"{store.buffer.name}.staged", store.buffer.dtype, levels)
 
     def at(step: Affine, body: Body) -> Body:
@@ -35,7 +35,8 @@ def pipeline(share: Share, turn: Var) -> Pipeline:
     opening = Store(store.buffer, store.index.substitute({turn: ZERO}), substitute(store.value, {turn: ZERO}))
     # The last step fetches its own tile again, which is cheaper than a test in every step.
     following = minimum(affine(turn) + 1, (turn.extent or ONE) - 1)
-    index = (store.index - base).substitute({turn: following}) + base.substitute({turn: affine(turn) + 1})
+    half = store.buffer.size // 2
+    index = (store.index - affine(turn) % 2 * half).substitute({turn: following}) + (affine(turn) + 1) % 2 * half
     ahead = Store(store.buffer, index, staged)
     fetch = at(following, assign(staged, substitute(store.value, {turn: following})))
     return Pipeline(at(ZERO, (opening,)), fetch, at(following, (ahead,)), ahead)

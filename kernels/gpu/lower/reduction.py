@@ -34,7 +34,9 @@ class Reduction:
         assert stage.reducer is not None
         self._share, self._dtype, self._combiner = share, stage.tensor.dtype, COMBINER[stage.reducer]
         self._identity = Const(identity(stage.reducer, self._dtype), self._dtype)
-        self.start = next((place for place, level in enumerate(levels) if level.reduces), len(levels))
+        self.start = next(
+            (place for place, level in enumerate(levels) if level.reduces and level.var.hi > 0), len(levels)
+        )
         inside = own_loops(levels[self.start :])
         self._spatial = [level for level in inside if not level.reduces]
         self._lanes = [level for level in inside if level.reduces and level.kind == VECTORIZED]

@@ -44,7 +44,8 @@ def split_across_blocks(site: Site) -> None:
     axis = max(site.reducing, key=lambda axis: min(axis.extent, wanted))
     step = -(-axis.extent // site.choose("parts", powers_of_two(2, 4 * wanted), wanted))
     if axis.exact:  # whole parts need no guard
-        step = next((d for d in divisors(axis.extent) if step <= d < 2 * step and d < axis.extent), step)
+        whole = [size for size in divisors(axis.extent) if step <= size < min(2 * step, axis.extent)]
+        step = min(whole, key=lambda size: size % 4 != 0, default=step)
     parts, _ = site.split(axis, step)
     if parts is not None:
         partial = site.sch.get(site.sch.rfactor(parts.loop))

@@ -23,10 +23,11 @@ _MOST_REPEATS = 4  # of a stage that is computed again wherever it is read
 
 def fuse_rows(site: Site) -> None:
     derivation, stage = site.derivation, site.stage
+    variables = [axis for axis in stage.tensor.axes if axis.hi > 0]
+    reduces = any(axis.hi > 0 for axis in stage.reduce_axes)
     if stage.at is not None or is_contraction(derivation, stage):
         return
-    variables = [axis for axis in stage.tensor.axes if axis.hi > 0]
-    for depth in reversed(range(len(variables) + bool(stage.reducer))):
+    for depth in reversed(range(len(variables) + reduces)):
         wide, narrow = _members(derivation, stage, variables[:depth])
         if reductions := [member for member in narrow if member.reducer]:
             break

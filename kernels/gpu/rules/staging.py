@@ -26,7 +26,7 @@ def pack_shared(site: Site, read: Read, name: str) -> Site | None:
 
 
 def fetch_together(cache: Site, threads: int, padding: int) -> None:
-    """Arranges a placed cache. The threads walk along the source, and `padding` is for one that lies across the copy."""
+    """The threads walk along the source of a placed cache. `padding` is for a source that lies across the copy."""
     cache.finished = True
     if not cache.axes:
         return

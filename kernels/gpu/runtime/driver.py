@@ -1,4 +1,4 @@
-"""The CUDA driver, through `cuda-bindings`. Work goes to the first visible GPU, in the context that PyTorch uses too."""
+"""The CUDA driver, through `cuda-bindings`. Work goes to the first visible GPU, in the context that PyTorch uses."""
 
 from __future__ import annotations
 

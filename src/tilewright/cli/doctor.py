@@ -50,9 +50,10 @@ def _section(title: str, lines: list[str]) -> None:
 
 def _machine() -> Iterator[str]:
     from tilewright.kernels.codegen.llvm import llvm_version
+    from tilewright.kernels.gpu.runtime.driver import NoGpuError
     from tilewright.kernels.platform.cores import available_memory
     from tilewright.kernels.platform.timing_lock import lock_path
-    from tilewright.tasks.measure.device import local_device
+    from tilewright.tasks.measure.device import gpu_of, local_device
 
     device = local_device()
     target, machine = device.target, device.machine
@@ -61,6 +62,11 @@ def _machine() -> Iterator[str]:
     yield f"target    {target.key}: {target.registers} vector registers of {8 * target.vector_bytes} bits"
     yield f"caches    L1 {target.l1 >> 10} KiB, L2 {target.l2 >> 10} KiB, L3 {target.l3 >> 10} KiB"
     yield f"usable    {device.cores} of {machine.cores} cores, {available_memory() / 2**30:.1f} GiB of memory"
+    try:
+        gpu = gpu_of(device)
+        yield f"gpu       {gpu.machine.cpu}, {gpu.machine.cores} multiprocessors, target {gpu.target.name}"
+    except NoGpuError as error:
+        yield f"gpu       none ({error})"
     yield f"lock      {lock_path()}"
 
 

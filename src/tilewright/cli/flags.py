@@ -37,7 +37,7 @@ def add_threads(parser: argparse.ArgumentParser) -> None:
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--target", metavar="T", help="native (the default) or an LLVM CPU name, such as znver3")
+    parser.add_argument("--target", metavar="T", help="native (the default), a CPU such as znver3, cuda or cuda:sm_90")
 
 
 def add_scheduler(parser: argparse.ArgumentParser) -> None:

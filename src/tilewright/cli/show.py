@@ -43,8 +43,6 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check_form(form: str, suffix: str) -> None:
-    if form == "ptx":
-        raise InputError("there is no GPU back end, and so no PTX: --as asm gives a CPU's code")
     if form in _GRAPHS and suffix not in (".dot", ".gv", *_PICTURES):
         raise InputError("the name of the output picks its format: end it with .dot, .svg, .png or .pdf")
     if form not in _GRAPHS and suffix in _PICTURES:
@@ -52,6 +50,7 @@ def _check_form(form: str, suffix: str) -> None:
 
 
 def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
+    from tilewright.kernels.target import resolve_target
     from tilewright.storage.loading import choose_schedule
     from tilewright.tasks.suite.resolve import rejoined, resolve_entry
 
@@ -60,6 +59,8 @@ def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
         raise InputError(f"show takes one workload, not {1 + len(others)}")
     entry = resolve_entry(word)
     threads, target, cold = args.threads or entry.threads, args.target or entry.target, args.cold or bool(entry.cold)
+    if args.form == "ptx" and not resolve_target(target := target or "cuda").is_gpu:
+        raise InputError(f"PTX is a GPU's code, and the target is {target}: use --as asm, or --target cuda")
     chosen = choose_schedule(entry.workload, threads, target, args.store, cold=cold)
     if chosen.champion is None:
         say(chosen.note)
@@ -72,7 +73,7 @@ def _text(form: str, sch: "Schedule", target: "Target") -> str:
     from tilewright.kernels.viz.itervars import itervars_dot
     from tilewright.kernels.viz.tree import tree_dot
 
-    if form in ("llvm", "asm"):
+    if form in ("llvm", "asm", "ptx"):
         return emit_llvm(sch, target) if form == "llvm" else emit_assembly(sch, target)
     if form in _GRAPHS:
         return {"dataflow": dataflow_dot, "itervars": itervars_dot, "tree": tree_dot}[form](sch)

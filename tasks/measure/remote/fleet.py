@@ -156,8 +156,8 @@ class Fleet:
         return {worker: device for worker, device in roster.usable.items() if self._suits(device)} if roster else {}
 
     def _suits(self, device: Device) -> bool:
-        ours = self.device
-        return self._builds or (device.machine, device.target, device.cores) == (ours.machine, ours.target, ours.cores)
+        ours, theirs = ((d.machine, d.target, d.cores, d.gpu and d.gpu.machine) for d in (self.device, device))
+        return self._builds or ours == theirs
 
 
 def _connect(address: str, security: Security | None, timeout: float) -> tuple[Client, float]:

@@ -1,14 +1,16 @@
 """How a worker describes itself to the scheduler, and which workers of a key a tuner can use."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.kernels.codegen.compile import CODEGEN_VERSION, llvm_version
+from tilewright.kernels.gpu.runtime.driver import NoGpuError
 from tilewright.kernels.platform.machine import MachineClass
 from tilewright.kernels.target import Target
 from tilewright.kernels.version import __version__
-from tilewright.tasks.measure.device import Device, local_device
+from tilewright.tasks.measure.device import Device, gpu_of, local_device
 
 ENTRY = "tilewright"  # in the scheduler's record of a worker
 
@@ -18,10 +20,14 @@ def resource(key: str) -> str:
 
 
 def description() -> dict[str, Any]:
-    device = local_device()
+    about = {"version": _version(), "llvm": llvm_version(), **_described(local_device())}
+    with suppress(NoGpuError):
+        about["gpu"] = _described(gpu_of(local_device()))
+    return about
+
+
+def _described(device: Device) -> dict[str, Any]:
     return {
-        "version": _version(),
-        "llvm": llvm_version(),
         "host": device.host,
         "machine": device.machine.to_json(),
         "target": device.target.to_json(),
@@ -52,9 +58,13 @@ def read_roster(workers: Mapping[str, Mapping[str, Any]], key: str, heard_since:
         elif builds and about["llvm"] != llvm_version():
             roster.refused.append(f"{address} builds with LLVM {about['llvm']}, and this is {llvm_version()}")
         else:
-            machine, target = MachineClass.from_json(about["machine"]), Target.from_json(about["target"])
-            roster.usable[address] = Device(about["host"], machine, target, about["cores"])
+            roster.usable[address] = _device(about)
     return roster
+
+
+def _device(about: Mapping[str, Any]) -> Device:
+    machine, target = MachineClass.from_json(about["machine"]), Target.from_json(about["target"])
+    return Device(about["host"], machine, target, about["cores"], _device(about["gpu"]) if "gpu" in about else None)
 
 
 def _version() -> str:

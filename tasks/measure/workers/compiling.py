@@ -7,6 +7,7 @@ from functools import lru_cache
 
 from tilewright.kernels.codegen.compile import Compiled, compile_schedule
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.gpu.lower.build import lower_for_gpu
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Trace
@@ -31,5 +32,7 @@ class Compiler:
         with blamed_on(MeasureErrorNo.INSTANTIATION_ERROR, "the schedule cannot be applied"):
             schedule = Schedule(_workload(job.workload))
             Trace.apply_json_to_schedule(job.trace, schedule)
+            if job.target.is_gpu:
+                lower_for_gpu(schedule, job.target)  # being over the device's limits is the schedule's fault
         with blamed_on(MeasureErrorNo.COMPILE_HOST, "compiling failed"):
             return pack(self._build_func(schedule, job.target))

@@ -1,4 +1,4 @@
-"""The CPU as a device. Another kind needs its own version of this module: a bench whose `load` gives a `Loaded`.
+"""The CPU as a device: a bench whose `load` gives a `Loaded`.
 
 There are two sets of arguments. A kernel is checked on buffers that end at guard pages, and timed on buffers that are
 placed as NumPy places them, so that the stored time is the one that users will see.
@@ -7,10 +7,8 @@ placed as NumPy places them, so that the stored time is the one that users will 
 import math
 import time
 from collections.abc import Sequence
-from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
 from tilewright.kernels.codegen.compile import Compiled
 from tilewright.kernels.errors import InputError
@@ -23,24 +21,21 @@ from tilewright.kernels.runtime.stopwatch import Reserve, Stopwatch
 from tilewright.tasks.measure.packing import unpack
 from tilewright.tasks.measure.records import CandidateError, blamed_on
 from tilewright.tasks.measure.sampling import Lap
+from tilewright.tasks.measure.workers.bench import Bench, Bytes, poison_for
 from tilewright.tasks.measure.workers.eviction import evict
-
-Bytes: TypeAlias = NDArray[np.uint8]
 
 LINE = 64
 NUMPY_OFFSET = 16  # large arrays begin this far into a cache line, after malloc's header
-INTEGER_POISON = 0xA5  # all ones would be -1 or 255, which right answers are full of
 WAKING = 5e-5  # seconds that a thread waits for even an idle core
 
 
-class CpuBench:
+class CpuBench(Bench):
     """One task's arguments and reference."""
 
     def __init__(self, workload: Workload, threads: int, reference: Reference) -> None:
-        self.threads, self.sizes = threads, [workload.sizes[size.name] for size in workload.size_vars]
-        self._tensors = [(t.name, workload.shape_of(t), np.dtype(t.dtype)) for t in workload.inputs + workload.outputs]
-        self._first_output, self._reference = len(workload.inputs), reference
-        self.guarded = [GuardedMemory(math.prod(shape) * dtype.itemsize) for _, shape, dtype in self._tensors]
+        super().__init__(workload, reference)
+        self.threads = threads
+        self.guarded = [GuardedMemory(math.prod(shape) * dtype.itemsize) for _, shape, dtype in self.tensors]
         for memory, array in zip(self.guarded, reference.inputs, strict=False):
             memory.bytes[:] = array.reshape(-1).view(np.uint8)
             memory.make_read_only()
@@ -61,20 +56,11 @@ class CpuBench:
             self.timed[position] = _placed_copy(memory.bytes)
 
     def poison_outputs(self, arguments: Sequence[Bytes]) -> None:
-        for (_, _, dtype), raw in list(zip(self._tensors, arguments, strict=True))[self._first_output :]:
-            raw.fill(POISON if dtype.kind == "f" else INTEGER_POISON)
+        for (_, _, dtype), raw in list(zip(self.tensors, arguments, strict=True))[self.first_output :]:
+            raw.fill(poison_for(dtype))
 
     def check_outputs(self, arguments: Sequence[Bytes], extra_error: float) -> None:
-        outputs: list[NDArray[Any]] = []
-        for (name, shape, dtype), raw in list(zip(self._tensors, arguments, strict=True))[self._first_output :]:
-            # The reference of a large workload knows only a sample of the output; poison shows everywhere.
-            if dtype.kind == "f" and (bits := raw.view(f"u{dtype.itemsize}")).max() == np.iinfo(bits.dtype).max:
-                index = ", ".join(map(str, np.unravel_index(bits.argmax(), shape)))
-                message = f"{name}[{index}] was never written, or was computed from memory that was never written"
-                raise CandidateError(MeasureErrorNo.WRONG_ANSWER, message)
-            outputs.append(raw.view(dtype).reshape(shape))
-        if mismatch := self._reference.check(outputs, extra_error):
-            raise CandidateError(MeasureErrorNo.WRONG_ANSWER, mismatch)
+        self.check_results(arguments[self.first_output :], extra_error)
 
 
 class CpuKernel:

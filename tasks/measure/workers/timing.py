@@ -11,6 +11,7 @@ from tilewright.kernels.runtime.native import runtime
 from tilewright.tasks.measure.jobs import Assignment
 from tilewright.tasks.measure.sampling import Lap, Sampler, Samples, Timing, sample
 from tilewright.tasks.measure.workers.cpu import CpuBench, CpuKernel
+from tilewright.tasks.measure.workers.gpu import GpuBench, GpuCandidate
 
 COPIES = 3  # of the tensors: one to check on, one to time on, and room for the reference and scratch
 KEPT_TASKS = 32
@@ -19,12 +20,12 @@ WARM_UP_BELOW = 0.02  # seconds; a longer call hardly feels what ran before it
 
 
 class Timer:
-    _bench: CpuBench  # of the selected task
+    _bench: CpuBench | GpuBench  # of the selected task
 
     def __init__(self) -> None:
         self._cores = allowed_cores()
-        self._benches: dict[str, tuple[CpuBench, int]] = {}  # with their sizes, least recently used first
-        self._entrants: dict[int, tuple[CpuKernel, Sampler, bool]] = {}
+        self._benches: dict[str, tuple[CpuBench | GpuBench, int]] = {}  # with their sizes, least recently used first
+        self._entrants: dict[int, tuple[CpuKernel | GpuCandidate, Sampler, bool]] = {}
         runtime()  # now, while the first batch builds
 
     def select(self, assignment: Assignment) -> None:
@@ -61,7 +62,7 @@ class Timer:
         self._entrants.pop(entrant)[0].check_as_timed()
 
 
-def _set_up(assignment: Assignment) -> CpuBench:
+def _set_up(assignment: Assignment) -> CpuBench | GpuBench:
     needed, available = COPIES * assignment.tensor_bytes, available_memory()
     if needed > available:
         raise InputError(
@@ -70,4 +71,4 @@ def _set_up(assignment: Assignment) -> CpuBench:
         )
     workload = Workload.from_json(assignment.workload)
     reference = Reference(workload) if assignment.reference is None else pickle.loads(assignment.reference)
-    return CpuBench(workload, assignment.threads, reference)
+    return GpuBench(workload, reference) if assignment.gpu else CpuBench(workload, assignment.threads, reference)
