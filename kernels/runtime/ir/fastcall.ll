@@ -1,8 +1,9 @@
 ; The call from Python: a METH_FASTCALL | METH_KEYWORDS function for `kernel(*arrays)` and `kernel(*arrays, out=array)`.
 ; It accepts exact, aligned, contiguous NumPy arrays that do not overlap the output, and hands every other call,
-; right or wrong, to the general path in Python. fastcall.py fills the records and defines %head, CPython's PyObject.
+; right or wrong, to the general path in Python.
+; fastcall.py fills the records, and defines %head (CPython's PyObject) and %counts.
 
-%tuple = type { %head, i64, [0 x ptr] }
+%tuple = type { %head, %counts, [0 x ptr] }  ; the length, and from Python 3.14 a hash; the items
 %array = type { %head, ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; data, rank, shape, strides, base, dtype, flags
 %dtype = type { %head, ptr, i8, i8, i8 }  ; scalar type, kind, character code, byte order
 
