@@ -8,6 +8,8 @@ from tilewright.kernels.errors import InputError
 
 HOPELESS = 2.0  # times the best: dropped after its first call
 FIRST_CALL_SLACK = 5e-4  # seconds that cold code and sleeping threads may add to a first call
+COLD_BANDWIDTH = 4e9  # bytes a second at which a first call may have to fetch arguments that later ones find in cache
+WARMING = 0.8  # a sample under this share of the one before shows that the caches are still filling
 BEHIND = {1: 2.0, 2: 1.3, 4: 1.1}  # after so many repeats, a kernel so many times slower than the best gets no more
 SAMPLING_SECONDS = 0.25  # for all of a candidate's repeats
 LONG_CALL = 1.0  # seconds; a first call this long is as good as a later one
@@ -87,24 +89,24 @@ class Sampler:
             self.number = math.floor(max(wanted / (seconds / self.number) + 1, 1.618 * self.number))
 
 
-def sample(kernel: Loaded, timing: Timing, best: float, time_limit: float) -> Samples:
+def sample(kernel: Loaded, timing: Timing, best: float, time_limit: float, tensor_bytes: int = 0) -> Samples:
     """Checks and times a kernel. Adaptive timing holds it against the task's `best` and keeps within `time_limit`."""
     first = kernel.check()
     sampler = Sampler(kernel, timing)
     if not timing.adaptive:
         laps = [sampler.take() for _ in range(timing.repeat)]
         return Samples([lap.seconds for lap in laps], mostly_disturbed(laps))
-    hopeless = first.seconds - first.lost > HOPELESS * best + FIRST_CALL_SLACK
+    hopeless = first.seconds - first.lost > HOPELESS * best + FIRST_CALL_SLACK + tensor_bytes / COLD_BANDWIDTH
     if not timing.cold and (hopeless or first.seconds > min(LONG_CALL, time_limit / 4)):
         return Samples([first.net], first.disturbed)
-    return _sample_contender(sampler, best, min(SAMPLING_SECONDS, time_limit / 4))
+    return _sample_contender(sampler, first.net, best, min(SAMPLING_SECONDS, time_limit / 4))
 
 
 def mostly_disturbed(laps: list[Lap]) -> bool:
     return 2 * sum(lap.disturbed for lap in laps) > len(laps)
 
 
-def _sample_contender(sampler: Sampler, best: float, budget: float) -> Samples:
+def _sample_contender(sampler: Sampler, previous: float, best: float, budget: float) -> Samples:
     clean: list[float] = []
     disturbed: list[Lap] = []
     while budget > 0 and max(len(clean), len(disturbed)) < sampler.timing.repeat:
@@ -116,6 +118,7 @@ def _sample_contender(sampler: Sampler, best: float, budget: float) -> Samples:
                 break
         else:
             clean.append(lap.net)
-            if min(clean) > BEHIND.get(len(clean), math.inf) * best:
+            if lap.net > WARMING * previous and min(clean) > BEHIND.get(len(clean), math.inf) * best:
                 break
+        previous = lap.net
     return Samples(clean or [lap.net for lap in disturbed], not clean)

@@ -1,5 +1,6 @@
 """What every kind of device knows of a task: its tensors, and what counts as its right answer."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -22,6 +23,7 @@ class Bench:
         self.sizes = [workload.sizes[size.name] for size in workload.size_vars]
         self.tensors = [(t.name, workload.shape_of(t), np.dtype(t.dtype)) for t in workload.inputs + workload.outputs]
         self.first_output, self._reference = len(workload.inputs), reference
+        self.tensor_bytes = sum(math.prod(shape) * dtype.itemsize for _, shape, dtype in self.tensors)
 
     def check_results(self, results: Sequence[Bytes], extra_error: float) -> None:
         """`results` are the bytes of the outputs, which were poisoned before the call."""

@@ -39,7 +39,7 @@ class Timer:
         self._bench, _ = self._benches[assignment.token] = kept or (_set_up(assignment), assignment.tensor_bytes)
 
     def measure(self, kernel: bytes, timing: Timing, best: float, time_limit: float) -> Samples:
-        return sample(self._bench.load(kernel), timing, best, time_limit)
+        return sample(self._bench.load(kernel), timing, best, time_limit, self._bench.tensor_bytes)
 
     def enter(self, entrant: int, kernel: bytes, timing: Timing) -> float:
         """Checks a kernel and keeps it for a race. Returns about how long one turn of it takes."""

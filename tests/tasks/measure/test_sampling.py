@@ -78,6 +78,14 @@ def test_long_kernels_and_tight_limits_get_few_calls(seconds, limit, calls):
     assert len(kernel.log) == calls
 
 
+def test_a_kernel_that_is_slow_only_until_its_arguments_are_cached_is_not_dropped():
+    kernel, laps = Scripted(0.005), chain([0.0035, 0.002], repeat(0.001))
+    kernel.time = lambda number: Lap(number * next(laps))
+
+    assert sample(kernel, TUNING, best=0.001, time_limit=10, tensor_bytes=1000).costs == [0.005]
+    assert sample(kernel, TUNING, best=0.001, time_limit=10, tensor_bytes=30 << 20).costs[2:] == [0.001] * 5
+
+
 def test_a_sample_during_which_the_kernel_lost_its_core_is_taken_again():
     samples = sample(Scripted(0.002, stolen=[0.004, 0, 0.001]), TUNING, best=0.002, time_limit=10)
     assert samples == (pytest.approx([0.002] * 7), False)
