@@ -86,21 +86,23 @@ class Writer:
         self._frame.numbers.pop(loop.var, None)
 
     def _if(self, statement: If) -> None:
-        chosen = self.evaluator.decide(statement.condition)
-        if not chosen.bits:
-            self.write(statement.otherwise)
-            return
-        scalar = chosen.dynamic if chosen.dynamic is not None and chosen.dynamic.lanes == 1 else None
+        """A test that all lanes share is a branch, never part of the mask, which a store to a register ignores."""
         mask, _, path = self.evaluator.context
-        mask = mask.both(chosen._replace(dynamic=None) if scalar else chosen)
+        tests, shared = tuple(conjuncts(statement.condition)), Mask.all(mask.lanes)
+        for outcome in map(self.evaluator.decide, tests):
+            if not outcome.bits:
+                self.write(statement.otherwise)
+                return
+            if outcome.dynamic is not None and outcome.dynamic.lanes == 1:
+                shared, outcome = shared.both(outcome), outcome._replace(dynamic=None)
+            mask = mask.both(outcome)
 
         def then() -> None:
-            tests = conjuncts(statement.condition) if self._frame.lane else ()
-            with self.evaluator.within(Context(mask, mask, (*path, *tests))):
-                self.write(statement.body)
+            with self.evaluator.within(Context(mask, mask, (*path, *tests) if self._frame.lane else path)):
+                self.write(statement.body if mask.bits else ())
 
-        if scalar:
-            self._branch(scalar, then, lambda: self.write(statement.otherwise))
+        if shared.dynamic is not None:
+            self._branch(shared.dynamic, then, lambda: self.write(statement.otherwise))
         else:
             then()
 

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from tilewright.kernels.expr.dtypes import INDEX
+from tilewright.kernels.expr.dtypes import BYTES, INDEX
 from tilewright.kernels.expr.nodes import Binary, Buffer, Expr, Index, Load, Read, Tensor
-from tilewright.kernels.index.affine import ONE, ZERO, Affine, product, recombine
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, affine, product, recombine
 from tilewright.kernels.index.spans import Span
 from tilewright.kernels.schedule.regions import Nests, finished_box
 from tilewright.kernels.schedule.state import PARALLEL, Loop, Stage
+
+_CACHE_LINE = 64
 
 
 class Layout(NamedTuple):
@@ -53,6 +55,7 @@ def plan_layouts(nests: Nests) -> dict[Tensor, Layout]:
             result = nests.graph.result(stage)
             box, loops = live_part(nests, stage)
             private = any(nests.graph.by_block[loop.block].marks.get(loop) == PARALLEL for loop in loops)
+            box = box if result.is_output else _with_aligned_rows(nests, stage, box)
             layouts[result.tensor] = _layout(result.tensor, box, result.scope, private)
     return layouts
 
@@ -68,6 +71,20 @@ def live_part(nests: Nests, stage: Stage) -> tuple[tuple[Span, ...], tuple[Loop,
         outermost = min(places, key=stage.loops.index)
         return finished_box(nest, outermost), stage.loops[: stage.loops.index(outermost) + 1]
     return _whole(nest.result), ()
+
+
+def _with_aligned_rows(nests: Nests, stage: Stage, box: tuple[Span, ...]) -> tuple[Span, ...]:
+    """Widens long rows to whole cache lines, unless a fused loop runs on from one row into the next."""
+    nest = nests[stage.block]
+    line, width = _CACHE_LINE // BYTES[nest.result.dtype], box[-1].extent.constant if len(box) > 1 else None
+    if width is None or width < 4 * line or width % line == 0:
+        return box
+    reads = (read for reader in nests.graph.consumers(stage) for read in nests[reader.block].reads)
+    columns = [read.indices[-1] for read in reads if read.tensor is nest.result]
+    for column in (nest.indices[-1], *(index.value for index in columns if isinstance(index, Index))):
+        if any(isinstance(atom, Atom) and atom.op == "%" for atom in column.terms):
+            return box
+    return (*box[:-1], Span(box[-1].start, affine(width + -width % line)))
 
 
 def _whole(tensor: Tensor) -> tuple[Span, ...]:

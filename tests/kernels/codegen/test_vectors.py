@@ -114,3 +114,16 @@ def test_the_innermost_loops_of_a_default_tile_keep_everything_in_registers(name
 
     assert multiplying
     assert not any(re.search(r"\(%rsp\)|\[sp", body) for body in multiplying)
+
+
+def test_a_reduction_ends_in_time_while_lanes_are_masked_too():
+    rows, columns = tw.var("rows"), tw.var("columns")
+    x = tw.placeholder((rows, columns))
+    sch = tw.Schedule(tw.Workload([x], [ops.max(x, axis=0)]))
+    column, row = sch.get_loops(sch.get_block("max"))
+    (vectors, lanes), (steps, unrolled) = sch.split(column, [None, 8]), sch.split(row, [None, 4])
+    sch.reorder(vectors, steps, unrolled, lanes)
+    sch.unroll(unrolled)
+    sch.vectorize(lanes)
+
+    np.testing.assert_array_equal(tw.build(sch)(np.full((6, 11), -1, np.float32)), -1)
