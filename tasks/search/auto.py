@@ -11,12 +11,12 @@ from tilewright.kernels.schedule.choice import Chooser
 from tilewright.tasks.search.candidate import Decisions, MeasureCandidate, RunnerResult
 from tilewright.tasks.search.cost_model import is_trained
 from tilewright.tasks.search.database import Observation
-from tilewright.tasks.search.informed import InformedSearch, ranked
+from tilewright.tasks.search.informed import InformedSearch, Reviver, ranked
 from tilewright.tasks.search.moves import alternatives, follow, keeping, random_change, resetting
 from tilewright.tasks.search.surrogate import Code, Surrogate, encode
 
 PARENTS = 5
-STRUCTURES = 3  # further parents, which ask for decisions that the fastest do not
+RIVALRY = 1.25  # times the best: another structure within this gets a quarter of the trials
 BRANCHES = {False: 8, True: 3}  # the most options of a fork in the space, by whether they are ordered
 POOL = 256
 MEMORY = 160  # measured points that the surrogate sees: the fastest and the latest
@@ -50,7 +50,8 @@ class AutoSearch(InformedSearch):
     def start(self) -> None:
         super().start()
         self._codes: dict[str, Code | None] = {}
-        self._shortlisted: dict[str, MeasureCandidate] = {}  # in the last round; some will be again
+        self._shortlisted: dict[str, MeasureCandidate] = {}  # lately, and not taken; some will be again
+        self._revive_rivals = Reviver(self.context)
         self._surveyed: set[str] = set()
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
@@ -64,12 +65,16 @@ class AutoSearch(InformedSearch):
             self.atlas.add(point)
 
     def propose(self, count: int) -> list[MeasureCandidate]:
-        parents = list(self.revive(_parents(ranked(self.history))))
+        leaders = ranked(self.history)
+        parents = list(islice(self.revive(leaders), PARENTS))
         if not parents:
-            return self.fill(self.take([follow(self.context, {})], 1), count)
+            return self.take([follow(self.context, {})], 1) or self.fill([], count)
         known = len(self.history)
         guided = count - ((known + count) // EXPLORE - known // EXPLORE if known > 2 * EXPLORE else 0)
         batch = self.take(self._forks(parents[0]), guided - guided // 4)
+        if rivals := list(self._revive_rivals(islice(_rivals(leaders), PARENTS))):
+            share = min(count // 4, (guided - len(batch)) // 2)
+            batch += self.take(self._guided(rivals, share), share)
         batch += self.take(self._guided(parents, guided - len(batch)), guided - len(batch))
         return self.fill(batch, count)
 
@@ -102,7 +107,9 @@ class AutoSearch(InformedSearch):
     def _shortlist(self, parents: list[MeasureCandidate], count: int) -> list[tuple[MeasureCandidate, float]]:
         """New programs, with what the surrogate hopes of each."""
         evidence = self._evidence()
-        moves = [move for move in self._moves(parents, POOL + 2 * count) if not self.is_spent(move.chooser)]
+        moves = [
+            move for move in self._moves(parents, min(POOL, 24 * count) + 2 * count) if not self.is_spent(move.chooser)
+        ]
         surrogate = Surrogate(*evidence, [move.code() for move in moves])
         shortlist: dict[str, tuple[MeasureCandidate, float]] = {}
         for position, hope in islice(surrogate.ranked(OPTIMISM), 4 * count):
@@ -115,7 +122,8 @@ class AutoSearch(InformedSearch):
                 surrogate.expect(position)
                 if len(shortlist) == count:
                     break
-        self._shortlisted = {fingerprint: candidate for fingerprint, (candidate, _) in shortlist.items()}
+        kept = [*self._shortlisted.values(), *(candidate for candidate, _ in shortlist.values())][-POOL:]
+        self._shortlisted = {each.fingerprint: each for each in kept if each.fingerprint not in self.seen}
         return list(shortlist.values())
 
     def _moves(self, parents: list[MeasureCandidate], size: int) -> Iterator[_Move]:
@@ -157,14 +165,12 @@ class AutoSearch(InformedSearch):
         return codes, values
 
 
-def _parents(leaders: Sequence[Observation]) -> list[Observation]:
-    """The fastest few, and the fastest of each other structure: it has had less tuning, and may yet overtake them."""
-    parents = list(leaders[:PARENTS])
-    asked = {name for parent in parents for name in parent.decisions or ()}
-    for other in leaders[PARENTS:]:
-        if len(parents) == PARENTS + STRUCTURES or (other.seconds or 0) * FLOOR > (leaders[0].seconds or 0):
-            break
+def _rivals(leaders: Sequence[Observation]) -> Iterator[Observation]:
+    """The fastest of each other structure that is not far behind: it has had less tuning, and may yet win."""
+    asked = set(leaders[0].decisions or ())
+    for other in leaders[1:]:
+        if (other.seconds or 0) > RIVALRY * (leaders[0].seconds or 0):
+            return
         if len(names := set(other.decisions or ()) - asked) > 1:
-            parents.append(other)
             asked |= names
-    return parents
+            yield other

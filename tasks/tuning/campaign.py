@@ -48,6 +48,7 @@ class Campaign(SearchStrategy):
         self._results: dict[str, RunnerResult] = {}
         self._proposed: set[str] = set()
         self._repeats = 0
+        self.first_trial_seconds = 0.0  # mostly setting up workers, inputs and the reference
         self._seconds_each: float | None = None  # the wall time of a trial, in the latest rounds
 
     def initialize_with_tune_context(self, context: TuneContext) -> None:
@@ -75,6 +76,7 @@ class Campaign(SearchStrategy):
             self._results[candidate.fingerprint], self._known[candidate.fingerprint] = result, result.seconds
         if built := sum(candidate.error is None for candidate in candidates):
             latest = (time.monotonic() - self._round_began) / built
+            self.first_trial_seconds = self.first_trial_seconds or latest
             self._seconds_each = (latest + min(self._seconds_each or latest, 2 * latest)) / 2
 
     def post_tuning(self) -> None:

@@ -16,7 +16,7 @@ from tilewright.tasks.search.trial_log import TrialLog
 from tilewright.tasks.tuning.transfer import default_candidate, schedule_of
 
 FINALISTS = 5
-_FRESH_PROCESS = 0.5  # seconds
+_FRESH_PROCESS = 0.3  # seconds
 _CONTENTION = 1.2  # a trial this much slower than the fastest is no finalist
 
 
@@ -92,7 +92,7 @@ def finalists(log: TrialLog, holder: Champion | None) -> list[Measured]:
     return [trial for trial in ranked if (trial.seconds or 0) <= _CONTENTION * (ranked[0].seconds or 0)]
 
 
-def expected_cost(log: TrialLog) -> float:
+def expected_cost(log: TrialLog, set_up_seconds: float) -> float:
     """How many seconds `crown` may take. Time that it leaves over goes to the tasks that are still searching."""
     if not log.leaders:
         return 0.0
@@ -100,4 +100,4 @@ def expected_cost(log: TrialLog) -> float:
     call, trial = log.leaders[0].seconds or 0, statistics.median_low(each.cost for each in log.leaders)
     one_round = rivals * (2 * call + RACE_SAMPLE_MS / 1e3)
     race = max(RACE_ROUNDS[0] * one_round, min(RACE_ROUNDS[-1] * one_round, RACE_SECONDS))
-    return _FRESH_PROCESS + rivals * trial + 1.25 * race
+    return _FRESH_PROCESS + set_up_seconds + rivals * trial + 1.25 * race

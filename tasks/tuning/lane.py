@@ -141,7 +141,7 @@ class Lane:
 
     def _after_round(self, task: int, results: Runs) -> None:
         planned, self._fresh = self.roster.planned[task], results
-        self.shared.budget.reserve(task, expected_cost(planned.log))
+        self.shared.budget.reserve(task, expected_cost(planned.log, planned.campaign.first_trial_seconds))
         self.reporter.progress(task, planned)
 
     def _confirm(self, task: int, ending: Ending) -> None:
