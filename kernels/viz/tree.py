@@ -13,6 +13,7 @@ from tilewright.kernels.viz.dot import GREY, cell, digraph, escaped, table, wrap
 from tilewright.kernels.viz.labels import legend, shape_and_type, title_cell, variable_numbers, variable_row
 
 _EDGE_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#B8860B", "#7B3FA0")  # none is the root's black
+_LONGEST_EXPRESSION = 240  # characters; a transform of Winograd's would be taller than all the loops together
 
 
 def tree_dot(sch: Schedule) -> str:
@@ -55,7 +56,10 @@ def _rows(nests: Nests, stage: Stage, s: int) -> Iterator[str]:
         numbers = variable_numbers(stage)
         yield from (variable_row(nests, stage, loop, f"IterVar_{s}_{numbers[loop]}") for loop in stage.loops)
     body = Reduce(stage.reducer, stage.body, stage.reduce_axes, stage.tensor.dtype) if stage.reducer else stage.body
-    yield cell(wrapped(f"[{format_expr(body, brackets='()')}]"), colspan=2, bgcolor=GREY)
+    text = format_expr(body, brackets="()")
+    if len(text) > _LONGEST_EXPRESSION:
+        text = f"{text[:_LONGEST_EXPRESSION]} ..."
+    yield cell(wrapped(f"[{text}]"), colspan=2, bgcolor=GREY)
 
 
 def _note(graph: Graph, stage: Stage) -> str | None:

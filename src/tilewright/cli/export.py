@@ -21,18 +21,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_threads(parser)
     flags.add_target(parser)
     parser.add_argument("--untuned", action="store_true", help="export the best guess where the store has no winner")
+    parser.add_argument("--cold", action="store_true", help="the winner of tuning with cold caches")
+    flags.add_rewrites(parser)
     flags.add_store(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from tilewright.kernels.export.library import write_library
     from tilewright.kernels.export.symbols import checked_symbol
-    from tilewright.tasks.suite.resolve import resolve_entries
+    from tilewright.tasks.suite.resolve import resolve_entries, suite_settings
 
     entries = resolve_entries(args.workloads)
     library = _library_name(args.workloads, entries) if args.name is None else checked_symbol(args.name)
     names = [library] if len(entries) == 1 and not entries[0].name else _kernel_names(library, entries)
-    exports = [_choose(name, entry, args) for name, entry in zip(names, entries, strict=True)]
+    rewrites = args.rewrites and suite_settings(args.workloads).get("rewrites", True)
+    exports = [_choose(name, entry, rewrites, args) for name, entry in zip(names, entries, strict=True)]
     for path in write_library(args.output.expanduser(), library, exports):
         print(path)
     say(f"exported {', '.join(names)}")
@@ -59,12 +62,13 @@ def _kernel_names(library: str, entries: Sequence["Entry"]) -> list[str]:
     return [entry.name or name for entry, name in zip(entries, derived, strict=True)]
 
 
-def _choose(name: str, entry: "Entry", args: argparse.Namespace) -> "Export":
+def _choose(name: str, entry: "Entry", rewrites: bool, args: argparse.Namespace) -> "Export":
     from tilewright.kernels.export.library import Export
     from tilewright.storage.loading import choose_schedule
 
     threads, target = args.threads or entry.threads, args.target or entry.target
-    chosen = choose_schedule(entry.workload, threads, target, args.store, cold=bool(entry.cold))
+    cold = args.cold or bool(entry.cold)
+    chosen = choose_schedule(entry.workload, threads, target, args.store, cold=cold, rewrites=rewrites)
     if champion := chosen.champion:
         return Export(name, chosen.schedule, chosen.target, chosen.threads, champion.seconds, champion.task.machine)
     if not args.untuned:

@@ -40,6 +40,12 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", metavar="T", help="native (the default), a CPU such as znver3, cuda or cuda:sm_90")
 
 
+def add_rewrites(parser: argparse.ArgumentParser) -> None:
+    """For commands that use a stored winner."""
+    text = "use only a winner of tuning without algebra that rounds differently, such as Winograd's convolution"
+    parser.add_argument("--no-rewrites", dest="rewrites", action="store_false", help=text)
+
+
 def add_scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="the Dask scheduler; default: $TILEWRIGHT_SCHEDULER")
 

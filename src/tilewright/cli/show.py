@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_target(parser)
     flags.add_threads(parser)
     parser.add_argument("--cold", action="store_true", help="the winner of tuning with cold caches")
+    flags.add_rewrites(parser)
     flags.add_store(parser)
 
 
@@ -61,7 +62,7 @@ def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
     threads, target, cold = args.threads or entry.threads, args.target or entry.target, args.cold or bool(entry.cold)
     if args.form == "ptx" and not resolve_target(target := target or "cuda").is_gpu:
         raise InputError(f"PTX is a GPU's code, and the target is {target}: use --as asm, or --target cuda")
-    chosen = choose_schedule(entry.workload, threads, target, args.store, cold=cold)
+    chosen = choose_schedule(entry.workload, threads, target, args.store, cold=cold, rewrites=args.rewrites)
     if chosen.champion is None:
         say(chosen.note)
     return chosen.schedule, chosen.target

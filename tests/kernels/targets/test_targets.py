@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.kernels.targets.workloads import WORKLOADS
+from tests.kernels.targets.workloads import WORKLOADS, winograd_schedule
 from tilewright.kernels.codegen.compile import compile_schedule
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.space.derive import default_schedule, derive
@@ -67,6 +67,16 @@ def test_aarch64_code_matches_numpy_under_qemu(name, program, tmp_path):
     for position, sch in enumerate(schedules):
         outputs = call([qemu, executable, str(position)], sch.mod, reference.inputs)
         assert reference.check(outputs) is None, sch.trace
+
+
+def test_winograd_keeps_its_error_bound_on_aarch64(program, tmp_path):
+    compiler, qemu = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64", "qemu-aarch64-static")
+    workload, target = tw.workload("conv2d:n=1,c=9,h=7,w=10,f=11,kernel=3,pad=1"), resolve_target("neoverse-n1")
+    sch, reference = winograd_schedule(workload, target, THREADS), Reference(workload)
+
+    outputs = call([qemu, link(compiler, [sch], target, tmp_path), "0"], workload, reference.inputs)
+
+    assert reference.check(outputs, compile_schedule(sch, target).extra_error) is None
 
 
 @pytest.mark.parametrize("cpu", ["x86-64", "x86-64-v3", "x86-64-v4"])

@@ -1,6 +1,14 @@
 """One small workload of each kind that the rules treat differently, at extents that leave remainders."""
 
 import tilewright as tw
+from tilewright.kernels.schedule.choice import following
+from tilewright.kernels.space.derive import derive
+
+
+def winograd_schedule(workload, target, threads):
+    """The default, but for that one decision."""
+    (name,) = [name for name in derive(workload, target, threads, following({})).decisions if name.endswith("winograd")]
+    return derive(workload, target, threads, following({name: 4}))
 
 
 def stencil():
@@ -47,6 +55,7 @@ _SPECS = {
     "conv2d": "conv2d:n=1,c=3,h=9,w=19,f=7,kernel=3,pad=1",
     "strided_conv2d": "conv2d_bn_relu:n=2,c=2,h=13,w=21,f=5,kernel=3,stride=2,pad=1",
     "depthwise": "conv2d:n=1,c=4,h=7,w=22,f=4,kernel=3,pad=1,groups=4",
+    "attention": "attention:heads=2,seq=19,dim=12",
     "softmax": "softmax:rows=5,cols=77",
     "layer_norm": "layer_norm:rows=6,cols=45",
     "transpose": "transpose:rows=35,cols=21",

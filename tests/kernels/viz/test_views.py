@@ -118,6 +118,15 @@ def test_the_tree_hangs_each_stage_from_the_loop_where_it_is_computed():
     ]
 
 
+def test_a_long_expression_is_cut_short():
+    X = tw.placeholder((200,), name="X")
+    Y = tw.compute((100,), lambda i: sum(X[i + tap] for tap in range(100)), name="Y")
+
+    line = node(viz_schedule_tree(tw.Schedule(tw.Workload([X], [Y])), output_dot_string=True), "Stage_1")
+
+    assert line.count("<br/>") < 12 and " ...]" in line
+
+
 def test_stages_without_loops_of_their_own_say_where_they_went():
     X, k = tw.placeholder((4, 8), name="X"), tw.reduce_axis(8)
     square = tw.compute(X.shape, lambda i, j: X[i, j] * X[i, j], name="square")
