@@ -2,6 +2,7 @@
 
 import socket
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any, cast, get_args, get_type_hints
@@ -142,8 +143,9 @@ def _retriable_run(parameters: dict[str, Any]) -> FlowRun | None:
         for deployment in deployments:
             if not deployment.paused:
                 options = Options(**parameters["options"]).model_dump(exclude_none=True)
-                # Pending, not Scheduled, or `serve` would start it too.
-                return client.create_flow_run_from_deployment(
-                    deployment.id, parameters=parameters | {"options": options}, state=Pending()
-                )
+                with suppress(httpx.HTTPStatusError):  # as when an older `serve` does not know one of our options
+                    # Pending, not Scheduled, or `serve` would start it too.
+                    return client.create_flow_run_from_deployment(
+                        deployment.id, parameters=parameters | {"options": options}, state=Pending()
+                    )
     return None

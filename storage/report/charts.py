@@ -84,7 +84,8 @@ def _draw_curve(axes: Axes, winner: Winner) -> None:
     rates = [winner.rate(trial["seconds"]) if trial["seconds"] else 0.0 for trial in winner.trials]
     passed = [(number, rate) for number, rate in zip(numbers, rates, strict=True) if rate]
     failed = [number for number, rate in zip(numbers, rates, strict=True) if not rate]
-    axes.plot(*zip(*passed, strict=True), ".", color=BLUE, alpha=0.25, markersize=4.5, markeredgewidth=0)
+    alpha = 0.5 if len(passed) < 200 else 0.25
+    axes.plot(*zip(*passed, strict=True), ".", color=BLUE, alpha=alpha, markersize=6, markeredgewidth=0)
     axes.plot(failed, [0] * len(failed), "|", color=RED, markersize=5, clip_on=False)
     axes.step(numbers, list(accumulate(rates, max)), where="post", color=BLUE, linewidth=1.7)
     yardsticks = _draw_yardsticks(axes, winner)

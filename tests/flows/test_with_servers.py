@@ -10,7 +10,7 @@ from urllib.parse import urljoin
 
 import pytest
 
-from tests.flows.processes import PATIENCE, Api, eventually, finished, rows, started, tilewright, trials_of
+from tests.flows.processes import PATIENCE, Api, eventually, finished, rows, started, trials_of
 from tilewright.cli import main
 
 pytestmark = pytest.mark.xdist_group("prefect")
@@ -53,6 +53,18 @@ def release():
 
 print(release())
 """
+COMMAND = """
+from tilewright.cli import main
+from tilewright.flows import server
+
+server._NICENESS = 0
+raise SystemExit(main())
+"""
+
+
+def tilewright(*arguments, **options):
+    """The command, but its servers do not give way: beside the other tests they would hardly get a turn."""
+    return started("-c", COMMAND, *arguments, **options)
 
 
 @pytest.fixture(scope="module")
@@ -81,8 +93,8 @@ def served(tmp_path_factory, environment):
 @pytest.fixture(scope="module")
 def lost_run(served):
     """A run from the command line, killed outright after its first rounds."""
-    with tilewright("tune", "matmul:m=40,n=24,k=32", "--trials", 60, "--run", "lost", env=served.env) as process:
-        eventually(lambda: trials_of(served.store, "lost") or process.poll() is not None)
+    with tilewright("tune", "matmul:m=40,n=24,k=32", "--trials", 24, "--run", "lost", env=served.env) as process:
+        eventually(lambda: trials_of(served.store, "lost") or process.poll() is not None, pause=0.05)
         process.kill()
     return served.api.run_named("lost"), trials_of(served.store, "lost")
 
@@ -137,7 +149,7 @@ def test_a_run_from_the_command_line_joins_the_served_deployment(served, lost_ru
     run, trials = lost_run
 
     assert run["deployment_id"] == served.api("GET", "/deployments/name/tune/team")["id"]
-    assert 0 < len(trials) < 60
+    assert 0 < len(trials) < 24
 
 
 def test_tuning_inside_the_users_flow_is_its_subflow(served, tmp_path):
@@ -216,12 +228,12 @@ def test_a_lost_run_becomes_crashed_and_a_retry_ends_with_exactly_the_trials_ask
 
     assert served.api.outcome(run, attempt=2)["state_type"] == "COMPLETED"
     after = trials_of(served.store, "lost")
-    assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(60))
+    assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(24))
 
 
 def test_a_run_outlives_the_server_which_stops_in_good_order(served):
-    with tilewright("tune", "matmul:m=32,n=24,k=40", "--trials", 30, "--run", "orphan", env=served.env) as process:
-        eventually(lambda: rows(served.store, "FROM runs WHERE run = 'orphan'") or process.poll() is not None)
+    with tilewright("tune", "matmul:m=32,n=24,k=40", "--trials", 12, "--run", "orphan", env=served.env) as process:
+        assert process.stderr.readline() == "starting run orphan\n"
         process.send_signal(signal.SIGSTOP)
         served.process.terminate()
         assert served.process.wait(PATIENCE) == 0
@@ -229,4 +241,4 @@ def test_a_run_outlives_the_server_which_stops_in_good_order(served):
         _, err = finished(process)
 
     assert "the Prefect server went away" in err and "Traceback" not in err
-    assert len(trials_of(served.store, "orphan")) == 30
+    assert len(trials_of(served.store, "orphan")) == 12
