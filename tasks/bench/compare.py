@@ -19,6 +19,7 @@ OURS = "Tilewright"
 PEERS = (NUMPY, TORCH, ORT, ORT_CONST)
 # Libraries may approximate more freely than our kernels may, by this share of the output's largest magnitude.
 PEER_ERROR = 1e-4
+UNSTEADY = 0.1  # a spread from which the result is flagged
 
 
 class WrongOutputError(RuntimeError):
@@ -36,7 +37,7 @@ class Comparison:
     peers: dict[str, Timing]
     peak_gflops: float | None
     peak_gbps: float
-    notes: tuple[str, ...]  # why a peer is absent
+    notes: tuple[str, ...]  # why a peer is absent, or the times are in doubt
 
     @property
     def best_peer(self) -> str | None:
@@ -88,6 +89,8 @@ def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS) -> Com
             probes |= {"arithmetic": arithmetic_probe(dtype, threads)} if dtype else {}
         with timing_alone():
             timings = race(teams | {name: probe.calls for name, probe in probes.items()}, seconds, threads)
+    if any(timing.spread > UNSTEADY for name, timing in timings.items() if name not in probes):
+        notes.append(f"the times of {workload.name} scatter widely: race it again on a quiet machine")
     ceilings = {name: probe.giga_rate(timings.pop(name).seconds) for name, probe in probes.items()}
     return Comparison(
         workload=workload.name,

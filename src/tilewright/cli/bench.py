@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_threads(parser)
     parser.add_argument("--time", metavar="T", default="3s", help="for each workload, roughly; default: 3s")
     parser.add_argument("--json", action="store_true", help="print one array of objects, with times in seconds")
+    flags.add_rewrites(parser)
     flags.add_store(parser)
 
 
@@ -36,11 +37,11 @@ def run(args: argparse.Namespace) -> int:
     if any(map(is_model, args.workloads)):
         return _bench_model(args, parse_duration(args.time))
     seconds, entries, store = parse_duration(args.time), resolve_entries(args.workloads), Store(args.store)
-    comparisons = []
+    comparisons, rewrites = [], flags.rewrites_allowed(args)
     for number, entry in enumerate(entries, 1):
         say(f"racing {entry.workload.name} ({number} of {len(entries)})")
         try:
-            comparisons.append(_compare(entry, args.threads or entry.threads, seconds, store))
+            comparisons.append(_compare(entry, args.threads or entry.threads, rewrites, seconds, store))
         except WrongOutputError as error:
             say(error)
     for note in dict.fromkeys(note for each in comparisons for note in each.notes):
@@ -65,7 +66,7 @@ def _bench_model(args: argparse.Namespace, seconds: float) -> int:
         raise InputError("a model gets a table of its own: give it alone")
     word, threads = ModelWord.of(args.workloads[0]), thread_count(args.threads)
     _check_cores(threads)
-    model = load_model(word.path, threads, args.store, shapes=word.shapes)
+    model = load_model(word.path, threads, args.store, shapes=word.shapes, rewrites=args.rewrites)
     result = compare_model(model, word.path, sample_inputs(model), threads, seconds)
     if args.json:
         print(json.dumps([asdict(result)]))
@@ -84,7 +85,7 @@ def _check_cores(threads: int | None) -> None:
         raise InputError(f"this process may use {usable_cores()} cores, too few for a fair race on {threads} threads")
 
 
-def _compare(entry: "Entry", threads: int | None, seconds: float, store: "Store") -> "Comparison":
+def _compare(entry: "Entry", threads: int | None, rewrites: bool, seconds: float, store: "Store") -> "Comparison":
     from tilewright.kernels.platform.machine import machine_class
     from tilewright.kernels.runtime.build import build
     from tilewright.storage.loading import choose_schedule
@@ -93,7 +94,7 @@ def _compare(entry: "Entry", threads: int | None, seconds: float, store: "Store"
     from tilewright.tasks.bench.peers import NUMPY
 
     _check_cores(threads)
-    chosen = choose_schedule(entry.workload, threads, store=store)
+    chosen = choose_schedule(entry.workload, threads, store=store, rewrites=rewrites)
     if chosen.champion is None:
         say(f"warning: {chosen.note}")
     result = compare(build(chosen.schedule, chosen.threads, chosen.target), seconds)

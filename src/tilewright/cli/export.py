@@ -29,12 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tilewright.kernels.export.library import write_library
     from tilewright.kernels.export.symbols import checked_symbol
-    from tilewright.tasks.suite.resolve import resolve_entries, suite_settings
+    from tilewright.tasks.suite.resolve import resolve_entries
 
     entries = resolve_entries(args.workloads)
     library = _library_name(args.workloads, entries) if args.name is None else checked_symbol(args.name)
     names = [library] if len(entries) == 1 and not entries[0].name else _kernel_names(library, entries)
-    rewrites = args.rewrites and suite_settings(args.workloads).get("rewrites", True)
+    rewrites = flags.rewrites_allowed(args)
     exports = [_choose(name, entry, rewrites, args) for name, entry in zip(names, entries, strict=True)]
     for path in write_library(args.output.expanduser(), library, exports):
         print(path)

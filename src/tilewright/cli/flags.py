@@ -50,6 +50,13 @@ def add_scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="the Dask scheduler; default: $TILEWRIGHT_SCHEDULER")
 
 
+def rewrites_allowed(args: argparse.Namespace) -> bool:
+    """Unless the flag, or a TOML suite among the workloads, switches them off."""
+    from tilewright.tasks.suite.resolve import suite_settings
+
+    return bool(args.rewrites and suite_settings(args.workloads).get("rewrites", True))
+
+
 def use_shapes(args: argparse.Namespace) -> None:
     """Writes `--shape` into the models' words, which are all that a flow or a retry gets."""
     if getattr(args, "shape", None):

@@ -62,7 +62,8 @@ def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
     threads, target, cold = args.threads or entry.threads, args.target or entry.target, args.cold or bool(entry.cold)
     if args.form == "ptx" and not resolve_target(target := target or "cuda").is_gpu:
         raise InputError(f"PTX is a GPU's code, and the target is {target}: use --as asm, or --target cuda")
-    chosen = choose_schedule(entry.workload, threads, target, args.store, cold=cold, rewrites=args.rewrites)
+    rewrites = flags.rewrites_allowed(args)
+    chosen = choose_schedule(entry.workload, threads, target, args.store, cold=cold, rewrites=rewrites)
     if chosen.champion is None:
         say(chosen.note)
     return chosen.schedule, chosen.target
