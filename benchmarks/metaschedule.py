@@ -2,20 +2,23 @@
 
     python -m venv tvm-venv
     tvm-venv/bin/pip install apache-tvm apache-tvm-ffi==0.1.14.post0 psutil xgboost-cpu cloudpickle
-    python benchmarks/metaschedule.py --tvm-python tvm-venv/bin/python [--workload matmul] [--quick]
+    python benchmarks/metaschedule.py --tvm-python tvm-venv/bin/python [--workload matmul] [--work DIR] [--quick]
 
 Each tuner runs as a fresh process on one thread's kernel, with all cores to build on. Then the two winners are checked
 against NumPy and timed in turns. This file also runs in TVM's environment, so each side imports its own library.
+With --work, MetaSchedule's records and wall time are kept, and a repeated command tunes only our side again.
 """
 
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 
@@ -117,11 +120,20 @@ def timed(command):
     return time.perf_counter() - began, done.stdout
 
 
-def race(name, tvm_python, trials, cpu):
+def metaschedule_wall_time(name, tvm_python, folder, trials, cpu):
+    if not (note := folder / "wall-time").exists():
+        shutil.rmtree(folder, ignore_errors=True)
+        folder.mkdir(parents=True)
+        note.write_text(str(timed([tvm_python, __file__, "--role", "tvm_tune", name, folder, cpu, trials])[0]))
+    return float(note.read_text())
+
+
+def race(name, tvm_python, trials, cpu, work):
     import tilewright as tw
 
-    with tempfile.TemporaryDirectory() as theirs, tempfile.TemporaryDirectory() as ours:
-        their_wall, _ = timed([tvm_python, __file__, "--role", "tvm_tune", name, theirs, cpu, trials])
+    with tempfile.TemporaryDirectory() as scratch:
+        theirs, ours = Path(work or scratch, f"{name}-{trials}"), Path(scratch, "store")
+        their_wall = metaschedule_wall_time(name, tvm_python, theirs, trials, cpu)
         allowed = f"{max(1.0, SHARE * their_wall - SLACK):.1f}s"
         flags = ["--direct", "--json", "--threads", 1, "--time", allowed, "--store", ours]
         our_wall, summary = timed([sys.executable, "-m", "tilewright", "tune", SPECS[name], *flags])
@@ -146,6 +158,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--tvm-python", help="the Python of an environment that has TVM")
     parser.add_argument("--workload", choices=SPECS, action="append", help="default: both")
+    parser.add_argument("--work", help="keeps MetaSchedule's results here")
     parser.add_argument("--quick", action="store_true", help="give MetaSchedule 4 trials, as a smoke test")
     parser.add_argument("--role", nargs="+", help=argparse.SUPPRESS)
     args = parser.parse_args()
@@ -159,7 +172,7 @@ def main():
     print(f"| Workload | MetaSchedule: {costs} | Ours: {costs} | Time | Speed |")
     print("|---|" + "--:|" * 8)
     for name in args.workload or SPECS:
-        race(name, args.tvm_python, 4 if args.quick else 256, host_target().name)
+        race(name, args.tvm_python, 4 if args.quick else 256, host_target().name, args.work)
 
 
 if __name__ == "__main__":

@@ -1,47 +1,62 @@
 """How quickly does search find the best kernel?
 
-    python benchmarks/search.py [--quick] [--work DIR] [PART...]
+    python benchmarks/search.py [--work DIR] [--quick] [--workload KIND]... [PART...]
 
-The parts are `reference`, `strategies`, `transfer`, `throughput` and `report`; by default all run, in that order. With
---work they can run one at a time. The best of many noisy timings flatters a long search, so `report` rebuilds every
-program that was ever a run's best and times them all side by side, and uses only those times.
+The parts are `strategies`, `transfer`, `reference`, `throughput` and `report`; by default all run, in that order. With
+--work they can run one at a time, and a repeated command skips the runs that had finished. Empty that folder after a
+change to the compiler or the rules.
+
+Method. Every run is a real tuning run with its own store, one thread's kernel and the default as its first trial. To
+save time, each program is built and timed once; a run that proposes it again gets that timing, and its clock is charged
+the recorded build and timing costs on top of its own real search and store time. These runs leave out process start-up
+and the final comparison, and their result is their fastest trial. `throughput` uses no cache.
+
+The best of many noisy timings flatters a long search. So `report` rebuilds every program that ever led a run, and the
+long search's five finalists, times them side by side, and uses only those times. 100% is the fastest finalist.
 """
 
 import argparse
 import json
 import shutil
 import statistics
+import sys
 import tempfile
 import time
 from collections import Counter
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
-from scipy.stats import spearmanr
+from search_cache import CachedDevice, read_programs
 
 import tilewright as tw
+from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.target import host_target
-from tilewright.measure import MeasureInput, MeasureTask
+from tilewright.measure import MeasureInput, MeasureTask, ProgramMeasurer
 from tilewright.search import BoostedModel, MeasureCandidate, RunnerResult, TuneContext
 from tilewright.tasks.measure.setup import open_measurer
-from tilewright.tasks.tuning.events import JobFinished, RunStarted
+from tilewright.tasks.tuning import lane
+from tilewright.tasks.tuning.confirmation import FINALISTS
 from tilewright.tasks.tuning.run import tune_jobs
 from tilewright.tasks.tuning.settings import Job, TuneSettings
 
-NEIGHBOURS = {  # each workload, and the shape that a warm store already holds
-    "matmul:m=160,n=224,k=192": "matmul:m=128,n=256,k=160",
-    "dense:m=24,n=384,k=256,activation=gelu": "dense:m=32,n=320,k=320,activation=gelu",
-    "conv2d:n=1,c=32,h=28,w=28,f=32,kernel=3,pad=1": "conv2d:n=1,c=24,h=28,w=28,f=48,kernel=3,pad=1",
-    "conv2d:n=1,c=32,h=56,w=56,f=32,kernel=3,pad=1,groups=32": (
-        "conv2d:n=1,c=48,h=48,w=48,f=48,kernel=3,pad=1,groups=48"
-    ),
-    "softmax:rows=128,cols=500": "softmax:rows=96,cols=640",
-    "transpose:rows=300,cols=500": "transpose:rows=360,cols=440",
+WORKLOADS = {  # each kind's spec, with its own extents and those of the neighbouring shape that a warm store holds
+    "matmul": ("matmul:m={},n={},k={}", (160, 224, 192), (144, 240, 176)),
+    "dense": ("dense:m={},n={},k={},activation=relu", (24, 384, 256), (28, 352, 288)),
+    "strided": ("conv2d:n=1,c={},h={},w={},f=32,kernel=3,stride=2,pad=1", (16, 40, 40), (20, 44, 44)),
+    "softmax": ("softmax:rows={},cols={}", (128, 500), (112, 580)),
+    "layer_norm": ("layer_norm:rows={},cols={}", (128, 384), (112, 448)),
+    "transpose": ("transpose:rows={},cols={}", (300, 500), (340, 460)),
+    "attention": ("attention:heads=2,seq={},dim={}", (64, 32), (80, 32)),
+    "winograd": ("conv2d:n=1,c={},h={},w={},f=32,kernel=3,pad=1", (32, 28, 28), (48, 24, 24)),
 }
+USUAL = list(WORKLOADS)[:6]  # the others compile several times more slowly
 STRATEGIES = ("auto", "evolutionary", "replay-func")
-MILLISECOND = "matmul:m=336,n=336,k=336"
+MILLISECOND = "matmul:m=384,n=384,k=384"
 CLOSE = 1.02  # a time within this of another has reached it
 CHART = Path(__file__).parent.parent / "docs" / "images" / "search.svg"
 
@@ -49,45 +64,64 @@ CHART = Path(__file__).parent.parent / "docs" / "images" / "search.svg"
 @dataclass
 class Plan:
     work: Path
-    specs: list[str]
+    kinds: list[str]
     seeds: range
     trials: int
     reference_trials: int
 
+    @cached_property
+    def measurer(self):
+        """Warmed up, so that no program's recorded cost holds a worker's start."""
+        measurer = open_measurer()
+        task = MeasureTask(tw.workload("matmul:m=8,n=8,k=8"), host_target(), 1)
+        inputs = [MeasureInput(task, tw.Schedule(task.workload))] * measurer.builder.n_parallel
+        measurer.runner.run(inputs, measurer.builder.build(inputs, 0), 0)
+        return measurer
 
-def run(plan, name, specs, warm=None, **settings):
-    """Tunes into a store of that name. Notes when each workload's search began, and its winner."""
-    store, began = plan.work / name, []
+    def file(self, kind, name):
+        (self.work / kind).mkdir(parents=True, exist_ok=True)
+        return self.work / kind / name
+
+
+def workload_of(kind, neighbour=False):
+    spec, *extents = WORKLOADS[kind]
+    return tw.workload(spec.format(*extents[neighbour]))
+
+
+def run(plan, kind, name, warm=None, **settings):
+    """Tunes into a store of that name, and logs each trial's program and clock, unless the log is there already."""
+    store, log, neighbour = plan.file(kind, name), plan.file(kind, f"{name}.json"), name == "neighbour"
+    if log.exists():
+        return
     shutil.rmtree(store, ignore_errors=True)
     if warm:
-        shutil.copytree(plan.work / warm, store)
-
-    def note(event):
-        if isinstance(event, RunStarted | JobFinished):
-            began.append(time.time() - start)
-
-    start = time.time()
-    settings = TuneSettings(store=str(store), run=name, threads=1, transfer=bool(warm), **settings)
-    outcome = tune_jobs([Job(tw.workload(spec)) for spec in specs], settings, listener=note, started_at=start)
-    outcome.raise_on_failure()
-    notes = {spec: (began[i], outcome.results[i].champion.fingerprint) for i, spec in enumerate(specs)}
-    (plan.work / f"{name}.json").write_text(json.dumps(notes))
-
-
-def reference(plan):
-    run(plan, "reference", plan.specs, trials=plan.reference_trials, seed=100)
+        shutil.copytree(plan.file(kind, warm), store)
+    device = CachedDevice(plan.file(kind, "neighbour.jsonl" if neighbour else "programs.jsonl"), plan.measurer)
+    with mock.patch.object(lane, "open_measurer", lambda **options: ProgramMeasurer(device, device)):
+        tuning = TuneSettings(store=str(store), threads=1, **settings)
+        tune_jobs([Job(workload_of(kind, neighbour))], tuning).raise_on_failure()
+    log.write_text(json.dumps(device.trials))
 
 
 def strategies(plan):
-    for seed in plan.seeds:
-        for strategy in STRATEGIES:
-            run(plan, f"{strategy}-{seed}", plan.specs, trials=plan.trials, strategy=strategy, seed=seed)
+    import lightgbm  # noqa: F401  # start-up, which would otherwise count against whichever run comes first
+
+    for kind in plan.kinds:
+        for seed in plan.seeds:
+            for strategy in STRATEGIES:
+                run(plan, kind, f"{strategy}-{seed}", trials=plan.trials, strategy=strategy, seed=seed)
 
 
 def transfer(plan):
-    run(plan, "neighbours", [NEIGHBOURS[spec] for spec in plan.specs], trials=plan.trials, seed=100)
-    for seed in plan.seeds:
-        run(plan, f"warm-{seed}", plan.specs, warm="neighbours", trials=plan.trials // 2, seed=seed)
+    for kind in plan.kinds:
+        run(plan, kind, "neighbour", trials=2 * plan.trials, seed=100)
+        for seed in plan.seeds:
+            run(plan, kind, f"warm-{seed}", warm="neighbour", trials=plan.trials, seed=seed)
+
+
+def reference(plan):
+    for kind in plan.kinds:
+        run(plan, kind, "reference", trials=plan.reference_trials, seed=100)
 
 
 def throughput(plan):
@@ -98,7 +132,7 @@ def throughput(plan):
     from tilewright.flows.stages import StageTasks
 
     def measured(name, wrapper):
-        spent, marks = Counter(), []
+        spent, marks = Counter(), {}
 
         def stage(stage, work):
             def clocked():
@@ -107,133 +141,133 @@ def throughput(plan):
                 spent[stage.name] += time.perf_counter() - began
                 return result
 
-            marks.append((stage.name, time.perf_counter()))
+            marks.setdefault(stage.name, time.perf_counter())
             return wrapper(stage, clocked)
 
-        store = tempfile.mkdtemp(dir=plan.work)
-        settings = TuneSettings(store=store, threads=1, trials=3 * plan.trials)
-        (result,) = tune_jobs([Job(tw.workload(MILLISECOND))], settings, stage=stage).results
-        wall = dict(marks)["confirm"] - marks[0][1]
-        rest = 1 - (spent["build"] + spent["run"]) / wall
-        shares = f"{spent['build'] / wall:.0%} | {spent['run'] / wall:.0%} | {spent['sample'] / wall:.0%} | {rest:.0%}"
+        with tempfile.TemporaryDirectory() as store:
+            settings = TuneSettings(store=store, threads=1, trials=2 * plan.trials)
+            (result,) = tune_jobs([Job(tw.workload(MILLISECOND))], settings, stage=stage).results
+        wall = marks["confirm"] - marks["plan"]
+        parts = [spent["build"], spent["run"], spent["sample"], wall - spent["build"] - spent["run"]]
+        shares = " | ".join(f"{part / wall:.0%}" for part in parts)
         print(f"| {name} | {result.seconds * 1e3:.2f} ms | {result.trials / wall:.1f} | {shares} |", flush=True)
 
-    print(f"\n`{MILLISECOND}`, start-up aside:\n")
+    print(f"\n`{MILLISECOND}`, {2 * plan.trials} trials on {usable_cores()} cores, from planning to the last round:\n")
     print("| Run | Kernel | Trials a second | Build | Timing | Search | All but build and timing |\n|---|" + "--:|" * 6)
     measured("direct", lambda stage, work: work())
     with prefect_server():
         flow(lambda: measured("flow", StageTasks()), name="search-benchmark")()
 
 
-@dataclass
-class Curve:
-    """A run's leader after each trial that changed it: (trials, seconds since its start, fingerprint)."""
-
-    steps: list[tuple[int, float, str]]
-    trials: int
-    elapsed: float
-    winner: str
-
-
-def read_curve(plan, name, spec, traces):
-    began, winner = json.loads((plan.work / f"{name}.json").read_text())[spec]
-    rows = trials_of(plan, name, spec)
-    steps, best = [], np.inf
-    for count, row in enumerate(rows, 1):
-        if row["seconds"] and row["seconds"] < best:
-            best = row["seconds"]
-            steps.append((count, row["elapsed"] - began, row["fingerprint"]))
-    wanted = {winner, *(mark for _, _, mark in steps)}
-    traces.update((row["fingerprint"], row["trace"]) for row in rows if row["fingerprint"] in wanted)
-    return Curve(steps, len(rows), rows[-1]["elapsed"] - began, winner)
-
-
-def trials_of(plan, name, spec):
-    query = "SELECT fingerprint, trace, seconds, elapsed FROM trials WHERE run = ? AND workload_key = ? ORDER BY trial"
-    return tw.Store(plan.work / name).rows(query, name, tw.workload(spec).key)
-
-
 class Outcomes:
-    """One workload's runs, with each program's speed as a share of the long search's winner."""
+    """One workload's runs. A run is a list of (trials, seconds on its clock, program), one for each new leader."""
 
-    def __init__(self, plan, spec, measurer):
-        traces = {}
-        self.long = read_curve(plan, "reference", spec, traces)
-        self.runs = {
-            kind: [read_curve(plan, f"{kind}-{seed}", spec, traces) for seed in plan.seeds]
-            for kind in (*STRATEGIES, "warm")
-        }
-        task = MeasureTask(tw.workload(spec), host_target(), 1)
-        rivals = [MeasureInput(task, tw.Trace.from_json(trace)) for trace in traces.values()]
-        results = measurer.runner.compare(rivals, measurer.builder.build(rivals, 0))
-        seconds = {mark: result.seconds for mark, result in zip(traces, results, strict=True)}
-        self.speed = {mark: seconds[self.long.winner] / time for mark, time in seconds.items()}
-        self.default = self.speed[self.long.steps[0][2]]
-        self.equal_time = min(curve.elapsed for kind in STRATEGIES for curve in self.runs[kind])
+    def __init__(self, plan, kind):
+        self.plan, self.kind, self.programs = plan, kind, read_programs(plan.file(kind, "programs.jsonl"))
+        logs = {name: [self.log(f"{name}-{seed}") for seed in plan.seeds] for name in (*STRATEGIES, "warm")}
+        self.runs = {name: [self._leaders(log) for log in each] for name, each in logs.items()}
+        self.equal_time = min(statistics.median(log[-1][1] for log in logs[name]) for name in STRATEGIES)
+        self.random = list(dict.fromkeys(mark for log in logs["replay-func"] for mark, _ in log))
+        self.long = [mark for mark, _ in self.log("reference")]
+        finalists = sorted(self.long, key=lambda mark: self.programs[mark]["seconds"] or np.inf)[:FINALISTS]
+        seconds = self._retimed({*finalists, *(step[2] for runs in self.runs.values() for run in runs for step in run)})
+        self.best = min(seconds[mark] for mark in finalists)
+        self.speed = {mark: self.best / time for mark, time in seconds.items()}
 
-    def at(self, curve, axis, limit):
-        """The leader's speed at that many trials (axis 0) or seconds (axis 1); the default's before any."""
-        return self.speed[next((step[2] for step in reversed(curve.steps) if step[axis] <= limit), curve.steps[0][2])]
+    def log(self, name):
+        return json.loads(self.plan.file(self.kind, f"{name}.json").read_text())
 
-    def mean_at(self, kind, axis, limit):
-        return statistics.geometric_mean(self.at(curve, axis, limit) for curve in self.runs[kind])
+    def _leaders(self, log):
+        steps, best = [], np.inf
+        for count, (mark, clock) in enumerate(log, 1):
+            if (seconds := self.programs[mark]["seconds"] or np.inf) < best:
+                best = seconds
+                steps.append((count, clock, mark))
+        return steps
 
-    def trials_needed(self, kind, most):
-        """To reach what a cold `auto` run typically ends with. A run that never does counts as `most`."""
-        goal = statistics.median(self.speed[curve.winner] for curve in self.runs["auto"]) / CLOSE
-        reached = (
-            next((n for n, _, mark in curve.steps if self.speed[mark] >= goal), most) for curve in self.runs[kind]
-        )
-        return statistics.geometric_mean(reached)
+    def _retimed(self, marks):
+        path, marks = self.plan.file(self.kind, "retimed.json"), sorted(marks)
+        if not path.exists() or sorted(json.loads(path.read_text())) != marks:
+            task, measurer = MeasureTask(workload_of(self.kind), host_target(), 1), self.plan.measurer
+            rivals = [MeasureInput(task, tw.Trace.from_json(self.programs[mark]["trace"])) for mark in marks]
+            results = measurer.runner.compare(rivals, measurer.builder.build(rivals, 0))
+            if failures := [result.error_msg for result in results if not result.ok]:
+                sys.exit(f"{self.kind}: a leader failed when it was timed again: {failures[0]}")
+            path.write_text(json.dumps({mark: result.seconds for mark, result in zip(marks, results, strict=True)}))
+        return json.loads(path.read_text())
+
+    def speed_at(self, name, axis, limit):
+        """Of the leader at that many trials (axis 0) or seconds (axis 1), over the seeds; at first the default's."""
+        leaders = (next((step for step in reversed(run) if step[axis] <= limit), run[0]) for run in self.runs[name])
+        return statistics.geometric_mean(self.speed[mark] for _, _, mark in leaders)
+
+    def trials_needed(self, name):
+        """To reach what a cold `auto` run typically ends with. A run that never does counts with all its trials."""
+        goal = statistics.median(self.speed[run[-1][2]] for run in self.runs["auto"]) / CLOSE
+        reached = ((n for n, _, mark in run if self.speed[mark] >= goal) for run in self.runs[name])
+        return statistics.geometric_mean(next(counts, self.plan.trials) for counts in reached)
+
+    def row(self):
+        return [
+            self.speed_at("auto", 0, 1),
+            self.speed_at("auto", 0, self.plan.trials),
+            *(self.speed_at(name, 1, self.equal_time) for name in STRATEGIES),
+            self.trials_needed("auto"),
+            self.trials_needed("warm"),
+        ]
 
 
-def rank_correlations(plan):
-    """Spearman's, for each workload's random trials, of a model that has learnt only from the other workloads."""
-    taught = {}
-    for spec in plan.specs:
-        context = TuneContext(tw.workload(spec), num_threads=1)
-        rows = [row for seed in plan.seeds for row in trials_of(plan, f"replay-func-{seed}", spec) if row["seconds"]]
-        rows = list({row["fingerprint"]: row for row in rows}.values())
-        candidates = [MeasureCandidate(tw.Schedule(context.mod)) for _ in rows]
-        for row, candidate in zip(rows, candidates, strict=True):
-            tw.Trace.apply_json_to_schedule(row["trace"], candidate.sch)
-        taught[spec] = context, candidates, [RunnerResult([row["seconds"]], None) for row in rows]
-    for spec, (context, candidates, results) in taught.items():
-        model = BoostedModel()
-        for other in taught.keys() - {spec}:
-            model.update(*taught[other])
-        yield spearmanr(model.predict(context, candidates), [-result.seconds for result in results]).statistic
+def lessons(workload, programs):
+    """The arguments of a cost model's `update`."""
+    timed = [program for program in programs if program["seconds"]]
+    candidates = [MeasureCandidate(tw.Schedule(workload)) for _ in timed]
+    for program, candidate in zip(timed, candidates, strict=True):
+        tw.Trace.apply_json_to_schedule(program["trace"], candidate.sch)
+    return TuneContext(workload, num_threads=1), candidates, [RunnerResult([p["seconds"]], None) for p in timed]
+
+
+def rank_correlations(plan, outcomes):
+    """Spearman's on each workload's random programs: of a model taught the other kinds, then the neighbour as well."""
+    from scipy.stats import spearmanr
+
+    taught = {each.kind: lessons(workload_of(each.kind), map(each.programs.get, each.random)) for each in outcomes}
+    for kind, (context, candidates, results) in taught.items():
+        others = [lesson for other, lesson in taught.items() if other != kind]
+        neighbour = lessons(workload_of(kind, True), read_programs(plan.file(kind, "neighbour.jsonl")).values())
+        correlations = []
+        for known in (others, [*others, neighbour]):
+            model = BoostedModel()
+            for lesson in known:
+                model.update(*lesson)
+            speeds = [1 / result.seconds for result in results]
+            correlations.append(spearmanr(model.predict(context, candidates), speeds).statistic)
+        yield correlations
 
 
 def report(plan):
-    with open_measurer() as measurer:
-        outcomes = [Outcomes(plan, spec, measurer) for spec in plan.specs]
-    rows = [
-        [
-            each.default,
-            statistics.geometric_mean(each.speed[curve.winner] for curve in each.runs["auto"]),
-            *(each.mean_at(kind, 1, each.equal_time) for kind in STRATEGIES),
-            each.trials_needed("auto", plan.trials),
-            each.trials_needed("warm", plan.trials),
-        ]
+    outcomes = [Outcomes(plan, kind) for kind in plan.kinds]
+    rows, correlations = [each.row() for each in outcomes], list(rank_correlations(plan, outcomes))
+    rows.append([statistics.geometric_mean(column) for column in zip(*rows, strict=True)])
+    correlations.append(np.mean(correlations, axis=0))
+    leads = [
+        f"`{workload_of(each.kind).name}` | {len(each.long)} | {each.best * 1e6:.1f} µs | {each.equal_time:.1f} s"
         for each in outcomes
     ]
-    correlations = list(rank_correlations(plan))
-    conditions = f"one thread, {len(plan.seeds)} seeds"
-    print(f"\nSpeed as a share of `auto`'s after {plan.reference_trials:,} trials; {conditions}:\n")
-    equal_time = " | ".join(f"Equal time: {kind}" for kind in STRATEGIES)
-    needed = "Trials needed: cold | warm"
-    print(f"| Workload | Default | {plan.trials} trials | {equal_time} | {needed} | Rank correlation |")
-    print("|---|" + "--:|" * 8)
-    names = [
-        f"`{spec}`" + f" ({o.long.trials} programs)" * (o.long.trials < plan.reference_trials)
-        for spec, o in zip(plan.specs, outcomes, strict=True)
-    ]
-    means = [statistics.geometric_mean(column) for column in zip(*rows, strict=True)]
-    for name, row, rho in zip([*names, "Mean"], [*rows, means], [*correlations, np.mean(correlations)], strict=True):
-        shares = " | ".join(f"{share:.1%}" for share in row[:5])
-        print(f"| {name} | {shares} | {row[5]:.1f} | {row[6]:.1f} | {rho:.2f} |")
-    print(f"\nMeans are geometric, except the correlation's. {machine_class().cpu}.")
+    print(f"\nSpeed as a share of `auto`'s after up to {plan.reference_trials:,} trials; {len(plan.seeds)} seeds:\n")
+    print(
+        f"| Workload | Long search: trials | time | Equal time | Default | {plan.trials} trials "
+        f"| At equal time: {' | '.join(STRATEGIES)} | Trials needed: cold | warm "
+        "| Rank correlation: unseen kind | unseen shape |\n|---|" + "--:|" * 12
+    )
+    for lead, row, rhos in zip([*leads, "Mean | | |"], rows, correlations, strict=True):
+        cells = [f"{share:.1%}" for share in row[:5]] + [f"{n:.1f}" for n in row[5:]] + [f"{rho:.2f}" for rho in rhos]
+        print(f"| {lead} | {' | '.join(cells)} |")
+    if gaining := [row[5:] for row in rows[:-1] if row[5] > 1]:
+        cold, warm = map(statistics.geometric_mean, zip(*gaining, strict=True))
+        print(
+            f"\nOn the {len(gaining)} workloads where the default is not enough: {cold:.1f} trials cold, {warm:.1f} warm."
+        )
+    print(f"\nMeans are geometric, except the correlations'. {machine_class().cpu}, {usable_cores()} cores.")
     plot(plan, outcomes)
 
 
@@ -245,17 +279,16 @@ def plot(plan, outcomes):
     limits = (plan.trials, statistics.median(each.equal_time for each in outcomes))
     labels = {"replay-func": "random replay", "warm": "auto, warm store"}
     for axis, chart in enumerate(figure.subplots(1, 2, sharey=True)):
-        for kind in (*STRATEGIES, "warm"):
-            ends = [(curve.trials, curve.elapsed)[axis] for each in outcomes for curve in each.runs[kind]]
-            grid = np.linspace(1 - axis, min(limits[axis], statistics.median(ends)), 128)
-            times = [100 / statistics.geometric_mean(each.mean_at(kind, axis, x) for each in outcomes) for x in grid]
-            chart.plot(grid, times, label=labels.get(kind, kind))
+        grid = np.linspace(1 - axis, limits[axis], 128)
+        for name in (*STRATEGIES, "warm"):
+            times = [100 / statistics.geometric_mean(each.speed_at(name, axis, x) for each in outcomes) for x in grid]
+            chart.plot(grid, times, label=labels.get(name, name))
         chart.axhline(100, color="grey", linestyle=":", label=f"{plan.reference_trials:,} trials")
         chart.set_xlabel(("trials", "seconds")[axis])
         chart.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("best time, % of the long search's")
     figure.axes[1].legend(frameon=False)
-    path = CHART if len(plan.specs) == len(NEIGHBOURS) else plan.work / CHART.name
+    path = CHART if len(plan.kinds) >= len(USUAL) and len(plan.seeds) > 1 else plan.work / CHART.name
     path.parent.mkdir(exist_ok=True)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "search"}):
         figure.savefig(path, metadata={"Date": None})
@@ -263,20 +296,22 @@ def plot(plan, outcomes):
 
 
 def main():
-    parts = {part.__name__: part for part in (reference, strategies, transfer, throughput, report)}
+    parts = {part.__name__: part for part in (strategies, transfer, reference, throughput, report)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    parser.add_argument("--work", type=Path, help="keeps the stores here, for later parts")
+    parser.add_argument("--work", type=Path, help="keeps the measurements here, for later parts")
+    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="default: the first six")
     parser.add_argument("--quick", action="store_true", help="a smoke test")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
-    with tempfile.TemporaryDirectory() as scratch:
-        work, specs = args.work or Path(scratch), list(NEIGHBOURS)
-        work.mkdir(parents=True, exist_ok=True)
-        plan = Plan(work, specs[:2], range(1), 36, 48) if args.quick else Plan(work, specs, range(5), 64, 1000)
+    with nullcontext(args.work) if args.work else tempfile.TemporaryDirectory() as work:
+        kinds = args.workload or (["matmul", "layer_norm"] if args.quick else USUAL)
+        plan = Plan(Path(work), kinds, *((range(1), 36, 48) if args.quick else (range(5), 64, 1000)))
         for name in args.parts or parts:
+            began = time.perf_counter()
             parts[name](plan)
+            print(f"{name} took {time.perf_counter() - began:.0f} s", file=sys.stderr)
 
 
 if __name__ == "__main__":

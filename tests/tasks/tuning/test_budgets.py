@@ -4,6 +4,8 @@ import pytest
 
 import tilewright as tw
 from tests.tasks.search.spaces import branching, five_programs, matmul
+from tilewright.measure import MeasureResult
+from tilewright.tasks.tuning.budget import Budget
 from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
 
 
@@ -23,6 +25,30 @@ def test_without_a_search_the_default_wins(device, trials):
     assert len(device.timed) == len(device.rows()) == trials
     assert result.decisions == {"rows": 4, "columns": 4, "split_k": False}
     assert result.seconds == result.default_seconds
+
+
+@pytest.mark.parametrize("trials", [1, 4, 16])
+def test_lucky_timings_never_unseat_a_faster_default(device, trials):
+    def is_default(sch):
+        return sch.fingerprint() == device.timed[0]
+
+    def compare(inputs, builds):
+        return [MeasureResult([1.0 if is_default(each.state) else 1.1] * 3, 0, "", 0.0, 0.0) for each in inputs]
+
+    device.compare = compare
+    (result,) = device.tune(trials=trials).results
+    assert is_default(result.schedule) and result.seconds == result.default_seconds == 1.0
+    assert (len(result.curve) > 1) == (trials > 1)
+
+
+def test_a_run_that_is_behind_its_time_compares_fewer_finalists(device, monkeypatch):
+    def run_late(stage, work):
+        if stage.name == "confirm":
+            monkeypatch.setattr(Budget, "seconds_left", -4.0)
+        return work()
+
+    device.tune(trials=16, time=30, hooks={"stage": run_late})
+    assert len(device.compared[-1]) == 2
 
 
 @pytest.mark.parametrize("strategy", ["auto", "replay-trace", "tpe", "grid", "evolutionary"])

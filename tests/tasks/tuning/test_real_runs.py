@@ -1,7 +1,10 @@
 """The same loop on the real compiler and stopwatch."""
 
+import json
+import os
 import subprocess
 import sys
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -69,10 +72,37 @@ def test_round_robin_visits_tasks_in_turn_and_calls_back_in_order(capsys):
     assert "trial 4: failed: no" in capsys.readouterr().err
 
 
-def test_a_short_direct_run_loads_no_heavy_library(tmp_path):
-    script = (
-        "import sys, tilewright as tw; tw.tune('row_sum:rows=8,cols=40', trials=3, threads=1, direct=True);"
-        "print(*{'optuna', 'lightgbm', 'prefect', 'distributed'} & set(sys.modules))"
-    )
-    run = subprocess.run([sys.executable, "-c", script], cwd=tmp_path, capture_output=True, text=True, check=True)
-    assert run.stdout.strip() == ""
+UNGUARDED_SCRIPT = """
+import asyncio, json, sys, time
+import tilewright as tw
+from tilewright.tasks.measure.workers.process import Worker
+
+def call(self, method, *arguments, real=Worker.call, **options):
+    began = time.monotonic()
+    answer = real(self, method, *arguments, **options)
+    if method in ("measure", "turn"):
+        timings.append((began, time.monotonic()))
+    return answer
+
+async def cell():  # a notebook runs its cells in an event loop
+    return tw.tune("row_sum:rows=8,cols=40", trials=4, threads=1, seed=int(sys.argv[1]))
+
+timings, Worker.call = [], call
+trials = asyncio.run(cell()).trials
+print(json.dumps([trials, timings, sorted({"optuna", "lightgbm", "prefect", "distributed"} & set(sys.modules))]))
+"""
+
+
+def test_two_unguarded_scripts_share_a_fresh_home_and_never_time_together(tmp_path):
+    (tmp_path / "script.py").write_text(UNGUARDED_SCRIPT)
+    environment = {
+        name: value for name, value in os.environ.items() if not name.startswith(("XDG_", "TILEWRIGHT_STORE"))
+    }
+    options = {"cwd": tmp_path, "env": environment | {"HOME": str(tmp_path / "home")}, "stdout": subprocess.PIPE}
+    runs = [subprocess.Popen([sys.executable, "script.py", seed], **options) for seed in "12"]
+    trials, timings, heavy_libraries = zip(*(json.loads(run.communicate()[0]) for run in runs), strict=True)
+
+    assert trials == (4, 4) and heavy_libraries == ([], [])
+    assert all(timings) and all(end <= start for (_, end), (start, _) in pairwise(sorted(timings[0] + timings[1])))
+    (store,) = {path.parent for path in (tmp_path / "home").rglob("trials")}
+    assert tw.Store(store).sql("SELECT status FROM runs")[0].to_pylist() == ["completed"] * 2
