@@ -77,8 +77,6 @@ def _describe(export: Export) -> ExportedKernel:
 
 
 def _check_targets(kernels: Sequence[ExportedKernel]) -> None:
-    if any(kernel.target.is_gpu for kernel in kernels):
-        raise InputError("a C library holds code for CPUs only: for a GPU's, use `tilewright show --as ptx`")
     architectures = sorted({kernel.target.architecture for kernel in kernels})
     if len(architectures) > 1:
         raise InputError(f"one library cannot hold code for both {' and '.join(architectures)}: choose with --target")

@@ -55,6 +55,10 @@ class NestFeatures(NamedTuple):
     prefetch_distance: float
     unroll_hint: float
     stream_hint: float
+    blocks: float  # the rest are for a GPU
+    block_threads: float
+    row_threads: float
+    shared_hints: float
 
 
 COUNT = 2 * len(NestFeatures._fields) + 8
@@ -145,8 +149,9 @@ def _describe(nest: Nest, sizes: _Sizes, target: Target, threads: int, ideal: fl
         for loop, counter in (nest.outer | nest.counters).items()
     ]
     own = [loop for loop in loops[len(nest.outer) :] if loop.extent > 1]
-    body = [loop for loop in own if loop.mark in (VECTORIZED, UNROLLED)]
-    rolled = [loop for loop in own if loop.mark not in (VECTORIZED, UNROLLED)]
+    static = (VECTORIZED, UNROLLED, "vthread") if target.is_gpu else (VECTORIZED, UNROLLED)
+    body = [loop for loop in own if loop.mark in static]
+    rolled = [loop for loop in own if loop.mark not in static]
     vector = next((loop for loop in body if loop.mark == VECTORIZED), None)
     lanes = target.lanes(stage.tensor.dtype)
     width = vector.extent if vector else 1
@@ -197,7 +202,15 @@ def _describe(nest: Nest, sizes: _Sizes, target: Target, threads: int, ideal: fl
         prefetch_distance=max((prefetch.distance for prefetch in stage.prefetches), default=0),
         unroll_hint=stage.hints.get("unroll", 0),
         stream_hint=stage.hints.get("stream", 0),
+        blocks=_bound(loops, "blockIdx"),
+        block_threads=_bound(loops[len(nest.outer) :], "threadIdx"),
+        row_threads=_bound(loops[len(nest.outer) :], "threadIdx.x"),
+        shared_hints=sum(2 * ("double_buffer" in each.hints) + ("pad" in each.hints) for each in nest.graph.stages),
     )
+
+
+def _bound(loops: list[_Loop], axes: str) -> int:
+    return math.prod(loop.extent for loop in loops if loop.mark and loop.mark.startswith(axes))
 
 
 def _cache_use(loops: list[_Loop], accesses: list[_Access], caches: tuple[int, ...]) -> tuple[list[float], list[float]]:

@@ -85,7 +85,8 @@ class Reduction:
         """Each group of `width` threads posts its result in shared memory, and every thread combines what it needs."""
         share, total = self._share, self._total
         posted = read = total.index
-        levels, leaders = [], []
+        levels: list[Level] = []
+        leaders = []
         for axis, thread in reversed(share.launch.threads.items()):
             group = width if axis == "threadIdx.x" else 1
             count, own = size_of(thread) // group, affine(thread) // group

@@ -21,6 +21,7 @@ from tilewright.kernels.space.strides import Access
 
 _TILES = ((128, 128), (64, 128), (64, 64), (32, 64), (32, 32))  # of a block, from the most efficient
 _PADDING = 4  # elements, which keeps the rows of a copy aligned
+_MOST_FETCHED = 32  # elements by one thread in one step
 _WARP_COLUMNS = 8  # a warp of 4 × 8 threads reads each operand from shared memory in one step
 
 
@@ -117,9 +118,10 @@ def _choose_step(site: Site, depth: list[Axis], tall: _Side, wide: _Side) -> int
     extent, usual = count(depth), 8 if tall.size + wide.size > 128 else 16
     exact = all(axis.exact for axis in depth)
     dividing = [size for size in range(4, 37) if exact and extent % size == 0]
-    near = [size for size in dividing if usual / 2 < size <= 1.5 * usual]
-    default = min(near, key=lambda size: (size % 4 != 0, abs(size - usual)), default=usual)
-    options = [min(size, extent) if exact else size for size in (4, 8, 16, 32, *dividing)]
+    near = [size for size in dividing if usual / 2 < size <= 1.5 * usual and (size % 4 == 0 or extent % 4)]
+    default = min(near, key=lambda size: abs(size - usual), default=usual)
+    most = max(4, default, _MOST_FETCHED * tall.threads * wide.threads // (tall.size + wide.size))
+    options = [min(size, extent) if exact else size for size in (4, 8, 16, 32, *dividing) if size <= most]
     return int(site.choose("step", options, default))
 
 

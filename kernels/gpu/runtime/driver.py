@@ -65,7 +65,9 @@ def describe_gpu() -> Description:
     device = call("cuDeviceGet", ORDINAL)
 
     def attribute(name: str) -> int:
-        return int(call("cuDeviceGetAttribute", api().CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"], device))
+        return int(
+            call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
+        )
 
     name = call("cuDeviceGetName", _NAME_BYTES, device).partition(b"\0")[0].decode(errors="replace")
     try:

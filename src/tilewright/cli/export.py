@@ -64,10 +64,13 @@ def _kernel_names(library: str, entries: Sequence["Entry"]) -> list[str]:
 
 def _choose(name: str, entry: "Entry", rewrites: bool, args: argparse.Namespace) -> "Export":
     from tilewright.kernels.export.library import Export
+    from tilewright.kernels.target import resolve_target
     from tilewright.storage.loading import choose_schedule
 
     threads, target = args.threads or entry.threads, args.target or entry.target
     cold = args.cold or bool(entry.cold)
+    if resolve_target(target).is_gpu:
+        raise InputError("a C library holds code for CPUs only: for a GPU's, use `tilewright show --as ptx`")
     chosen = choose_schedule(entry.workload, threads, target, args.store, cold=cold, rewrites=rewrites)
     if champion := chosen.champion:
         return Export(name, chosen.schedule, chosen.target, chosen.threads, champion.seconds, champion.task.machine)

@@ -1,0 +1,18 @@
+/* Stands in for the NVIDIA driver. cuda-bindings asks it for each function, and gets one of fake_driver.py. */
+
+int PyGILState_Ensure(void);
+void PyGILState_Release(int);
+void *PyImport_ImportModule(const char *);
+void *PyObject_CallMethod(void *, const char *, const char *, ...);
+void *PyLong_AsVoidPtr(void *);
+void PyErr_Print(void);
+
+int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned long long flags, int *status) {
+    int lock = PyGILState_Ensure();
+    void *module = PyImport_ImportModule("tests.kernels.gpu.fake_driver");
+    void *address = module ? PyObject_CallMethod(module, "address_of", "s", name) : 0;
+    if (!address) PyErr_Print();
+    *function = address ? PyLong_AsVoidPtr(address) : 0;
+    PyGILState_Release(lock);
+    return 0;
+}
