@@ -1,12 +1,13 @@
 """A thread's loads and stores. A wide access faults unless it is aligned, so only a proof of that makes one."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from contextlib import nullcontext
 from math import gcd
 from typing import NamedTuple
 
 from tilewright.kernels.codegen.access import advanced
 from tilewright.kernels.codegen.builder import Value, llvm_type
+from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.dtypes import BYTES, INDEX
@@ -26,7 +27,14 @@ class _Piece(NamedTuple):
 
 
 class ThreadMemory(Memory):
-    """Registers work as on a CPU."""
+    """`unsettled` are the global buffers that the kernel writes, where no load may stray."""
+
+    def __init__(self, frame: Frame, pointer_to: Callable[[Buffer], Value], unsettled: Set[Buffer]) -> None:
+        super().__init__(frame, pointer_to)
+        self._unsettled = unsettled
+
+    def needs_mask(self, load: Load) -> bool:
+        return load.buffer in self._unsettled or super().needs_mask(load)
 
     def read(self, load: Load, gathered: Value | None, mask: Mask, mask_at: Callable[[Var, int], Mask | None]) -> Value:
         builder, index = self._builder, self._frame.resolve(load.index)
@@ -58,7 +66,7 @@ class ThreadMemory(Memory):
         """The vector round an element, if the other steps of an unrolled loop will read the rest of it."""
         frame, buffer = self._frame, load.buffer
         along = next((var for var in reversed(frame.unrolled) if load.index.stride(var) == 1), None)
-        if along is None or buffer.scope == LOCAL:
+        if along is None or buffer.scope == LOCAL or buffer in self._unsettled:
             return None
         start = index - frame.numbers[along]
         lanes = gcd(int(along.hi) + 1, ALIGNMENT // BYTES[buffer.dtype], start.offset, *start.terms.values())
@@ -85,6 +93,12 @@ class ThreadMemory(Memory):
     def _load(self, buffer: Buffer, piece: _Piece, gathered: Value | None, wanted: Value | None) -> Value:
         """A load that is not `wanted` reads the start of the buffer instead, which needs no branch."""
         builder, dtype = self._builder, buffer.dtype
+        if wanted is not None and buffer in self._unsettled:
+            slot = builder.slot(llvm_type(dtype, piece.lanes), ALIGNMENT)
+            builder.line(f"  store {(zero := builder.constant(0, dtype, piece.lanes))}, {slot}")
+            with builder.when(wanted):
+                builder.line(f"  store {self._load(buffer, piece, gathered, None)}, {slot}")
+            return builder.here(f"load {zero.type}, {slot}", dtype, piece.lanes)
         if gathered is None and wanted is None:
             pointer = self._pointer(buffer, piece.position)
         else:

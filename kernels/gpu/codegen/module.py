@@ -64,7 +64,7 @@ class GpuModule:
             register = axis.replace("blockIdx", "ctaid").replace("threadIdx", "tid")
             frame.values[counter] = builder.call(f"llvm.nvvm.read.ptx.sreg.{register}", "int32", 1)
 
-        writer = ThreadWriter(frame, pointers.__getitem__)
+        writer = ThreadWriter(frame, pointers.__getitem__, {buffer for buffer in written if buffer.scope == GLOBAL})
         writer.write(body)
         if writer.evaluator.failed is not None:
             self._gathers = True

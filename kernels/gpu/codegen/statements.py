@@ -1,6 +1,6 @@
 """Writes a thread's statements."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Set
 
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.expressions import Context, conjuncts
@@ -14,9 +14,9 @@ from tilewright.kernels.lower.ir import Barrier, Body, For, If, Store
 
 
 class ThreadWriter(Writer):
-    def __init__(self, frame: Frame, pointer_to: Callable[[Buffer], Value]) -> None:
+    def __init__(self, frame: Frame, pointer_to: Callable[[Buffer], Value], unsettled: Set[Buffer]) -> None:
         super().__init__(frame, pointer_to, _no_fork)
-        self.memory = ThreadMemory(frame, pointer_to)
+        self.memory = ThreadMemory(frame, pointer_to, unsettled)
         self.evaluator = ThreadEvaluator(frame, self.memory)
 
     def write(self, body: Body) -> None:

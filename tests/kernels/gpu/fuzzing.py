@@ -1,4 +1,4 @@
-"""Random graphs and schedules on the emulated GPU. For a long run: `python -m tests.kernels.gpu.fuzzing FIRST COUNT`."""
+"""Random graphs and schedules on the emulated GPU. For more: `python -m tests.kernels.gpu.fuzzing FIRST COUNT`."""
 
 import sys
 import traceback

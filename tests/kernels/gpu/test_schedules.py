@@ -15,9 +15,9 @@ from tilewright.kernels.space.derive import default_schedule
 from tilewright.template import ConfigSpace
 
 
-def tiled_product(**hints):
+def tiled_product(depth=22, **hints):
     """Two levels of caches for each operand and one for the result, under virtual threads."""
-    sch = tw.Schedule(tw.workload("matmul:m=37,n=40,k=22"))
+    sch = tw.Schedule(tw.workload(f"matmul:m=37,n=40,k={depth}"))
     block = sch.get_block("matmul")
     copy = sch.cache_write(block, "local")
     shared = [sch.cache_read(block, position, "shared") for position in (0, 1)]
@@ -64,6 +64,11 @@ def test_a_shared_cache_holds_the_tile_of_the_whole_block(hints, elements):
     assert shared_bytes(assert_matches_numpy(tiled_product(**hints))) == 4 * elements
 
 
+@pytest.mark.parametrize("k", [4, 8, 9])
+def test_double_buffering_of_one_step_or_a_few(k):
+    assert_matches_numpy(tiled_product(k, double_buffer=1))
+
+
 def test_the_same_schedule_runs_on_a_cpu():
     schedule = tiled_product(double_buffer=1, pad=1)
     reference = Reference(schedule.mod)
@@ -84,6 +89,18 @@ def test_threads_combine_by_shuffles_where_warps_are_whole(bindings, dtype, shuf
     ptx = assert_matches_numpy(row_sums(*bindings, dtype=dtype))
 
     assert (ptx.count("shfl.sync"), ptx.count("bar.sync")) == (shuffles, barriers)
+
+
+def test_a_guarded_read_keeps_off_what_another_block_writes():
+    x = tw.placeholder((6, 3), name="X")
+    doubled = tw.compute(x.shape, lambda i, j: 2 * x[i, j], name="doubled")
+    sch = tw.Schedule(tw.Workload([x], [doubled, tw.compute(x.shape, lambda i, j: doubled[i, j] + 1, name="Y")]))
+    i, j = sch.get_loops(sch.get_block("doubled"))
+    sch.split(j, [None, 4])
+    sch.bind(i, "blockIdx.x")
+    sch.reverse_compute_at(sch.get_block("Y"), i)
+
+    assert_matches_numpy(sch)
 
 
 def test_an_unscheduled_stage_gets_a_thread_for_each_element():
