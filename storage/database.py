@@ -6,6 +6,7 @@ import re
 import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
 from functools import cache
 from pathlib import Path
@@ -34,12 +35,8 @@ def read(directory: Directory, names: Iterable[str], action: Callable[[duckdb.Du
         while True:
             try:
                 with _connect(files, views) as connection:
-                    return action(connection)
+                    return _interruptibly(action, connection)
             except _MISTAKES:
-                raise
-            except RuntimeError as error:
-                if "Query interrupted" in str(error):  # what DuckDB makes of Ctrl-C
-                    raise KeyboardInterrupt from None
                 raise
             except (duckdb.Error, UnicodeDecodeError) as error:
                 if not _blame_files(directory, files, str(error)):
@@ -82,6 +79,20 @@ def view_script(directory: Directory) -> str:
 
 def _literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
+
+
+def _interruptibly(action: Callable[[duckdb.DuckDBPyConnection], T], connection: duckdb.DuckDBPyConnection) -> T:
+    """Left to itself, DuckDB answers Ctrl-C only when its other threads finish their tasks, however long those take."""
+    with ThreadPoolExecutor(1) as pool:
+        outcome = pool.submit(action, connection)
+        try:
+            while not outcome.done():
+                wait([outcome], 0.1)  # a signal that lands on another thread does not end a wait
+        finally:
+            while not outcome.done():
+                connection.interrupt()
+                wait([outcome], 0.1)
+    return outcome.result()
 
 
 def _connect(files: Files, views: set[str]) -> duckdb.DuckDBPyConnection:
