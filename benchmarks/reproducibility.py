@@ -20,7 +20,7 @@ from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.runtime.stopwatch import Stopwatch
 
-SIDES = (32, 72, 160, 352, 720, 1280)  # about 1 µs to 50 ms on one core of 80 GFLOP/s
+SIDES = (36, 112, 384, 1344)  # about 1 µs to 50 ms on one core of 100 GFLOP/s
 PROCESSES = 3
 SECONDS_PER_PROCESS = 0.4
 
@@ -99,7 +99,7 @@ def main():
     args = parser.parse_args()
     if args.as_user:
         return time_as_a_user(*args.as_user)
-    cases = [(matmul(side), 1) for side in SIDES] + [(matmul(SIDES[3]), usable_cores())]
+    cases = [(matmul(side), 1) for side in SIDES] + [(matmul(SIDES[2]), usable_cores())]
     print(f"{machine_class().key}\n")
     with tempfile.TemporaryDirectory() as folder:
         reproduce(cases[:2] if args.quick else cases, 4, 1 if args.quick else PROCESSES, f"{folder}/store")

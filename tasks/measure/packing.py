@@ -20,5 +20,7 @@ def unpack(content: bytes) -> Compiled:
     header = json.loads(line)
     if not isinstance(header, dict) or header.get("object_code") != zlib.crc32(object_code):
         raise ValueError("the file is damaged")
-    target, prepared = Target.from_json(header["target"]), tuple(header["prepared"])
-    return Compiled(**header | {"target": target, "prepared": prepared, "object_code": object_code})
+    header.update(
+        target=Target.from_json(header["target"]), prepared=tuple(header["prepared"]), object_code=object_code
+    )
+    return Compiled(**header)

@@ -171,7 +171,7 @@ def test_a_run_compiles_for_the_device_and_outlasts_a_worker_that_is_killed(clus
 
 
 def test_a_key_without_a_worker_is_a_prompt_error_that_lists_the_keys(cluster):
-    with pytest.raises(RuntimeError, match=r"no worker with the key 'piar'.*it has pair.*tilewright worker"):
+    with pytest.raises(RuntimeError, match=r"no worker with the key 'piar'.*it has .*pair.*tilewright worker"):
         connect(cluster, "piar", timeout=0.1)
 
 

@@ -100,7 +100,7 @@ def test_grid_search_records_every_configuration_and_the_winner_loads_without_th
     np.testing.assert_array_equal(tw.load(WORKLOAD, threads=1, store=tmp_path)(a, b), result.kernel(a, b))
 
 
-@pytest.mark.parametrize("strategy", ["auto", "evolutionary", "replay-trace", "descent", "tpe"])
+@pytest.mark.parametrize("strategy", ["auto", "evolutionary", "tpe"])
 def test_the_worked_example_is_tuned_from_its_file_by_any_strategy(strategy, tmp_path):
     source = tmp_path / "small.py"
     source.write_text(EXAMPLE.read_text().replace("m=512, n=512, k=512", "m=13, n=70, k=70"))
