@@ -22,12 +22,13 @@ from slugify import slugify
 
 from tilewright.kernels.platform.timing_lock import between_timings
 from tilewright.storage.store import Store
-from tilewright.storage.wording import duration
+from tilewright.storage.wording import count, duration
 from tilewright.tasks.tuning.events import Event, JobFinished, Notice, Progress, RunFinished, RunStarted
 from tilewright.tasks.tuning.result import RunResult, TuneResult
 
 _UPDATE_SECONDS = 10.0
 _OUTAGE_SECONDS = 120.0
+_CURVES = "Tuning curves: each trial, the best so far, the default schedule (dashed) and NumPy (dotted)"
 
 
 class Publisher:
@@ -50,15 +51,16 @@ class Publisher:
             case Progress(task=task, trials=trials, elapsed=elapsed, seconds_left=left):
                 self._trials[task] = trials
                 if left is not None and time.monotonic() >= self._next_update:
-                    text = f"{sum(self._trials.values())} trials, about {left / 60:.0f} min left"
+                    text = f"{sum(self._trials.values())} trials, about {duration(max(left, 1))} left"
                     self._show_progress(100 * elapsed / max(elapsed + left, 1e-9), text)
             case Notice(message=message):
                 self._logger.warning("%s", message)
             case JobFinished(result=result):
                 self._logger.log(logging.ERROR if result.error else logging.INFO, "%s", result)
             case RunFinished(result=result):
-                if result.status == "completed":
-                    self._show_progress(100, f"{sum(each.trials for each in result.results)} trials")
+                done = sum(each.ending not in ("failed", "interrupted") for each in result.results)
+                trials = count(sum(each.trials for each in result.results), "trial")
+                self._show_progress(100 * done / len(result.results), f"{trials}, {result.status}")
                 self.table("winners", f"Winners of run {result.run}", list(map(_winner, result.results)))
 
     def table(self, key: str, title: str, rows: Sequence[dict[str, Any]]) -> None:
@@ -76,7 +78,7 @@ class Publisher:
         if svg:
             image = base64.b64encode(svg.encode()).decode()
             with self._optional():
-                create_image_artifact(f"data:image/svg+xml;base64,{image}", f"{self._prefix}-curves", "Tuning curves")
+                create_image_artifact(f"data:image/svg+xml;base64,{image}", f"{self._prefix}-curves", _CURVES)
 
     def _show_progress(self, percent: float, text: str) -> None:
         self._next_update = time.monotonic() + _UPDATE_SECONDS

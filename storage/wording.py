@@ -19,4 +19,5 @@ def count(number: int, noun: str) -> str:
 
 def conditions(row: Mapping[str, Any]) -> list[str]:
     """What sets a row's task apart from the plain one."""
-    return list(filter(None, [row["sizes"] and f"sizes {row['sizes']}", row["cold"] and "cold", row["rewrites"]]))
+    words = {"sizes": f"sizes {row['sizes']}", "cold": "cold", "rewrites": f"{row['rewrites']} allowed"}
+    return [text for column, text in words.items() if row[column]]

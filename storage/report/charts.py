@@ -51,14 +51,14 @@ def tuning_curves(store: Store, run: str, limit: int = 12) -> str | None:
     shown = winners(store, run)[:limit]
     if not shown:
         return None
-    columns = min(3, len(shown))
+    columns = min(2, len(shown))
     rows = math.ceil(len(shown) / columns)
 
     def draw(figure: Figure) -> None:
-        figure.set_layout_engine("constrained")
-        for position, winner in enumerate(shown, 1):
-            axes = figure.add_subplot(rows, columns, position)
-            name = winner.name if len(winner.name) <= 50 else f"{winner.name[:49]}…"
+        for position, winner in enumerate(shown):
+            row, column = divmod(position, columns)
+            axes = figure.add_axes(((column + 0.13) / columns, 1 - (row + 0.83) / rows, 0.82 / columns, 0.65 / rows))
+            name = winner.name if len(winner.name) <= 46 else f"{winner.name[:45]}…"
             axes.set_title(f"{name}\n{winner.setting}", loc="left", fontsize=8.5, color=INK)
             _draw_curve(axes, winner)
 
