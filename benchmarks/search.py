@@ -126,37 +126,31 @@ def reference(plan):
 
 def throughput(plan):
     """From the first stage to the last round: whatever is not building or timing is search, recording or Prefect."""
-    from prefect import flow
+    spent, marks, staged = Counter(), {}, lane.Lane._staged
 
-    from tilewright.flows.server import prefect_server
-    from tilewright.flows.stages import StageTasks
+    def clocked_stage(self, stage, work):
+        def clocked():
+            began = time.perf_counter()
+            result = work()
+            spent[stage.name] += time.perf_counter() - began
+            return result
 
-    def measured(name, wrapper):
-        spent, marks = Counter(), {}
+        marks.setdefault(stage.name, time.perf_counter())
+        return staged(self, stage, clocked)
 
-        def stage(stage, work):
-            def clocked():
-                began = time.perf_counter()
-                result = work()
-                spent[stage.name] += time.perf_counter() - began
-                return result
-
-            marks.setdefault(stage.name, time.perf_counter())
-            return wrapper(stage, clocked)
-
-        with tempfile.TemporaryDirectory() as store:
-            settings = TuneSettings(store=store, threads=1, trials=2 * plan.trials)
-            (result,) = tune_jobs([Job(tw.workload(MILLISECOND))], settings, stage=stage).results
+    print(f"\n`{MILLISECOND}`, {2 * plan.trials} trials on {usable_cores()} cores, from planning to the last round:\n")
+    print("| Run | Kernel | Trials a second | Build | Timing | Search | All but build and timing |\n|---|" + "--:|" * 6)
+    for name in ("direct", "flow"):
+        spent.clear()
+        marks.clear()
+        with tempfile.TemporaryDirectory() as store, mock.patch.object(lane.Lane, "_staged", clocked_stage):
+            result = tw.tune(
+                MILLISECOND, trials=2 * plan.trials, threads=1, store=store, direct=name == "direct", progress=False
+            )
         wall = marks["confirm"] - marks["plan"]
         parts = [spent["build"], spent["run"], spent["sample"], wall - spent["build"] - spent["run"]]
         shares = " | ".join(f"{part / wall:.0%}" for part in parts)
         print(f"| {name} | {result.seconds * 1e3:.2f} ms | {result.trials / wall:.1f} | {shares} |", flush=True)
-
-    print(f"\n`{MILLISECOND}`, {2 * plan.trials} trials on {usable_cores()} cores, from planning to the last round:\n")
-    print("| Run | Kernel | Trials a second | Build | Timing | Search | All but build and timing |\n|---|" + "--:|" * 6)
-    measured("direct", lambda stage, work: work())
-    with prefect_server():
-        flow(lambda: measured("flow", StageTasks()), name="search-benchmark")()
 
 
 class Outcomes:
@@ -264,9 +258,7 @@ def report(plan):
         print(f"| {lead} | {' | '.join(cells)} |")
     if gaining := [row[5:] for row in rows[:-1] if row[5] > 1]:
         cold, warm = map(statistics.geometric_mean, zip(*gaining, strict=True))
-        print(
-            f"\nOn the {len(gaining)} workloads where the default is not enough: {cold:.1f} trials cold, {warm:.1f} warm."
-        )
+        print(f"\nOn the {len(gaining)} where the default falls short: {cold:.1f} trials cold, {warm:.1f} warm.")
     print(f"\nMeans are geometric, except the correlations'. {machine_class().cpu}, {usable_cores()} cores.")
     plot(plan, outcomes)
 

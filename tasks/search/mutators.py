@@ -13,6 +13,7 @@ from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import position_of
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.schedule.trace import Handle, Instruction, Trace
+from tilewright.kernels.target import Target, resolve_target
 from tilewright.tasks.search.candidate import MeasureCandidate, instantiate, replay
 from tilewright.tasks.search.moves import keeping, random_change, resetting
 
@@ -115,8 +116,10 @@ class MutateParallel(Mutator):
                 yield Trace(changed, {inst: trace.decisions[inst] for inst in changed if inst in trace.decisions})
 
 
-def default_mutators() -> dict[Mutator, float]:
-    """The usual `mutator_probs` for a schedule function on a CPU."""
+def default_mutators(target: Target | str | None = None) -> dict[Mutator, float]:
+    """The usual `mutator_probs` for a schedule function."""
+    if resolve_target(target).is_gpu:
+        return {MutateTileSize(): 0.9, MutateUnroll(): 0.1}
     return {MutateTileSize(): 0.9, MutateUnroll(): 0.03, MutateComputeLocation(): 0.05, MutateParallel(): 0.02}
 
 

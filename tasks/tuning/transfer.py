@@ -20,7 +20,8 @@ from tilewright.tasks.search.trial_log import TrialLog
 
 _NEIGHBOURS = 3
 _OUTDATED = 3
-_OWN_LESSONS, _OTHER_TASKS, _LESSONS_EACH = 128, 4, 48  # each costs a replay, and a run should start at once
+# Each lesson costs a replay, and a run should start at once. Other kinds of workload teach the least.
+_OWN_LESSONS, _NEIGHBOUR_LESSONS, _OTHER_LESSONS = 96, 40, 16
 
 
 def openers(context: TuneContext, log: TrialLog, transfer: bool) -> list[MeasureCandidate]:
@@ -47,10 +48,14 @@ def default_candidate(context: TuneContext) -> MeasureCandidate | None:
 
 
 def lessons(context: TuneContext, log: TrialLog, transfer: bool) -> Iterator[Lesson]:
-    """Stored timings of this task, and a sample of other tasks', with their schedules made again."""
+    """Stored timings of this task, its nearest neighbour and the latest others, with their schedules made again."""
     own = [trial for trial in (*log.earlier, *log.store.trials(log.task, run=log.author.run)) if trial.seconds]
-    own = own[:: max(1, len(own) // _OWN_LESSONS)]
-    others = log.store.other_trials(log.task, tasks=_OTHER_TASKS, each=_LESSONS_EACH) if transfer else []
+    own = own[:: len(own) // _OWN_LESSONS + 1]
+    others = []
+    if transfer:
+        for champion in log.store.nearest(context.workload, log.task, space=log.author.space, limit=1):
+            others += [trial for trial in log.store.trials(champion.task, earlier=_NEIGHBOUR_LESSONS) if trial.seconds]
+        others += log.store.other_trials(log.task, tasks=2, each=_OTHER_LESSONS)
     for task, trials in groupby([*own, *others], key=lambda trial: trial.task):
         with suppress(InputError):  # a lost expression
             workload = context.workload if task == log.task else log.store.workload(task)

@@ -91,6 +91,11 @@ def test_a_mutator_with_nothing_to_change_says_so(mutator):
     assert mutants(mutator, loops_of()[0], tries=1) == [None]
 
 
+@pytest.mark.parametrize(("target", "weights"), [("x86-64-v3", [0.9, 0.03, 0.05, 0.02]), ("cuda:sm_90", [0.9, 0.1])])
+def test_the_default_mutators_suit_the_target(target, weights):
+    assert list(default_mutators(target).values()) == weights
+
+
 def test_postprocessors_mark_loops_after_the_searched_part_of_the_trace():
     context = TuneContext(
         matmul(),

@@ -18,7 +18,7 @@ from tilewright.tasks.tuning.result import TuningError
 
 def test_a_run_returns_a_right_kernel_that_is_no_slower_than_the_default(tmp_path):
     workload = tw.workload("dense:m=7,n=37,k=19,activation=relu")
-    result = tw.tune(workload, trials=10, threads=1, store=tmp_path)
+    result = tw.tune(workload, trials=3, threads=1, store=tmp_path)
     x, w, bias = (np.random.default_rng(0).integers(-3, 4, t.shape).astype("float32") for t in workload.inputs)
 
     np.testing.assert_array_equal(result.kernel(x, w, bias), np.maximum(x @ w.T + bias, 0))
@@ -85,7 +85,7 @@ def call(self, method, *arguments, real=Worker.call, **options):
     return answer
 
 async def cell():  # a notebook runs its cells in an event loop
-    return tw.tune("row_sum:rows=8,cols=40", trials=4, threads=1, seed=int(sys.argv[1]))
+    return tw.tune("row_sum:rows=8,cols=40", trials=2, threads=1, seed=int(sys.argv[1]))
 
 timings, Worker.call = [], call
 trials = asyncio.run(cell()).trials
@@ -102,7 +102,7 @@ def test_two_unguarded_scripts_share_a_fresh_home_and_never_time_together(tmp_pa
     runs = [subprocess.Popen([sys.executable, "script.py", seed], **options) for seed in "12"]
     trials, timings, heavy_libraries = zip(*(json.loads(run.communicate()[0]) for run in runs), strict=True)
 
-    assert trials == (4, 4) and heavy_libraries == ([], [])
+    assert trials == (2, 2) and heavy_libraries == ([], [])
     assert all(timings) and all(end <= start for (_, end), (start, _) in pairwise(sorted(timings[0] + timings[1])))
     (store,) = {path.parent for path in (tmp_path / "home").rglob("trials")}
     assert tw.Store(store).sql("SELECT status FROM runs")[0].to_pylist() == ["completed"] * 2

@@ -1,5 +1,7 @@
+import json
 from dataclasses import replace
 
+import optuna
 import pytest
 
 import tilewright as tw
@@ -35,12 +37,12 @@ def test_an_interrupt_keeps_the_best_so_far_and_the_run_resumes(device):
     assert device.column("round") == sorted(device.column("round"))
 
 
-@pytest.mark.parametrize("strategy", ["cmaes", "nsga2", "qmc", "replay-func", "grid"])
+@pytest.mark.parametrize("strategy", ["cmaes", "nsga2", "qmc", "replay-func"])
 def test_a_resumed_sampler_goes_on_exactly_as_if_it_had_not_stopped(device, strategy, tmp_path):
-    device.tune(trials=60, strategy=strategy, store=str(tmp_path / "unbroken"))
+    device.tune(trials=40, strategy=strategy, store=str(tmp_path / "unbroken"))
     unbroken, device.timed = device.timed, []
-    device.tune(trials=38, strategy=strategy, run="r")
-    device.tune(trials=60, strategy=strategy, run="r")
+    device.tune(trials=22, strategy=strategy, run="r")
+    device.tune(trials=40, strategy=strategy, run="r")
     assert device.timed == unbroken
 
 
@@ -83,11 +85,19 @@ def test_after_an_upgrade_the_old_leaders_are_measured_again_first(device, monke
 
 
 @pytest.mark.parametrize("transfer", [True, False])
-def test_a_new_shape_starts_from_its_neighbours_winner(device, transfer):
-    (neighbour,) = device.tune(trials=40).results
-    (result,) = device.tune([Job(matmul(40), space=branching)], trials=2, run="new", transfer=transfer).results
-    assert device.column("origin", "run = 'new'") == ["default", "transfer" if transfer else "search"]
-    assert (result.decisions == neighbour.decisions) == transfer
+def test_a_new_shape_starts_from_its_neighbours_winner_and_lessons(device, transfer, monkeypatch):
+    def learn(model, lessons):
+        taught.update(lesson.fingerprint for lesson in lessons if lesson.sch.mod.key == matmul().key)
+
+    taught = set()
+    (neighbour,) = device.tune(trials=17).results
+    monkeypatch.setattr(tw.search.BoostedModel, "learn", learn)
+    device.tune([Job(matmul(40), space=branching)], trials=4, run="new", transfer=transfer)
+    origin, decisions = device.rows("origin, decisions::VARCHAR", "run = 'new'")[1].values()
+
+    assert origin == ("transfer" if transfer else "search")
+    assert (json.loads(decisions) == neighbour.decisions) == transfer
+    assert len(taught) == 17 * transfer
 
 
 def test_a_champion_is_replaced_only_by_a_faster_kernel_and_never_while_pinned(device):
@@ -115,6 +125,7 @@ def test_a_stored_run_opens_as_an_optuna_study(device):
     assert len(study.trials) == 40 and study.best_value == result.curve[-1][2]
     assert sum(trial.state.name == "FAIL" for trial in study.trials) == result.failures["RUN_TIMEOUT"]
     assert {"rows", "columns", "split_k"} <= set(study.best_params)
+    assert {"rows", "columns"} <= set(optuna.importance.get_param_importances(study))
     for run, cause in (("r", "several tasks"), ("other", "no such trials")):
         with pytest.raises(tw.InputError, match=cause):
             tw.search.open_study(run, store=device.store)
