@@ -9,14 +9,12 @@ from tilewright.kernels.codegen.functions import Module
 from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir
 from tilewright.kernels.codegen.llvm import llvm_version as llvm_version
 from tilewright.kernels.expr.dtypes import BYTES
-from tilewright.kernels.gpu.codegen.module import GpuModule
-from tilewright.kernels.gpu.codegen.ptx import ptx_of
-from tilewright.kernels.gpu.lower.build import lower_for_gpu
 from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.schedule.winograd import added_error
 from tilewright.kernels.target import Target
 
 if TYPE_CHECKING:
+    from tilewright.kernels.gpu.codegen.module import GpuModule
     from tilewright.kernels.schedule.schedule import Schedule
 
 CODEGEN_VERSION = 1  # raise it when the same trace compiles to code of another speed: stored timings then only guide
@@ -40,7 +38,7 @@ def compile_schedule(schedule: Schedule, target: Target, symbol: str = "tw_kerne
     if isinstance(module, Module):
         code, parallel = compile_ir(module.text(), target), module.tasks > 0
     else:
-        code, parallel = ptx_of(module, target).encode(), False
+        code, parallel = module.ptx().encode(), False
     return Compiled(code, symbol, target, prepared, parallel, added_error(schedule.stages))
 
 
@@ -56,5 +54,8 @@ def emit_assembly(schedule: Schedule, target: Target) -> str:
 
 def _module(schedule: Schedule, target: Target, symbol: str) -> Module | GpuModule:
     if target.is_gpu:
+        from tilewright.kernels.gpu.codegen.module import GpuModule  # a CPU's kernel loads sooner without these
+        from tilewright.kernels.gpu.lower.build import lower_for_gpu
+
         return GpuModule(lower_for_gpu(schedule, target), target, symbol)
     return Module(lower(schedule, target), target, symbol)

@@ -4,7 +4,6 @@ from tilewright.kernels.codegen.compile import compile_schedule
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.gpu.runtime.driver import check_runs_on_gpu
-from tilewright.kernels.gpu.runtime.kernel import GpuKernel
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.runtime.program import check_runs_here
 from tilewright.kernels.schedule.schedule import Schedule
@@ -24,4 +23,8 @@ def build(workload: Workload | Schedule, threads: int | None = None, target: str
     else:
         remedy = "tw.workload(spec)" if isinstance(workload, str) else "tw.Workload(inputs, outputs)"
         raise InputError(f"build takes a Workload or a Schedule, not {type(workload).__name__}: use {remedy}")
-    return (GpuKernel if resolved.is_gpu else Kernel)(schedule.mod, compile_schedule(schedule, resolved), count)
+    if resolved.is_gpu:
+        from tilewright.kernels.gpu.runtime.kernel import GpuKernel
+
+        return GpuKernel(schedule.mod, compile_schedule(schedule, resolved))
+    return Kernel(schedule.mod, compile_schedule(schedule, resolved), count)

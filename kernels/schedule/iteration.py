@@ -32,6 +32,14 @@ def root_values(
     stage: Stage, extents: Mapping[Loop, Affine], counters: Mapping[Loop, Var]
 ) -> tuple[list[Affine], list[Affine]]:
     """Each root in terms of the final loops' counters, and the guards (`>= 0`) that imperfect splits need."""
+    values, guards = all_values(stage, extents, counters)
+    return [values[root] for root in stage.roots], guards
+
+
+def all_values(
+    stage: Stage, extents: Mapping[Loop, Affine], counters: Mapping[Loop, Var]
+) -> tuple[dict[Loop, Affine], list[Affine]]:
+    """The same for every loop that the stage ever had."""
     values = {loop: counter_value(counter) for loop, counter in counters.items()}
     outers = {relation.outer for relation in stage.relations if isinstance(relation, Split)}
     guards = []
@@ -48,7 +56,7 @@ def root_values(
         else:
             values[relation.outer] = values[relation.fused] // extents[relation.inner]
             values[relation.inner] = values[relation.fused] % extents[relation.inner]
-    return [values[root] for root in stage.roots], guards
+    return values, guards
 
 
 def merged_values(

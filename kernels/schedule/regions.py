@@ -9,11 +9,18 @@ from functools import cached_property
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Expr, Index, Read, Tensor
 from tilewright.kernels.expr.normal import substitute
-from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.expr.walk import reads, replace
 from tilewright.kernels.index.affine import ZERO, Affine, Var, product
 from tilewright.kernels.index.spans import Span, cover, sweep
 from tilewright.kernels.schedule.graph import Graph
-from tilewright.kernels.schedule.iteration import loop_extents, merged_values, new_counter, root_values
+from tilewright.kernels.schedule.iteration import (
+    all_values,
+    loop_extents,
+    loop_values,
+    merged_values,
+    new_counter,
+    root_values,
+)
 from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages
 
 
@@ -42,7 +49,7 @@ class Nest:
     @cached_property
     def body(self) -> Expr:
         """In terms of counters, with inlined stages expanded."""
-        return substitute(self.graph.body(self.stage), self.axes)
+        return substitute(self._indexed_by_loops(self.graph.body(self.stage)), self.axes)
 
     @cached_property
     def epilogue(self) -> Expr | None:
@@ -67,6 +74,21 @@ class Nest:
         """The counters that run during one iteration of `loop`, which is the nest's own or an enclosing one."""
         counters = {**self.outer, **self.counters}
         return set(list(counters.values())[list(counters).index(loop) + 1 if loop else 0 :])
+
+    def _indexed_by_loops(self, body: Expr) -> Expr:
+        """A packed tile must fit in shared memory, and the way from loops to axes and back does not always simplify."""
+        caches = [self.graph.by_tensor[tensor] for tensor in self.stage.sources]
+        packed = {cache.tensor for cache in caches if cache.origin and cache.scope == "shared"}
+        if not packed or self.stage.at is not None:
+            return body
+        values, _ = all_values(self.stage, self.extents, self.counters)
+        known = {position: values[loop] for loop, position in loop_values(self.stage, self.extents).items()}
+
+        def direct(index: Expr) -> Expr:
+            return Index(known.get(index.value, index.value)) if isinstance(index, Index) else index
+
+        found = [read for read in reads(body) if read.tensor in packed]
+        return replace(body, {read: Read(read.tensor, tuple(map(direct, read.indices))) for read in found})
 
     def threads(self) -> set[Var]:
         """The counters, enclosing ones too, that are bound to the threads and virtual threads of a GPU's block."""

@@ -49,9 +49,10 @@ def derive(
 ) -> Schedule:
     """`chooser` settles the decisions; without one they are drawn from `seed`."""
     derivation = Derivation(Schedule(workload, seed, chooser=chooser), target, threads)
-    if target.is_gpu and rules in (None, RULES, EXACT_RULES):
-        rules = GPU_RULES
-    for rule in RULES if rules is None else rules:
+    rules = RULES if rules is None else rules
+    if target.is_gpu and any(rule in RULES for rule in rules):  # the GPU's take their place, after a user's own
+        rules = [*(rule for rule in rules if rule not in RULES), *GPU_RULES]
+    for rule in rules:
         for site in derivation.open_sites():
             rule(site)
     if target.is_gpu:

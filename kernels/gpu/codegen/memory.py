@@ -14,7 +14,7 @@ from tilewright.kernels.expr.dtypes import BYTES, INDEX
 from tilewright.kernels.expr.nodes import Buffer, Load, Var
 from tilewright.kernels.gpu.architectures import ALIGNMENT
 from tilewright.kernels.gpu.codegen.values import packed
-from tilewright.kernels.gpu.lower.storage import LOCAL
+from tilewright.kernels.gpu.lower.storage import LOCAL, SHARED
 from tilewright.kernels.index.affine import Affine, affine
 
 
@@ -91,9 +91,9 @@ class ThreadMemory(Memory):
             first += lanes
 
     def _load(self, buffer: Buffer, piece: _Piece, gathered: Value | None, wanted: Value | None) -> Value:
-        """A load that is not `wanted` reads the start of the buffer instead, which needs no branch."""
+        """A load that is not `wanted` reads the start of the buffer, to save a branch, unless others may write that."""
         builder, dtype = self._builder, buffer.dtype
-        if wanted is not None and buffer in self._unsettled:
+        if wanted is not None and (buffer.scope == SHARED or buffer in self._unsettled):
             slot = builder.slot(llvm_type(dtype, piece.lanes), ALIGNMENT)
             builder.line(f"  store {(zero := builder.constant(0, dtype, piece.lanes))}, {slot}")
             with builder.when(wanted):

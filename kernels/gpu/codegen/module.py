@@ -7,6 +7,7 @@ from tilewright.kernels.codegen.functions import GATHER_OUT_OF_RANGE
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.gpu.architectures import ALIGNMENT
+from tilewright.kernels.gpu.codegen.ptx import assemble_ptx
 from tilewright.kernels.gpu.codegen.statements import ThreadWriter
 from tilewright.kernels.gpu.codegen.values import ThreadFrame
 from tilewright.kernels.gpu.lower.barriers import loaded_buffers, stores
@@ -31,6 +32,9 @@ class GpuModule:
     def text(self) -> str:
         # The maths refers to these attributes.
         return "\n\n".join([*self._definitions, *self._declarations.values(), "attributes #0 = { nounwind }", ""])
+
+    def ptx(self) -> str:
+        return self.plan.header() + assemble_ptx(self.text(), self._target)
 
     def _steps(self, routine: Routine, symbol: str) -> Steps:
         program = self.program

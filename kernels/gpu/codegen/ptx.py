@@ -7,13 +7,12 @@ import llvmlite.binding as llvm
 
 from tilewright.kernels.codegen.llvm import optimized
 from tilewright.kernels.gpu.architectures import PTX_VERSIONS, capability_of
-from tilewright.kernels.gpu.codegen.module import GpuModule
 from tilewright.kernels.target import Target
 
 
-def ptx_of(module: GpuModule, target: Target) -> str:
+def assemble_ptx(text: str, target: Target) -> str:
     machine = _machine(target)
-    return module.plan.header() + str(machine.emit_assembly(optimized(module.text(), target, machine)))
+    return str(machine.emit_assembly(optimized(text, target, machine)))
 
 
 @cache

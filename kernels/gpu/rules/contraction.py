@@ -63,15 +63,18 @@ def tile_contraction(site: Site) -> None:
         length = [side.size for side, axes in ((tall, rows), (wide, columns)) if access.uses(*(a.var for a in axes))]
         size = _tile_bytes(read, step, max(length, default=1))
         if len(length) < 2 and size <= room and (cache := pack_shared(site, read, f"operand{number}")):
-            caches.append(cache)
+            caches.append((cache, step * max(length, default=1)))
             room -= size
 
     sch.bind(fused(site, [*(axis.loop for axis in batch), i_outer, j_outer]), "blockIdx.x")
     _deal_tile(site, i, j, tall, wide, reducing)
     sch.unroll(k)
     double = room >= SHARED_BYTES // 2 and count(depth) > step and site.choose("double_buffer", (False, True), True)
-    for cache in caches:
+    for cache, elements in caches:
         sch.compute_at(cache.block, k_outer)
+        if not all(axis.exact for axis in cache.axes) or cache.iterations > elements:
+            sch.compute_inline(cache.block)  # its indices did not simplify, so no tile is known to hold them
+            continue
         fetch_together(cache, tall.threads * wide.threads, _PADDING)
         if double:
             sch.annotate(cache.block, "double_buffer", 1)

@@ -55,6 +55,7 @@ warnings.simplefilter("error", tw.UntunedWarning)
 workload, x = tw.workload("row_sum:rows=3,cols=40"), np.ones((3, 40), np.float32)
 result = tw.tune(workload, trials=3, target="cuda", strategy="descent", store=sys.argv[1])
 assert (result.kernel(x) == 40).all() and (tw.load(workload, target="cuda", store=sys.argv[1])(x) == 40).all()
+assert "threadIdx" in str(result.schedule), "the space must be that of the GPU"
 print(tw.Store(sys.argv[1]).sql("SELECT target, machine, threads, error_no FROM trials").to_pylist())
 
 worker = {"last_seen": 1, "status": "running", "resources": {"device:a": 1}, roster.ENTRY: roster.description()}

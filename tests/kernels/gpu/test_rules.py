@@ -23,6 +23,7 @@ AWKWARD = {
     "dense:m=1,n=19,k=132,activation=gelu": 1,
     "conv2d_bn_relu:n=2,c=3,h=9,w=11,f=5,kernel=3,stride=2,pad=1": 1,
     "conv2d:n=1,c=6,h=7,w=7,f=8,kernel=3,pad=1,groups=2": 1,
+    "conv2d:n=1,c=4,h=5,w=5,f=6,kernel=2,groups=2": 1,
     "conv2d:n=1,c=4,h=6,w=8,f=4,kernel=3,pad=1,groups=4": 1,
     "max_pool2d:n=1,c=3,h=9,w=9,kernel=3,stride=2,pad=1": 1,
     "softmax:rows=7,cols=301": 1,
@@ -81,6 +82,14 @@ def test_a_large_product_has_wide_accesses_one_barrier_and_no_spills(ptxas):
     assert ptx.count("bar.sync") == 1
     assert " 0 bytes spill stores" in ptxas(ptx)
     assert_matches_numpy(derive(tw.workload("matmul:m=132,n=256,k=24"), HOPPER, 1, following(schedule.decisions)))
+
+
+@pytest.mark.parametrize("side", [16, 24, 28])
+def test_a_convolution_caches_a_tile_of_each_operand(side):
+    """At some of these sizes a tile of pixels never spans two images, which changes how its index simplifies."""
+    ptx = default_ptx(f"conv2d:n=8,c=16,h={side},w={side},f=32,kernel=3,pad=1")
+
+    assert sorted(map(int, re.findall(r"\.shared .*\[(\d+)\];", ptx))) == [2 * 16 * 32 * 4, 2 * 16 * 36 * 4]
 
 
 def test_softmax_reads_each_element_once():

@@ -4,7 +4,7 @@ from math import prod
 
 import numpy as np
 
-from tests.kernels.gpu.emulator.memory import Fault, History
+from tests.kernels.gpu.emulator.memory import History
 from tests.kernels.gpu.emulator.threads import Threads
 
 _THREADS_AT_ONCE = 1 << 13
@@ -17,7 +17,7 @@ class Launch:
         self.epoch = 0  # how many barriers have been passed
         accesses = [each for each in self._kernel.instructions if each.name in ("ld", "st")]
         self._cell = min([4, *(int(access.modifiers[-1][1:]) // 8 for access in accesses)])
-        self._histories, self._read_only = {}, set()
+        self._histories = {}
 
     def fits(self):
         """Whether a driver would accept it."""
@@ -45,11 +45,7 @@ class Launch:
         return {name: coordinate.astype(np.uint32) for name, coordinate in zip(names, coordinates, strict=True)}
 
     def note(self, region, offsets, width, threads, write, read_only):
-        if read_only:
-            self._read_only.add(region)
-        elif region.space != "local":
+        if region.space != "local":
             if region not in self._histories:
                 self._histories[region] = History(region, self._cell, self.block_size)
-            self._histories[region].note(offsets, width, threads, self.epoch, write)
-        if write and region in self._read_only:
-            raise Fault(f"race: {region.name} is written while it is read through the read-only cache")
+            self._histories[region].note(offsets, width, threads, self.epoch, write, read_only)

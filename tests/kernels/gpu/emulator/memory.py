@@ -39,10 +39,16 @@ class History:
         cells = region.bytes.size // cell
         self._writer, self._reader = np.full(cells, _NOBODY), np.full(cells, _NOBODY)
         self._written, self._read = np.full(cells, -1), np.full(cells, -1)
+        self._cached = np.zeros(cells, bool)
 
-    def note(self, offsets, width, threads, epoch, write):
+    def note(self, offsets, width, threads, epoch, write, read_only):
         count = width // self._cell
         cells = (offsets[:, None] // self._cell + np.arange(count)).ravel()
+        if (self._writer[cells] != _NOBODY).any() if read_only else write and self._cached[cells].any():
+            raise Fault(f"race: {self._name} is both written and read through the read-only cache")
+        if read_only:
+            self._cached[cells] = True
+            return
         threads, writer = np.repeat(threads, count), self._writer[cells]
         unordered = (self._written[cells] == epoch) | (writer // self._block_size != threads // self._block_size)
         if (unordered & (writer != threads) & (writer != _NOBODY)).any():
