@@ -12,7 +12,7 @@ from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.dtypes import BOOL, INDEX, is_float
 from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Index, Load, Select, Unary, Var
 from tilewright.kernels.expr.normal import negate
-from tilewright.kernels.expr.walk import postorder
+from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.lower.ir import ACROSS, REGISTER
 
 
@@ -33,6 +33,7 @@ class Evaluator:
         self._memos: list[dict[Expr, Value]] = [{}]
         self._dependent_uses = 0
         self._tests_indices: dict[Expr, bool] = {}
+        self._certain: dict[Expr, dict[Expr, None]] = {}
 
     def evaluate(self, expr: Expr) -> Value:
         self._memos, self._outermost = [{}], self.context
@@ -83,13 +84,13 @@ class Evaluator:
 
     def _binary(self, node: Binary) -> Value:
         op, left, right = node.op, node.left, node.right
-        if op in ("+", "-") and is_float(node.dtype):
+        # A difference is never fused: `x * s - max(x * s)` and `x * x - y * y` count on equal terms giving zero.
+        if op == "+" and is_float(node.dtype):
             if isinstance(right, Binary) and right.op == "*":
-                addend, factor = self._value(left), self._value(right.left)
-                return (factor if op == "+" else -factor).fma(self._value(right.right), addend)
+                addend = self._value(left)
+                return self._value(right.left).fma(self._value(right.right), addend)
             if isinstance(left, Binary) and left.op == "*":
-                factor, other, addend = self._value(left.left), self._value(left.right), self._value(right)
-                return factor.fma(other, addend if op == "+" else -addend)
+                return self._value(left.left).fma(self._value(left.right), self._value(right))
         if op in ("min", "max"):
             for limit, value in ((right, left), (left, right)):
                 if isinstance(limit, Const):
@@ -136,8 +137,19 @@ class Evaluator:
         chosen = self._condition(node.condition)
         if chosen.full or not chosen.bits:
             return self._arm(node.then if chosen.bits else node.otherwise, node.condition, bool(chosen.bits))
+        for shared in self._certain_selects(node):  # once, or a chain of selects would double the code at each link
+            self._value(shared)
         then, otherwise = self._arm(node.then, node.condition, True), self._arm(node.otherwise, node.condition, False)
         return chosen.value(self._builder).select(then, otherwise)
+
+    def _certain_selects(self, node: Expr) -> dict[Expr, None]:
+        """The selects below `node` that are evaluated whichever way its conditions fall."""
+        if node not in self._certain:
+            parts = [self._certain_selects(c) | ({c: None} if isinstance(c, Select) else {}) for c in children(node)]
+            if isinstance(node, Select):
+                parts[1:] = [{select: None for select in parts[1] if select in parts[2]}]
+            self._certain[node] = {select: None for part in parts for select in part}
+        return self._certain[node]
 
     def _arm(self, arm: Expr, condition: Expr, truth: bool) -> Value:
         if isinstance(arm, Const):

@@ -69,9 +69,12 @@ class Memory:
         if self._strided and any(key[0] is buffer for key in self._strided):
             self._flush_strided()
         position = self._frame.locate(load.index)
+        crosses_rows = gathered is None and abs(position.stride or 0) > strided.SHORT_STRIDE
+        if crosses_rows and (turned := self._read_transposed(load, position, mask_at)):
+            return turned  # not remembered under `mask`, which may have more lanes than were loaded
         key = (buffer, self._versions[buffer], position, gathered, mask)
         if key not in self._known:
-            self._known[key] = self._read(load, position, gathered, mask, mask_at)
+            self._known[key] = self._read(load, position, gathered, mask)
         value: Value = self._known[key]
         return value
 
@@ -103,14 +106,7 @@ class Memory:
                 pointer = self._address(buffer, Position(terms, element, 0))
                 self._builder.line("  " + self._builder.declare("llvm.prefetch.p0", "void", [pointer, *options]))
 
-    def _read(
-        self,
-        load: Load,
-        position: Position,
-        gathered: Value | None,
-        mask: Mask,
-        mask_at: Callable[[Var, int], Mask | None],
-    ) -> Value:
+    def _read(self, load: Load, position: Position, gathered: Value | None, mask: Mask) -> Value:
         source, stride = self._source(load.buffer), position.stride
         pointer = self._address(load.buffer, position)
         if gathered is not None:
@@ -124,8 +120,6 @@ class Memory:
                 return access.load(source, pointer, mask)
             if abs(stride) <= strided.SHORT_STRIDE:
                 return strided.load_short_stride(source, pointer, stride, mask)
-            if gathered is None and (value := self._read_transposed(load, position, mask_at)):
-                return value
         if stride:
             pointer = strided.lane_pointers(pointer, source.dtype, stride, mask.lanes)
         return access.load(source, pointer, mask)

@@ -92,21 +92,27 @@ def reads(root: Expr) -> list[Read]:
 
 def guarded_nodes(root: Expr) -> Iterator[tuple[Expr, Path]]:
     """Each node with the conditions under which it is evaluated, leaving out paths that only add conditions."""
-    seen: dict[Expr, list[frozenset[tuple[Expr, bool]]]] = {}
-    stack: list[tuple[Expr, Path]] = [(root, ())]
-    while stack:
-        node, path = stack.pop()
-        conditions = frozenset(path)
-        if any(earlier <= conditions for earlier in seen.setdefault(node, [])):
-            continue
-        seen[node].append(conditions)
-        yield node, path
+    paths: dict[Expr, list[Path]] = {root: [()]}
+    for node in reversed(postorder(root)):
+        steps: tuple[Path, ...] = ((),) * len(children(node))
         if isinstance(node, Select):
-            stack.append((node.otherwise, (*path, (node.condition, False))))
-            stack.append((node.then, (*path, (node.condition, True))))
-            stack.append((node.condition, path))
-        else:
-            stack.extend((child, path) for child in reversed(children(node)))
+            steps = (), ((node.condition, True),), ((node.condition, False),)
+        for child, step in zip(children(node), steps, strict=True):
+            for path in paths[node]:
+                paths[child] = _joined(paths.get(child, []), path + step)
+    return ((node, path) for node in postorder(root) for path in paths[node])
+
+
+def _joined(paths: list[Path], new: Path) -> list[Path]:
+    """Both arms of one condition make a path without it, or a chain of selects would double the paths at each link."""
+    if not paths:
+        return [new]
+    conditions = set(new)
+    if any(conditions.issuperset(path) for path in paths):
+        return paths
+    if new and (*new[:-1], (new[-1][0], not new[-1][1])) in paths:
+        return _joined(paths, new[:-1])
+    return [*(path for path in paths if not conditions.issubset(path)), new]
 
 
 def free_variables(root: Expr) -> frozenset[Var]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tilewright.kernels.expr.nodes import Buffer, Tensor
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.lower.buffers import Layout, plan_layouts
+from tilewright.kernels.lower.buffers import Layout, live_part, plan_layouts
 from tilewright.kernels.lower.ir import Body, Program, Routine, Scratch, Tile
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.reduction import Reduction
@@ -80,7 +80,8 @@ def _nest_loops(nests: Nests, stage: Stage, layouts: Mapping[Tensor, Layout], ta
     clear_at = None
     if reduction and reduction.decomposed:
         assert stage.init_at is not None
-        above = stage.loops[: stage.loops.index(stage.init_at)]
+        # A buffer that holds one tile at a time must be cleared for each.
+        above = stage.loops[: stage.loops.index(stage.init_at)] + live_part(nests, stage)[1]
         clear_at = sum(level.loop in above for level in levels)
     for place in reversed(range(start)):
         level = levels[place]

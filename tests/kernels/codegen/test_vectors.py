@@ -127,3 +127,37 @@ def test_a_reduction_ends_in_time_while_lanes_are_masked_too():
     sch.vectorize(lanes)
 
     np.testing.assert_array_equal(tw.build(sch)(np.full((6, 11), -1, np.float32)), -1)
+
+
+@each_target
+def test_a_transposed_load_under_a_condition_does_not_stand_in_for_one_under_none(target):
+    x, data = tw.placeholder((16, 16)), np.arange(256, dtype=np.float32).reshape(16, 16)
+    sch = vectorized(tw.compute((16, 16), lambda i, j: tw.where(j < 5, x[j, i], 0) + x[j, i], "Y"), x)
+    sch.unroll(sch.get_loops(sch.get_block("Y"))[0])
+
+    np.testing.assert_array_equal(results(sch, target, data)[0], np.where(np.arange(16) < 5, data.T, 0) + data.T)
+
+
+def test_the_difference_of_equal_products_is_zero():
+    x, data = tw.placeholder((2, 8)), np.full((2, 8), np.finfo(np.float32).min)  # rows that are masked throughout
+    kernel = tw.build(tw.Workload([x], [ops.softmax(ops.elementwise(lambda value: value * 0.3, x))]))
+
+    np.testing.assert_array_equal(kernel(data), 1 / 8)
+
+
+def test_the_code_for_a_chain_of_selects_grows_with_its_length():
+    table, picks, flags = tw.placeholder(9), tw.placeholder(8, "int32"), tw.placeholder((40, 8))
+
+    def chain(i):
+        value = table[picks[i]]
+        for link in range(40):
+            value = tw.where(flags[link, i] > 0, value + 2, value - 1)
+        return value
+
+    sch = vectorized(tw.compute(8, chain), table, picks, flags)
+    values, indices = np.arange(9, dtype=np.float32), np.arange(8, dtype=np.int32)[::-1].copy()
+    signs = np.random.default_rng(0).normal(size=(40, 8)).astype(np.float32)
+
+    assert emit_llvm(sch, resolve_target("x86-64-v3")).count("fadd") == 40
+    expected = values[indices] + np.where(signs > 0, 2, -1).sum(axis=0)
+    np.testing.assert_array_equal(tw.build(sch)(values, indices, signs), expected)

@@ -138,3 +138,14 @@ def test_an_observer_sees_the_program_after_each_pass():
     lower(sch, AVX2, lambda name, program: seen.update({name: format_program(program)}))
 
     assert "case" in seen["specialize_tiles"] and "case" not in seen["partition_loops"]
+
+
+def test_a_buffer_of_one_tile_is_cleared_for_each_tile_wherever_the_reduction_is_decomposed():
+    a, data = tw.placeholder((8, 8)), np.arange(64, dtype=np.float32).reshape(8, 8)
+    sch = tw.Schedule(tw.Workload([a], [ops.relu(ops.matmul(a, a, name="C"), "D")]))
+    i, j, k = sch.get_loops(sch.get_block("C"))
+    sch.reorder(k, j)
+    sch.reverse_compute_at(sch.get_block("D"), i)
+    sch.decompose_reduction(sch.get_block("C"), i)
+
+    np.testing.assert_array_equal(tw.build(sch)(data), data @ data)
