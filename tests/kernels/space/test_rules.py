@@ -106,7 +106,7 @@ def test_attention_never_stores_all_its_scores():
 
 
 def test_a_transpose_unrolls_one_axis_across_its_vectors():
-    sch = default("transpose:rows=500,cols=300")
+    sch = default("transpose:rows=512,cols=512")
 
     assert (marked(sch, "transpose", "unrolled"), marked(sch, "transpose", "vectorized")) == (
         [(16, False)],
