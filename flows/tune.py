@@ -12,6 +12,7 @@ from prefect import flow, get_client, runtime
 from prefect.client.schemas.filters import DeploymentFilter, DeploymentFilterTags, FlowFilter, FlowFilterName
 from prefect.client.schemas.objects import FlowRun, State
 from prefect.context import FlowRunContext
+from prefect.events.worker import EventsWorker
 from prefect.exceptions import Abort
 from prefect.flow_engine import run_flow
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
@@ -106,10 +107,11 @@ def tune_here(request: Request, listeners: Sequence[Listener], *, has_ui: bool) 
     except (Abort, httpx.HTTPError):
         if caller.result is None:
             raise
+        if not FlowRunContext.get():  # the backlog of the caller's own flow is not ours to drop
+            _drop_backlog()
+        notice = Notice("the Prefect server went away, so its record of this run is incomplete; the store is whole")
         for listener in listeners:
-            listener(
-                Notice("the Prefect server went away, so its record of this run is incomplete; the store is whole")
-            )
+            listener(notice)
     finally:
         _caller.reset(token)
     assert caller.result is not None
@@ -129,6 +131,13 @@ def server_answers() -> bool:
             return False
         finally:
             client._client.close()
+
+
+def _drop_backlog() -> None:
+    """Prefect would hold the process at exit, for many seconds on each event that it cannot deliver."""
+    for sender in list(EventsWorker._instances.values()):  # the log sender is among them
+        if sender._loop is not None and sender._task is not None:
+            sender._loop.call_soon_threadsafe(sender._task.cancel)
 
 
 def _retriable_run(parameters: dict[str, Any]) -> FlowRun | None:

@@ -238,7 +238,8 @@ def test_a_run_outlives_the_server_which_stops_in_good_order(served):
         served.process.terminate()
         assert served.process.wait(PATIENCE) == 0
         process.send_signal(signal.SIGCONT)
-        _, err = finished(process)
+        assert process.stdout.readline().startswith("matmul")
+        _, err = process.communicate(timeout=60)  # events that cannot be delivered must not hold it up
 
-    assert "the Prefect server went away" in err and "Traceback" not in err
+    assert process.returncode == 0 and "the Prefect server went away" in err and "Traceback" not in err
     assert len(trials_of(served.store, "orphan")) == 12

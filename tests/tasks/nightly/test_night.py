@@ -3,12 +3,14 @@ import shutil
 import threading
 import time
 from dataclasses import replace
+from unittest import mock
 
 import pytest
 
 import tilewright as tw
 from tilewright.cli import main
 from tilewright.storage.records import Versions
+from tilewright.tasks.nightly import checkup
 from tilewright.tasks.nightly.agenda import agenda
 from tilewright.tasks.nightly.checkup import judge, on_each_device
 from tilewright.tasks.nightly.night import Night
@@ -52,9 +54,9 @@ def check(store, spec, capsys, *flags):
 def test_check_passes_a_winner_that_is_as_fast_as_it_was(store, capsys):
     restate(store, FIRST, 100)
 
-    status, checkup = check(store, FIRST, capsys)
+    status, found = check(store, FIRST, capsys)
 
-    assert (status, checkup["verdict"]) == (0, "ok")
+    assert (status, found["verdict"]) == (0, "ok")
 
 
 def test_check_fails_a_slower_winner_and_does_so_again(store, capsys):
@@ -64,17 +66,17 @@ def test_check_fails_a_slower_winner_and_does_so_again(store, capsys):
 
 
 def test_check_fails_a_missing_winner(store, capsys):
-    status, checkup = check(store, UNTUNED, capsys)
+    status, found = check(store, UNTUNED, capsys)
 
-    assert (status, checkup["verdict"]) == (1, "missing")
+    assert (status, found["verdict"]) == (1, "missing")
 
 
 def test_check_fails_a_winner_that_no_longer_builds(store, capsys):
     restate(store, FIRST, trace='[[["an instruction of the future"]], []]')
 
-    status, checkup = check(store, FIRST, capsys)
+    status, found = check(store, FIRST, capsys)
 
-    assert (status, checkup["verdict"]) == (1, "broken")
+    assert (status, found["verdict"]) == (1, "broken")
 
 
 @pytest.mark.parametrize(
@@ -95,13 +97,11 @@ def test_only_a_slowdown_beyond_the_noise_is_a_regression(store, timings, verdic
 
 
 def prepared_on_a_quiet_machine(store, spec):
-    """A busy machine cannot tell, so this asks until it can."""
-    for _ in range(30):
-        night = night_of(store)
+    """The timings are real, but count as quiet: beside other tests the verdict would be that it cannot tell."""
+    night, retimed = night_of(store), checkup._retimed
+    with mock.patch.object(checkup, "_retimed", lambda *arguments: replace(retimed(*arguments), noisy=False)):
         night.prepare([Job(tw.workload(spec))])
-        if night.checkups[0].verdict != "cannot tell":
-            return night
-    pytest.skip("this machine is too busy to tell a regression from noise")
+    return night
 
 
 def test_a_regression_is_stored_once_with_what_changed(store):
