@@ -1,6 +1,6 @@
 """How quickly the store answers, when it is new and when it holds a million trials, and what a long import costs.
 
-Every figure is the wall time of a whole new process, interpreter included: the median of several, or one import.
+Every figure is the wall time of a whole new process, interpreter included: the median of three for the queries.
 The big store is a real tuning run's, plus copies of its rows under 200 other workloads and 100 nights.
 """
 
@@ -15,9 +15,12 @@ import sys
 import tempfile
 import time
 from dataclasses import replace
+from datetime import timedelta
+from importlib import import_module
 from pathlib import Path
 
 import pyarrow as pa
+import pyarrow.compute as pc
 
 import tilewright as tw
 from tilewright.storage.files import FULL_ROWS
@@ -26,13 +29,31 @@ from tilewright.storage.tables import CHAMPIONS, TRIALS, digest
 SPECS = ("matmul:m=512,n=512,k=512", "conv2d_bn_relu:n=1,c=3,h=224,w=224,f=64,kernel=7,stride=2,pad=3")
 WORKLOADS = 200
 LOOSE_FILES = 60  # `tune` compacts at 64
-LOAD = "import sys, tilewright as tw; tw.load(tw.workload(sys.argv[1]), threads=1, store=sys.argv[2])"
+LOAD = """
+import sys, warnings, tilewright as tw
+
+warnings.simplefilter("error")  # an untuned kernel must not pass for a winner
+tw.load(tw.workload(sys.argv[1]), threads=1, store=sys.argv[2])
+"""
+NIGHT = """
+import sys, tilewright as tw
+from tilewright.storage.maintenance import compact
+from tilewright.storage.report.page import write_report
+from tilewright.tasks.nightly.agenda import agenda
+from tilewright.tasks.tuning.settings import Job
+
+store = tw.Store(sys.argv[2])
+result = tw.tune(sys.argv[1], trials=1, threads=1, store=store, direct=True)
+agenda({Job(result.workload): result.champion.task}, [], store, result.run)
+compact(store)
+write_report(store, store.path / "report.html")
+"""
 
 
 def run(*words: object) -> tuple[float, float]:
-    """Seconds and peak megabytes of a Python process. A warning, such as that of an untuned kernel, fails it."""
+    """Seconds and peak megabytes of a Python process."""
     start = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-P", "-W", "error", *map(str, words)], stdout=subprocess.DEVNULL)
+    process = subprocess.Popen([sys.executable, "-P", *map(str, words)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     process.returncode = os.waitstatus_to_exitcode(status)
     if process.returncode:
@@ -64,9 +85,10 @@ def grow(store: tw.Store, trials: int) -> None:
 def on_night(rows: pa.Table, night: int) -> pa.Table:
     columns = dict(zip(rows.column_names, rows.columns, strict=True))
     columns["run"] = pa.repeat(f"night-{night}", len(rows))
+    columns["measured_at"] = pc.subtract(rows["measured_at"], pa.scalar(timedelta(days=night)))
     columns["batch"] = pa.array([f"{batch}{night}" for batch in rows["batch"].to_pylist()])
     if "revision" in columns:
-        columns["revision"] = pa.repeat(night, len(rows))
+        columns["revision"] = pa.repeat(-night, len(rows))
     return pa.table(columns)
 
 
@@ -89,37 +111,52 @@ def write_log(path: Path, lines: int) -> None:
         log.writelines(f"{head}{1_600_000_000 + line}{tail}\n" for line in range(lines))
 
 
+def time_imports(folder: Path, size: int) -> None:
+    print("| `tilewright import` | Time | Peak memory |\n|---|---|---|")
+    for lines in (size // 10, size):
+        write_log(folder / "log", lines)
+        seconds, megabytes = run("-m", "tilewright", "import", folder / "log", "--store", folder / f"import{lines}")
+        print(f"| {lines:,} AutoTVM lines | {seconds:.1f} s | {megabytes:.0f} MB |")
+
+
+def time_queries(ordinary: Path, big: Path, repeats: int) -> None:
+    grouping = "SELECT workload, max(gflops) FROM trials GROUP BY ALL"
+    commands = {
+        "`tw.load` of matmul 512³": ("-c", LOAD, SPECS[0]),
+        "`tw.load` of the 7×7 convolution": ("-c", LOAD, SPECS[1]),
+        "`tilewright best`": ("-m", "tilewright", "best", "--store"),
+        "`tilewright sql`, grouping all trials": ("-m", "tilewright", "sql", grouping, "--store"),
+    }
+    print(f"\n| New process | Ordinary store | {count_trials(big):,} trials |\n|---|---|---|")
+    for name, words in commands.items():
+        times = (statistics.median(run(*words, store)[0] for _ in range(repeats)) for store in (ordinary, big))
+        print(f"| {name} | {' | '.join(f'{seconds:.2f} s' for seconds in times)} |")
+
+
+def time_nights(*stores: Path) -> None:
+    print(f"\n| One trial, agenda, compaction and report, with {WORKLOADS} workloads | Time |\n|---|---|")
+    for store in stores:
+        print(f"| After {count_trials(store):,} trials | {run('-c', NIGHT, SPECS[0], store)[0]:.1f} s |")
+
+
+def count_trials(store: Path) -> int:
+    return tw.Store(store).sql("SELECT count(*) AS n FROM trials")["n"][0].as_py()
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true", help="a smoke run, on a fiftieth of the data")
-    quick = parser.parse_args().quick
-    size, repeats = (20_000, 1) if quick else (1_000_000, 3)
+    parser.add_argument("--quick", action="store_true", help="a smoke run, on a fifth of the data")
+    size, repeats = (200_000, 1) if parser.parse_args().quick else (1_000_000, 3)
+    for package in ("tilewright", "tilewright.kernels", "tilewright.storage", "tilewright.tasks"):  # as pip does
+        compileall.compile_dir(import_module(package).__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
-        ordinary, big = folder / "ordinary", folder / "big"
-        for spec in SPECS:
-            tw.tune(tw.workload(spec), trials=4 if quick else 12, threads=1, store=ordinary, direct=True)
+        ordinary, young, big = (Path(scratch, name) for name in ("ordinary", "young", "big"))
+        time_imports(Path(scratch), size)  # first, for a child's peak memory starts from this process's
+        tw.tune(SPECS, trials=4, threads=1, store=ordinary, direct=True)
+        grow(tw.Store(shutil.copytree(ordinary, young)), size // 10)
         grow(tw.Store(shutil.copytree(ordinary, big)), size)
-        for package in ("tilewright", "tilewright.kernels", "tilewright.storage"):  # as an installer does
-            compileall.compile_dir(sys.modules[package].__path__[0], quiet=1)
-        commands = {
-            "`tw.load` of matmul 512³": ("-c", LOAD, SPECS[0]),
-            "`tw.load` of the 7×7 convolution": ("-c", LOAD, SPECS[1]),
-            "`tilewright best`": ("-m", "tilewright", "best", "--store"),
-            "`tilewright sql`, grouping all trials": (
-                *("-m", "tilewright", "sql", "SELECT workload, max(gflops) FROM trials GROUP BY ALL", "--store"),
-            ),
-        }
-        trials = len(tw.Store(big).sql("SELECT run FROM trials"))
-        print(f"| New process | Ordinary store | {trials:,} trials |\n|---|---|---|")
-        for name, words in commands.items():
-            times = (statistics.median(run(*words, store)[0] for _ in range(repeats)) for store in (ordinary, big))
-            print(f"| {name} | {' | '.join(f'{seconds:.2f} s' for seconds in times)} |")
-        print("\n| `tilewright import` | Time | Peak memory |\n|---|---|---|")
-        for lines in (size // 10, size):
-            write_log(folder / "log", lines)
-            seconds, megabytes = run("-m", "tilewright", "import", folder / "log", "--store", folder / f"import{lines}")
-            print(f"| {lines:,} AutoTVM lines | {seconds:.1f} s | {megabytes:.0f} MB |")
+        time_queries(ordinary, big, repeats)
+        time_nights(young, big)
 
 
 if __name__ == "__main__":
