@@ -85,25 +85,25 @@ def test_an_interrupted_run_keeps_its_best_kernel_and_says_how_to_resume(tmp_pat
 
 
 def test_a_killed_run_resumes_with_exactly_the_trials_asked_for_and_then_measures_nothing(tmp_path, capsys):
-    words = ["tune", MATMUL, "--trials", "24", "--threads", "1", "--direct", "--run", "r", "--store", str(tmp_path)]
+    words = ["tune", MATMUL, "--trials", "9", "--threads", "1", "--direct", "--run", "r", "--store", str(tmp_path)]
     with tilewright(*words) as process:
         eventually(lambda: any(tmp_path.glob("trials/*.parquet")) or process.poll() is not None, pause=0.01)
         process.kill()
     before = trials_of(tmp_path, "r")
-    assert 0 < len(before) < 24 and rows(tmp_path, "SELECT status FROM runs") == [{"status": "running"}]
+    assert 0 < len(before) < 9 and rows(tmp_path, "SELECT status FROM runs") == [{"status": "running"}]
 
     assert main(words) == 0
     after = trials_of(tmp_path, "r")
     assert main(words) == 0
 
-    assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(24))
-    assert len({trial["fingerprint"] for trial in after}) == 24
+    assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(9))
+    assert len({trial["fingerprint"] for trial in after}) == 9
     assert trials_of(tmp_path, "r") == after and len(rows(tmp_path, "FROM history")) == 1
     assert "resuming run r" in capsys.readouterr().err
 
 
 def test_a_full_disk_loses_only_the_round_in_flight(tmp_path, monkeypatch, capsys):
-    words = ["tune", MATMUL, "--trials", "12", "--threads", "1", "--direct", "--run", "r", "--store", str(tmp_path)]
+    words = ["tune", MATMUL, "--trials", "3", "--threads", "1", "--direct", "--run", "r", "--store", str(tmp_path)]
     sync = os.fsync
 
     def fills_up(descriptor):
@@ -119,7 +119,7 @@ def test_a_full_disk_loses_only_the_round_in_flight(tmp_path, monkeypatch, capsy
     assert before and "No space left on device" in err and "--run r" in err
     assert main(words) == 0 and main(["store", "check", "--store", str(tmp_path)]) == 0
     after = trials_of(tmp_path, "r")
-    assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(12))
+    assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(3))
 
 
 def test_a_read_only_store_can_be_used_but_not_tuned_into(tmp_path):

@@ -1,5 +1,8 @@
+import shutil
+
 import pytest
 
+from tests.storage.write_fixture import FORMAT_1
 from tilewright.cli import main
 from tilewright.storage.store import Store
 
@@ -8,6 +11,13 @@ from tilewright.storage.store import Store
 def store(tmp_path):
     """On a path with everything that SQL, globs and Hive partitioning could take for syntax."""
     return Store(tmp_path / 'it\'s [a] "störe" *' / "run=1")
+
+
+@pytest.fixture
+def tuned(store):
+    """The store, holding the real runs of the format 1 fixture."""
+    shutil.copytree(FORMAT_1, store.path)
+    return store
 
 
 @pytest.fixture
