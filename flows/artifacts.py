@@ -59,8 +59,8 @@ class Publisher:
                 self._logger.log(logging.ERROR if result.error else logging.INFO, "%s", result)
             case RunFinished(result=result):
                 done = sum(each.ending not in ("failed", "interrupted") for each in result.results)
-                trials = count(sum(each.trials for each in result.results), "trial")
-                self._show_progress(100 * done / len(result.results), f"{trials}, {result.status}")
+                tried = count(sum(each.trials for each in result.results), "trial")
+                self._show_progress(100 * done / len(result.results), f"{tried}, {result.status}")
                 self.table("winners", f"Winners of run {result.run}", list(map(_winner, result.results)))
 
     def table(self, key: str, title: str, rows: Sequence[dict[str, Any]]) -> None:

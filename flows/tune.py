@@ -135,7 +135,7 @@ def server_answers() -> bool:
 
 def _drop_backlog() -> None:
     """Prefect would hold the process at exit, for many seconds on each event that it cannot deliver."""
-    for sender in list(EventsWorker._instances.values()):  # the log sender is among them
+    for sender in list(cast(Any, EventsWorker)._instances.values()):  # the log sender is among them
         if sender._loop is not None and sender._task is not None:
             sender._loop.call_soon_threadsafe(sender._task.cancel)
 
