@@ -14,7 +14,7 @@ from itertools import pairwise
 from math import inf
 from typing import TypeAlias
 
-from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Holds, Index, Load, Unary, Var
+from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Holds, Index, Load, Unary, Var
 from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.index.affine import Affine, Atom
 from tilewright.kernels.lower.ir import Arm, Body, Cases, For, If, Store, Tile, bodies, statements, with_bodies
@@ -22,7 +22,7 @@ from tilewright.kernels.lower.narrowing import Narrowing, position_in
 from tilewright.kernels.schedule.state import UNROLLED
 
 _CODE_BUDGET = 16_000  # expression nodes in all versions of one tile, which bounds the time to compile
-_MATH_FUNCTION_SIZE = 12
+_SIZES = dict.fromkeys((*MATH_FUNCTIONS, "checked"), 12) | dict.fromkeys(("**", "//", "%"), 60)  # other nodes count 1
 _MOST_EDGE_POSITIONS = 2
 
 Ranges: TypeAlias = Mapping[Affine, tuple[float, float]]
@@ -128,7 +128,7 @@ def _size(body: Body) -> float:
     for statement in body:
         if isinstance(statement, Store):
             for node in postorder(statement.value):
-                total += _MATH_FUNCTION_SIZE if isinstance(node, Unary) and node.op in MATH_FUNCTIONS else 1
+                total += _SIZES.get(node.op, 1) if isinstance(node, Unary | Binary) else 1
         copies = statement.stop.hi if isinstance(statement, For) and statement.kind == UNROLLED else 1
         total += copies * sum(map(_size, bodies(statement)))
     return total

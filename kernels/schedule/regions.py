@@ -76,9 +76,9 @@ class Nest:
         return set(list(counters.values())[list(counters).index(loop) + 1 if loop else 0 :])
 
     def _indexed_by_loops(self, body: Expr) -> Expr:
-        """A packed tile must fit in shared memory, and the way from loops to axes and back does not always simplify."""
+        """Indexes packed copies by the loops themselves: the way to the axes and back does not always simplify."""
         caches = [self.graph.by_tensor[tensor] for tensor in self.stage.sources]
-        packed = {cache.tensor for cache in caches if cache.origin and cache.scope == "shared"}
+        packed = {cache.tensor for cache in caches if cache.origin.startswith("pack")}
         if not packed or self.stage.at is not None:
             return body
         values, _ = all_values(self.stage, self.extents, self.counters)

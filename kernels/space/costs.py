@@ -9,7 +9,8 @@ from tilewright.kernels.space.site import Site
 LATENCY = 4  # of the addition that each step of a reduction waits for
 SHORT_STRIDE = 4
 
-_OPERATIONS = dict.fromkeys(MATH_FUNCTIONS, 16) | {"**": 48, "/": 8, "sqrt": 8, "//": 16, "%": 16, "&": 0, "|": 0}
+_OPERATIONS = dict.fromkeys(MATH_FUNCTIONS, 16) | dict.fromkeys(("**", "//", "%"), 48)
+_OPERATIONS |= {"checked": 8, "/": 8, "sqrt": 8, "&": 0, "|": 0}
 
 
 @lru_cache(maxsize=256)

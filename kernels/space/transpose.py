@@ -1,17 +1,18 @@
 """Transposes, and the packing copies that turn their operand."""
 
-from tilewright.kernels.space.costs import SHORT_STRIDE, stage_cycles
+from tilewright.kernels.space.costs import SHORT_STRIDE, operations, stage_cycles
 from tilewright.kernels.space.elementwise import case_axes, finish, vector_axis
 from tilewright.kernels.space.site import Site, present
 from tilewright.kernels.space.threads import share, threads_for
 
 _CACHE_LINE = 64
+_MOST_OPERATIONS = 48  # with more, moving the elements is not what takes the time
 _LARGEST_BLOCK = 256  # elements along either side
 
 
 def tile_transpose(site: Site) -> None:
     """Where one access runs along an axis and another across it, squares of elements are turned in registers."""
-    if site.stage.reducer:
+    if site.stage.reducer or operations(site.body) > _MOST_OPERATIONS:
         return
     site.straighten()
     if not site.spatial:
