@@ -38,6 +38,7 @@ entry:
 gather:
   %members = alloca ptr, i64 %wanted
   store ptr %own, ptr %members
+  store atomic i64 0, ptr %own monotonic, align 8  ; an empty share: the first to be invited may look before it is dealt
   %size = call i64 @gather(ptr %members, i64 %wanted)
   %alone = icmp eq i64 %size, 1
   br i1 %alone, label %serial, label %parallel

@@ -53,6 +53,21 @@ define internal ptr @word(ptr %words, i64 %index) {
   ret ptr %word
 }
 
+; Whatever the pool reads from its stack before writing it is then a share of jobs that do not exist.
+define internal void @dirty_the_stack() noinline {
+  %area = alloca [512 x i64]
+  br label %next
+next:
+  %index = phi i64 [ 0, %0 ], [ %index.next, %next ]
+  %at = getelementptr i64, ptr %area, i64 %index
+  store volatile i64 u0x7000000160000000, ptr %at
+  %index.next = add i64 %index, 1
+  %more = icmp ult i64 %index.next, 512
+  br i1 %more, label %next, label %done
+done:
+  ret void
+}
+
 define i32 @recorder(ptr %buffers, ptr %sizes, ptr %context) {
   %closure = alloca [2 x ptr]
   %second = getelementptr ptr, ptr %closure, i64 1
@@ -66,6 +81,7 @@ define i32 @recorder(ptr %buffers, ptr %sizes, ptr %context) {
   %address.at = call ptr @word(ptr %buffers, i64 2)
   store ptr %scratch, ptr %address.at
   %jobs = load i64, ptr %sizes
+  call void @dirty_the_stack()
   call void %fork(ptr %context, ptr @record, ptr %closure, i64 %jobs)
   ret i32 0
 }
