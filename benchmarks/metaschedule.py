@@ -1,4 +1,4 @@
-"""Do we pass TVM MetaSchedule's 256-trial result in a twentieth of its wall time, start-up included?
+"""Does Tilewright pass TVM MetaSchedule's 256-trial result in a twentieth of its wall time, start-up included?
 
     python -m venv tvm-venv
     tvm-venv/bin/pip install apache-tvm apache-tvm-ffi==0.1.14.post0 psutil xgboost-cpu cloudpickle
