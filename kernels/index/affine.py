@@ -256,7 +256,7 @@ def _divide(value: Affine, divisor: Affine) -> tuple[Affine, Affine]:
     value = recombine(value)
     whole = Affine({a: w // by for a, w in value.terms.items() if w % by == 0}, value.offset // by)
     rest = Affine({a: w for a, w in value.terms.items() if w % by}, value.offset % by)
-    lo, hi = _floor(rest.lo, by), _floor(rest.hi, by)
+    lo, hi = floor_bound(rest.lo, by), floor_bound(rest.hi, by)
     if lo == hi:
         return whole + int(lo), rest - int(lo) * by
     # (x * g + small) // (c * g) is x // c when 0 <= small < g.
@@ -280,7 +280,7 @@ def _divide_by_unknown(value: Affine, divisor: Affine) -> tuple[Affine, Affine]:
     return affine(quotient), affine(Atom("%", value, divisor, min(0, divisor.lo + 1), max(0, divisor.hi - 1)))
 
 
-def _floor(bound: float, divisor: int) -> float:
+def floor_bound(bound: float, divisor: int) -> float:
     return bound if abs(bound) == inf else bound // divisor
 
 

@@ -11,12 +11,11 @@ for j.outer in range(3):                         for j.outer in range(3):
 
 from collections.abc import Iterator, Mapping, Set
 from itertools import pairwise
-from math import inf
 from typing import TypeAlias
 
 from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Holds, Index, Load, Unary, Var
 from tilewright.kernels.expr.walk import postorder
-from tilewright.kernels.index.affine import Affine, Atom
+from tilewright.kernels.index.affine import Affine, Atom, floor_bound
 from tilewright.kernels.lower.ir import Arm, Body, Cases, For, If, Store, Tile, bodies, statements, with_bodies
 from tilewright.kernels.lower.narrowing import Narrowing, position_in
 from tilewright.kernels.schedule.state import UNROLLED
@@ -90,9 +89,9 @@ def _ranges(lo: float, hi: float, tests: list[tuple[int, Affine]]) -> list[tuple
     undecided = []
     for scale, rest in tests:
         if scale > 0:
-            undecided.append((-_floor(rest.hi, scale), -_floor(rest.lo, scale)))
+            undecided.append((-floor_bound(rest.hi, scale), -floor_bound(rest.lo, scale)))
         else:
-            undecided.append((_floor(rest.lo, -scale) + 1, _floor(rest.hi, -scale) + 1))
+            undecided.append((floor_bound(rest.lo, -scale) + 1, floor_bound(rest.hi, -scale) + 1))
     cuts = sorted({lo, hi + 1, *(cut for both in undecided for cut in both if lo < cut <= hi)})
     ranges: list[tuple[float, float]] = []
     for start, stop in pairwise(cuts):
@@ -137,7 +136,3 @@ def _size(body: Body) -> float:
 def _without_tiles(body: Body) -> Body:
     parts = (_without_tiles(s.body) if isinstance(s, Tile) else with_bodies(s, _without_tiles) for s in body)
     return tuple(statement for part in parts for statement in part)
-
-
-def _floor(bound: float, divisor: int) -> float:
-    return bound if abs(bound) == inf else bound // divisor

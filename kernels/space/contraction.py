@@ -2,6 +2,7 @@
 
 from math import prod
 
+from tilewright.kernels.codegen.strided import SHORT_STRIDE
 from tilewright.kernels.expr.nodes import Index
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.index.affine import ONE
@@ -43,7 +44,7 @@ def tile_reduction(site: Site) -> None:
         return
     steps, last = prod(axis.extent for axis in site.reducing), site.spatial[-1:]
     small = steps <= _LARGEST_WINDOW and all(axis.exact for axis in site.reducing)
-    if small and last and not contracts and all(abs(a.stride(last[0].var) or 0) <= 4 for a in site.inputs):
+    if small and last and not contracts and all(abs(a.stride(last[0].var) or 0) <= SHORT_STRIDE for a in site.inputs):
         return
     operands = operands_of(site)
     forms: dict[str, Form | DotForm] = {}

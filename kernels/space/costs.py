@@ -2,12 +2,12 @@
 
 from functools import lru_cache
 
+from tilewright.kernels.codegen.strided import SHORT_STRIDE
 from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Cast, Expr, Unary
 from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.space.site import Site
 
 LATENCY = 4  # of the addition that each step of a reduction waits for
-SHORT_STRIDE = 4
 
 _OPERATIONS = dict.fromkeys(MATH_FUNCTIONS, 16) | dict.fromkeys(("**", "//", "%"), 48)
 _OPERATIONS |= {"checked": 8, "/": 8, "sqrt": 8, "&": 0, "|": 0}

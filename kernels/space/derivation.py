@@ -1,6 +1,6 @@
 """The state that rules share while they make one schedule."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from functools import lru_cache
 from math import prod
 from typing import NamedTuple
@@ -9,7 +9,7 @@ from tilewright.kernels.analysis.access import AccessAnalyzer
 from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.nodes import Expr, Tensor
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.index.affine import ONE, Affine, Var
 from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import Block, Stage
@@ -63,6 +63,10 @@ class Derivation:
             return extent.offset
         sizes = self.sch.mod.sizes
         return max(1, int(extent.evaluate({var: sizes.get(var.name, _ASSUMED_SIZE) for var in extent.variables})))
+
+    def points(self, axes: Iterable[Var]) -> int:
+        """How many values the axes take together, at the example sizes."""
+        return prod(self.example(axis.extent or ONE) for axis in axes)
 
     def elements(self, tensor: Tensor) -> int:
         return prod(map(self.example, tensor.extents))

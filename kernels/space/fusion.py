@@ -121,7 +121,7 @@ def _least_rows(derivation: Derivation, stages: list[Stage], group: Group) -> fl
             for read in reads(derivation.graph.body(stage)):
                 used = free_variables(read)
                 if blocked not in used and not used.isdisjoint(stage.reduce_axes):
-                    reuse = rows / prod(derivation.example(a.extent or ONE) for a in stage.tensor.axes if a in used)
+                    reuse = rows / derivation.points(a for a in stage.tensor.axes if a in used)
                     least = max(least, _LEAST_REUSE * derivation.example(blocked.extent or ONE) / reuse)
     return least
 
@@ -131,7 +131,7 @@ def _is_even(jobs: int, threads: int) -> bool:
 
 
 def _cycles(derivation: Derivation, stage: Stage) -> float:
-    steps = prod(derivation.example(axis.extent or ONE) for axis in stage.tensor.axes + stage.reduce_axes)
+    steps = derivation.points(stage.tensor.axes + stage.reduce_axes)
     return steps / derivation.target.lanes(stage.tensor.dtype) * (operations(derivation.graph.body(stage)) / 2 + 1)
 
 

@@ -1,12 +1,10 @@
 """Finds the producers that can be computed a block at a time, in step with some leading axes of a stage."""
 
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import NamedTuple
 
 from tilewright.kernels.expr.nodes import Index, Read, Var
 from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.index.affine import ONE
 from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.state import Block, Stage
 from tilewright.kernels.space.derivation import Derivation
@@ -48,7 +46,7 @@ def group_of(derivation: Derivation, root: Stage, shared: Sequence[Var], admits:
         if not cuts_vectors and _reads_in_step(graph, stage, pace.axes):
             paces[stage.block] = pace
             members.append(stage)
-    rows = prod(derivation.example(var.extent or ONE) for var in shared)
+    rows = derivation.points(shared)
     written = sum(derivation.bytes(stage.tensor) for stage in (root, *members))
     blocked = {block: pace.axes[-1] for block, pace in paces.items()}
     return Group(members, written / rows, max(pace.overlap for pace in paces.values()), blocked)

@@ -1,10 +1,7 @@
 """Which stages never reach memory: those inlined into their readers, and epilogues fused into their producers."""
 
-from math import prod
-
 from tilewright.kernels.expr.nodes import Index, Read, Tensor
 from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.index.affine import ONE
 from tilewright.kernels.schedule.graph import instantiate
 from tilewright.kernels.schedule.placement import can_host
 from tilewright.kernels.schedule.state import Stage
@@ -25,7 +22,8 @@ def inline_cheap_stages(site: Site) -> None:
     uses = _uses(derivation, stage.tensor)
     if len(uses) > _MOST_USES:
         return
-    repeats = sum(_iterations(derivation, use.host) for use in uses) / derivation.elements(stage.tensor)
+    evaluations = sum(derivation.points(use.host.tensor.axes + use.host.reduce_axes) for use in uses)
+    repeats = evaluations / derivation.elements(stage.tensor)
     work = operations(stage.body)
     if derivation.is_constant(stage.tensor) and work:
         return
@@ -69,10 +67,6 @@ def _uses(derivation: Derivation, tensor: Tensor) -> list[Use]:
 
 def _key(use: Use) -> tuple[object, ...]:
     return (use.host.block, *(index.value if isinstance(index, Index) else index for index in use.indices))
-
-
-def _iterations(derivation: Derivation, stage: Stage) -> int:
-    return prod(derivation.example(axis.extent or ONE) for axis in stage.tensor.axes + stage.reduce_axes)
 
 
 def _shares_reads(derivation: Derivation, use: Use) -> bool:

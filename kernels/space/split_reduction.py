@@ -1,9 +1,5 @@
 """Gives threads parts of a long reduction that has too few results to share out."""
 
-from math import prod
-
-from tilewright.kernels.expr.nodes import Var
-from tilewright.kernels.index.affine import ONE
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.space.site import Site
 
@@ -15,10 +11,7 @@ _RESULTS_PER_TILE = 256
 def split_reduction(site: Site) -> None:
     stage, derivation = site.stage, site.derivation
 
-    def size(axes: tuple[Var, ...]) -> int:
-        return prod(derivation.example(axis.extent or ONE) for axis in axes)
-
-    results, terms = size(stage.tensor.axes), size(stage.reduce_axes)
+    results, terms = derivation.points(stage.tensor.axes), derivation.points(stage.reduce_axes)
     tiled = len(stage.sources) > 1  # one register tile then takes many results
     if site.threads == 1 or not stage.reducer or results > site.threads * (_RESULTS_PER_TILE if tiled else 4):
         return

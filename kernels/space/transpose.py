@@ -1,6 +1,7 @@
 """Transposes, and the packing copies that turn their operand."""
 
-from tilewright.kernels.space.costs import SHORT_STRIDE, operations, stage_cycles
+from tilewright.kernels.codegen.strided import SHORT_STRIDE
+from tilewright.kernels.space.costs import operations, stage_cycles
 from tilewright.kernels.space.elementwise import case_axes, finish, vector_axis
 from tilewright.kernels.space.site import Site, present
 from tilewright.kernels.space.threads import share, threads_for

@@ -1,8 +1,5 @@
 """Reductions with too few results to occupy the GPU, or whose terms lie side by side: threads share each result."""
 
-from math import prod
-
-from tilewright.kernels.expr.nodes import Var
 from tilewright.kernels.gpu.architectures import FILLING_BLOCKS, WARP
 from tilewright.kernels.gpu.rules.threads import (
     BLOCK,
@@ -14,7 +11,6 @@ from tilewright.kernels.gpu.rules.threads import (
     fused,
     powers_of_two,
 )
-from tilewright.kernels.index.affine import ONE
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.space.contraction import is_contraction
 from tilewright.kernels.space.site import Site
@@ -27,12 +23,9 @@ def split_across_blocks(site: Site) -> None:
     """One kernel reduces parts of a long axis, and another combines them."""
     stage, derivation = site.stage, site.derivation
 
-    def size(axes: tuple[Var, ...]) -> int:
-        return prod(derivation.example(axis.extent or ONE) for axis in axes)
-
-    if not stage.reducer or size(stage.reduce_axes) < 4 * _LEAST_PART:
+    if not stage.reducer or derivation.points(stage.reduce_axes) < 4 * _LEAST_PART:
         return
-    results, terms = size(stage.tensor.axes), size(stage.reduce_axes)
+    results, terms = derivation.points(stage.tensor.axes), derivation.points(stage.reduce_axes)
     if is_contraction(derivation, stage):
         blocks, part = -(-results // (WARP * WARP)), _LEAST_PART
     else:

@@ -4,13 +4,11 @@ Every stage deals the row out in the same way, so a thread loads its part once a
 """
 
 from collections.abc import Sequence
-from math import prod
 
 from tilewright.kernels.expr.nodes import Index, Read, Var
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.gpu.architectures import WARP
 from tilewright.kernels.gpu.rules.threads import choose_lanes, choose_row_threads, count, deal_columns, deal_rows
-from tilewright.kernels.index.affine import ONE
 from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.state import Block, Stage
 from tilewright.kernels.space.contraction import is_contraction
@@ -33,8 +31,8 @@ def fuse_rows(site: Site) -> None:
             break
     else:
         return
-    terms = max(_size(derivation, member.reduce_axes) for member in reductions)
-    written = _size(derivation, [*variables[depth:], *stage.reduce_axes])
+    terms = max(derivation.points(member.reduce_axes) for member in reductions)
+    written = derivation.points([*variables[depth:], *stage.reduce_axes])
     if max(terms, written) > _LONGEST_ROW or not site.choose("fuse_rows", (False, True), True):
         return
 
@@ -97,7 +95,3 @@ def _row_of(producer: Stage, read: Read, row: Sequence[Var]) -> tuple[Var, ...] 
 
 def _reads(graph: Graph, stage: Stage) -> list[Read]:
     return [read for part in (graph.body(stage), graph.epilogue(stage)) if part is not None for read in reads(part)]
-
-
-def _size(derivation: Derivation, axes: Sequence[Var]) -> int:
-    return prod(derivation.example(axis.extent or ONE) for axis in axes)
