@@ -8,7 +8,7 @@ import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,8 +34,7 @@ def read(directory: Directory, names: Iterable[str], action: Callable[[duckdb.Du
     with ExitStack() as cleanup:
         while True:
             try:
-                with _connect(files, views) as connection:
-                    return _interruptibly(action, connection)
+                return _interruptibly(partial(_with_views, action, files, views))
             except _MISTAKES:
                 raise
             except (duckdb.Error, UnicodeDecodeError) as error:
@@ -81,9 +80,18 @@ def _literal(text: str) -> str:
     return "'" + text.replace("'", "''") + "'"
 
 
-def _interruptibly(action: Callable[[duckdb.DuckDBPyConnection], T], connection: duckdb.DuckDBPyConnection) -> T:
-    """Left to itself, DuckDB answers Ctrl-C only when its other threads finish their tasks, however long those take."""
-    with ThreadPoolExecutor(1) as pool:
+def _interruptibly(action: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
+    """Runs `action` on a new connection, which downloads nothing and leaves nothing in the working directory.
+
+    It runs in another thread: in the main one, DuckDB answers Ctrl-C late, and with an error of its own.
+    """
+    config: dict[str, Any] = {
+        "autoinstall_known_extensions": False,
+        "autoload_known_extensions": False,
+        "python_enable_replacements": False,
+        "temp_directory": str(Path(tempfile.gettempdir(), f"tilewright-{uuid.uuid4().hex}")),
+    }
+    with duckdb.connect(config=config) as connection, ThreadPoolExecutor(1) as pool:
         outcome = pool.submit(action, connection)
         try:
             while not outcome.done():
@@ -95,16 +103,13 @@ def _interruptibly(action: Callable[[duckdb.DuckDBPyConnection], T], connection:
     return outcome.result()
 
 
-def _connect(files: Files, views: set[str]) -> duckdb.DuckDBPyConnection:
-    """A connection that reaches no other folders, downloads nothing and leaves nothing in the working directory."""
-    connection = duckdb.connect(
-        config={
-            "autoinstall_known_extensions": False,
-            "autoload_known_extensions": False,
-            "python_enable_replacements": False,
-            "temp_directory": str(Path(tempfile.gettempdir(), f"tilewright-{uuid.uuid4().hex}")),
-        }
-    )
+def _with_views(
+    action: Callable[[duckdb.DuckDBPyConnection], T],
+    files: Files,
+    views: set[str],
+    connection: duckdb.DuckDBPyConnection,
+) -> T:
+    """Runs `action` once the connection has the views, and can reach no other folders."""
     folders = {str(path.parent) for paths in files.values() for path in paths}
     connection.execute("SET allowed_directories = ?", [[*folders, *map(glob.escape, folders)]])
     connection.execute(
@@ -112,7 +117,7 @@ def _connect(files: Files, views: set[str]) -> duckdb.DuckDBPyConnection:
         "SET enable_external_access = false; SET lock_configuration = true;"
         + _definitions({table: [glob.escape(str(path)) for path in paths] for table, paths in files.items()}, views)
     )
-    return connection
+    return action(connection)
 
 
 def _explain(error: duckdb.Error) -> str:

@@ -34,6 +34,10 @@ class TrialLog:
 
     def __init__(self, store: Store, task: Task, author: Author) -> None:
         self.store, self.task, self.author = store, task, author
+        self.reload()
+
+    def reload(self) -> None:
+        store, task, author = self.store, self.task, self.author
         self.trials: list[Trial] = []
         self.leaders: list[Trial] = []
         self.observations: list[Observation] = []

@@ -15,6 +15,7 @@ from tilewright.tasks.search.callbacks import AddToDatabase, Builds, Candidates,
 from tilewright.tasks.search.scheduler import GradientBased, RoundRobin, TaskScheduler
 from tilewright.tasks.search.stages import Stage, StageWrapper, T
 from tilewright.tasks.tuning.confirmation import expected_cost
+from tilewright.tasks.tuning.interrupts import Interrupts
 from tilewright.tasks.tuning.job import PlannedJob, Shared, check_runnable, resolve
 from tilewright.tasks.tuning.progress import Reporter
 from tilewright.tasks.tuning.result import Ending, TuneResult
@@ -68,19 +69,24 @@ class Lane:
         self.roster, self.wrapper, self.reporter = roster, stage, reporter
         self._latest = Stage("plan", "")
         self._unreachable: Exception | None = None
+        self._interrupts = Interrupts()
 
     def run(self) -> None:
-        try:
-            for task in self.jobs:
-                self._attempt(task, partial(self._plan, task))
-            if self.shared.budget.is_shared or self.shared.settings.allocation == "round-robin":
-                self._search(self._open_tasks())
-            for task in self._open_tasks():  # with nothing to share, each can learn from those before it
-                self._search([task])
-        except BaseException as interruption:
-            if not isinstance(interruption, Exception):
-                self._keep_the_best()
-            raise
+        with self._interrupts:
+            try:
+                self._tune_all()
+            except BaseException as interruption:
+                if not isinstance(interruption, Exception):
+                    self._keep_the_best()
+                raise
+
+    def _tune_all(self) -> None:
+        for task in self.jobs:
+            self._attempt(task, partial(self._plan, task))
+        if self.shared.budget.is_shared or self.shared.settings.allocation == "round-robin":
+            self._search(self._open_tasks())
+        for task in self._open_tasks():  # with nothing to share, each can learn from those before it
+            self._search([task])
 
     def _open_tasks(self) -> list[int]:
         return [task for task in self.jobs if task in self.roster.planned and task not in self.roster.results]
@@ -153,11 +159,16 @@ class Lane:
             self._finish(task, self._staged(Stage("confirm", planned.name), work))
 
     def _keep_the_best(self) -> None:
+        self._interrupts.forget()
         self.shared.budget.stopping.set()
         self.reporter.notice("interrupted: confirming the best kernels so far (interrupt again to skip that)")
         self.workers.close()  # they may be in the middle of a candidate
         for task in self._open_tasks():
-            self._attempt(task, partial(self._confirm, task, "interrupted"))
+            self._attempt(task, partial(self._confirm_interrupted, task))
+
+    def _confirm_interrupted(self, task: int) -> None:
+        self.roster.planned[task].log.reload()  # it may have come between storing a round and noting that
+        self._confirm(task, "interrupted")
 
     def _staged(self, stage: Stage, work: Callable[[], T], /) -> T:
         self._latest = stage
@@ -168,10 +179,12 @@ class Lane:
         try:
             work()
         except Exception as error:
+            self._interrupts.raise_if_lost()
             logging.getLogger("tilewright").debug("%s failed", self._latest, exc_info=True)
             kind = "" if isinstance(error, InputError | MeasurementError) else f"{type(error).__name__}: "
             self._finish(task, self._failed(task, f"{self._latest.name} of {self._latest.workload}: {kind}{error}"))
             return False
+        self._interrupts.raise_if_lost()
         return True
 
     def _failed(self, task: int, error: str) -> TuneResult:

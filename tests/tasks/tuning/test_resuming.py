@@ -1,4 +1,5 @@
 import json
+import signal
 from dataclasses import replace
 
 import optuna
@@ -35,6 +36,43 @@ def test_an_interrupt_keeps_the_best_so_far_and_the_run_resumes(device):
     assert device.column("trial") == list(range(40))
     assert len(set(device.timed)) == len(device.timed) == 40
     assert device.column("round") == sorted(device.column("round"))
+
+
+def test_an_interrupt_just_after_a_round_is_stored_keeps_that_round(device, monkeypatch):
+    add_trials = tw.Store.add_trials
+
+    def interrupted(store, trials):
+        add_trials(store, trials)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(tw.Store, "add_trials", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        device.tune(trials=40)
+
+    assert device.store.sql("SELECT seconds FROM best")[0].to_pylist() == [min(device.column("seconds"))]
+
+
+@pytest.mark.parametrize("in_its_place", [None, RuntimeError("Query interrupted")])
+def test_an_interrupt_that_a_library_swallows_or_renames_still_ends_the_run(device, in_its_place):
+    def fault(sch):
+        if len(device.timed) >= 9:
+            device.fault = lambda sch: None
+            try:
+                signal.raise_signal(signal.SIGTERM)
+            except KeyboardInterrupt:
+                if in_its_place:
+                    raise in_its_place from None
+
+    device.fault = fault
+    handler = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            device.tune(trials=400, run="r")
+    finally:
+        assert signal.signal(signal.SIGTERM, handler) is signal.default_int_handler
+
+    assert device.store.run("r").status == "interrupted" and len(device.timed) < 40
+    assert device.store.sql("SELECT seconds FROM best")[0].to_pylist() == [min(device.column("seconds"))]
 
 
 @pytest.mark.parametrize("strategy", ["cmaes", "nsga2", "qmc", "replay-func"])
