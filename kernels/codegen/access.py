@@ -19,27 +19,24 @@ class Source(NamedTuple):
 
 
 def advanced(pointer: Value, dtype: str, elements: Value | int) -> Value:
+    builder, start = pointer.builder, f"getelementptr {llvm_type(dtype)}, {pointer}"
     if isinstance(elements, int):
-        if not elements:
-            return pointer
-        elements = pointer.builder.constant(elements, "int64")
-    text = f"getelementptr {llvm_type(dtype)}, {pointer}, {elements}"
-    return pointer.builder.pure(text, "ptr", max(pointer.lanes, elements.lanes), pointer, elements)
+        return builder.pure(f"{start}, i64 {elements}", "ptr", pointer.lanes, pointer) if elements else pointer
+    return builder.pure(f"{start}, {elements}", "ptr", max(pointer.lanes, elements.lanes), pointer, elements)
 
 
 def load(source: Source, pointer: Value, mask: Mask) -> Value:
     """`mask.lanes` consecutive elements, or one at each of a vector of pointers. Lanes that are off hold zero."""
     builder, dtype, lanes = pointer.builder, source.dtype, mask.lanes
-    zero = builder.constant(0, dtype, lanes)
     if not mask.bits:
-        return zero
+        return builder.constant(0, dtype, lanes)
     if pointer.lanes == 1 and mask.dynamic is not None and mask.dynamic.lanes == 1:
         builder.declarations["zeros"] = _ZEROS  # somewhere harmless to read, which saves a branch
         pointer, mask = mask.dynamic.select(pointer, Value(builder, "@zeros", "ptr")), Mask(lanes, mask.bits)
     if pointer.lanes == 1 and mask.full:
-        text, depth = f"load {zero.type}, {pointer}, align {BYTES[dtype]}", pointer.depth
+        text, depth = f"load {llvm_type(dtype, lanes)}, {pointer}, align {BYTES[dtype]}", pointer.depth
     else:
-        flags = mask.value(builder).broadcast(lanes)
+        flags, zero = mask.value(builder).broadcast(lanes), builder.constant(0, dtype, lanes)
         name = f"{'load' if pointer.lanes == 1 else 'gather'}.{mangled(dtype, lanes)}.{mangled('ptr', pointer.lanes)}"
         text = builder.declare(f"llvm.masked.{name}", zero.type, [pointer, flags, zero])
         depth = max(pointer.depth, flags.depth)
@@ -63,7 +60,7 @@ def store(value: Value, pointer: Value, mask: Mask, stream: bool = False) -> Non
     else:
         kind = "store" if pointer.lanes == 1 else "scatter"
         name = f"llvm.masked.{kind}.{mangled(value.dtype, value.lanes)}.{mangled('ptr', pointer.lanes)}"
-        builder.line("  " + builder.declare(name, "void", [value, pointer, mask.value(builder).broadcast(mask.lanes)]))
+        builder.perform(name, value, pointer, mask.value(builder).broadcast(mask.lanes))
 
 
 def _store_whole(builder: Builder, value: Value, pointer: Value, stream: bool) -> None:

@@ -9,9 +9,9 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from functools import lru_cache
-from typing import Any
+from ctypes import c_float
+from functools import cache, lru_cache
+from typing import Any, NamedTuple
 
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.target import Target
@@ -23,10 +23,12 @@ _PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "
 _UNSIGNED = ("uint8", "bool")
 
 
+@cache
 def llvm_type(dtype: str, lanes: int = 1) -> str:
     return _ELEMENTS[dtype] if lanes == 1 else f"<{lanes} x {_ELEMENTS[dtype]}>"
 
 
+@cache
 def mangled(dtype: str, lanes: int = 1) -> str:
     """The suffix that names a type in an intrinsic."""
     element = "p0" if dtype == "ptr" else f"{'f' if is_float(dtype) else 'i'}{_BITS[dtype]}"
@@ -36,14 +38,11 @@ def mangled(dtype: str, lanes: int = 1) -> str:
 class Value:
     """A scalar (one lane) or a vector. Operators take Python numbers too, and broadcast a scalar to a vector."""
 
-    __slots__ = ("builder", "depth", "dtype", "lanes", "ref")
+    __slots__ = ("builder", "depth", "dtype", "lanes", "ref", "type")
 
     def __init__(self, builder: Builder, ref: str, dtype: str, lanes: int = 1, depth: int = 0) -> None:
         self.builder, self.ref, self.dtype, self.lanes, self.depth = builder, ref, dtype, lanes, depth
-
-    @property
-    def type(self) -> str:
-        return llvm_type(self.dtype, self.lanes)
+        self.type = llvm_type(dtype, lanes)
 
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
@@ -62,13 +61,15 @@ class Value:
         if is_float(self.dtype):
             name = f"fcmp {'u' if op == '!=' else 'o'}{_PREDICATES[op]}"
         else:
-            name = f"icmp {'' if op in ('==', '!=') else 'u' if self.dtype in _UNSIGNED else 's'}{_PREDICATES[op]}"
+            sign = "u" if self.dtype in _UNSIGNED else "s"
+            name = f"icmp {'' if op in ('==', '!=') else sign}{_PREDICATES[op]}"
         left, right = self.builder.align(self, self.like(other))
         return self.builder.pure(f"{name} {left}, {right.ref}", "bool", left.lanes, left, right)
 
     def select(self, then: Value, otherwise: Value | float) -> Value:
-        values = [then, then.like(otherwise)]
-        first, second = self.builder.align(*values, self)[:2] if self.lanes > 1 else self.builder.align(*values)
+        first, second = self.builder.align(then, then.like(otherwise))
+        if self.lanes > 1:
+            first, second = first.broadcast(self.lanes), second.broadcast(self.lanes)
         return self.builder.pure(f"select {self}, {first}, {second}", first.dtype, first.lanes, self, first, second)
 
     def intrinsic(self, name: str, *others: Value | float) -> Value:
@@ -94,10 +95,10 @@ class Value:
             through = dtype if _BITS[dtype] >= 32 else "int32"
             whole = self.builder.pure(f"fptosi {self} to {llvm_type(through, self.lanes)}", through, self.lanes, self)
             return self.builder.pure(f"freeze {whole}", through, self.lanes, whole).convert(dtype)
-        if is_float(dtype):
-            name = (
-                ("fpext" if wider else "fptrunc") if is_float(source) else "uitofp" if source in _UNSIGNED else "sitofp"
-            )
+        if is_float(source):
+            name = "fpext" if wider else "fptrunc"
+        elif is_float(dtype):
+            name = "uitofp" if source in _UNSIGNED else "sitofp"
         else:
             name = ("zext" if source in _UNSIGNED else "sext") if wider else "trunc"
         return self.builder.pure(f"{name} {self} to {target}", dtype, self.lanes, self)
@@ -159,10 +160,9 @@ class Value:
         return self.instruction("ashr", other)
 
 
-@dataclass(slots=True)
-class _Scope:
-    lines: list[str] = field(default_factory=list)
-    known: dict[str, Value] = field(default_factory=dict)
+class _Scope(NamedTuple):
+    lines: list[str]
+    known: dict[str, Value]  # by the text of their instructions
 
 
 class Builder:
@@ -170,7 +170,7 @@ class Builder:
 
     def __init__(self, target: Target, declarations: dict[str, str]) -> None:
         self.target, self.declarations = target, declarations
-        self._scopes = [_Scope()]
+        self._scopes = [_Scope([], {})]
         self._slots: list[str] = []
         self._count = 0
 
@@ -179,10 +179,10 @@ class Builder:
         return f"{prefix}{self._count}"
 
     def constant(self, value: float, dtype: str, lanes: int = 1) -> Value:
-        return Value(self, _literal(value, dtype), dtype).broadcast(lanes)
+        return Value(self, literal(value, dtype), dtype).broadcast(lanes)
 
     def vector(self, values: Sequence[Any], dtype: str) -> Value:
-        elements = ", ".join([f"{_ELEMENTS[dtype]} {_literal(value, dtype)}" for value in values])
+        elements = ", ".join([f"{_ELEMENTS[dtype]} {literal(value, dtype)}" for value in values])
         return Value(self, f"<{elements}>", dtype, len(values))
 
     def align(self, *values: Value) -> list[Value]:
@@ -191,7 +191,10 @@ class Builder:
 
     def pure(self, text: str, dtype: str, lanes: int, *operands: Value) -> Value:
         """An instruction that can neither trap nor touch memory, so that it may run earlier than asked."""
-        depth = max([operand.depth for operand in operands], default=0)
+        depth = 0
+        for operand in operands:  # quicker than `max`, and every instruction comes by here
+            if operand.depth > depth:
+                depth = operand.depth
         scope = self._scopes[depth]
         value = scope.known.get(text)
         if value is None or value.dtype != dtype:
@@ -222,12 +225,17 @@ class Builder:
 
     def declare(self, name: str, result: str, arguments: Sequence[Value]) -> str:
         """Declares a function, and gives the text of a call to it."""
-        self.declarations[name] = f"declare {result} @{name}({', '.join([argument.type for argument in arguments])})"
+        if name not in self.declarations:
+            self.declarations[name] = f"declare {result} @{name}({', '.join(each.type for each in arguments)})"
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
     def call(self, name: str, dtype: str, lanes: int, *arguments: Value) -> Value:
         """Calls a function that has no side effects."""
         return self.pure(self.declare(name, llvm_type(dtype, lanes), arguments), dtype, lanes, *arguments)
+
+    def perform(self, name: str, *arguments: Value) -> None:
+        """Calls a function for its side effects."""
+        self.line("  " + self.declare(name, "void", arguments))
 
     def slot(self, type_text: str, alignment: int = 8) -> Value:
         """Stack memory, which LLVM turns into registers where it can."""
@@ -244,7 +252,7 @@ class Builder:
     @contextmanager
     def scope(self) -> Iterator[None]:
         """Code that does not always run. Whatever is hoisted out of it lands before its first line."""
-        self._scopes.append(_Scope())
+        self._scopes.append(_Scope([], {}))
         yield
         finished = self._scopes.pop()
         self._scopes[-1].lines.extend(finished.lines)
@@ -292,12 +300,12 @@ def _picks(picks: tuple[int, ...]) -> str:
     return f"<{len(picks)} x i32> {listed}"
 
 
-def _literal(value: float, dtype: str) -> str:
+def literal(value: float, dtype: str) -> str:
     if dtype == "bool":
         return "true" if value else "false"
     if not is_float(dtype):
         half = 1 << (_BITS[dtype] - 1)
         return str((int(value) + half) % (2 * half) - half)
     if dtype == "float32":  # LLVM writes a float as the double of equal value
-        (value,) = struct.unpack("f", struct.pack("f", value))
+        value = c_float(value).value
     return "0x" + struct.pack(">d", value).hex().upper()

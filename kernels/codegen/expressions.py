@@ -108,19 +108,17 @@ class Evaluator:
         else:
             self._dependent_uses += self.context.path is not self._outermost.path
         gathered = None if node.gathered is None else self._value(node.gathered)
-        return self._memory.read(node, gathered, mask, self._mask_at)
+        return self._memory.read(node, gathered, mask, self._masks_at)
 
-    def _mask_at(self, counter: Var, number: int) -> Mask | None:
-        self._dependent_uses += self.context.path is not self._outermost.path
-        mask, numbers = Mask.all(self._frame.lanes), self._frame.numbers
-        actual, numbers[counter] = numbers[counter], number
-        masks = [self._condition(test) if isinstance(test, Holds) else None for test in self.context.path]
-        numbers[counter] = actual
-        for each in masks:
-            if each is None or each.dynamic is not None:
+    def _masks_at(self, counter: Var, steps: range) -> tuple[Mask, ...] | None:
+        frame, path = self._frame, self.context.path
+        self._dependent_uses += path is not self._outermost.path
+        masks = (Mask.all(frame.lanes),) * len(steps)
+        for test in path:
+            if not isinstance(test, Holds) or (outcomes := frame.known_masks(test.value, counter, steps)) is None:
                 return None
-            mask = mask.both(each)
-        return mask
+            masks = tuple(map(Mask.both, masks, outcomes))
+        return masks
 
     def _checked(self, index: Value, extent: Value) -> Value:
         """Notes an index that is out of range, and gives a harmless one in its place."""
@@ -176,12 +174,9 @@ class Evaluator:
             case Const():
                 return every if node.value else every._replace(bits=0)
             case Holds():
-                value = self._frame.resolve(node.value)
-                if value.lo >= 0 or value.hi < 0:
-                    return every if value.lo >= 0 else every._replace(bits=0)
-                if (known := self._frame.per_lane(value)) is not None:
-                    return Mask.of([number >= 0 for number in known])
-                return every._replace(dynamic=self._frame.compute(value).compare(">=", 0))
+                if (known := self._frame.known_mask(node.value)) is not None:
+                    return known
+                return every._replace(dynamic=self._frame.compute(self._frame.resolve(node.value)).compare(">=", 0))
             case Unary(op="~"):
                 return self._condition(node.operand).inverse(builder)
             case Binary(op="&"):

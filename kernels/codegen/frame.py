@@ -2,10 +2,9 @@
 
 from typing import NamedTuple, TypeAlias
 
-import numpy as np
-
 from tilewright.kernels.codegen import arithmetic
 from tilewright.kernels.codegen.builder import Builder, Value
+from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.expr.dtypes import INDEX
 from tilewright.kernels.index.affine import Affine, Atom, Var, affine
 
@@ -33,6 +32,7 @@ class Frame:
         self.unrolled: list[Var] = []  # those of them that nothing but unrolled loops separates from here
         self.lane: Var | None = None
         self.lanes = 1
+        self._masks: dict[tuple[object, ...], Mask | None] = {}
 
     def locate(self, index: Affine) -> Position:
         numbers, lane = self.numbers, self.lane
@@ -41,9 +41,8 @@ class Frame:
         for atom, weight in index.terms.items():
             if isinstance(atom, Atom):
                 if not atom.variables.isdisjoint(numbers):
-                    return self.locate(
-                        index.substitute({v: affine(numbers[v]) for v in index.variables & set(numbers)})
-                    )
+                    filled = {var: affine(numbers[var]) for var in index.variables if var in numbers}
+                    return self.locate(index.substitute(filled))
                 regular = regular and lane not in atom.variables
                 terms.append((atom, weight))
             elif atom in numbers:
@@ -63,12 +62,33 @@ class Frame:
         terms, offset, stride = self.locate(index)
         return Affine(dict((*terms, (self.lane, stride)) if self.lane and stride else terms), offset)
 
-    def per_lane(self, index: Affine) -> list[int] | None:
+    def known_mask(self, index: Affine) -> Mask | None:
+        """The lanes in which `index >= 0`, if that is known already. Unrolled code asks the same again and again."""
+        key = (index, self.lane, self.lanes, *[(var, self.numbers.get(var)) for var in index.variables])
+        if key not in self._masks:
+            value = self.resolve(index)
+            if value.lo >= 0 or value.hi < 0:
+                self._masks[key] = Mask.all(self.lanes) if value.lo >= 0 else Mask(self.lanes, 0)
+            else:
+                numbers = self._per_lane(value)
+                self._masks[key] = None if numbers is None else Mask.of([number >= 0 for number in numbers])
+        return self._masks[key]
+
+    def known_masks(self, index: Affine, counter: Var, steps: range) -> list[Mask] | None:
+        """`known_mask` at each of these values of an unrolled counter."""
+        masks, actual = [], self.numbers[counter]
+        for step in steps:
+            self.numbers[counter] = step
+            if (mask := self.known_mask(index)) is not None:
+                masks.append(mask)
+        self.numbers[counter] = actual
+        return masks if len(masks) == len(steps) else None
+
+    def _per_lane(self, index: Affine) -> list[int] | None:
         """A resolved index in each lane, if that is known already."""
         if self.lane is None or not index.variables <= self.lane.variables:
             return None
-        lanes: list[int] = np.broadcast_to(index.evaluate({self.lane: np.arange(self.lanes)}), self.lanes).tolist()
-        return lanes
+        return [int(index.evaluate({self.lane: lane})) for lane in range(self.lanes)]
 
     def compute(self, index: Affine) -> Value:
         """A resolved index: a 64-bit scalar, or a vector if it involves the lane, of 32 bits where they suffice."""
@@ -81,7 +101,7 @@ class Frame:
     def _compute(self, index: Affine, dtype: str) -> Value:
         if self.lane not in index.variables:
             return self._sum(index, INDEX).convert(dtype) if index.terms else self.builder.constant(index.offset, dtype)
-        if (known := self.per_lane(index)) is not None:
+        if (known := self._per_lane(index)) is not None:
             return self.builder.vector(known, dtype)
         assert self.lane is not None
         moving, fixed = index.partition([self.lane])

@@ -67,7 +67,7 @@ class _Function:
         builder, failed = self.builder, self.writer.evaluator.failed
         self.writer.memory.settle()
         if self.writer.memory.streamed and self.module.target.architecture == "x86_64":
-            builder.line("  " + builder.declare("llvm.x86.sse.sfence", "void", []))
+            builder.perform("llvm.x86.sse.sfence")
         if failed is not None:
             with builder.when(builder.here(f"load i1, {failed}", BOOL)):
                 builder.line(f"  store atomic i32 {GATHER_OUT_OF_RANGE}, {self.status} monotonic, align 4")

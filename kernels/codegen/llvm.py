@@ -5,6 +5,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from tilewright.kernels.gpu.architectures import PTX_VERSIONS, capability_of
 from tilewright.kernels.target import Target
 
 
@@ -13,28 +14,27 @@ def llvm_version() -> str:
 
 
 def function_attributes(target: Target) -> str:
-    """The baseline CPU plus the target's features, so that no other instruction can slip in through the CPU's name."""
-    baseline = "x86-64" if target.architecture == "x86_64" else "generic"
-    features = ",".join(f"+{feature}" for feature in target.features)
+    cpu, features = _cpu_and_features(target)
     bits = target.vector_bytes * 8
     return (
-        f'nounwind "target-cpu"="{baseline}" "tune-cpu"="{target.name}" "target-features"="{features}" '
+        f'nounwind "target-cpu"="{cpu}" "tune-cpu"="{target.name}" "target-features"="{features}" '
         f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
     )
 
 
 def compile_ir(text: str, target: Target) -> bytes:
     """A position-independent object file."""
-    return bytes(_machine(target).emit_object(optimized(text, target, _machine(target))))
+    return bytes(_machine(target).emit_object(_optimized(text, target)))
 
 
 def assemble_ir(text: str, target: Target) -> str:
-    return str(_machine(target).emit_assembly(optimized(text, target, _machine(target))))
+    """For a GPU that is PTX, which its driver compiles when it is loaded."""
+    return str(_machine(target).emit_assembly(_optimized(text, target)))
 
 
-def optimized(text: str, target: Target, machine: Any) -> Any:
+def _optimized(text: str, target: Target) -> Any:
     """Only clean-up passes run: with LLVM's vectoriser and unroller off, the schedule alone decides the code."""
-    module = llvm.parse_assembly(text)
+    module, machine = llvm.parse_assembly(text), _machine(target)
     module.triple, module.data_layout = target.triple, str(machine.target_data)
     module.verify()
     _passes().run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
@@ -44,7 +44,6 @@ def optimized(text: str, target: Target, machine: Any) -> Any:
 @cache  # llvmlite never frees a pass manager
 def _passes() -> Any:
     passes = llvm.create_new_module_pass_manager()
-    passes.add_always_inliner_pass()
     passes.add_sroa_pass()
     passes.add_instruction_combine_pass()
     passes.add_simplify_cfg_pass()
@@ -55,10 +54,16 @@ def _passes() -> Any:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
+    cpu, features = _cpu_and_features(target)
     return llvm.Target.from_triple(target.triple).create_target_machine(
-        cpu="x86-64" if target.architecture == "x86_64" else "generic",
-        features=",".join(f"+{feature}" for feature in target.features),
-        opt=3,
-        reloc="pic",
-        codemodel="small",
+        cpu, features, opt=3, reloc="pic", codemodel="small"
     )
+
+
+def _cpu_and_features(target: Target) -> tuple[str, str]:
+    """The baseline CPU plus the target's features, so that no other instruction can slip in through the CPU's name."""
+    if target.is_gpu:
+        capability = capability_of(target)
+        return f"sm_{capability}", f"+ptx{PTX_VERSIONS[capability]}"
+    baseline = "x86-64" if target.architecture == "x86_64" else "generic"
+    return baseline, ",".join(f"+{feature}" for feature in target.features)

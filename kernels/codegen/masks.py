@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 from tilewright.kernels.codegen.builder import Builder, Value
@@ -16,6 +17,7 @@ class Mask(NamedTuple):
     dynamic: Value | None = None
 
     @staticmethod
+    @cache
     def all(lanes: int) -> Mask:
         return Mask(lanes, (1 << lanes) - 1)
 

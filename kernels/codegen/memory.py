@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Set
 from itertools import count
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright.kernels.codegen import access, strided
 from tilewright.kernels.codegen.access import Source, advanced
@@ -13,8 +13,10 @@ from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.nodes import Buffer, Load, Var
 from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.lower.buffers import CACHE_LINE
 
-_CACHE_LINE = 64
+# The masks under which a load is made at other values of an unrolled counter, if all of them are static.
+MasksAt: TypeAlias = Callable[[Var, range], tuple[Mask, ...] | None]
 
 
 class Memory:
@@ -63,14 +65,13 @@ class Memory:
         index = self._frame.resolve(load.index)
         return index.lo < 0 or index.hi >= load.buffer.size.lo
 
-    def read(self, load: Load, gathered: Value | None, mask: Mask, mask_at: Callable[[Var, int], Mask | None]) -> Value:
-        """`mask_at` gives the static mask under which the load is made at another value of an unrolled counter."""
+    def read(self, load: Load, gathered: Value | None, mask: Mask, masks_at: MasksAt) -> Value:
         buffer = load.buffer
         if self._strided and any(key[0] is buffer for key in self._strided):
             self._flush_strided()
         position = self._frame.locate(load.index)
         crosses_rows = gathered is None and abs(position.stride or 0) > strided.SHORT_STRIDE
-        if crosses_rows and (turned := self._read_transposed(load, position, mask_at)):
+        if crosses_rows and (turned := self._read_transposed(load, position, masks_at)):
             return turned  # not remembered under `mask`, which may have more lanes than were loaded
         key = (buffer, self._versions[buffer], position, gathered, mask)
         if key not in self._known:
@@ -84,8 +85,7 @@ class Memory:
         self.changed(buffer)
         self.streamed |= stream
         value = value.broadcast(lanes)
-        if stride not in (None, 0, 1) and mask.dynamic is None:
-            assert stride is not None
+        if stride and stride != 1 and mask.dynamic is None:
             if offset in self._strided.get((buffer, terms, stride, stream), ()):
                 self._flush_strided()
             self._strided.setdefault((buffer, terms, stride, stream), {})[offset] = value, mask
@@ -98,13 +98,13 @@ class Memory:
 
     def touch(self, buffer: Buffer, index: Affine, write: bool, soon: bool) -> None:
         terms, offset, stride = self._frame.locate(index)
-        for lane in range(self._frame.lanes if stride else 1) if stride is not None else ():
-            element = offset + lane * (stride or 0)
-            if (line := (buffer, terms, element * BYTES[buffer.dtype] // _CACHE_LINE)) not in self._known:
+        if stride is None:
+            return
+        for element in range(offset, offset + self._frame.lanes * stride, stride) if stride else (offset,):
+            if (line := (buffer, terms, element * BYTES[buffer.dtype] // CACHE_LINE)) not in self._known:
                 self._known[line] = None
                 options = [self._builder.constant(option, "int32") for option in (write, 2 + soon, 1)]
-                pointer = self._address(buffer, Position(terms, element, 0))
-                self._builder.line("  " + self._builder.declare("llvm.prefetch.p0", "void", [pointer, *options]))
+                self._builder.perform("llvm.prefetch.p0", self._address(buffer, Position(terms, element, 0)), *options)
 
     def _read(self, load: Load, position: Position, gathered: Value | None, mask: Mask) -> Value:
         source, stride = self._source(load.buffer), position.stride
@@ -124,9 +124,7 @@ class Memory:
             pointer = strided.lane_pointers(pointer, source.dtype, stride, mask.lanes)
         return access.load(source, pointer, mask)
 
-    def _read_transposed(
-        self, load: Load, position: Position, mask_at: Callable[[Var, int], Mask | None]
-    ) -> Value | None:
+    def _read_transposed(self, load: Load, position: Position, masks_at: MasksAt) -> Value | None:
         """If an unrolled loop walks along the rows that the lanes cross, loads a block for several of its steps."""
         frame, buffer = self._frame, load.buffer
         along = next((var for var in frame.unrolled if load.index.stride(var) == 1), None)
@@ -135,15 +133,15 @@ class Memory:
         steps = min(frame.lanes, 1 << int(along.hi).bit_length())
         step = frame.numbers[along] % steps
         first = frame.numbers[along] - step
-        masks = [mask_at(along, n) if n <= along.hi else Mask(frame.lanes, 0) for n in range(first, first + steps)]
-        known = [mask for mask in masks if mask is not None]
-        if len(known) < steps:
+        inside = range(first, min(first + steps, int(along.hi) + 1))
+        if (masks := masks_at(along, inside)) is None:
             return None
+        masks += (Mask(frame.lanes, 0),) * (steps - len(inside))
         corner = position._replace(offset=position.offset - step)
-        key = (buffer, self._versions[buffer], corner, *known, "block")
+        key = (buffer, self._versions[buffer], corner, masks)
         if key not in self._known:
             pointer = self._address(buffer, corner)
-            self._known[key] = strided.load_transposed(self._source(buffer), pointer, position.stride, known)
+            self._known[key] = strided.load_transposed(self._source(buffer), pointer, position.stride, masks)
         value: Value = self._known[key][step]
         return value
 
@@ -174,5 +172,5 @@ class Memory:
 
     def _slot(self, key: tuple[Buffer, int], lanes: int) -> Value:
         if key not in self._slots:
-            self._slots[key] = self._builder.slot(llvm_type(key[0].dtype, lanes), _CACHE_LINE)
+            self._slots[key] = self._builder.slot(llvm_type(key[0].dtype, lanes), CACHE_LINE)
         return self._slots[key]

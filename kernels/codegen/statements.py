@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from math import inf
 
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.expressions import Context, Evaluator, conjuncts
@@ -114,8 +113,11 @@ class Writer:
             return
         likeliest = max(arms, key=lambda arm: arm.hi - arm.lo)
         others = [arm for arm in arms if arm is not likeliest]
-        tests = [(">=", likeliest.lo)] * (place.lo < likeliest.lo) + [("<=", likeliest.hi)] * (place.hi > likeliest.hi)
-        flags = [self._frame.compute(place).compare(op, int(bound)) for op, bound in tests if abs(bound) != inf]
+        flags = []
+        if place.lo < likeliest.lo:
+            flags.append(self._frame.compute(place).compare(">=", int(likeliest.lo)))
+        if place.hi > likeliest.hi:
+            flags.append(self._frame.compute(place).compare("<=", int(likeliest.hi)))
         with self._apart():
             if flags:
                 inside = flags[0] & flags[-1]

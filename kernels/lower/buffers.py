@@ -11,7 +11,7 @@ from tilewright.kernels.index.spans import Span
 from tilewright.kernels.schedule.regions import Nests, finished_box
 from tilewright.kernels.schedule.state import PARALLEL, Loop, Stage
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 
 
 class Layout(NamedTuple):
@@ -50,7 +50,7 @@ def plan_layouts(nests: Nests) -> dict[Tensor, Layout]:
     layouts = {}
     for stage in nests.graph.stages:
         if stage.body is None:
-            layouts[stage.tensor] = _layout(stage.tensor, _whole(stage.tensor), stage.scope, False)
+            layouts[stage.tensor] = whole_layout(stage.tensor, stage.scope)
         elif stage.has_nest:
             result = nests.graph.result(stage)
             box, loops = live_part(nests, stage)
@@ -58,6 +58,10 @@ def plan_layouts(nests: Nests) -> dict[Tensor, Layout]:
             box = box if result.is_output else _with_aligned_rows(nests, stage, box)
             layouts[result.tensor] = _layout(result.tensor, box, result.scope, private)
     return layouts
+
+
+def whole_layout(tensor: Tensor, scope: str) -> Layout:
+    return _layout(tensor, _whole(tensor), scope, per_thread=False)
 
 
 def live_part(nests: Nests, stage: Stage) -> tuple[tuple[Span, ...], tuple[Loop, ...]]:
@@ -76,7 +80,8 @@ def live_part(nests: Nests, stage: Stage) -> tuple[tuple[Span, ...], tuple[Loop,
 def _with_aligned_rows(nests: Nests, stage: Stage, box: tuple[Span, ...]) -> tuple[Span, ...]:
     """Widens long rows to whole cache lines, unless a fused loop runs on from one row into the next."""
     nest = nests[stage.block]
-    line, width = _CACHE_LINE // BYTES[nest.result.dtype], box[-1].extent.constant if len(box) > 1 else None
+    line = CACHE_LINE // BYTES[nest.result.dtype]
+    width = box[-1].extent.constant if len(box) > 1 else None
     if width is None or width < 4 * line or width % line == 0:
         return box
     reads = (read for reader in nests.graph.consumers(stage) for read in nests[reader.block].reads)

@@ -63,18 +63,15 @@ def _nest_loops(nests: Nests, stage: Stage, layouts: Mapping[Tensor, Layout], ta
     hosting = {other.at for other in nests.graph.stages if other.at is not None}
     iteration = Iteration(nests[stage.block], layouts, target)
     levels = iteration.levels
-    start = len(levels)
-    while start and (level := levels[start - 1]).loop not in hosting and (level.static or level.reduces):
-        start -= 1
+    # The tile is the innermost levels that are static or reduce, and that host no other stage.
+    outside = [level.loop in hosting or not (level.static or level.reduces) for level in levels]
+    start = max((place + 1 for place, is_outside in enumerate(outside) if is_outside), default=0)
     reduction = Reduction(iteration, start) if stage.reducer else None
     if reduction:
         guards, body = reduction.element_guards, reduction.tile()
     else:
-        step = (
-            iteration.prefetches(of_result=False)
-            + iteration.prefetches(of_result=True)
-            + iteration.finish(iteration.term)
-        )
+        step = iteration.prefetches(of_result=False) + iteration.prefetches(of_result=True)
+        step += iteration.finish(iteration.term)
         guards, body = iteration.guards, looped(levels[start:], guarded(iteration.guards, step))
     body = (Tile(body),)
     clear_at = None
@@ -94,8 +91,10 @@ def _nest_loops(nests: Nests, stage: Stage, layouts: Mapping[Tensor, Layout], ta
 def _constant_roots(workload: Workload, graph: Graph, members: Mapping[Block, list[Nest]]) -> list[Block]:
     """The root stages whose nests give the same result in every call."""
     known = {workload.inputs[position] for position in workload.constants}
+    if not known:
+        return []
     roots = []
-    for block, nests in members.items() if known else ():
+    for block, nests in members.items():
         results = {nest.result for nest in nests}
         sources = {tensor for nest in nests for tensor in graph.sources(nest.stage)}
         if sources <= known | results and results.isdisjoint(workload.outputs) and not any(map(_is_symbolic, nests)):

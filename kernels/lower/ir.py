@@ -12,7 +12,7 @@ from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED
 
 SERIAL = "serial"
 STATIC = (UNROLLED, VECTORIZED)  # the kinds of loop whose counters are known while code is generated
-REGISTER = "register"
+GLOBAL, SHARED, LOCAL, REGISTER = "global", "shared", "local", "register"  # the scopes of buffers
 ACROSS = "across "  # `Unary(ACROSS + combiner)` combines a vector's lanes into one value
 
 

@@ -12,13 +12,12 @@ for k.outer:                            # a reduction loop outside the tile goes
 from collections.abc import Sequence
 
 from tilewright.kernels.expr.dtypes import identity
-from tilewright.kernels.expr.nodes import COMBINER, Binary, Buffer, Const, Expr, Load, Select, Unary
+from tilewright.kernels.expr.nodes import COMBINER, Binary, Const, Expr, Load, Select, Unary
 from tilewright.kernels.expr.normal import FALSE, all_of, fold, holds, negate
-from tilewright.kernels.index.affine import ZERO, affine, product
-from tilewright.kernels.lower.ir import ACROSS, REGISTER, Body, Store, Tile, when
+from tilewright.kernels.index.affine import ZERO, affine
+from tilewright.kernels.lower.ir import ACROSS, Body, Tile, when
 from tilewright.kernels.lower.levels import Level, looped
-from tilewright.kernels.lower.statements import Iteration, guarded, involving
-from tilewright.kernels.schedule.iteration import counter_value
+from tilewright.kernels.lower.statements import Iteration, assign, guarded, involving, tile_buffer
 from tilewright.kernels.schedule.state import VECTORIZED
 
 
@@ -39,21 +38,20 @@ class Reduction:
 
     def clear(self, levels: Sequence[Level]) -> Body:
         """Writes the starting value to the elements that `levels` cover."""
-        element = self._iteration.element
-        store = Store(element.buffer, element.index, self._identity)
-        return self._each([level for level in levels if not level.reduces], (store,))
+        spatial = [level for level in levels if not level.reduces]
+        return self._each(spatial, assign(self._iteration.element, self._identity))
 
     def tile(self) -> Body:
         spatial = [level for level in self._inside if not level.reduces]
         # Each vector of a vectorized reduction has partial results of its own, so that they need not wait for another.
         partial = [level for level in self._inside if level.reduces and level.static and level.loop is None]
         accumulator = total = self._registers("partial", spatial + partial)
-        body = self._each(spatial + partial, self._assign(accumulator, self._identity))
+        body = self._each(spatial + partial, assign(accumulator, self._identity))
         body += self._each(spatial, self._iteration.prefetches(of_result=True)) + self._accumulate(accumulator)
         if partial:
             total = self._registers("total", spatial)
             combined = Unary(ACROSS + self._combiner, self._across_vectors(accumulator, partial), self._dtype)
-            body += self._each(spatial + partial[-1:], self._assign(total, combined))
+            body += self._each(spatial + partial[-1:], assign(total, combined))
         return looped(self._leading, body + self._write_back(total, spatial))
 
     def _accumulate(self, accumulator: Load) -> Body:
@@ -61,7 +59,7 @@ class Reduction:
         of_lanes, of_vectors = involving(self._term_guards, lanes)
         value = self._combine(accumulator, self._iteration.term)
         value = fold(Select(all_of(*map(holds, of_lanes)), value, accumulator, self._dtype))
-        step = self._iteration.prefetches(of_result=False) + self._assign(accumulator, value)
+        step = self._iteration.prefetches(of_result=False) + assign(accumulator, value)
         step = guarded([*self.element_guards, *of_vectors], step)
         start = max((place + 1 for place, level in enumerate(self._inside) if not level.static), default=0)
         return looped(self._inside[:start], (Tile(looped(self._inside[start:], step)),))
@@ -70,8 +68,8 @@ class Reduction:
         element, counters = self._iteration.element, [affine(level.var) for level in self._outside]
         first = FALSE if self.decomposed else holds(-sum(counters, ZERO))
         last = all_of(*(holds(affine(level.var) - level.extent + 1) for level in self._outside))
-        resume = when(negate(first), self._each(spatial, self._assign(total, self._combine(element, total))))
-        keep = self._each(spatial, (Store(element.buffer, element.index, total),))
+        resume = when(negate(first), self._each(spatial, assign(total, self._combine(element, total))))
+        keep = self._each(spatial, assign(element, total))
         if self._outside and self._iteration.nest.epilogue is None:
             return resume + keep
         return resume + when(last, self._each(spatial, self._iteration.finish(total)), keep)
@@ -88,18 +86,10 @@ class Reduction:
         return values[0]
 
     def _registers(self, name: str, levels: list[Level]) -> Load:
-        index = ZERO
-        for level in levels:
-            index = index * level.extent + counter_value(level.var)
-        size = product(level.extent for level in levels)
-        return Load(Buffer(f"{self._iteration.nest.stage.name}.{name}", self._dtype, size, REGISTER), index)
+        return tile_buffer(f"{self._iteration.nest.stage.name}.{name}", self._dtype, levels)
 
     def _each(self, levels: Sequence[Level], body: Body) -> Body:
         return looped(levels, guarded(self.element_guards, body))
 
     def _combine(self, left: Expr, right: Expr) -> Expr:
         return Binary(self._combiner, left, right, self._dtype)
-
-    @staticmethod
-    def _assign(register: Load, value: Expr) -> Body:
-        return (Store(register.buffer, register.index, value),)

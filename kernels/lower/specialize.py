@@ -10,6 +10,7 @@ for j.outer in range(3):                         for j.outer in range(3):
 """
 
 from collections.abc import Iterator, Mapping, Set
+from functools import partial
 from itertools import pairwise
 from typing import TypeAlias
 
@@ -38,7 +39,7 @@ def _specialize(body: Body, around: tuple[Var, ...], known: Ranges, budget: floa
             result += _versions(statement.body, around, known, budget)
         else:
             loops = (*around, statement.var) if isinstance(statement, For) else around
-            result += with_bodies(statement, lambda inner: _specialize(inner, loops, known, budget))  # noqa: B023
+            result += with_bodies(statement, partial(_specialize, around=loops, known=known, budget=budget))
     return result
 
 

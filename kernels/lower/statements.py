@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.kernels.expr.nodes import Expr, Index, Load, Read, Tensor, Var
+from tilewright.kernels.expr.nodes import Buffer, Expr, Index, Load, Read, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, holds, substitute
 from tilewright.kernels.expr.walk import postorder, rewrite
-from tilewright.kernels.index.affine import Affine, affine
+from tilewright.kernels.index.affine import ZERO, Affine, affine, product
 from tilewright.kernels.lower.buffers import Layout
-from tilewright.kernels.lower.ir import Body, Store, Touch, when
-from tilewright.kernels.lower.levels import plan_levels
+from tilewright.kernels.lower.ir import LOCAL, REGISTER, Body, Store, Touch, when
+from tilewright.kernels.lower.levels import Level, plan_levels
+from tilewright.kernels.schedule.iteration import counter_value
 from tilewright.kernels.schedule.regions import Nest
 from tilewright.kernels.target import Target
 
@@ -55,6 +56,19 @@ class Iteration:
         if own is None or not any(isinstance(node, Read) for node in postorder(expr)):
             return expr
         return rewrite(expr, lambda node: own if isinstance(node, Read) else node)
+
+
+def tile_buffer(name: str, dtype: str, levels: Sequence[Level]) -> Load:
+    """An element for each iteration of `levels`: in registers, unless one of them is a real loop."""
+    index = ZERO
+    for level in levels:
+        index = index * level.extent + counter_value(level.var)
+    scope = REGISTER if all(level.static for level in levels) else LOCAL
+    return Load(Buffer(name, dtype, product(level.extent for level in levels), scope), index)
+
+
+def assign(element: Load, value: Expr) -> Body:
+    return (Store(element.buffer, element.index, value),)
 
 
 def guarded(guards: Sequence[Affine], body: Body) -> Body:

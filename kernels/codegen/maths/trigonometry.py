@@ -1,11 +1,10 @@
 """sin and cos: both are the sine of an angle that has been folded into -pi/2..pi/2."""
 
 import math
-import struct
 from fractions import Fraction
 from functools import cache
 
-from tilewright.kernels.codegen.builder import Value, llvm_type
+from tilewright.kernels.codegen.builder import Value, literal, llvm_type
 from tilewright.kernels.codegen.maths.coefficients import SIN
 from tilewright.kernels.codegen.maths.floats import (
     FORMATS,
@@ -105,16 +104,12 @@ define internal double @tw.fold_angle(double %x, i192 %phase) cold noinline noun
   %low.bits = trunc i192 %low.wide to i64
   %high = uitofp i64 %high.bits to double
   %low = uitofp i64 %low.bits to double
-  %low.scaled = fmul double %low, 0x{_double_bits(2.0**-64)}
+  %low.scaled = fmul double %low, {literal(2.0**-64, "float64")}
   %sum = fadd double %high, %low.scaled
-  %unit = select i1 %negative, double 0x{_double_bits(-(2.0**-62))}, double 0x{_double_bits(2.0**-62)}
+  %unit = select i1 %negative, double {literal(-(2.0**-62), "float64")}, double {literal(2.0**-62, "float64")}
   %angle = fmul double %sum, %unit
   ret double %angle
 }}"""
-
-
-def _double_bits(value: float) -> str:
-    return struct.pack(">d", value).hex()
 
 
 @cache

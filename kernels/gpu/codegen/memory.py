@@ -9,13 +9,13 @@ from tilewright.kernels.codegen.access import advanced
 from tilewright.kernels.codegen.builder import Value, llvm_type
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
-from tilewright.kernels.codegen.memory import Memory
+from tilewright.kernels.codegen.memory import MasksAt, Memory
 from tilewright.kernels.expr.dtypes import BYTES, INDEX
-from tilewright.kernels.expr.nodes import Buffer, Load, Var
+from tilewright.kernels.expr.nodes import Buffer, Load
 from tilewright.kernels.gpu.architectures import ALIGNMENT
 from tilewright.kernels.gpu.codegen.values import packed
-from tilewright.kernels.gpu.lower.storage import LOCAL, SHARED
 from tilewright.kernels.index.affine import Affine, affine
+from tilewright.kernels.lower.ir import LOCAL, SHARED
 
 
 class _Piece(NamedTuple):
@@ -36,7 +36,7 @@ class ThreadMemory(Memory):
     def needs_mask(self, load: Load) -> bool:
         return load.buffer in self._unsettled or super().needs_mask(load)
 
-    def read(self, load: Load, gathered: Value | None, mask: Mask, mask_at: Callable[[Var, int], Mask | None]) -> Value:
+    def read(self, load: Load, gathered: Value | None, mask: Mask, masks_at: MasksAt) -> Value:
         builder, index = self._builder, self._frame.resolve(load.index)
         if self._frame.lane not in index.variables and (gathered is None or gathered.lanes == 1):
             if mask.full and gathered is None and (piece := self._with_neighbours(load, index)):

@@ -4,18 +4,17 @@ from math import prod
 
 from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
 from tilewright.kernels.codegen.functions import GATHER_OUT_OF_RANGE
+from tilewright.kernels.codegen.llvm import assemble_ir
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.gpu.architectures import ALIGNMENT
-from tilewright.kernels.gpu.codegen.ptx import assemble_ptx
 from tilewright.kernels.gpu.codegen.statements import ThreadWriter
 from tilewright.kernels.gpu.codegen.values import ThreadFrame
 from tilewright.kernels.gpu.lower.barriers import loaded_buffers, stores
 from tilewright.kernels.gpu.lower.launch import BLOCK_AXES, THREAD_AXES, peel, size_of
-from tilewright.kernels.gpu.lower.storage import GLOBAL, LOCAL, SHARED
 from tilewright.kernels.gpu.plan import KernelCall, Plan, Steps, formula
 from tilewright.kernels.index.affine import ONE
-from tilewright.kernels.lower.ir import Body, Program, Routine
+from tilewright.kernels.lower.ir import GLOBAL, LOCAL, SHARED, Body, Program, Routine
 from tilewright.kernels.lower.scratch import lay_out
 from tilewright.kernels.target import Target
 
@@ -30,11 +29,10 @@ class GpuModule:
         self.plan = Plan(prepare, run, self._gathers)
 
     def text(self) -> str:
-        # The maths refers to these attributes.
-        return "\n\n".join([*self._definitions, *self._declarations.values(), "attributes #0 = { nounwind }", ""])
+        return "\n\n".join([*self._definitions, *self._declarations.values(), ""])
 
     def ptx(self) -> str:
-        return self.plan.header() + assemble_ptx(self.text(), self._target)
+        return self.plan.header() + assemble_ir(self.text(), self._target)
 
     def _steps(self, routine: Routine, symbol: str) -> Steps:
         program = self.program

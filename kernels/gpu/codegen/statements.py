@@ -23,8 +23,7 @@ class ThreadWriter(Writer):
         builder = self._builder
         for statement in body:
             if isinstance(statement, Barrier):
-                call = builder.declare("llvm.nvvm.barrier.cta.sync.aligned.all", "void", [builder.constant(0, "int32")])
-                builder.line(f"  {call}")
+                builder.perform("llvm.nvvm.barrier.cta.sync.aligned.all", builder.constant(0, "int32"))
             else:
                 super().write((statement,))
 

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 from tilewright.kernels.expr.nodes import Buffer, Load
 from tilewright.kernels.expr.walk import postorder
-from tilewright.kernels.gpu.lower.storage import GLOBAL, SHARED
-from tilewright.kernels.lower.ir import Barrier, Body, For, Store, statements
+from tilewright.kernels.lower.ir import GLOBAL, SHARED, Barrier, Body, For, Store, statements
 
 
 class _Accesses(NamedTuple):

@@ -11,10 +11,10 @@ from tilewright.kernels.gpu.lower.pipelining import pipeline
 from tilewright.kernels.gpu.lower.reduction import Reduction
 from tilewright.kernels.gpu.lower.share import Share, own_loops
 from tilewright.kernels.gpu.lower.spreading import spread_unscheduled
-from tilewright.kernels.gpu.lower.storage import double_buffered_along, global_layout, layout_of
-from tilewright.kernels.lower.buffers import Layout
+from tilewright.kernels.gpu.lower.storage import double_buffered_along, layout_of
+from tilewright.kernels.lower.buffers import Layout, whole_layout
 from tilewright.kernels.lower.build import assemble, nests_by_root
-from tilewright.kernels.lower.ir import Body, Program, Store
+from tilewright.kernels.lower.ir import GLOBAL, Body, Program, Store
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.regions import Nests
@@ -28,7 +28,7 @@ def lower_for_gpu(schedule: Schedule, target: Target) -> Program:
     nests = Nests(Graph(spread_unscheduled(schedule.stages)))
     members = nests_by_root(nests)
     launches = {root: Launch(group) for root, group in members.items()}
-    layouts = {tensor: global_layout(tensor) for tensor in schedule.mod.inputs}
+    layouts = {tensor: whole_layout(tensor, GLOBAL) for tensor in schedule.mod.inputs}
     for root, group in members.items():
         layouts |= {nest.result: layout_of(nests, nest, launches[root]) for nest in group}
 

@@ -6,8 +6,7 @@ from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.gpu import architectures as most
 from tilewright.kernels.gpu.lower.barriers import stores
 from tilewright.kernels.gpu.lower.launch import Launch
-from tilewright.kernels.gpu.lower.storage import GLOBAL, LOCAL, SHARED
-from tilewright.kernels.lower.ir import REGISTER, Body
+from tilewright.kernels.lower.ir import GLOBAL, LOCAL, REGISTER, SHARED, Body
 
 _SPARE_REGISTERS = 24  # for addresses, counters and operands
 

@@ -10,12 +10,11 @@ for k:
 from typing import NamedTuple
 
 from tilewright.kernels.expr.normal import substitute
-from tilewright.kernels.gpu.lower.reduction import assign, tile_buffer
 from tilewright.kernels.gpu.lower.share import Share, own_loops
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var, affine, minimum
 from tilewright.kernels.lower.ir import Body, Store
 from tilewright.kernels.lower.levels import looped
-from tilewright.kernels.lower.statements import guarded
+from tilewright.kernels.lower.statements import assign, guarded, tile_buffer
 
 
 class Pipeline(NamedTuple):

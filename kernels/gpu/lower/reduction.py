@@ -14,11 +14,10 @@ from tilewright.kernels.expr.normal import all_of, fold, holds
 from tilewright.kernels.gpu.architectures import WARP
 from tilewright.kernels.gpu.lower.launch import size_of
 from tilewright.kernels.gpu.lower.share import Share, own_loops
-from tilewright.kernels.gpu.lower.storage import LOCAL, SHARED
-from tilewright.kernels.index.affine import ZERO, Affine, Var, affine, product
-from tilewright.kernels.lower.ir import ACROSS, REGISTER, SERIAL, Body, Store, when
+from tilewright.kernels.index.affine import Var, affine
+from tilewright.kernels.lower.ir import ACROSS, SERIAL, SHARED, Body, Store, when
 from tilewright.kernels.lower.levels import Level, looped
-from tilewright.kernels.lower.statements import guarded
+from tilewright.kernels.lower.statements import assign, guarded, tile_buffer
 from tilewright.kernels.schedule.iteration import counter_value
 from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED
 
@@ -105,16 +104,3 @@ class Reduction:
 
     def _combine(self, left: Expr, right: Expr) -> Expr:
         return Binary(self._combiner, left, right, self._dtype)
-
-
-def tile_buffer(name: str, dtype: str, levels: list[Level]) -> Load:
-    """An element for each iteration of `levels`: in registers, unless one of them is a real loop."""
-    index: Affine = ZERO
-    for level in levels:
-        index = index * level.extent + counter_value(level.var)
-    scope = REGISTER if all(level.static for level in levels) else LOCAL
-    return Load(Buffer(name, dtype, product(level.extent for level in levels), scope), index)
-
-
-def assign(element: Load, value: Expr) -> Body:
-    return (Store(element.buffer, element.index, value),)

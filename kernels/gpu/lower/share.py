@@ -6,10 +6,9 @@ from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Expr, Tensor
 from tilewright.kernels.expr.normal import substitute
 from tilewright.kernels.gpu.lower.launch import Launch
-from tilewright.kernels.gpu.lower.storage import LOCAL
 from tilewright.kernels.index.affine import Var, affine
 from tilewright.kernels.lower.buffers import Layout
-from tilewright.kernels.lower.ir import SERIAL, Body, Store
+from tilewright.kernels.lower.ir import LOCAL, SERIAL, Body, Store
 from tilewright.kernels.lower.levels import Level
 from tilewright.kernels.lower.statements import Iteration, guarded, involving
 from tilewright.kernels.schedule.regions import Nest

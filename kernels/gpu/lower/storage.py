@@ -2,21 +2,15 @@
 
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.dtypes import BYTES
-from tilewright.kernels.expr.nodes import Buffer, Tensor
+from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.gpu.architectures import ALIGNMENT
 from tilewright.kernels.gpu.lower.launch import Launch, size_of
 from tilewright.kernels.index.affine import ONE, ZERO, Var, affine, ceil_div, product
 from tilewright.kernels.index.spans import Span
-from tilewright.kernels.lower.buffers import Layout, live_part
+from tilewright.kernels.lower.buffers import Layout, live_part, whole_layout
+from tilewright.kernels.lower.ir import GLOBAL, LOCAL, SHARED
 from tilewright.kernels.schedule.regions import Nest, Nests, is_cooperative
 from tilewright.kernels.schedule.state import UNROLLED
-
-GLOBAL, SHARED, LOCAL = "global", "shared", "local"
-
-
-def global_layout(tensor: Tensor) -> Layout:
-    box = tuple(Span(ZERO, extent) for extent in tensor.extents)
-    return Layout(Buffer(tensor.name, tensor.dtype, product(tensor.extents), GLOBAL), box)
 
 
 def layout_of(nests: Nests, nest: Nest, launch: Launch) -> Layout:
@@ -24,7 +18,7 @@ def layout_of(nests: Nests, nest: Nest, launch: Launch) -> Layout:
     _check_followers(nest, launch)
     tensor, (box, loops) = nest.result, live_part(nests, nest.stage)
     if not loops:
-        return global_layout(tensor)
+        return whole_layout(tensor, GLOBAL)
     inside = [counter for loop, counter in nest.counters.items() if loop not in loops and not loop.reduces]
     shared = is_cooperative(nest.graph, nest.stage) or any(counter in launch.axis_of for counter in inside)
     box = _padded(box, nest.stage.hints.get("pad", 0)) if shared else box
