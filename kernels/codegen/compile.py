@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 from tilewright.kernels.codegen.functions import Module
 from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir
 from tilewright.kernels.codegen.llvm import llvm_version as llvm_version
-from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.schedule.winograd import added_error
 from tilewright.kernels.target import Target
@@ -34,12 +33,11 @@ class Compiled:
 
 def compile_schedule(schedule: Schedule, target: Target, symbol: str = "tw_kernel") -> Compiled:
     module = _module(schedule, target, symbol)
-    prepared = tuple(buffer.size.offset * BYTES[buffer.dtype] for buffer in module.program.prepared)
     if isinstance(module, Module):
         code, parallel = compile_ir(module.text(), target), module.tasks > 0
     else:
         code, parallel = module.ptx().encode(), False
-    return Compiled(code, symbol, target, prepared, parallel, added_error(schedule.stages))
+    return Compiled(code, symbol, target, module.program.prepared_bytes, parallel, added_error(schedule.stages))
 
 
 def emit_llvm(schedule: Schedule, target: Target, symbol: str = "tw_kernel") -> str:

@@ -13,7 +13,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tilewright.kernels.codegen.compile import CODEGEN_VERSION, compile_schedule, emit_llvm
+from tilewright.kernels.codegen.compile import CODEGEN_VERSION
+from tilewright.kernels.codegen.functions import Module
 from tilewright.kernels.codegen.llvm import compile_ir, llvm_version
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.export.cpu import cpu_features_ir
@@ -22,6 +23,7 @@ from tilewright.kernels.export.interface import names_of
 from tilewright.kernels.export.manifest import SUFFIX, ExportedKernel, Manifest, entry_symbol
 from tilewright.kernels.export.symbols import check_distinct, checked_symbol
 from tilewright.kernels.export.wrappers import wrappers_ir
+from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.runtime.program import entry_symbols
 from tilewright.kernels.runtime.source import runtime_ir
 from tilewright.kernels.schedule.schedule import Schedule
@@ -46,13 +48,14 @@ class Export:
 def write_library(directory: Path, library: str, exports: Sequence[Export]) -> list[Path]:
     """Replaces an earlier export of this name only once the new one is complete. Returns the files."""
     checked_symbol(library)
-    kernels = tuple(map(_describe, exports))
+    _check_targets([export.target for export in exports])
+    modules = list(map(_module, exports))
+    kernels = tuple(map(_describe, exports, modules))
     check_distinct([f"{library}_set_threads", f"{library}_shutdown", *(n for k in kernels for n in names_of(k))])
-    _check_targets(kernels)
     names = [f"{library}.h", f"{library}.o", f"lib{library}.so", library + SUFFIX]
     _check_destination(directory, names)
 
-    object_code = _compile(library, kernels, exports)
+    object_code = _compile(library, kernels, modules)
     versions = {"tilewright": __version__, "codegen": str(CODEGEN_VERSION), "llvm": llvm_version()}
     manifest = Manifest(library, hashlib.sha256(object_code).hexdigest(), versions, kernels)
     directory.mkdir(parents=True, exist_ok=True)
@@ -70,17 +73,20 @@ def write_library(directory: Path, library: str, exports: Sequence[Export]) -> l
     return [directory / name for name in names if (directory / name).exists()]
 
 
-def _describe(export: Export) -> ExportedKernel:
-    packed = compile_schedule(export.schedule, export.target).prepared
-    name, workload = checked_symbol(export.name), export.schedule.mod
-    return ExportedKernel(name, workload, export.target, export.threads, packed, export.seconds, export.machine)
+def _module(export: Export) -> Module:
+    return Module(lower(export.schedule, export.target), export.target, entry_symbol(checked_symbol(export.name)))
 
 
-def _check_targets(kernels: Sequence[ExportedKernel]) -> None:
-    architectures = sorted({kernel.target.architecture for kernel in kernels})
+def _describe(export: Export, module: Module) -> ExportedKernel:
+    workload, packed = export.schedule.mod, module.program.prepared_bytes
+    return ExportedKernel(export.name, workload, export.target, export.threads, packed, export.seconds, export.machine)
+
+
+def _check_targets(targets: Sequence[Target]) -> None:
+    architectures = sorted({target.architecture for target in targets})
     if len(architectures) > 1:
         raise InputError(f"one library cannot hold code for both {' and '.join(architectures)}: choose with --target")
-    if "linux" not in kernels[0].target.triple:
+    if "linux" not in targets[0].triple:
         raise InputError("exported libraries are for Linux: name a CPU with --target, such as x86-64-v3 or neoverse-n1")
 
 
@@ -92,14 +98,14 @@ def _check_destination(directory: Path, names: Sequence[str]) -> None:
         raise InputError(f"{directory / present[0]} is not from an earlier export: move it, or choose another --name")
 
 
-def _compile(library: str, kernels: Sequence[ExportedKernel], exports: Sequence[Export]) -> bytes:
+def _compile(library: str, kernels: Sequence[ExportedKernel], modules: Sequence[Module]) -> bytes:
     """llvmlite has no linker, so the parts are joined as IR."""
     target = kernels[0].target
     start = (Path(__file__).parent / "library.ll").read_text().replace("@LIBRARY", f"@{_PUBLIC}{library}")
     wrappers = [wrappers_ir(kernel, _PUBLIC) for kernel in kernels]
     module = llvm.parse_assembly("\n".join([runtime_ir(target.triple), start, cpu_features_ir(target), *wrappers]))
-    for export in exports:
-        part = llvm.parse_assembly(emit_llvm(export.schedule, export.target, entry_symbol(export.name)))
+    for each in modules:
+        part = llvm.parse_assembly(each.text())
         part.triple, module.data_layout = module.triple, part.data_layout
         module.link_in(part)
     # Whatever the header does not declare becomes local, so that any number of libraries link into one program.
@@ -113,9 +119,8 @@ def _compile(library: str, kernels: Sequence[ExportedKernel], exports: Sequence[
 
 def _link(object_file: Path, shared_file: Path, target: Target) -> None:
     native = target.architecture == host_target().architecture and "linux" in host_target().triple
-    compilers = (
-        [os.environ.get("CC", "cc"), "cc", "gcc", "clang"] if native else [f"{target.architecture}-linux-gnu-gcc"]
-    )
+    own = [os.environ.get("CC") or "cc", "cc", "gcc", "clang"]
+    compilers = own if native else [f"{target.architecture}-linux-gnu-gcc"]
     if (compiler := next(filter(None, map(shutil.which, compilers)), None)) is None:
         warnings.warn(f"{shared_file.name} is not made, as {compilers[0]} is not installed", stacklevel=3)
         return

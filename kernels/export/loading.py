@@ -25,9 +25,8 @@ class Library(Mapping[str, Kernel]):
                 raise KeyError(f"the library has no kernel {name!r}; it has {', '.join(self)}")
             kernel, code = self._exported[name]
             compiled = Compiled(code, kernel.entry, kernel.target, kernel.packed, parallel=kernel.threads > 1)
-            self._kernels[name] = Kernel(
-                kernel.workload, compiled, min(kernel.threads, self._threads or kernel.threads)
-            )
+            threads = min(kernel.threads, self._threads or kernel.threads)
+            self._kernels[name] = Kernel(kernel.workload, compiled, threads)
         return self._kernels[name]
 
     def __getattr__(self, name: str) -> Kernel:

@@ -62,7 +62,7 @@ class ExportedKernel:
             name=str(fields["name"]),
             workload=Workload.from_json(fields["expression"]),
             target=Target.from_json(json.dumps(fields["target_description"])),
-            threads=fields["threads"],
+            threads=int(fields["threads"]),
             packed=tuple(map(int, fields["packed_bytes"])),
             seconds=fields["seconds"],
             machine=fields["machine"],
@@ -88,7 +88,7 @@ class Manifest:
                 raise InputError(f"it has format {fields['format']}, and this release reads {FORMAT}")
             kernels = tuple(map(ExportedKernel.from_json, fields["kernels"]))
             return cls(str(fields["library"]), fields["object_sha256"], fields["versions"], kernels)
-        except (KeyError, TypeError, ValueError) as error:
+        except (KeyError, OSError, RecursionError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"cannot read the manifest {path} ({cause}): export the library again") from None
 

@@ -16,6 +16,7 @@ _KEYWORDS = """
     switch template this thread_local throw true try typedef typeid typename typeof union unix unsigned using virtual
     void volatile wchar_t while xor xor_eq
 """
+_RESERVED = r"u?int\w*_t|size_t|NULL|(U?INT|SIZE)\w*_(MIN|MAX|WIDTH|C)|TILEWRIGHT_\w*"  # by the header and <stdint.h>
 _LONGEST = 200  # of a name that becomes a file's
 
 
@@ -54,8 +55,10 @@ def check_distinct(symbols: Sequence[str]) -> None:
 def _objection(name: str) -> str | None:
     if not re.fullmatch(rf"[A-Za-z][A-Za-z0-9_]{{0,{2 * _LONGEST}}}", name, re.ASCII):
         return "it must be a letter followed by letters, digits and underscores"
-    if name in _KEYWORDS.split() or re.fullmatch(r"u?int\w*_t|size_t|TILEWRIGHT_\w*", name):
+    if name in _KEYWORDS.split() or re.fullmatch(_RESERVED, name):
         return "it is reserved in C or C++"
+    if name == "llvm":
+        return "LLVM keeps it for its own functions"
     if name.startswith("pthread_") or hasattr(ctypes.CDLL(None), name):
         return "the C library has a symbol of that name, which it would displace"
     return None

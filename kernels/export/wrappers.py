@@ -4,13 +4,15 @@ from collections.abc import Iterator, Mapping
 from functools import reduce
 from operator import or_
 
+from tilewright.kernels.codegen.access import advanced
 from tilewright.kernels.codegen.builder import Builder, Value
+from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.export.cpu import needed_bits
 from tilewright.kernels.export.interface import Function, functions_of
 from tilewright.kernels.export.manifest import ExportedKernel
 from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.nodes import Tensor, Var
-from tilewright.kernels.index.affine import Affine, product
+from tilewright.kernels.index.affine import product
 from tilewright.kernels.runtime.program import ALIGNMENT, block_offsets, entry_symbols
 from tilewright.kernels.runtime.shapes import doubtful_extents
 
@@ -45,6 +47,8 @@ class _Wrapper:
         tensors = (*function.inputs, *function.outputs)
         self.arrays = {tensor: Value(self.code, f"%array{i}", "ptr") for i, tensor in enumerate(tensors)}
         self.sizes = {size: Value(self.code, f"%size{i}", "int64") for i, size in enumerate(function.sizes)}
+        self.indices = Frame(self.code)
+        self.indices.values = self.sizes
         self.parameters = [*self.handle, *self.arrays.values(), *self.sizes.values()]
         self.buffers = len(workload.inputs) + len(workload.outputs) + len(kernel.packed)
         self.words = self.buffers + len(workload.size_vars)
@@ -65,9 +69,9 @@ class _Wrapper:
                 self._copy(frame, handle, code.constant(8 * self.words, "int64"))
         self._fill(frame, self.arrays, self.sizes)
         for size in self.kernel.workload.size_vars:
-            self.sizes[size] = code.here(f"load i64, {self._at(frame, 8 * self.places[size])}", "int64")
+            self.sizes[size] = code.here(f"load i64, {_at(frame, 8 * self.places[size])}", "int64")
         record = f"@{self.kernel.name}.{'bound' if self.handle else 'kernel'}"
-        arguments = f"{self._admission()}, ptr {record}, {frame}, {self._at(frame, 8 * self.buffers)}"
+        arguments = f"{self._admission()}, ptr {record}, {frame}, {_at(frame, 8 * self.buffers)}"
         return code.here(f"call i32 @call_if_admitted({arguments})", "int32")
 
     def _bind(self) -> Value:
@@ -77,16 +81,15 @@ class _Wrapper:
             starts[tensor] = _aligned(end)
             end = starts[tensor] + self._bytes(tensor)
         packed = _aligned(end)
-        block = code.here(
-            f"call ptr @new_constants({admission}, {packed + block_offsets(self.kernel.packed)[-1]})", "ptr"
-        )
+        total = packed + block_offsets(self.kernel.packed)[-1]
+        block = code.here(f"call ptr @new_constants({admission}, {total})", "ptr")
         with code.when(~self._is_null(block)):
-            copies = {tensor: self._at(block, start) for tensor, start in starts.items()}
+            copies = {tensor: _at(block, start) for tensor, start in starts.items()}
             for tensor, copy in copies.items():
                 self._copy(copy, self.arrays[tensor], self._bytes(tensor))
             one = code.constant(1, "int64")  # packing reads no size that the constants lack
             self._fill(block, copies, {size: self.sizes.get(size, one) for size in self.kernel.workload.size_vars})
-        parts = f"{block}, {self._at(block, 8 * self.buffers)}, {self._at(block, packed)}"
+        parts = f"{block}, {_at(block, 8 * self.buffers)}, {_at(block, packed)}"
         arguments = f"{admission}, ptr @{self.kernel.name}.kernel, {parts}, {self.handle[0]}"
         return code.here(f"call i32 @finish_binding({arguments})", "int32")
 
@@ -99,7 +102,7 @@ class _Wrapper:
         yield from (size.compare("<", 1) for size in self.sizes.values())
         for extent in doubtful_extents(self.kernel.workload):
             if extent.variables <= self.sizes.keys():
-                yield self._evaluate(extent).compare("<", 1)
+                yield self.indices.compute(extent).compare("<", 1)
         starts = {t: self.code.pure(f"ptrtoint {a} to i64", "int64", 1, a) for t, a in self.arrays.items()}
         for output in self.function.outputs:
             for other in (tensor for tensor in starts if tensor is not output):
@@ -109,11 +112,7 @@ class _Wrapper:
     def _fill(self, frame: Value, arrays: Mapping[Tensor, Value], sizes: Mapping[Var, Value]) -> None:
         for values in (arrays, sizes):
             for thing, value in values.items():
-                self.code.line(f"  store {value}, {self._at(frame, 8 * self.places[thing])}")
-
-    def _at(self, base: Value, offset: Value | int) -> Value:
-        step = self.code.constant(0, "int64").like(offset)
-        return self.code.pure(f"getelementptr i8, {base}, {step}", "ptr", 1, base, step)
+                self.code.line(f"  store {value}, {_at(frame, 8 * self.places[thing])}")
 
     def _copy(self, to: Value, source: Value, count: Value) -> None:
         self.code.line(f"  call void @llvm.memcpy.p0.p0.i64({to}, {source}, {count}, i1 false)")
@@ -122,27 +121,11 @@ class _Wrapper:
         return self.code.pure(f"icmp eq {pointer}, null", "bool", 1, pointer)
 
     def _bytes(self, tensor: Tensor) -> Value:
-        return self._evaluate(product(tensor.extents) * BYTES[tensor.dtype])
-
-    def _evaluate(self, extent: Affine) -> Value:
-        total = self.code.constant(extent.offset, "int64")
-        for atom, weight in extent.terms.items():
-            if isinstance(atom, Var):
-                total += self.sizes[atom] * weight
-            else:
-                total += _apply(atom.op, self._evaluate(atom.left), self._evaluate(atom.right)) * weight
-        return total
+        return self.indices.compute(product(tensor.extents) * BYTES[tensor.dtype])
 
 
-def _apply(operation: str, left: Value, right: Value) -> Value:
-    if operation == "*":
-        return left * right
-    if operation in ("min", "max"):
-        return left.compare("<" if operation == "min" else ">", right).select(left, right)
-    divisor = right.compare("==", 0).select(right.like(1), right)
-    truncated = left.instruction("sdiv", divisor)
-    quotient = truncated - (left.compare("!=", truncated * divisor) & (left ^ divisor).compare("<", 0)).convert("int64")
-    return right.compare("==", 0).select(right, quotient if operation == "//" else left - quotient * divisor)
+def _at(base: Value, offset: Value | int) -> Value:
+    return advanced(base, "int8", offset)
 
 
 def _aligned(offset: Value) -> Value:

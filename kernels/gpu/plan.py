@@ -52,9 +52,8 @@ def formula(value: Affine, sizes: Sequence[Var]) -> Formula:
             return sizes.index(atom)
         return [atom.op, formula(atom.left, sizes), formula(atom.right, sizes)]
 
-    return (
-        [value.offset, *([weight, term(atom)] for atom, weight in value.terms.items())] if value.terms else value.offset
-    )
+    terms = [[weight, term(atom)] for atom, weight in value.terms.items()]
+    return [value.offset, *terms] if terms else value.offset
 
 
 def evaluate(value: Formula, sizes: Sequence[int]) -> int:

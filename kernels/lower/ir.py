@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
+from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.nodes import Buffer, Const, Expr, Var
 from tilewright.kernels.index.affine import Affine
 from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED
@@ -113,6 +114,10 @@ class Program:
     sizes: tuple[Var, ...]
     prepare: Routine
     run: Routine
+
+    @property
+    def prepared_bytes(self) -> tuple[int, ...]:
+        return tuple(buffer.size.offset * BYTES[buffer.dtype] for buffer in self.prepared)
 
 
 def when(condition: Expr, body: Body, otherwise: Body = ()) -> Body:

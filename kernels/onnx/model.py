@@ -17,8 +17,8 @@ from tilewright.kernels.onnx.memory import plan_memory
 from tilewright.kernels.onnx.profile import LayerTime, Profile
 from tilewright.kernels.onnx.values import Value
 from tilewright.kernels.runtime.arrays import ArgumentError, Array, aligned_empty, input_array
-from tilewright.kernels.runtime.binding import names
 from tilewright.kernels.runtime.kernel import Kernel
+from tilewright.kernels.runtime.signature import names
 
 if TYPE_CHECKING:
     from tilewright.kernels.onnx.network import Network

@@ -27,7 +27,8 @@ def stay_on_one_kind(allowed: set[int], threads: int) -> None:
     fastest = fastest_cores(allowed)
     if fastest != allowed:
         for thread in os.listdir("/proc/self/task"):
-            os.sched_setaffinity(int(thread), fastest if threads <= len(fastest) else allowed)
+            with contextlib.suppress(ProcessLookupError):  # it has just ended
+                os.sched_setaffinity(int(thread), fastest if threads <= len(fastest) else allowed)
 
 
 def _parse_list(text: str) -> set[int]:

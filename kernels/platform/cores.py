@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from tilewright.kernels.platform.core_kinds import allowed_cores
+
 
 def usable_cores(root: Path = Path("/")) -> int:
     """Counts the cores that CPU affinity and cgroup quotas leave us. `root` is where /proc and /sys are found."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    cores = len(allowed_cores()) or os.cpu_count() or 1
     for group in _control_groups(root, "cpu"):
         match _numbers(group / "cpu.max") or _numbers(group / "cpu.cfs_quota_us", group / "cpu.cfs_period_us"):
             case [quota, period] if quota > 0:
@@ -38,7 +40,7 @@ def _memory_left(group: Path) -> float:
 
 def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     """Our group and its ancestors, whose limits bind us too. A container sees its own group as the topmost."""
-    for line in _text(root / "proc/self/cgroup").splitlines():
+    for line in system_text(root / "proc/self/cgroup").splitlines():
         _, controllers, name = line.split(":", 2)
         if not controllers or controller in controllers.split(","):
             mount = root / "sys/fs/cgroup" / (controllers and controller)
@@ -49,16 +51,17 @@ def _control_groups(root: Path, controller: str) -> Iterator[Path]:
 def _numbers(*paths: Path) -> list[int]:
     """The integers that the files hold; none if a file says "max"."""
     with suppress(ValueError):
-        return [int(word) for path in paths for word in _text(path).split()]
+        return [int(word) for path in paths for word in system_text(path).split()]
     return []
 
 
 def _field(path: Path, name: str) -> int | None:
-    found = re.search(rf"^{name}\s+(\d+)", _text(path), re.MULTILINE)
+    found = re.search(rf"^{name}\s+(\d+)", system_text(path), re.MULTILINE)
     return int(found[1]) if found else None
 
 
-def _text(path: Path) -> str:
+def system_text(path: Path) -> str:
+    """A file of /proc or /sys. Empty where the system has none."""
     with suppress(OSError):
-        return path.read_text(errors="replace")
+        return path.read_text(errors="replace").strip()
     return ""

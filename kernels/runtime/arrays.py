@@ -64,13 +64,19 @@ def aligned_copy(array: Array) -> Array:
     return copy
 
 
+def library_of(given: object, module: str, name: str) -> Any:
+    """The module, if `given` is an instance of its class `name`. If nobody has imported it, there are none."""
+    library = sys.modules.get(module)
+    return library if isinstance(given, getattr(library, name, ())) else None
+
+
 def _view(given: Any, role: str) -> Array | None:
     if isinstance(given, np.ndarray | np.generic):
-        if _is_instance(given, "numpy.ma", "MaskedArray"):
+        if library_of(given, "numpy.ma", "MaskedArray"):
             raise ArgumentError(f"{role} is a masked array, whose mask a kernel would ignore: pass its .filled()")
         return np.asarray(given) if isinstance(given, np.ndarray) else np.broadcast_to(given, ())
     try:
-        if _is_instance(given, "torch", "Tensor"):
+        if library_of(given, "torch", "Tensor"):
             return np.asarray(given.numpy())  # several times quicker than its DLPack
         if hasattr(given, "__dlpack__"):
             return np.from_dlpack(given)
@@ -79,11 +85,6 @@ def _view(given: Any, role: str) -> Array | None:
     with suppress(TypeError, ValueError):
         return np.asarray(memoryview(given))
     return None
-
-
-def _is_instance(given: object, module: str, name: str) -> bool:
-    """Without importing the module: if nobody has, there are no instances."""
-    return isinstance(given, getattr(sys.modules.get(module), name, ()))
 
 
 def _checked(array: Array | None, given: object, role: str, tensor: Tensor) -> Array:

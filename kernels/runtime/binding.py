@@ -2,28 +2,19 @@
 
 from collections.abc import Mapping, Sequence
 from ctypes import Structure, addressof, c_int64, c_void_p
-from itertools import combinations
 from typing import Any
 
 import numpy as np
 
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.runtime.arrays import (
-    ArgumentError,
-    Array,
-    address_of,
-    aligned_empty,
-    input_array,
-    is_plain,
-    output_array,
-)
+from tilewright.kernels.runtime.arrays import Array, address_of, aligned_empty, input_array, is_plain, output_array
 from tilewright.kernels.runtime.native import raise_for_status, runtime
 from tilewright.kernels.runtime.program import Program, block_offsets
-from tilewright.kernels.runtime.shapes import Shape, Sizes, check_shape, check_sizes, shape_at, solve_sizes
+from tilewright.kernels.runtime.shapes import Sizes, solve_sizes
+from tilewright.kernels.runtime.signature import Signature
 
 KEPT_SCRATCH = 32 << 20  # an arena larger than this is freed when a kernel is dropped
-_REMEMBERED_SHAPES = 64
 
 
 class KernelRecord(Structure):
@@ -37,33 +28,6 @@ class KernelRecord(Structure):
         ("packed_count", c_int64),
         ("offsets", c_void_p),
     )
-
-
-class Signature:
-    """What a call must pass, on any device, once the constants of the shapes in `bound` are fixed."""
-
-    def __init__(self, workload: Workload, bound: Mapping[Tensor, Shape]) -> None:
-        self.workload, self.bound_shapes = workload, dict(bound)
-        self.inputs = tuple(tensor for tensor in workload.inputs if tensor not in bound)
-        self._solved: dict[tuple[Shape, ...], tuple[Sizes, list[Shape]]] = {}
-
-    def _solve(self, shapes: tuple[Shape, ...]) -> tuple[Sizes, list[Shape]]:
-        """The symbolic sizes and the outputs' shapes for inputs of these shapes."""
-        if solved := self._solved.get(shapes):
-            return solved
-        sizes = solve_sizes(self.bound_shapes | dict(zip(self.inputs, shapes, strict=True)))
-        check_sizes(self.workload, sizes)
-        if len(self._solved) >= _REMEMBERED_SHAPES:
-            self._solved.clear()
-        self._solved[shapes] = solved = sizes, [shape_at(tensor, sizes) for tensor in self.workload.outputs]
-        return solved
-
-    def _misuse(self, count: int, keywords: Sequence[str]) -> ArgumentError:
-        usage = f"{self.workload.name} takes {len(self.inputs)} inputs ({names(self.inputs)})"
-        if keywords:
-            return ArgumentError(f"{usage} by position, and no keyword but out=; got {keywords[0]}=")
-        forgot_keyword = count == len(self.inputs) + len(self.workload.outputs)
-        return ArgumentError(f"{usage}, not {count}" + ("; pass outputs as out=" if forgot_keyword else ""))
 
 
 class Binding(Signature):
@@ -92,8 +56,7 @@ class Binding(Signature):
         self.runtime.trim_scratch(KEPT_SCRATCH)
 
     def call(self, *arguments: object, out: Any = None, **unknown: object) -> Any:
-        if unknown or len(arguments) != len(self.inputs):
-            raise self._misuse(len(arguments), list(unknown))
+        self._check_count(len(arguments), unknown)
         inputs = [input_array(given, tensor) for given, tensor in zip(arguments, self.inputs, strict=True)]
         sizes, shapes = self._solve(tuple(array.shape for array in inputs))
         tensors = self.workload.outputs
@@ -101,7 +64,7 @@ class Binding(Signature):
             results = [aligned_empty(shape, tensor.dtype) for shape, tensor in zip(shapes, tensors, strict=True)]
             self._run(inputs, results, sizes)
             return results[0] if len(results) == 1 else tuple(results)
-        outputs = self._given_outputs(out, shapes, sizes)
+        outputs = self._outputs(out, shapes, sizes, output_array, np.shares_memory)
         # The kernel writes only to plain memory that it does not read. Any other output is filled from a copy.
         results = [
             array
@@ -130,20 +93,3 @@ class Binding(Signature):
         for tensor, array in zip((*self.inputs, *self.workload.outputs), (*inputs, *outputs), strict=True):
             buffers[self.positions[tensor]] = address_of(array)
         raise_for_status(self.runtime.call(addressof(self.record), buffers, self.size_words(sizes)))
-
-    def _given_outputs(self, out: Any, shapes: Sequence[Shape], sizes: Sizes) -> list[Array]:
-        tensors = self.workload.outputs
-        given = out if isinstance(out, tuple | list) else (out,)
-        if len(given) != len(tensors):
-            raise ArgumentError(f"out= must hold an array for each output ({names(tensors)}), and holds {len(given)}")
-        arrays = [output_array(each, tensor) for each, tensor in zip(given, tensors, strict=True)]
-        for array, tensor, shape in zip(arrays, tensors, shapes, strict=True):
-            if array.shape != shape:
-                check_shape("output", tensor, array.shape, sizes)
-        if len(arrays) > 1 and any(np.shares_memory(first, second) for first, second in combinations(arrays, 2)):
-            raise ArgumentError(f"the outputs ({names(tensors)}) share memory: give each its own array")
-        return arrays
-
-
-def names(tensors: Sequence[Tensor]) -> str:
-    return ", ".join(tensor.name for tensor in tensors)

@@ -9,9 +9,10 @@ from typing import TYPE_CHECKING, Any
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.runtime.arrays import ArgumentError, Array, aligned_copy, input_array
-from tilewright.kernels.runtime.binding import Binding, names
+from tilewright.kernels.runtime.binding import Binding
 from tilewright.kernels.runtime.fastcall import entry_point
 from tilewright.kernels.runtime.program import Program
+from tilewright.kernels.runtime.signature import names
 
 if TYPE_CHECKING:
     from tilewright.kernels.codegen.compile import Compiled

@@ -1,14 +1,13 @@
 """Arrays on the GPU, as the CUDA array interface describes them, and copies to and from it."""
 
 import math
-import sys
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.gpu.runtime.driver import DEFAULT_STREAM, ORDINAL, CudaError, api, call
-from tilewright.kernels.runtime.arrays import ArgumentError, Array, address_of
+from tilewright.kernels.runtime.arrays import ArgumentError, Array, address_of, library_of
 
 
 class DeviceArray(NamedTuple):
@@ -44,16 +43,16 @@ def device_array(given: Any, tensor: Tensor, role: str) -> DeviceArray | None:
     if 0 not in shape and _ordinal_of(address) != ORDINAL:  # an empty one fails the check of shapes
         raise ArgumentError(f"{named} is not on the first visible GPU: move it, or set CUDA_VISIBLE_DEVICES")
     stream = interface.get("stream")
-    if torch := _library_of(given, "torch", "Tensor"):  # which leaves its stream out
+    if torch := library_of(given, "torch", "Tensor"):  # which leaves its stream out
         stream = torch.cuda.current_stream(given.device).cuda_stream or DEFAULT_STREAM
     return DeviceArray(address, shape, dtype.itemsize * math.prod(shape), stream)
 
 
 def empty_like(example: Any, shape: tuple[int, ...], dtype: str) -> Any:
     """A new array of the library that `example` belongs to."""
-    if torch := _library_of(example, "torch", "Tensor"):
+    if torch := library_of(example, "torch", "Tensor"):
         return example.new_empty(shape, dtype=getattr(torch, dtype))
-    if cupy := _library_of(example, "cupy", "ndarray"):
+    if cupy := library_of(example, "cupy", "ndarray"):
         return cupy.empty(shape, dtype)
     raise ArgumentError(
         f"only PyTorch and CuPy arrays can be made for the result: with {type(example).__name__}, pass out="
@@ -74,16 +73,9 @@ def download(address: int, shape: tuple[int, ...], dtype: str, stream: Any) -> A
 
 
 def _ordinal_of(address: int) -> int | None:
+    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
     try:
-        return int(
-            call("cuPointerGetAttribute", api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)
-        )
+        return int(call("cuPointerGetAttribute", attribute, address))
     except CudaError:
         call("cuCtxSynchronize")  # which reports an earlier fault, if that is the cause
         return None
-
-
-def _library_of(given: object, module: str, name: str) -> Any:
-    """Without importing the module: if nobody has, there are no instances."""
-    library = sys.modules.get(module)
-    return library if isinstance(given, getattr(library, name, ())) else None

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Mapping, Sequence
-from itertools import combinations
 from typing import Any
 
 import numpy as np
@@ -14,11 +13,11 @@ from tilewright.kernels.gpu.plan import Steps
 from tilewright.kernels.gpu.runtime.arrays import DeviceArray, device_array, download, empty_like, upload
 from tilewright.kernels.gpu.runtime.driver import DEFAULT_STREAM, PER_THREAD_STREAM, DeviceMemory, call, current
 from tilewright.kernels.gpu.runtime.program import GpuProgram
-from tilewright.kernels.runtime.arrays import ArgumentError, Array, input_array, output_array
-from tilewright.kernels.runtime.binding import Signature, names
+from tilewright.kernels.runtime.arrays import Array, input_array, output_array
 from tilewright.kernels.runtime.native import raise_for_status
 from tilewright.kernels.runtime.program import block_offsets
-from tilewright.kernels.runtime.shapes import Shape, Sizes, check_shape, solve_sizes
+from tilewright.kernels.runtime.shapes import Sizes, solve_sizes
+from tilewright.kernels.runtime.signature import Signature
 
 Argument = DeviceArray | Array
 
@@ -40,8 +39,7 @@ class GpuBinding(Signature):
                 self._bind(given, solve_sizes(shapes))
 
     def call(self, *arguments: object, out: Any = None, **unknown: object) -> Any:
-        if unknown or len(arguments) != len(self.inputs):
-            raise self._misuse(len(arguments), list(unknown))
+        self._check_count(len(arguments), unknown)
         with current():
             inputs = [_input(given, tensor) for given, tensor in zip(arguments, self.inputs, strict=True)]
             sizes, shapes = self._solve(tuple(array.shape for array in inputs))
@@ -52,14 +50,15 @@ class GpuBinding(Signature):
                     for shape, tensor in zip(shapes, self.workload.outputs, strict=True)
                 )
                 out = made[0] if len(made) == 1 else made
-            self._run(inputs, self._outputs(out, shapes, sizes), sizes)
+            self._run(inputs, self._outputs(out, shapes, sizes, _output, _overlap), sizes)
         return out
 
     def _bind(self, given: Mapping[Tensor, Argument], sizes: Sizes) -> None:
         stream, _ = _choose_stream(list(given.values()))
         for tensor, array in given.items():
             self.bound[tensor] = DeviceArray(_copied(array, stream, self._kept), array.shape, array.nbytes)
-        self._kept += (prepared := [DeviceMemory(size) for size in self.program.compiled.prepared])
+        prepared = [DeviceMemory(size) for size in self.program.compiled.prepared]
+        self._kept += prepared
         self._prepared = [memory.address for memory in prepared]
         tensors = (*self.workload.inputs, *self.workload.outputs)
         addresses = [self.bound[tensor].address if tensor in self.bound else 0 for tensor in tensors]
@@ -67,28 +66,17 @@ class GpuBinding(Signature):
         call("cuStreamSynchronize", stream)
         self._workspaces.clear()
 
-    def _outputs(self, out: Any, shapes: Sequence[Shape], sizes: Sizes) -> list[Argument]:
-        tensors, given = self.workload.outputs, out if isinstance(out, tuple | list) else (out,)
-        if len(given) != len(tensors):
-            raise ArgumentError(f"out= must hold an array for each output ({names(tensors)}), and holds {len(given)}")
-        arrays = [device_array(g, t, "output") or output_array(g, t) for g, t in zip(given, tensors, strict=True)]
-        for array, tensor, shape in zip(arrays, tensors, shapes, strict=True):
-            if array.shape != shape:
-                check_shape("output", tensor, array.shape, sizes)
-        if any(_overlap(first, second) for first, second in combinations(arrays, 2)):
-            raise ArgumentError(f"the outputs ({names(tensors)}) share memory: give each its own array")
-        return arrays
-
     def _run(self, inputs: Sequence[Argument], outputs: Sequence[Argument], sizes: Sizes) -> None:
         """Whatever the kernel cannot use where it lies goes through a copy on the GPU."""
-        (stream, must_wait), copies = _choose_stream([*inputs, *outputs]), list[DeviceMemory]()
+        stream, must_wait = _choose_stream([*inputs, *outputs])
+        copies: list[DeviceMemory] = []
         places = {tensor: array.address for tensor, array in self.bound.items()}
         for tensor, array in zip(self.inputs, inputs, strict=True):
             places[tensor] = _in_place(array) or _copied(array, stream, copies)
-        results = [
-            (not any(_overlap(array, other) for other in inputs) and _in_place(array)) or _reserved(array, copies)
-            for array in outputs
-        ]
+        results = []
+        for array in outputs:
+            usable = None if any(_overlap(array, other) for other in inputs) else _in_place(array)
+            results.append(usable or _reserved(array, copies))
         plan = self.program.plan
         routines = [plan.prepare, plan.run] if self._prepared is None else [plan.run]
         self._launch(routines, [*(places[tensor] for tensor in self.workload.inputs), *results], sizes, stream)
@@ -121,6 +109,10 @@ class GpuBinding(Signature):
 
 def _input(given: object, tensor: Tensor) -> Argument:
     return device_array(given, tensor, "input") or input_array(given, tensor)
+
+
+def _output(given: object, tensor: Tensor) -> Argument:
+    return device_array(given, tensor, "output") or output_array(given, tensor)
 
 
 def _choose_stream(arrays: Sequence[Argument]) -> tuple[int, bool]:

@@ -51,7 +51,10 @@ def api() -> Any:
 
 def call(function: str, *arguments: object) -> Any:
     """Calls the driver, and returns the one result that there may be beside the status."""
-    status, *results = getattr(api(), function)(*arguments)
+    try:
+        status, *results = getattr(api(), function)(*arguments)
+    except RuntimeError as error:  # the bindings look a function up only when it is first called
+        raise CudaError(f"{error}: update the NVIDIA driver, or install cuda-bindings of its CUDA version") from None
     if status == 0:
         return results[0] if results else None
     if status == api().CUresult.CUDA_ERROR_OUT_OF_MEMORY:
@@ -65,17 +68,16 @@ def describe_gpu() -> Description:
     device = call("cuDeviceGet", ORDINAL)
 
     def attribute(name: str) -> int:
-        return int(
-            call("cuDeviceGetAttribute", getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}"), device)
-        )
+        which = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(call("cuDeviceGetAttribute", which, device))
 
     name = call("cuDeviceGetName", _NAME_BYTES, device).partition(b"\0")[0].decode(errors="replace")
     try:
         target = gpu_target(10 * attribute("COMPUTE_CAPABILITY_MAJOR") + attribute("COMPUTE_CAPABILITY_MINOR"))
     except InputError as error:
         raise NoGpuError(f"{name}: {error}") from None
-    sizes = map(attribute, ("MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR", "L2_CACHE_SIZE"))
-    return Description(target, MachineClass(name, *sizes, l3=0))  # type: ignore[misc]
+    cores, l1, l2 = map(attribute, ("MULTIPROCESSOR_COUNT", "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR", "L2_CACHE_SIZE"))
+    return Description(target, MachineClass(name, cores, l1, l2, 0))
 
 
 def check_runs_on_gpu(target: Target) -> None:

@@ -47,9 +47,8 @@ class GpuProgram:
     ) -> list[Launch]:
         """`buffers` are the addresses of the inputs, the outputs and the prepared buffers."""
         addresses = [*buffers, *(scratch + evaluate(offset, sizes) for offset in steps.temporaries)]
-        return [
-            Launch(
-                self._functions[kernel.name], kernel, sizes, [*(addresses[n] for n in kernel.buffers), *sizes, status]
-            )
-            for kernel in steps.calls
-        ]
+        launches = []
+        for kernel in steps.calls:
+            words = [*(addresses[position] for position in kernel.buffers), *sizes, status]
+            launches.append(Launch(self._functions[kernel.name], kernel, sizes, words))
+        return launches
