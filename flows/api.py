@@ -7,7 +7,7 @@ from typing import Any, overload
 
 from tilewright.flows.launch import launch
 from tilewright.flows.progress import open_display
-from tilewright.flows.request import Request
+from tilewright.flows.request import PARTS, Request
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.ops.specs import spec_of
@@ -52,27 +52,24 @@ def tune(
         TuningError: A workload could not be tuned. The others' winners are in the store, as is the best kernel so
             far after a `KeyboardInterrupt`.
     """
-    several = isinstance(workload, list | tuple)
     given: list[Any] = list(workload) if isinstance(workload, list | tuple) else [workload]
     words = list(map(_word, given))
-    words = with_shapes(words, shapes) if shapes else words
-    objects = {
-        name: options.pop(name)
-        for name in ("strategy", "cost_model", "space")
-        if not isinstance(options.get(name), str | None)
-    }
-    checks = {"space": objects.pop("space", None), "inputs": inputs, "reference": reference, "rtol": rtol, "atol": atol}
-    checks = {name: value for name, value in checks.items() if value is not None}
+    if shapes:
+        words = with_shapes(words, shapes)
+    objects = {name: options.pop(name) for name in PARTS if not isinstance(options.get(name), str | None)}
+    space = objects.pop("space", None)
+    of_jobs = {"space": space, "inputs": inputs, "reference": reference, "rtol": rtol, "atol": atol}
+    of_jobs = {name: value for name, value in of_jobs.items() if value is not None}
     request = Request.of(words, options)
     # The words name the workloads well enough for a retry; the caller's own objects come back in the result.
     own = {each.to_json(): each for each in given if isinstance(each, Workload)}
-    jobs = [replace(job, workload=own.get(job.workload.to_json(), job.workload), **checks) for job in request.jobs]
+    jobs = [replace(job, workload=own.get(job.workload.to_json(), job.workload), **of_jobs) for job in request.jobs]
+    request = replace(request, jobs=jobs, objects=objects, bound=bool(objects or of_jobs))
     with open_display(progress) as display:
-        result = launch(
-            replace(request, jobs=jobs, objects=objects, bound=bool(objects or checks)), display, direct=direct
-        )
+        result = launch(request, display, direct=direct)
     result.raise_on_failure()
-    return result if several or is_suite(words[0]) or is_model(words[0]) else result.results[0]
+    several = isinstance(workload, list | tuple) or is_suite(words[0]) or is_model(words[0])
+    return result if several else result.results[0]
 
 
 def _word(workload: object) -> str:

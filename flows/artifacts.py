@@ -1,10 +1,9 @@
 """What a run shows in Prefect's UI: its progress, its winners and its tuning curves."""
 
 import base64
-import contextlib
 import logging
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from importlib.util import find_spec
 from typing import Any
 from uuid import UUID
@@ -28,6 +27,7 @@ from tilewright.tasks.tuning.result import RunResult, TuneResult
 
 _UPDATE_SECONDS = 10.0
 _OUTAGE_SECONDS = 120.0
+_BUSY_ATTEMPTS = 4
 _CURVES = "Tuning curves: each trial, the best so far, the default schedule (dashed) and NumPy (dotted)"
 
 
@@ -44,9 +44,8 @@ class Publisher:
     def __call__(self, event: Event) -> None:
         match event:
             case RunStarted(run=run, workloads=workloads, resumed=resumed):
-                self._logger.info(
-                    "%s run %s of %d workload(s)", "Resuming" if resumed else "Starting", run, len(workloads)
-                )
+                verb = "Resuming" if resumed else "Starting"
+                self._logger.info("%s run %s of %s", verb, run, count(len(workloads), "workload"))
                 self._show_progress(0, "Starting")
             case Progress(task=task, trials=trials, elapsed=elapsed, seconds_left=left):
                 self._trials[task] = trials
@@ -64,8 +63,7 @@ class Publisher:
                 self.table("winners", f"Winners of run {result.run}", list(map(_winner, result.results)))
 
     def table(self, key: str, title: str, rows: Sequence[dict[str, Any]]) -> None:
-        with self._optional():
-            create_table_artifact(list(rows), key=f"{self._prefix}-{key}", description=title)
+        self._send(create_table_artifact, list(rows), f"{self._prefix}-{key}", title)
 
     def curves(self, store: Store, result: RunResult) -> None:
         if find_spec("matplotlib") is None:
@@ -77,24 +75,26 @@ class Publisher:
             svg = tuning_curves(store, result.run)
         if svg:
             image = base64.b64encode(svg.encode()).decode()
-            with self._optional():
-                create_image_artifact(f"data:image/svg+xml;base64,{image}", f"{self._prefix}-curves", _CURVES)
+            self._send(create_image_artifact, f"data:image/svg+xml;base64,{image}", f"{self._prefix}-curves", _CURVES)
 
     def _show_progress(self, percent: float, text: str) -> None:
         self._next_update = time.monotonic() + _UPDATE_SECONDS
-        with self._optional():
-            if self._bar is None:
-                self._bar = create_progress_artifact(percent, f"{self._prefix}-progress", text)  # type: ignore[assignment]
-            else:
-                update_progress_artifact(self._bar, percent, text)
+        if self._bar is None:
+            self._bar = self._send(create_progress_artifact, percent, f"{self._prefix}-progress", text)
+        else:
+            self._send(update_progress_artifact, self._bar, percent, text)
 
-    @contextlib.contextmanager
-    def _optional(self) -> Iterator[None]:
-        try:
-            with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}):
-                yield
-        except httpx.HTTPError:
-            self._next_update = time.monotonic() + _OUTAGE_SECONDS
+    def _send(self, request: Callable[..., Any], *arguments: object) -> Any:
+        """Gives None if it fails. A server whose database is busy gets more tries than one that does not answer."""
+        for _ in range(_BUSY_ATTEMPTS):
+            try:
+                with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}):
+                    return request(*arguments)
+            except httpx.HTTPError as error:
+                if not (isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 503):
+                    break
+        self._next_update = time.monotonic() + _OUTAGE_SECONDS
+        return None
 
 
 def _winner(result: TuneResult) -> dict[str, Any]:

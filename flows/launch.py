@@ -7,14 +7,13 @@ from tilewright.flows.connection import configured_url, in_a_flow, served_url, u
 from tilewright.flows.environment import prepare_environment
 from tilewright.flows.request import Request
 from tilewright.kernels.platform.timing_lock import between_timings
-from tilewright.storage.store import Store
 from tilewright.tasks.tuning.events import Listener, Notice
 from tilewright.tasks.tuning.result import RunResult
 
 
 def launch(request: Request, listener: Listener, *, direct: bool | None) -> RunResult:
     """`direct=None` makes it a flow only where the caller is in one, or has a server configured."""
-    Store(request.settings.store).directory.require_writable()
+    request.check()
     if direct or (direct is None and not in_a_flow() and not configured_url()):
         return request.execute([listener])
     prepare_environment()

@@ -21,7 +21,6 @@ from tilewright.storage.maintenance import compact
 from tilewright.storage.store import Store
 from tilewright.storage.wording import count
 from tilewright.tasks.nightly.night import Night
-from tilewright.tasks.suite.jobs import job_of
 from tilewright.tasks.suite.suite import Suite, read_suite
 from tilewright.tasks.tuning.result import RunResult
 from tilewright.tasks.tuning.run import tune_jobs
@@ -39,7 +38,7 @@ def nightly(suite: str) -> State[Any]:
     broken: list[InputError] = []
     try:
         tonight = run_task("read", f"read {Path(suite).name}", partial(read_suite, suite, broken))
-        jobs = [job_of(entry) for entry in tonight.entries]
+        jobs = [entry.job() for entry in tonight.entries]
         settings = _settings(tonight)
     except InputError as error:
         return Failed(message=f"read of {error}")
@@ -61,14 +60,12 @@ def nightly(suite: str) -> State[Any]:
     if night.failures:
         return Failed(message="\n".join(night.failures))
     assert result is not None
-    promoted = sum(each.promoted for each in result.results)
-    regressions = sum(checkup.verdict == "regression" for checkup in night.checkups)
     facts = [
-        (sum(each.trials for each in result.results), "trial"),
-        (promoted, "new winner"),
-        (regressions, "regression"),
+        count(sum(each.trials for each in result.results), "trial"),
+        count(sum(each.promoted for each in result.results), "new winner"),
+        count(sum(checkup.verdict == "regression" for checkup in night.checkups), "regression"),
     ]
-    return Completed(message=", ".join(count(*fact) for fact in facts), data=result.as_json())
+    return Completed(message=", ".join(facts), data=result.as_json())
 
 
 def _settings(suite: Suite) -> TuneSettings:

@@ -20,7 +20,7 @@ OPTION_GROUPS = {
     },
     "kernel": {
         "threads": Option("N", "threads that the kernel uses; default: the cores available"),
-        "target": Option("T", "native (the default) or an LLVM CPU name, such as znver3"),
+        "target": Option("T", "native (the default), a CPU such as znver3, cuda or cuda:sm_90"),
         "cold": Option(None, "tune for inputs that are not in the cache"),
         "rewrites": Option(None, "try algebra that rounds differently, such as Winograd's convolution"),
     },

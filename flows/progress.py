@@ -12,7 +12,7 @@ from rich.progress_bar import ProgressBar
 from rich.table import Column, Table
 from rich.text import Text
 
-from tilewright.storage.wording import duration
+from tilewright.storage.wording import count, duration
 from tilewright.tasks.tuning.events import Event, JobFinished, Notice, Progress, RunFinished, RunStarted
 from tilewright.tasks.tuning.result import RunResult
 
@@ -50,7 +50,7 @@ class Lines(Display):
                 print(f"{'resuming' if resumed else 'starting'} run {run}", file=sys.stderr)
             case Progress() if event.trials and event.elapsed >= self._printed_at.get(event.task, -math.inf):
                 self._printed_at[event.task] = event.elapsed + _LINE_SECONDS
-                facts = [f"{event.trials} trials", _failed(event), _best(event), _left(event.seconds_left)]
+                facts = [count(event.trials, "trial"), _failed(event), _best(event), _left(event.seconds_left)]
                 print(f"{event.workload}: {', '.join(filter(None, facts))}", file=sys.stderr)
 
 
@@ -95,13 +95,11 @@ class LiveTable(Display):
         recent = list(self._standings.values())[-max(1, self._console.height - 4) :]
         for standing in sorted(recent, key=lambda standing: standing.task):
             limit = self._run.trials[standing.task]
-            done = standing.task in self._finished
-            bar = (
-                ProgressBar(1, standing.trials / limit if limit and not done else 1, width=12) if limit or done else ""
-            )
-            count = f"{standing.trials}/{limit}" if limit else str(standing.trials)
+            share = 1 if standing.task in self._finished else standing.trials / limit if limit else None
+            bar = "" if share is None else ProgressBar(1, share, width=12)
+            tried = f"{standing.trials}/{limit}" if limit else str(standing.trials)
             best = _best(standing).removeprefix("best ")
-            table.add_row(Text(standing.workload), bar, count, Text(best, "bold"), Text(_failed(standing), "yellow"))
+            table.add_row(Text(standing.workload), bar, tried, Text(best, "bold"), Text(_failed(standing), "yellow"))
         left = _left(self._deadline and self._deadline - time.monotonic())
         facts = [f" run {self._run.run}", f"{len(self._finished)} of {len(self._run.workloads)} done", left]
         return Group(table, Text(", ".join(filter(None, facts)), style="dim"))

@@ -1,12 +1,12 @@
 """What a user asks to have tuned, whether on the command line, in Python or in Prefect's form."""
 
 import difflib
-import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Any, Self
+
+import numpy as np
 
 from tilewright.flows.options import OPTIONS
 from tilewright.kernels.errors import InputError
@@ -14,14 +14,13 @@ from tilewright.kernels.target import resolve_target
 from tilewright.storage.store import Store
 from tilewright.tasks.search.stages import StageWrapper, call_directly
 from tilewright.tasks.suite.durations import parse_duration
-from tilewright.tasks.suite.entry import merged
-from tilewright.tasks.suite.jobs import job_of
-from tilewright.tasks.suite.objects import anchored, load_object
+from tilewright.tasks.suite.objects import anchored
 from tilewright.tasks.suite.resolve import absolute, rejoined, resolve_entries, suite_settings
 from tilewright.tasks.tuning.events import Event, Listener
 from tilewright.tasks.tuning.result import RunResult
-from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
+from tilewright.tasks.tuning.settings import Job, TuneSettings
 
+PARTS = ("strategy", "space", "cost_model")  # the options that may name, or be, code of the user's
 _OVERRIDES = ("trials", "threads", "target", "device", "cold", "space")  # what a suite's rows may also say
 
 
@@ -39,23 +38,38 @@ class Request:
 
     @classmethod
     def of(cls, words: Sequence[str], options: Mapping[str, Any]) -> Self:
-        """Checks everything that can be checked before a server is started. An option overrides what a suite says."""
+        """An option overrides what a suite says."""
         started_at = time.time()
         words = rejoined(words)
         given = {name: _portable(name, value) for name, value in options.items() if value is not None}
         settings = suite_settings(words) | given
         given["store"] = settings["store"] = str(Store(settings.get("store")).path)
-        cleared: dict[str, Any] = dict.fromkeys(name for name in _OVERRIDES if name in given)
-        entries = merged(replace(entry, **cleared) for entry in resolve_entries(words))
-        if not entries:
+        cleared = dict.fromkeys(name for name in _OVERRIDES if name in given)
+        jobs = [entry.job() for entry in resolve_entries(words, **cleared)]
+        if not jobs:
             raise InputError("there is nothing to tune: give a workload, such as matmul:m=512,n=512,k=512")
-        jobs = [job_of(entry) for entry in entries]
-        checked = TuneSettings(**settings)
-        resolve_target(checked.target)
-        for reference in (checked.strategy, checked.space, checked.cost_model):
-            if reference and reference not in STRATEGIES:
-                load_object(reference)
-        return cls(list(map(absolute, words)), given, jobs, checked, started_at=started_at)
+        return cls(list(map(absolute, words)), given, jobs, TuneSettings(**settings), started_at=started_at)
+
+    def check(self) -> None:
+        """Raises for a mistake that would otherwise show only once a server has started, or in the night."""
+        from tilewright.tasks.measure.device import local_device
+        from tilewright.tasks.tuning.job import check_runnable
+        from tilewright.tasks.tuning.parts import Parts
+
+        settings = self.settings
+        Store(settings.store).directory.require_writable()
+        resolve_target(settings.target)
+        parts = Parts(settings, len(self.jobs), **self.objects)
+        for job in self.jobs:
+            parts.spaces.of(job)
+            for tensor in job.workload.inputs:
+                job.workload.shape_of(tensor)  # raises for a symbolic extent that has no example size
+        if settings.device or settings.build_device or any(job.device for job in self.jobs):
+            from tilewright.tasks.measure.remote.address import scheduler_address
+
+            scheduler_address(settings.scheduler, insecure=settings.insecure)
+        elif len(self.jobs) == 1:  # among several, one that cannot run here must not stop the others
+            check_runnable(self.jobs[0], settings, local_device())
 
     def named(self, run: str) -> Self:
         """With this run name, unless the user gave one."""
@@ -83,6 +97,11 @@ def _portable(name: str, value: Any) -> Any:
         case "DURATION":
             return parse_duration(value)
         case "DIR":
-            return os.fspath(value.path if isinstance(value, Store) else Path(value))
-        case _:
-            return anchored(value) if name in ("strategy", "space", "cost_model") else value
+            return str(Store(value).path)
+        case "N":
+            return value.item() if isinstance(value, np.integer) else value
+        case None if not isinstance(value, bool):
+            raise InputError(f"{name} must be True or False, not {value!r}")
+        case str() if not isinstance(value, str):
+            raise InputError(f"{name} must be a string, not {value!r}")
+    return anchored(value) if name in PARTS else value

@@ -17,6 +17,7 @@ from tilewright.flows.environment import HEARTBEAT_SECONDS
 from tilewright.flows.server import LocalServer, ServerError, ui_of
 from tilewright.flows.tune import server_answers
 from tilewright.storage.store import Store
+from tilewright.storage.wording import count
 from tilewright.tasks.suite.suite import Suite
 
 
@@ -32,7 +33,7 @@ def serve(suite: Suite, port: int, announce: Callable[[dict[str, str]], None]) -
             "UI": ui_url,
             "nightly": f"{ui_url}/deployments/deployment/{nightly_id}",
             "on demand": f"{ui_url}/deployments/deployment/{tune_id}",
-            "suite": f"{suite.path}, {len(suite.entries)} kernel{'s' * (len(suite.entries) != 1)}",
+            "suite": f"{suite.path}, {count(len(suite.entries), 'kernel')}",
             "store": str(Store(settings.store).path),
             "next run": f"{next_run:%a %Y-%m-%d %H:%M} {settings.timezone}",
         }

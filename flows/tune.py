@@ -26,6 +26,7 @@ from tilewright.flows.request import Request
 from tilewright.flows.stages import StageTasks
 from tilewright.kernels.version import __version__
 from tilewright.storage.store import Store
+from tilewright.storage.wording import count
 from tilewright.tasks.tuning.events import Listener, Notice
 from tilewright.tasks.tuning.result import RunResult
 from tilewright.tasks.tuning.settings import TuneSettings
@@ -90,7 +91,7 @@ def tune(workloads: list[str], options: Options = Options()) -> State[Any]:  # n
         publisher.curves(Store(request.settings.store), result)
     if errors := [each.error for each in result.results if each.error]:
         return Failed(message="\n".join(errors))
-    return Completed(message=f"{sum(each.trials for each in result.results)} trials", data=result.as_json())
+    return Completed(message=count(sum(each.trials for each in result.results), "trial"), data=result.as_json())
 
 
 def tune_here(request: Request, listeners: Sequence[Listener], *, has_ui: bool) -> RunResult:

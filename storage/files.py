@@ -52,9 +52,8 @@ class Directory:
             try:
                 for path in self.files(table):
                     if path not in kept:
-                        kept[path] = (
-                            path if is_full(path) else shutil.copyfile(path, folder / f"{table.name}-{path.name}")
-                        )
+                        copy = folder / f"{table.name}-{path.name}"
+                        kept[path] = path if is_full(path) else shutil.copyfile(path, copy)
                 return list(kept.values())
             except FileNotFoundError:
                 if os.path.lexists(path):  # otherwise its rows are in a file that the next listing shows
@@ -75,9 +74,15 @@ class Directory:
         ordered = rows.sort_by([(column, "ascending") for column in table.order])
         self._create(self._path(table, f"{_JOINED}{uuid.uuid4().hex}", len(rows)), ordered)
 
+    def require_store(self) -> None:
+        if not (self.path / MARKER).exists():
+            raise InputError(f"{self.path} is not a store: it has no {MARKER}; check the path")
+
     def require_writable(self) -> None:
         nearest = next(folder for folder in (self.path, *self.path.parents) if os.path.exists(folder))
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+        if not nearest.is_dir():
+            raise InputError(f"cannot write to the store {self.path}: {nearest} is a file; name another store")
+        if not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"cannot write to the store {self.path}: make {nearest} writable, or name another store")
 
     def set_aside_if_damaged(self, table: Table[Any], path: Path) -> bool:
@@ -104,7 +109,7 @@ class Directory:
     def _names(self, table: Table[Any]) -> list[str]:
         try:
             names = os.listdir(self.path / table.name)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             return []
         return sorted(name for name in names if name.endswith(".parquet") and not name.startswith("."))
 

@@ -5,11 +5,9 @@ from collections.abc import Iterator
 
 from tilewright.storage.files import StoreWarning, find_damage
 from tilewright.storage.loading import replay
-from tilewright.storage.records import TASK_COLUMNS
+from tilewright.storage.records import TASK_SQL
 from tilewright.storage.store import Store
 from tilewright.storage.tables import CHAMPIONS, TABLES
-
-_TASK = ", ".join(TASK_COLUMNS)
 
 
 def find_problems(store: Store) -> list[str]:
@@ -31,7 +29,7 @@ def _damaged_files(store: Store) -> Iterator[str]:
 def _repeated_trials(store: Store) -> Iterator[str]:
     query = f"""
         SELECT run, any_value(workload) AS name, count(*) - count(DISTINCT trial) AS repeats FROM trials
-        GROUP BY run, {_TASK} HAVING repeats > 0 ORDER BY ALL
+        GROUP BY run, {TASK_SQL} HAVING repeats > 0 ORDER BY ALL
     """
     for row in store.rows(query):
         yield f"run {row['run']} repeats {row['repeats']} trial numbers of {row['name']}: was it started twice at once?"

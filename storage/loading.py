@@ -9,10 +9,9 @@ from dataclasses import dataclass
 from tilewright.kernels.errors import InputError, ScheduleError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.gpu.runtime.driver import NoGpuError, describe_gpu
-from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.machine import MachineClass, machine_class
 from tilewright.kernels.runtime.build import build
-from tilewright.kernels.runtime.kernel import Kernel
+from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target, host_target, resolve_target
@@ -33,7 +32,12 @@ class Chosen:
     target: Target  # the one that the champion was timed on, which may be older than the one asked for
     threads: int
     champion: Champion | None  # None for a guess
-    note: str = ""  # for a guess, why there is no winner and what stands in for it
+    lack: str = ""  # for a guess, the winner that the store lacks
+    guess: str = ""  # and what stands in for it
+
+    @property
+    def note(self) -> str:
+        return f"{self.lack}; using {self.guess}"
 
 
 def load(
@@ -69,10 +73,7 @@ def choose_schedule(
     """What `load` builds, for any target."""
     if not isinstance(workload, Workload):
         raise InputError(f"expected a Workload, such as tw.workload('matmul:m=64,n=64,k=64'), not {workload!r}")
-    threads = usable_cores() if threads is None else threads
-    if not isinstance(threads, int) or threads < 1:
-        raise InputError(f"threads must be a whole number, 1 or more, not {threads!r}")
-    store, target = Store(store), resolve_target(target)
+    threads, store, target = thread_count(threads), Store(store), resolve_target(target)
     threads = 1 if target.is_gpu else threads
     runnable = [pair for pair in _runnable(store, workload, target) if rewrites or _is_exact(pair[0])]
     for champion, timed_on in runnable:
@@ -82,8 +83,8 @@ def choose_schedule(
     schedule, source = _guess(store, workload, target, threads)
     counts = sorted({champion.task.threads for champion, _ in runnable} - {threads})
     hint = f" (it has one for threads={' and '.join(map(str, counts))})" if counts else ""
-    note = f"{store.path} has no winner for {workload.name} on {target} with threads={threads}{hint}; using {source}"
-    return Chosen(schedule, target, threads, None, note)
+    lack = f"{store.path} has no winner for {workload.name} on {target} with threads={threads}{hint}"
+    return Chosen(schedule, target, threads, None, lack, source)
 
 
 def replay(store: Store, champion: Measured, workload: Workload | None = None) -> Schedule:

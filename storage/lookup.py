@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow.parquet as pq
 
 from tilewright.storage.files import UNREADABLE, Directory
-from tilewright.storage.records import TASK_COLUMNS, Champion
+from tilewright.storage.records import Champion, task_identity
 from tilewright.storage.tables import CHAMPIONS, PINS, Table
 
 Row = dict[str, Any]
@@ -18,13 +18,13 @@ Row = dict[str, Any]
 
 def winners(directory: Directory, workload_key: str) -> list[tuple[Champion, bool]]:
     """The champion of each of a workload's tasks, and whether it is pinned."""
-    pins = {_task(row): row["fingerprint"] for row in sorted(scan(directory, PINS, workload_key), key=_age)}
+    pins = {task_identity(row): row["fingerprint"] for row in sorted(scan(directory, PINS, workload_key), key=_age)}
 
     def is_pinned(row: Row) -> bool:
-        return bool(pins.get(_task(row)) == row["fingerprint"])
+        return bool(pins.get(task_identity(row)) == row["fingerprint"])
 
     rows = sorted(scan(directory, CHAMPIONS, workload_key), key=lambda row: (is_pinned(row), _age(row)))
-    return [(CHAMPIONS.decode(row), is_pinned(row)) for row in {_task(row): row for row in rows}.values()]
+    return [(CHAMPIONS.decode(row), is_pinned(row)) for row in {task_identity(row): row for row in rows}.values()]
 
 
 def scan(directory: Directory, table: Table[Any], workload_key: str | None = None) -> list[Row]:
@@ -51,10 +51,6 @@ def _read(table: Table[Any], path: Path, workload_key: str | None) -> Iterator[R
                 rows = parquet.read_row_group(group, use_threads=False)
                 span = rows.slice(wanted[0], wanted[-1] + 1 - wanted[0]).to_pylist()  # compaction has put them together
                 yield from (span[position - wanted[0]] for position in wanted)
-
-
-def _task(row: Row) -> tuple[object, ...]:
-    return tuple(row[column] for column in TASK_COLUMNS)
 
 
 def _age(row: Row) -> tuple[int, str]:

@@ -13,8 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tilewright.kernels.errors import InputError
-from tilewright.storage.files import MARKER, UNREADABLE, Directory, fills_a_file, find_damage, is_full
+from tilewright.storage.files import UNREADABLE, Directory, fills_a_file, find_damage, is_full
 from tilewright.storage.store import Store
 from tilewright.storage.tables import TABLES, Table, digest
 
@@ -45,8 +44,7 @@ def compact(store: Store, min_files: int = 2) -> Compaction:
 
 def merge(store: Store, source: Store) -> dict[str, int]:
     """Copies what `source` has and `store` lacks, and counts the new rows of each table. `source` is only read."""
-    if not (source.path / MARKER).exists():
-        raise InputError(f"{source.path} is not a store: it has no {MARKER}")
+    source.directory.require_store()
     renamed, added = _clashing_runs(store, source), {}
     for table in TABLES:
         added[table.name] = 0

@@ -5,6 +5,7 @@ Fields may be added, with a default, but never renamed or given another meaning:
 
 import socket
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, Literal, Self, TypeAlias
@@ -18,6 +19,7 @@ RunStatus: TypeAlias = Literal["running", "completed", "failed", "interrupted"]
 
 AUTOMATIC_SPACE = "rules"
 TASK_COLUMNS = ("workload_key", "target", "machine", "threads", "sizes", "cold", "rewrites")  # its identity
+TASK_SQL = ", ".join(TASK_COLUMNS)
 MIN_REGRESSION = 0.05  # a quiet machine reproduces a time to about this share, whatever one sitting's spread says
 
 
@@ -37,6 +39,15 @@ class Task:
     cold: bool = False
     rewrites: str = ""  # the permitted algebraic rewrites, sorted and joined by commas
     flops: float = field(compare=False)
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return tuple(getattr(self, column) for column in TASK_COLUMNS)
+
+
+def task_identity(row: Mapping[str, Any]) -> tuple[object, ...]:
+    """The `Task.identity` of the task that a row is about."""
+    return tuple(row[column] for column in TASK_COLUMNS)
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,7 @@ from tilewright.storage.files import Directory
 from tilewright.storage.records import (
     AUTOMATIC_SPACE,
     TASK_COLUMNS,
+    TASK_SQL,
     Baseline,
     Champion,
     Json,
@@ -49,8 +50,10 @@ class Store:
     def __init__(self, path: "str | os.PathLike[str] | Store | None" = None) -> None:
         if isinstance(path, Store):
             path = path.path
+        if not isinstance(path, str | os.PathLike | None):
+            raise InputError(f"a store is the path of a directory, not {path!r}")
         path = path or os.environ.get("TILEWRIGHT_STORE") or _default_path()
-        self.path: Path = Path(path).expanduser().resolve()
+        self.path: Path = Path(os.path.expanduser(path)).resolve()
         self.directory = Directory(self.path)
 
     def __repr__(self) -> str:
@@ -122,7 +125,7 @@ class Store:
         """Records one round of one task, whole or not at all. Doing so again, as a retry may, adds nothing."""
         if trials:
             first = trials[0]
-            self._add(tables.TRIALS, trials, slot=[first.run, *_identity(first.task), first.round, first.trial])
+            self._add(tables.TRIALS, trials, slot=[first.run, *first.task.identity, first.round, first.trial])
 
     def trials(self, task: Task, *, run: str | None = None, earlier: int = 0) -> list[Trial]:
         """A task's trials, oldest first: all of `run`, and up to `earlier` of the others, fastest and latest."""
@@ -138,13 +141,13 @@ class Store:
             )
             FROM trials SEMI JOIN chosen USING (run, trial) WHERE {_IS_TASK} ORDER BY measured_at, run, trial
         """
-        return self._select(tables.TRIALS, query, run, *_identity(task), earlier, *_identity(task))
+        return self._select(tables.TRIALS, query, run, *task.identity, earlier, *task.identity)
 
     def fastest(self, task: Task, limit: int) -> list[Trial]:
         """A task's successful trials by rising mean time, ties oldest first."""
         order = "list_avg(run_secs), measured_at, trial"
         query = f"FROM trials WHERE error_no = 0 AND {_IS_TASK} ORDER BY {order} LIMIT ?"
-        return self._select(tables.TRIALS, query, *_identity(task), limit)
+        return self._select(tables.TRIALS, query, *task.identity, limit)
 
     def fingerprints(self, task: Task) -> list[tuple[str, int]]:
         """(fingerprint, error code) of every program that the present versions have tried for a task."""
@@ -153,23 +156,23 @@ class Store:
             SELECT DISTINCT fingerprint, error_no FROM trials
             WHERE {_IS_TASK} AND codegen_version = ? AND llvm_version = ?
         """
-        rows = self.rows(query, *_identity(task), versions.codegen_version, versions.llvm_version)
+        rows = self.rows(query, *task.identity, versions.codegen_version, versions.llvm_version)
         return [(row["fingerprint"], row["error_no"]) for row in rows]
 
     def other_trials(self, task: Task, *, tasks: int = 16, each: int = 128) -> list[Trial]:
         """A sample of successful trials from the latest other tasks on this task's target, to warm a cost model."""
-        key = ", ".join(TASK_COLUMNS)
         query = f"""
             FROM trials SEMI JOIN (
-                SELECT {key}, run, trial FROM trials SEMI JOIN (
-                    SELECT {key} FROM best WHERE target = ? AND NOT ({_IS_TASK}) ORDER BY measured_at DESC LIMIT ?
-                ) USING ({key})
+                SELECT {TASK_SQL}, run, trial FROM trials SEMI JOIN (
+                    SELECT {TASK_SQL} FROM best WHERE target = ? AND NOT ({_IS_TASK})
+                    ORDER BY measured_at DESC LIMIT ?
+                ) USING ({TASK_SQL})
                 WHERE error_no = 0
-                QUALIFY row_number() OVER (PARTITION BY {key} ORDER BY hash(fingerprint), run, trial) <= ?
-            ) USING ({key}, run, trial)
-            ORDER BY {key}, run, trial
+                QUALIFY row_number() OVER (PARTITION BY {TASK_SQL} ORDER BY hash(fingerprint), run, trial) <= ?
+            ) USING ({TASK_SQL}, run, trial)
+            ORDER BY {TASK_SQL}, run, trial
         """
-        return self._select(tables.TRIALS, query, task.target, *_identity(task), tasks, each)
+        return self._select(tables.TRIALS, query, task.target, *task.identity, tasks, each)
 
     def add_champion(self, champion: Champion) -> None:
         """Records the outcome of a confirmation or a re-timing. It is the task's row in `best`, unless a pin holds."""
@@ -210,13 +213,15 @@ class Store:
         return any(pinned and each.task == task for each, pinned in lookup.winners(self.directory, task.workload_key))
 
     def add_regression(self, regression: Regression) -> None:
-        self._add(tables.REGRESSIONS, [regression])
+        """Records it, unless an earlier attempt at its run has."""
+        if not self.rows(f"FROM regressions WHERE run = ? AND {_IS_TASK}", regression.run, *regression.task.identity):
+            self._add(tables.REGRESSIONS, [regression])
 
     def add_baseline(self, baseline: Baseline) -> None:
         self._add(tables.BASELINES, [baseline])
 
     def baseline(self, task: Task) -> Baseline | None:
-        return next(iter(self._select(tables.BASELINES, f"FROM baselines WHERE {_IS_TASK}", *_identity(task))), None)
+        return next(iter(self._select(tables.BASELINES, f"FROM baselines WHERE {_IS_TASK}", *task.identity)), None)
 
     def _select(self, table: Table[R], query: str, *parameters: object) -> list[R]:
         return [table.decode(row) for row in self.rows(query, *parameters)]
@@ -280,7 +285,3 @@ def _default_path() -> Path:
     from platformdirs import user_data_path
 
     return user_data_path("tilewright") / "store"
-
-
-def _identity(task: Task) -> list[object]:
-    return [getattr(task, column) for column in TASK_COLUMNS]

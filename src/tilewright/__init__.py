@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from tilewright.storage.loading import UntunedWarning, load
     from tilewright.storage.models import load_model
     from tilewright.storage.store import Store
+    from tilewright.tasks.tuning.result import RunResult, TuneResult, TuningError
 else:
     _NAMES_BY_MODULE = {
         "flows.api": "tune",
@@ -62,6 +63,7 @@ else:
         "storage.loading": "UntunedWarning load",
         "storage.models": "load_model",
         "storage.store": "Store",
+        "tasks.tuning.result": "RunResult TuneResult TuningError",
     }
     _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
     _SUBMODULES = ("analysis", "measure", "ops", "search", "template", "viz")
@@ -83,12 +85,15 @@ __all__ = [
     "InputError",
     "Kernel",
     "Model",
+    "RunResult",
     "Schedule",
     "ScheduleError",
     "Store",
     "StoreWarning",
     "Tensor",
     "Trace",
+    "TuneResult",
+    "TuningError",
     "UntunedWarning",
     "Workload",
     "abs",

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from tilewright.storage.records import TASK_COLUMNS, Champion
+from tilewright.storage.records import TASK_SQL, Champion, task_identity
 from tilewright.storage.store import Store
 from tilewright.storage.tables import CHAMPIONS
 from tilewright.storage.wording import conditions, count
@@ -15,7 +15,6 @@ Row = dict[str, Any]
 TRIALS_SHOWN = 1000
 NIGHTS_SHOWN = 90
 DAYS_OF_TRIALS = 30  # so that an old store takes no longer than a young one
-_TASK = ", ".join(TASK_COLUMNS)
 
 
 @dataclass(frozen=True)
@@ -82,40 +81,43 @@ def winners(store: Store, run: str | None = None) -> list[Winner]:
     """Every task's winner, machine by machine. With `run`, only the tasks that it tuned, with its trials."""
     best = store.rows(f"""
         SELECT best.*, numpy_seconds, peak_gflops, peak_gbps, bytes, machine_description ->> 'cpu' AS cpu
-        FROM best LEFT JOIN baselines USING ({_TASK}) LEFT JOIN workloads USING (workload_key, sizes)
+        FROM best LEFT JOIN baselines USING ({TASK_SQL}) LEFT JOIN workloads USING (workload_key, sizes)
         LEFT JOIN machines USING (machine, target)
         ORDER BY machine, target, best.workload, threads, sizes, cold
     """)
     trials = _by_task(
         store,
         f"""
-        SELECT {_TASK}, seconds, row_number() OVER (PARTITION BY {_TASK} ORDER BY measured_at, trial) AS number
+        SELECT {TASK_SQL}, seconds, row_number() OVER (PARTITION BY {TASK_SQL} ORDER BY measured_at, trial) AS number
         FROM trials JOIN (
-            SELECT {_TASK}, max(measured_at) - INTERVAL {DAYS_OF_TRIALS} DAY AS since FROM trials GROUP BY {_TASK}
-        ) USING ({_TASK})
+            SELECT {TASK_SQL}, max(measured_at) - INTERVAL {DAYS_OF_TRIALS} DAY AS since FROM trials GROUP BY {TASK_SQL}
+        ) USING ({TASK_SQL})
         WHERE run = coalesce(?, run) AND measured_at > since
-        QUALIFY number > count(*) OVER (PARTITION BY {_TASK}) - {TRIALS_SHOWN} ORDER BY number
+        QUALIFY number > count(*) OVER (PARTITION BY {TASK_SQL}) - {TRIALS_SHOWN} ORDER BY number
         """,
         run,
     )
     nights = _by_task(
         store,
         f"""
-        SELECT {_TASK}, measured_at::DATE AS night, arg_max(seconds, revision) AS seconds,
+        SELECT {TASK_SQL}, measured_at::DATE AS night, arg_max(seconds, revision) AS seconds,
             bool_or(outcome = 'promoted') AS promoted
-        FROM history GROUP BY {_TASK}, night
-        QUALIFY row_number() OVER (PARTITION BY {_TASK} ORDER BY night DESC) <= {NIGHTS_SHOWN} ORDER BY night
+        FROM history GROUP BY {TASK_SQL}, night
+        QUALIFY row_number() OVER (PARTITION BY {TASK_SQL} ORDER BY night DESC) <= {NIGHTS_SHOWN} ORDER BY night
         """,
     )
     slowdowns = _by_task(
         store,
         f"""
-        FROM regressions QUALIFY row_number() OVER (PARTITION BY {_TASK} ORDER BY measured_at DESC) <= 10
+        FROM regressions QUALIFY row_number() OVER (PARTITION BY {TASK_SQL} ORDER BY measured_at DESC) <= 10
         ORDER BY measured_at DESC
         """,
     )
-    found = [Winner(CHAMPIONS.decode(r), r, trials[_key(r)], nights[_key(r)], slowdowns[_key(r)]) for r in best]
-    return [winner for winner in found if run is None or winner.trials]
+    return [
+        Winner(CHAMPIONS.decode(row), row, trials[task], nights[task], slowdowns[task])
+        for task, row in zip(map(task_identity, best), best, strict=True)
+        if run is None or trials[task]
+    ]
 
 
 def recent_runs(store: Store, limit: int = 14) -> list[Row]:
@@ -145,9 +147,5 @@ def outcomes(store: Store) -> list[Row]:
 def _by_task(store: Store, query: str, *parameters: object) -> Mapping[tuple[object, ...], list[Row]]:
     groups = defaultdict(list)
     for row in store.rows(query, *parameters):
-        groups[_key(row)].append(row)
+        groups[task_identity(row)].append(row)
     return groups
-
-
-def _key(row: Row) -> tuple[object, ...]:
-    return tuple(row[column] for column in TASK_COLUMNS)

@@ -3,23 +3,21 @@
 from collections.abc import Collection, Mapping
 from dataclasses import replace
 
-from tilewright.storage.records import Task
+from tilewright.storage.records import TASK_SQL, Task, task_identity
 from tilewright.storage.store import Store
 from tilewright.tasks.tuning.settings import Job
 
-_KEY = ("workload_key", "target", "machine", "threads", "sizes", "cold", "rewrites")
-_COLUMNS = ", ".join(_KEY)
 _MIN_SHARE = 1 / 8
 
 # Tonight's own rows are left out, so that a retry arrives at the same agenda.
-_LAST_SEARCHED = f"SELECT {_COLUMNS}, epoch(max(measured_at)) AS value FROM trials WHERE run <> ? GROUP BY ALL"
+_LAST_SEARCHED = f"SELECT {TASK_SQL}, epoch(max(measured_at)) AS value FROM trials WHERE run <> ? GROUP BY ALL"
 _RUNS_WITHOUT_GAIN = f"""
     WITH marked AS (
-        SELECT {_COLUMNS}, outcome, revision,
-            max(revision) FILTER (outcome <> 'kept') OVER (PARTITION BY {_COLUMNS}) AS last_gain
+        SELECT {TASK_SQL}, outcome, revision,
+            max(revision) FILTER (outcome <> 'kept') OVER (PARTITION BY {TASK_SQL}) AS last_gain
         FROM history WHERE run <> ?
     )
-    SELECT {_COLUMNS}, count(*) FILTER (revision > last_gain) AS value FROM marked GROUP BY ALL
+    SELECT {TASK_SQL}, count(*) FILTER (revision > last_gain) AS value FROM marked GROUP BY ALL
 """
 
 
@@ -35,15 +33,11 @@ def agenda(tasks: Mapping[Job, Task], changed: Collection[Task], store: Store, r
     def tonight(job: Job) -> Job:
         if store.is_pinned(task := tasks[job]):
             return replace(job, trials=0)
-        share = 1 if task in changed else max(_MIN_SHARE, 1 / (1 + fruitless.get(_key(task), 0)))
+        share = 1 if task in changed else max(_MIN_SHARE, 1 / (1 + fruitless.get(task.identity, 0)))
         return replace(job, weight=job.weight * share)
 
-    return [tonight(job) for job in sorted(tasks, key=lambda job: searched.get(_key(tasks[job]), 0))]
+    return [tonight(job) for job in sorted(tasks, key=lambda job: searched.get(tasks[job].identity, 0))]
 
 
 def _by_task(store: Store, query: str, run: str) -> dict[tuple[object, ...], float]:
-    return {tuple(row[column] for column in _KEY): row["value"] for row in store.rows(query, run)}
-
-
-def _key(task: Task) -> tuple[object, ...]:
-    return tuple(getattr(task, column) for column in _KEY)
+    return {task_identity(row): row["value"] for row in store.rows(query, run)}

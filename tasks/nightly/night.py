@@ -89,7 +89,7 @@ class Night:
             self._changed.add(task)
         if time.time() - self.started_at < _RETIMING_SHARE * self._seconds:
             checkup = examine(patient, champion, self.store, self.run, self.tolerance)
-            if checkup.regression and not self._is_flagged(task):
+            if checkup.regression:
                 self.store.add_regression(checkup.regression)
             if checkup.verdict in ("regression", "broken"):
                 self._changed.add(task)
@@ -110,11 +110,3 @@ class Night:
         """Whether a night of this suite timed it on the machine that ran that night."""
         run = self.store.run(champion.run)
         return run is not None and run.run.startswith(f"{self.suite}-") and run.host == champion.host
-
-    def _is_flagged(self, task: Task) -> bool:
-        query = """
-            FROM regressions WHERE run = ? AND workload_key = ? AND sizes = ? AND machine = ? AND target = ?
-                AND threads = ? AND cold = ?
-        """
-        key = (task.workload_key, task.sizes, task.machine, task.target, task.threads, task.cold)
-        return bool(self.store.rows(query, self.run, *key))

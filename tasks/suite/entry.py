@@ -1,13 +1,12 @@
 """A workload together with what a suite says about it."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import Any
 
-if TYPE_CHECKING:
-    from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.expr.workload import Workload
+from tilewright.tasks.suite.objects import load_object
+from tilewright.tasks.tuning.settings import Job
 
 
 @dataclass(frozen=True, slots=True)
@@ -23,6 +22,19 @@ class Entry:
     trials: int | None = None
     weight: float = 1.0  # calls per unit of the user's work: time saved here counts this many times
     space: str | None = None  # file.py:name of a schedule function or template, in place of the automatic space
+
+    def job(self) -> Job:
+        space: Any = self.space and load_object(self.space)
+        return Job(
+            self.workload,
+            weight=self.weight,
+            trials=self.trials,
+            threads=self.threads,
+            target=self.target,
+            cold=self.cold,
+            device=self.device,
+            space=space,
+        )
 
 
 def merged(entries: Iterable[Entry]) -> list[Entry]:

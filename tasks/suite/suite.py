@@ -35,7 +35,7 @@ def read_suite(file: str | os.PathLike[str], broken: list[InputError] | None = N
 
     Given a list for the `broken` rows, their errors go there, and the other rows still count.
     """
-    path = Path(file).expanduser()
+    path = Path(os.path.expanduser(file))
     settings, rows = _parse(path)
     entries = merged(_entries(rows, settings, path.parent, broken))
     if not entries and not broken:
@@ -44,7 +44,7 @@ def read_suite(file: str | os.PathLike[str], broken: list[InputError] | None = N
 
 
 def read_settings(file: str | os.PathLike[str]) -> Settings:
-    return _parse(Path(file).expanduser())[0]
+    return _parse(Path(os.path.expanduser(file)))[0]
 
 
 def _parse(path: Path) -> tuple[Settings, Rows]:

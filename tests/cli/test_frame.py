@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 import tilewright
-from tilewright.cli import COMMANDS, build_parser, main
+from tests.storage.write_fixture import FORMAT_1
+from tilewright.cli import COMMANDS, build_parser, flags, main
 from tilewright.cli.failures import reported
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "cli.md").read_text()
@@ -34,9 +35,9 @@ def test_the_package_runs_as_a_module():
 @pytest.mark.parametrize("command", COMMANDS)
 def test_the_manual_has_every_flag(command):
     section = MANUAL.split(f"\n## {command}\n")[1].split("\n## ")[0]
-    flags = [action.option_strings for action in build_parser(command)._actions if action.option_strings]
+    spellings = [action.option_strings for action in build_parser(command)._actions if action.option_strings]
 
-    assert [names for names in flags[1:] if not any(name in section for name in names)] == []
+    assert [names for names in spellings[1:] if not any(name in section for name in names)] == []
 
 
 @pytest.mark.parametrize(
@@ -107,12 +108,35 @@ def test_output_survives_an_ascii_locale():
     assert (done.returncode, done.stdout.split()[-1]) == (0, "\\xb5")
 
 
-def test_a_suite_gives_its_store_to_any_command(tmp_path):
-    from tilewright.cli.flags import use_suite_store
-
-    (tmp_path / "suite.toml").write_text('store = "ours"\nworkloads = ["matmul:m=8,n=8,k=8"]')
+def test_a_suite_gives_its_store_and_its_ban_on_rewrites_to_any_command(tmp_path):
+    (tmp_path / "suite.toml").write_text('store = "ours"\nrewrites = false\nworkloads = ["matmul:m=8,n=8,k=8"]')
     args = build_parser("bench").parse_args([str(tmp_path / "suite.toml")])
 
-    use_suite_store(args)
+    flags.complete(args)
 
-    assert args.store == str(tmp_path / "ours")
+    assert (args.store, args.rewrites) == (str(tmp_path / "ours"), False)
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("sql SELECT * FROM best", "put the query in quotes"),
+        ("show matmul:m=8,n=8,k=8 row_sum:rows=2,cols=2", "show takes one kernel, and that is 2"),
+        ("bench matmul:m=8,n=8,k=8 --threads 5000", "pass --threads"),
+        ("report -o report.pdf", "name it report.html"),
+        ("store check --store .", "is not a store"),
+        ("store merge {fixture} --store file/store", "file is a file; name another store"),
+        ("serve remote.toml", "a device needs a Dask scheduler"),
+        ("check model.onnx --shape batch", "is not a shape"),
+    ],
+)
+def test_a_newcomers_mistake_gets_one_line_and_status_2(capsys, tmp_path, monkeypatch, line, message):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delenv("TILEWRIGHT_SCHEDULER", raising=False)
+    Path("file").touch()
+    Path("remote.toml").write_text('device = "arm"\nworkloads = ["matmul:m=8,n=8,k=8"]')
+
+    assert main([word.format(fixture=FORMAT_1) for word in line.split()]) == 2
+
+    (complaint,) = capsys.readouterr().err.splitlines()
+    assert message in complaint

@@ -44,6 +44,14 @@ def test_a_tuned_workload_shows_its_winner(tmp_path, capsys):
     assert out.endswith("[None, 3])\n")
 
 
+def test_flags_pick_one_kernel_of_a_suite_and_a_devices_kernel_is_not_silently_the_hosts(tmp_path, capsys):
+    (tmp_path / "suite.toml").write_text(f'threads = [1, 2]\ndevice = "arm"\nworkloads = ["{SPEC}"]')
+    words = ["show", str(tmp_path / "suite.toml"), "--threads", "2"]
+
+    assert main(words) == 0 and "is tuned on the device arm" in capsys.readouterr().err
+    assert main([*words, "--target", "neoverse-n1"]) == 0 and "the device" not in capsys.readouterr().err
+
+
 def test_code_is_shown_for_any_target(capsys):
     assert "fmla" in show(capsys, "--as", "asm", "--target", "neoverse-n1")[1]
     assert "zmm" in show(capsys, "--as", "asm", "--target", "x86-64-v4")[1]
@@ -53,10 +61,10 @@ def test_code_is_shown_for_any_target(capsys):
 def test_the_extension_picks_the_format(name, start, tmp_path, capsys, program):
     program("dot")
 
-    status, out, _ = show(capsys, "--as", "tree", "-o", tmp_path / name)
+    status, out, _ = show(capsys, "--as", "tree", "-o", tmp_path / "new" / name)
 
     assert (status, out) == (0, "")
-    assert (tmp_path / name).read_bytes().startswith(start)
+    assert (tmp_path / "new" / name).read_bytes().startswith(start)
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,26 @@ import tilewright as tw
 
 PATIENCE = 420  # seconds; only a failing test, or a very busy machine, waits that long
 
+_COMMAND = """
+import signal, sys
+from tilewright.cli import main
+from tilewright.flows import progress, server
+
+pending = list(filter(None, [int(sys.argv.pop(1))]))
+
+
+def show(self, event, really=progress.Lines.__call__):
+    really(self, event)
+    if isinstance(event, progress.Progress) and event.trials and pending:
+        signal.raise_signal(pending.pop())
+
+
+progress.Lines.__call__ = show
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a runner in the background hands on that it ignores it
+server._NICENESS = 0  # beside the other tests, a server that gives way would hardly get a turn
+raise SystemExit(main())
+"""
+
 
 @contextmanager
 def started(*arguments, **options):
@@ -25,8 +45,9 @@ def started(*arguments, **options):
             process.kill()
 
 
-def tilewright(*arguments, **options):
-    return started("-m", "tilewright", *arguments, **options)
+def tilewright(*arguments, sends_itself=0, **options):
+    """The command. It may send itself a signal after its first round, which no test could time from outside."""
+    return started("-c", _COMMAND, int(sends_itself), *arguments, **options)
 
 
 def heed_permissions():

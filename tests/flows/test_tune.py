@@ -4,15 +4,18 @@ import errno
 import io
 import json
 import os
+import platform
 import signal
 import socket
+from unittest import mock
 
+import httpx
 import numpy as np
 import pytest
 from rich.console import Console
 
 import tilewright as tw
-from tests.flows.processes import eventually, finished, heed_permissions, rows, started, tilewright, trials_of
+from tests.flows.processes import finished, heed_permissions, rows, started, tilewright, trials_of
 from tilewright.cli import main
 from tilewright.flows.options import OPTIONS
 from tilewright.flows.progress import LiveTable
@@ -22,6 +25,11 @@ from tilewright.tasks.tuning.events import Progress, RunStarted
 from tilewright.tasks.tuning.settings import TuneSettings
 
 MATMUL = "matmul:m=24,n=40,k=16"
+
+
+def unsized():
+    x = tw.placeholder((tw.var("n"),))
+    return tw.Workload([x], [tw.ops.relu(x)])
 
 
 def test_every_setting_has_a_flag_and_a_form_field():
@@ -36,15 +44,22 @@ def test_every_setting_has_a_flag_and_a_form_field():
         ([MATMUL, "--threads", "0"], "threads must be a whole number, 1 or more"),
         ([MATMUL, "--strategy", "best"], "unknown strategy 'best'"),
         ([MATMUL, "--space", "absent.py:tiles"], "there is no file"),
+        ([MATMUL, "--space", "auto"], "write file.py:name"),
+        ([MATMUL, "--space", "math:pi"], "is not a space"),
+        ([MATMUL, "--strategy", "math:pi"], "it lacks"),
         ([MATMUL, "--target", "zenver3"], "zenver3"),
+        ([MATMUL, "--target", "neoverse-n1" if "x86" in platform.machine() else "znver3"], "cannot run code for"),
+        ([MATMUL, "--device", "arm", "--scheduler", "nowhere"], "not a scheduler's address"),
+        ([f"{__name__}:unsized"], "give an example size"),
     ],
 )
-def test_bad_input_gets_one_line_before_any_server_starts(capsys, words, message):
+def test_bad_input_gets_one_line_before_any_server_starts(capsys, monkeypatch, words, message):
+    monkeypatch.delattr("tilewright.flows.server.LocalServer")
+
     assert main(["tune", *words]) == 2
 
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
-    assert not os.path.exists(f"{os.environ['PREFECT_HOME']}/prefect.db")
 
 
 def test_flags_override_a_suite_which_overrides_the_defaults(tmp_path):
@@ -73,11 +88,8 @@ def test_a_broken_workload_fails_the_command_but_not_the_others(tmp_path, capsys
 
 @pytest.mark.parametrize("interruption", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_keeps_its_best_kernel_and_says_how_to_resume(tmp_path, interruption):
-    # A runner that was started in the background ignores SIGINT, and would hand that on.
-    hears = {"preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
-    with tilewright("tune", MATMUL, "--time", "1h", "--direct", "--run", "r", "--store", tmp_path, **hears) as process:
-        eventually(lambda: trials_of(tmp_path, "r") or process.poll() is not None)
-        process.send_signal(interruption)
+    words = ["tune", MATMUL, "--time", "1h", "--direct", "--run", "r", "--store", tmp_path]
+    with tilewright(*words, sends_itself=interruption) as process:
         out, err = finished(process, status=130)
 
     assert "interrupted" in out and "--run r" in err and "Traceback" not in err
@@ -86,9 +98,8 @@ def test_an_interrupted_run_keeps_its_best_kernel_and_says_how_to_resume(tmp_pat
 
 def test_a_killed_run_resumes_with_exactly_the_trials_asked_for_and_then_measures_nothing(tmp_path, capsys):
     words = ["tune", MATMUL, "--trials", "9", "--threads", "1", "--direct", "--run", "r", "--store", str(tmp_path)]
-    with tilewright(*words) as process:
-        eventually(lambda: any(tmp_path.glob("trials/*.parquet")) or process.poll() is not None, pause=0.01)
-        process.kill()
+    with tilewright(*words, sends_itself=signal.SIGKILL) as process:
+        finished(process, status=-signal.SIGKILL)
     before = trials_of(tmp_path, "r")
     assert 0 < len(before) < 9 and rows(tmp_path, "SELECT status FROM runs") == [{"status": "running"}]
 
@@ -180,12 +191,14 @@ def test_a_home_that_cannot_be_written_is_replaced_for_the_run(tmp_path):
     (tmp_path / "file").touch()  # unlike permissions, this stops root too
     script = """
 import os
+import platform
 from tilewright.flows.environment import prefect_home, prepare_environment
 prepare_environment()
 (prefect_home() / "prefect.db").touch()
 print(prefect_home())
 """
-    with started("-c", script, env=os.environ | {"PREFECT_HOME": str(tmp_path / "file" / "home")}) as process:
+    env = {name: value for name, value in os.environ.items() if name != "PREFECT_HOME"}
+    with started("-c", script, env=env | {"HOME": str(tmp_path / "file" / "home")}) as process:
         out, _ = finished(process)
 
     assert not out.startswith(str(tmp_path)) and not os.path.exists(out.strip())
@@ -220,17 +233,48 @@ def test_tuning_works_inside_a_running_event_loop_as_in_a_notebook(tmp_path):
 
 
 def test_a_list_gives_a_result_for_each(tmp_path):
-    run = tw.tune([MATMUL, tw.workload("row_sum:rows=4,cols=9")], trials=1, store=tw.Store(tmp_path), direct=True)
+    run = tw.tune(
+        [MATMUL, tw.workload("row_sum:rows=4,cols=9")], trials=np.int64(1), store=tw.Store(tmp_path), direct=True
+    )
 
-    assert [(result.workload.name, result.trials) for result in run.results] == [
-        (MATMUL, 1),
-        ("row_sum:rows=4,cols=9", 1),
-    ]
+    assert isinstance(run, tw.RunResult) and all(isinstance(result, tw.TuneResult) for result in run.results)
+    assert {result.workload.name: result.trials for result in run.results} == {MATMUL: 1, "row_sum:rows=4,cols=9": 1}
 
 
-def test_a_misspelt_keyword_gets_a_suggestion():
-    with pytest.raises(tw.InputError, match="did you mean 'trials'"):
-        tw.tune(MATMUL, trails=3)
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"trails": 3}, "did you mean 'trials'"), ({"cold": "no"}, "True or False"), ({"run": 7}, "must be a string")],
+)
+def test_a_wrong_keyword_is_named(options, message):
+    with pytest.raises(tw.InputError, match=message):
+        tw.tune(MATMUL, **options)
+
+
+@pytest.mark.parametrize("trials", [0, 1])
+def test_the_least_budget_gives_a_usable_kernel_for_a_large_scale_and_shift(trials):
+    x = tw.placeholder((4, 64, 512, 128), "float64", name="x")
+    scale, shift = (tw.placeholder((64,), "float64", name=name) for name in ("scale", "shift"))
+    workload = tw.Workload([x, scale, shift], [tw.ops.batch_norm(x, scale, shift)])
+
+    result = tw.tune(workload, trials=trials, threads=1, direct=True)
+
+    channels = np.arange(64.0)
+    assert (result.trials, result.failures) == (trials, {}) and result.seconds > 0
+    assert (result.kernel(np.full(x.shape, 2.0), channels, channels) == 3 * channels[:, None, None]).all()
+
+
+def test_an_artifact_outlasts_a_busy_server_and_gives_up_on_an_absent_one(monkeypatch):
+    from tilewright.flows import artifacts
+
+    busy = httpx.HTTPStatusError("busy", request=None, response=httpx.Response(503))
+    create = mock.Mock(side_effect=[busy, busy, None, httpx.ConnectError("gone")])
+    monkeypatch.setattr(artifacts, "create_table_artifact", create)
+    monkeypatch.setattr(artifacts, "get_run_logger", mock.Mock())
+
+    for title in ("first", "second"):
+        artifacts.Publisher("team").table("winners", title, [])
+
+    assert [call.args[-1] for call in create.call_args_list] == ["first", "first", "first", "second"]
 
 
 def test_the_live_table_shows_trials_speed_and_time_left():

@@ -10,7 +10,7 @@ from urllib.parse import urljoin
 
 import pytest
 
-from tests.flows.processes import PATIENCE, Api, eventually, finished, rows, started, trials_of
+from tests.flows.processes import PATIENCE, Api, eventually, finished, rows, started, tilewright, trials_of
 from tilewright.cli import main
 
 pytestmark = pytest.mark.xdist_group("prefect")
@@ -53,23 +53,34 @@ def release():
 
 print(release())
 """
-COMMAND = """
-from tilewright.cli import main
-from tilewright.flows import server
+NO_NETWORK = """
+import pathlib, socket
 
-server._NICENESS = 0
-raise SystemExit(main())
+
+def look_up(host, *arguments, really=socket.getaddrinfo, **options):
+    if host not in (None, "127.0.0.1", b"127.0.0.1"):
+        pathlib.Path(__file__).with_name("asked").write_text(repr(host))
+        raise socket.gaierror("there is no network")
+    return really(host, *arguments, **options)
+
+
+socket.getaddrinfo = look_up
 """
 
 
-def tilewright(*arguments, **options):
-    """The command, but its servers do not give way: beside the other tests they would hardly get a turn."""
-    return started("-c", COMMAND, *arguments, **options)
+@pytest.fixture(scope="module")
+def offline(tmp_path_factory):
+    """On PYTHONPATH, this folder lets a process reach only loopback. A host that one asks for is noted in `asked`."""
+    folder = tmp_path_factory.mktemp("offline")
+    (folder / "sitecustomize.py").write_text(NO_NETWORK)
+    return folder
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory):
-    return os.environ | {"PREFECT_HOME": str(tmp_path_factory.mktemp("home") / "prefect")}
+def environment(tmp_path_factory, offline):
+    """Without DO_NOT_TRACK, which the product must set for itself."""
+    kept = {name: value for name, value in os.environ.items() if not name.upper().endswith(("_PROXY", "DO_NOT_TRACK"))}
+    return kept | {"PREFECT_HOME": str(tmp_path_factory.mktemp("home") / "prefect"), "PYTHONPATH": str(offline)}
 
 
 @pytest.fixture(scope="module")
@@ -92,10 +103,10 @@ def served(tmp_path_factory, environment):
 
 @pytest.fixture(scope="module")
 def lost_run(served):
-    """A run from the command line, killed outright after its first rounds."""
-    with tilewright("tune", "matmul:m=40,n=24,k=32", "--trials", 24, "--run", "lost", env=served.env) as process:
-        eventually(lambda: trials_of(served.store, "lost") or process.poll() is not None, pause=0.05)
-        process.kill()
+    """A run from the command line, killed outright after its first round."""
+    words = ["tune", "matmul:m=40,n=24,k=32", "--trials", 24, "--run", "lost"]
+    with tilewright(*words, sends_itself=signal.SIGKILL, env=served.env) as process:
+        finished(process, status=-signal.SIGKILL)
     return served.api.run_named("lost"), trials_of(served.store, "lost")
 
 
@@ -115,7 +126,7 @@ def first_night(served):
     return served.api.outcome(night)
 
 
-def test_two_runs_at_once_on_a_fresh_home_both_finish_as_flows(tmp_path, environment, capsys):
+def test_two_runs_at_once_on_a_fresh_home_with_no_network_both_finish_as_flows(tmp_path, environment, offline):
     options = ["--trials", "5", "--threads", "1", "--strategy", "replay-trace", "--no-transfer", "--json"]
     with (
         tilewright("tune", MATMUL, *options, "--run", "one", "--store", tmp_path / "flow", env=environment) as one,
@@ -124,16 +135,16 @@ def test_two_runs_at_once_on_a_fresh_home_both_finish_as_flows(tmp_path, environ
         (out, err), _ = finished(one), finished(two)
     main(["tune", MATMUL, *options, "--run", "one", "--store", str(tmp_path / "direct"), "--direct"])
 
-    assert json.loads(out)["results"][0]["trials"] == 5
+    assert json.loads(out)["results"][0]["trials"] == 5 and not (offline / "asked").exists()
     assert all(line.startswith(("starting run", MATMUL, "tilewright: warning")) for line in err.splitlines()), err
-    query = "SELECT trial, round, origin, fingerprint FROM trials WHERE run = 'one' ORDER BY trial"
+    query = "SELECT trial, origin, fingerprint FROM trials WHERE run = 'one' ORDER BY trial"
     assert rows(tmp_path / "flow", query) == rows(tmp_path / "direct", query)
     with closing(sqlite3.connect(f"{environment['PREFECT_HOME']}/prefect.db")) as database:
         flows = dict(database.execute("SELECT name, state_type FROM flow_run WHERE name IN ('one', 'two')"))
         tasks = dict(database.execute("SELECT name, state_type FROM task_run"))
     assert flows == {"one": "COMPLETED", "two": "COMPLETED"}
     rounds = [f"{stage} {MATMUL} round 0" for stage in ("sample", "build", "run", "record")]
-    assert {tasks.get(name) for name in [f"plan {MATMUL}", *rounds, f"confirm {MATMUL}"]} == {"COMPLETED"}
+    assert {tasks.get(name) for name in [f"plan {MATMUL}", *rounds]} == {"COMPLETED"}
 
 
 def test_serve_says_where_the_ui_is_and_when_it_will_run(served):
@@ -155,7 +166,8 @@ def test_a_run_from_the_command_line_joins_the_served_deployment(served, lost_ru
 def test_tuning_inside_the_users_flow_is_its_subflow(served, tmp_path):
     (tmp_path / "script.py").write_text(USERS_FLOW)  # with no __main__ guard
 
-    with started(tmp_path / "script.py", env=served.env | {"PREFECT_API_URL": served.api.url}) as process:
+    env = served.env | {"PREFECT_API_URL": served.api.url, "DO_NOT_TRACK": "1"}
+    with started(tmp_path / "script.py", env=env) as process:
         out, _ = finished(process)
 
     inner, outer = served.api.run_named("inner"), served.api.run_named("the-release")
@@ -194,6 +206,7 @@ def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(serv
     assert [trial["trial"] for trial in after if trial["workload"] == MATMUL] == list(range(6))
     assert len(rows(served.store, f"FROM history WHERE run = '{night['name']}'")) == 2
     assert rows(served.store, f"SELECT status FROM runs WHERE run = '{night['name']}'") == [{"status": "completed"}]
+    eventually(lambda: f"confirm {MATMUL}" in [task["name"] for task in served.api.task_runs(night)])
     timed = [task["name"] for task in served.api.task_runs(night) if task["name"].startswith("run ")]
     assert timed and len(timed) == len(set(timed))
     artifacts = served.api.artifacts(night)
@@ -231,10 +244,10 @@ def test_a_lost_run_becomes_crashed_and_a_retry_ends_with_exactly_the_trials_ask
     assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(24))
 
 
-def test_a_run_outlives_the_server_which_stops_in_good_order(served):
-    with tilewright("tune", "matmul:m=32,n=24,k=40", "--trials", 12, "--run", "orphan", env=served.env) as process:
-        assert process.stderr.readline() == "starting run orphan\n"
-        process.send_signal(signal.SIGSTOP)
+def test_a_run_outlives_the_server_which_stops_in_good_order(served, offline):
+    words = ["tune", "matmul:m=32,n=24,k=40", "--trials", 12, "--run", "orphan"]
+    with tilewright(*words, sends_itself=signal.SIGSTOP, env=served.env) as process:
+        assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
         served.process.terminate()
         assert served.process.wait(PATIENCE) == 0
         process.send_signal(signal.SIGCONT)
@@ -242,4 +255,4 @@ def test_a_run_outlives_the_server_which_stops_in_good_order(served):
         _, err = process.communicate(timeout=60)  # events that cannot be delivered must not hold it up
 
     assert process.returncode == 0 and "the Prefect server went away" in err and "Traceback" not in err
-    assert len(trials_of(served.store, "orphan")) == 12
+    assert len(trials_of(served.store, "orphan")) == 12 and not (offline / "asked").exists()

@@ -12,6 +12,7 @@ from tilewright.kernels.space.derive import default_schedule, derive
 from tilewright.kernels.target import host_target, resolve_target
 from tilewright.storage import loading
 from tilewright.storage.loading import choose_schedule
+from tilewright.storage.maintenance import merge
 
 pytestmark = pytest.mark.filterwarnings("error::tilewright.storage.files.StoreWarning")
 
@@ -49,11 +50,13 @@ def test_a_symbolic_workload_loads_without_example_sizes(store):
     assert_doubles(tw.load(scaling(extent=tw.var("length")), threads=1, store=store), 13)
 
 
-def test_each_machine_takes_only_what_it_can_run_and_prefers_its_own(store):
+def test_from_a_merged_store_each_machine_takes_only_what_it_can_run_and_prefers_its_own(store, tmp_path):
     workload = scaling()
     for target in ("x86-64-v4", "x86-64-v3", "x86-64-v2", "neoverse-n1"):
+        theirs = tw.Store(tmp_path / target)
         for threads in (1, 8):
-            crown(store, workload, split_by(workload, 2), target=target, machine=ELSEWHERE, threads=threads)
+            crown(theirs, workload, split_by(workload, 2), target=target, machine=ELSEWHERE, threads=threads)
+        merge(store, theirs)
 
     def chosen(target, threads):
         champion = choose_schedule(workload, threads, target, store).champion
@@ -74,10 +77,8 @@ def test_this_machine_class_beats_a_faster_and_later_one(store):
 
 def test_cold_and_warm_winners_are_kept_apart(store):
     crown(store, scaling(), split_by(scaling(), 2), cold=True)
-    assert [bool(choose_schedule(scaling(), 1, store=store, cold=cold).champion) for cold in (True, False)] == [
-        True,
-        False,
-    ]
+    assert choose_schedule(scaling(), 1, store=store, cold=True).champion is not None
+    assert choose_schedule(scaling(), 1, store=store).champion is None
 
 
 def test_with_no_winner_it_warns_builds_the_default_and_writes_nothing(store):
@@ -146,7 +147,9 @@ def test_a_winner_gives_the_same_bits_in_another_process(store):
     assert there.stdout == tw.load(workload, 2, store)(a, a).tobytes()
 
 
-@pytest.mark.parametrize("arguments", [("matmul:m=8,n=8,k=8",), (scaling(), 0), (scaling(), "store")])
+@pytest.mark.parametrize(
+    "arguments", [("matmul:m=8,n=8,k=8",), (scaling(), 0), (scaling(), "store"), (scaling(), 1, 8)]
+)
 def test_bad_arguments_are_named(arguments):
-    with pytest.raises(tw.InputError, match=r"expected a Workload|threads must"):
+    with pytest.raises(tw.InputError, match=r"expected a Workload|threads must|a store is"):
         tw.load(*arguments)

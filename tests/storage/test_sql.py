@@ -97,6 +97,12 @@ def test_names_stay_text_in_every_format(store, command):
     assert "<script> 行列" in table and "\x1b" not in table
 
 
+def test_a_time_that_python_cannot_hold_prints_as_text(command):
+    query = "SELECT '2020-01-01 00:00:00.123456789'::TIMESTAMP_NS AS fine, '12000-01-01'::DATE AS far"
+    (row,) = json.loads(command("sql", query, "--format", "JSON")[1])
+    assert row == {"fine": "2020-01-01 00:00:00.123456789", "far": "12000-01-01"}
+
+
 def test_no_rows_is_an_empty_json_array(command):
     assert json.loads(command("sql", "FROM best", "--format", "json")[1]) == []
 

@@ -14,7 +14,7 @@ from typing import NoReturn
 
 from tilewright import __version__
 from tilewright.cli.failures import reported
-from tilewright.cli.flags import use_shapes, use_suite_store
+from tilewright.cli.flags import complete
 
 # Command: (module, summary), in the order of the help text.
 COMMANDS = {
@@ -64,8 +64,7 @@ def build_parser(command: str | None = None) -> argparse.ArgumentParser:
 def _dispatch(words: Sequence[str]) -> int:
     if words and words[0] in COMMANDS:
         args = build_parser(words[0]).parse_args(words[1:])
-        use_shapes(args)
-        use_suite_store(args)
+        complete(args)
         return int(args.run_command(args))
     parser = build_parser()
     if words and not words[0].startswith("-"):

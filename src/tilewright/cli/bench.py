@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from typing import TYPE_CHECKING
@@ -12,7 +13,6 @@ from tilewright.cli.output import print_table
 from tilewright.kernels.errors import InputError
 
 if TYPE_CHECKING:
-    from tilewright.storage.store import Store
     from tilewright.tasks.bench.compare import Comparison
     from tilewright.tasks.suite.entry import Entry
 
@@ -27,21 +27,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tilewright.storage.store import Store
+    from tilewright.cli.winners import entries_of
     from tilewright.tasks.bench.compare import WrongOutputError
     from tilewright.tasks.bench.table import tabulate, verdict
     from tilewright.tasks.suite.durations import parse_duration
     from tilewright.tasks.suite.models import is_model
-    from tilewright.tasks.suite.resolve import resolve_entries
 
+    seconds = parse_duration(args.time)
     if any(map(is_model, args.workloads)):
-        return _bench_model(args, parse_duration(args.time))
-    seconds, entries, store = parse_duration(args.time), resolve_entries(args.workloads), Store(args.store)
-    comparisons, rewrites = [], flags.rewrites_allowed(args)
+        return _bench_model(args, seconds)
+    entries = _local(entries_of(args))
+    comparisons = []
     for number, entry in enumerate(entries, 1):
         say(f"racing {entry.workload.name} ({number} of {len(entries)})")
         try:
-            comparisons.append(_compare(entry, args.threads or entry.threads, rewrites, seconds, store))
+            comparisons.append(_compare(entry, args, seconds))
         except WrongOutputError as error:
             say(error)
     for note in dict.fromkeys(note for each in comparisons for note in each.notes):
@@ -82,29 +82,49 @@ def _check_cores(threads: int | None) -> None:
     from tilewright.kernels.platform.cores import usable_cores
 
     if (threads or 1) > usable_cores():
-        raise InputError(f"this process may use {usable_cores()} cores, too few for a fair race on {threads} threads")
+        raise InputError(f"a fair race on {threads} threads needs as many cores: pass --threads {usable_cores()}")
 
 
-def _compare(entry: "Entry", threads: int | None, rewrites: bool, seconds: float, store: "Store") -> "Comparison":
+def _local(entries: Sequence["Entry"]) -> list["Entry"]:
+    """Those that can race here. Each of the others is named."""
+    from tilewright.kernels.target import host_target, resolve_target
+
+    local = []
+    for entry in entries:
+        if entry.device or not resolve_target(entry.target).runs_on(host_target()):
+            place = f"the device {entry.device}" if entry.device else entry.target
+            say(f"warning: leaving out {entry.workload.name}, which the suite tunes for {place}")
+        else:
+            _check_cores(entry.threads)
+            local.append(entry)
+    if not local:
+        raise InputError("bench races only on this machine's CPU: name the workloads themselves, or run it there")
+    return local
+
+
+def _compare(entry: "Entry", args: argparse.Namespace, seconds: float) -> "Comparison":
+    from tilewright.cli.winners import choose
     from tilewright.kernels.platform.machine import machine_class
     from tilewright.kernels.runtime.build import build
-    from tilewright.storage.loading import choose_schedule
     from tilewright.storage.records import Baseline
+    from tilewright.storage.store import Store, example_sizes
     from tilewright.tasks.bench.compare import compare
     from tilewright.tasks.bench.peers import NUMPY
 
-    _check_cores(threads)
-    chosen = choose_schedule(entry.workload, threads, store=store, rewrites=rewrites)
+    chosen = choose(entry, args)
     if chosen.champion is None:
         say(f"warning: {chosen.note}")
+    if entry.cold:
+        say(f"warning: {entry.workload.name} is tuned for cold caches, but races with warm ones")
     result = compare(build(chosen.schedule, chosen.threads, chosen.target), seconds)
-    if chosen.champion and chosen.champion.task.machine == machine_class().key:
+    task = chosen.champion and chosen.champion.task
+    if task and not task.cold and (task.machine, task.sizes) == (machine_class().key, example_sizes(entry.workload)):
         baseline = Baseline(
-            task=chosen.champion.task,
+            task=task,
             numpy_seconds=result.peers[NUMPY].seconds if NUMPY in result.peers else None,
             peak_gflops=result.peak_gflops,
             peak_gbps=result.peak_gbps,
         )
         with suppress(OSError, InputError):  # a read-only store only misses a figure in its report
-            store.add_baseline(baseline)
+            Store(args.store).add_baseline(baseline)
     return result

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.cli import flags
 from tilewright.cli.failures import say
-from tilewright.cli.output import FORMATS, print_result, print_table
+from tilewright.cli.output import print_result, print_table
 from tilewright.kernels.errors import InputError
 
 if TYPE_CHECKING:
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_workloads(parser, nargs="*")
     parser.add_argument("--threads", metavar="N", type=flags.at_least(1), help="only winners for this thread count")
-    parser.add_argument("--format", choices=FORMATS, default="table", help="csv and json have every column of `best`")
+    flags.add_format(parser, "csv and json have every column of `best`")
     pinning = parser.add_mutually_exclusive_group()
     pinning.add_argument("--pin", action="store_true", help="keep these winners, whatever later runs find")
     pinning.add_argument("--unpin", action="store_true", help="let tuning replace them again")
@@ -44,9 +44,9 @@ def _condition(words: Sequence[str], threads: int | None) -> str:
     condition = "true" if threads is None else f"threads = {threads}"
     if not words:
         return condition
-    from tilewright.tasks.suite.resolve import resolve_workloads
+    from tilewright.tasks.suite.resolve import resolve_entries
 
-    return f"{condition} AND workload_key IN {[workload.key for workload in resolve_workloads(words)]}"
+    return f"{condition} AND workload_key IN {[entry.workload.key for entry in resolve_entries(words)]}"
 
 
 def _pinned(store: "Store", query: str, pin: bool) -> list[dict[str, Any]]:

@@ -1,15 +1,16 @@
-"""`tilewright check`."""
+"""`tilewright check`: re-times the stored winners, as a gate for a release."""
 
 import argparse
 import json
+import shlex
 from collections import Counter
 
 from tilewright.cli.failures import say
-from tilewright.cli.flags import add_scheduler, add_store, add_threads
+from tilewright.cli.flags import add_scheduler, add_store, add_threads, add_workloads
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("suite", metavar="SUITE", help="a .toml or .csv suite, or any other WORKLOAD")
+    add_workloads(parser)
     parser.add_argument(
         "--tolerance", metavar="SHARE", type=_share, help="the slowdown to let pass; default: the suite's, else 10%%"
     )
@@ -23,15 +24,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tilewright.cli.output import print_table
     from tilewright.flows.request import Request
-    from tilewright.storage.store import Store
     from tilewright.tasks.measure.health import MeasurementError
     from tilewright.tasks.nightly.checkup import check_winners
     from tilewright.tasks.suite.schema import DEFAULT_TOLERANCE
     from tilewright.tasks.suite.suite import read_settings
     from tilewright.tasks.suite.words import is_suite
 
-    request = Request.of([args.suite], {name: getattr(args, name) for name in ("store", "threads", "scheduler")})
-    tolerance = args.tolerance or (read_settings(args.suite).tolerance if is_suite(args.suite) else DEFAULT_TOLERANCE)
+    request = Request.of(args.workloads, {name: getattr(args, name) for name in ("store", "threads", "scheduler")})
+    of_suites = (read_settings(word).tolerance for word in args.workloads if is_suite(word))
+    tolerance = args.tolerance or next(of_suites, DEFAULT_TOLERANCE)
     try:
         checkups = check_winners(request.jobs, request.settings, tolerance)
     except MeasurementError as error:
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     outcome = "failed" if failed else "cannot tell on this noisy machine" if "cannot tell" in verdicts else "passed"
     say(f"{outcome}: {', '.join(f'{number} {verdict}' for verdict, number in verdicts.items())}")
     if "missing" in verdicts:
-        say(f"`tilewright tune {args.suite}` puts the missing winners into {Store(request.settings.store).path}")
+        say(f"`tilewright tune {shlex.join(args.workloads)}` puts the missing winners into {request.settings.store}")
     return 1 if failed else 0
 
 

@@ -1,7 +1,6 @@
 """`tilewright doctor`: what this machine offers, what it lacks, and what would make its timings noisy."""
 
 import argparse
-import os
 import platform
 import shutil
 from collections.abc import Iterator
@@ -11,6 +10,7 @@ from importlib.util import find_spec
 from tilewright import __version__
 from tilewright.cli.failures import EXTRAS
 from tilewright.cli.flags import add_store
+from tilewright.kernels.errors import InputError
 
 PROGRAMS = {
     "cc": "export writes no shared library; install gcc or clang",
@@ -80,20 +80,12 @@ def _problems(store: str | None) -> Iterator[str]:
     except OSError as error:
         yield f"lightgbm does not load ({error}): install OpenMP (libgomp1 on Debian)"
     if find_spec("duckdb") and find_spec("pyarrow"):
-        yield from (f"{fault}: choose another with --store or TILEWRIGHT_STORE" for fault in _store_faults(store))
+        from tilewright.storage.store import Store
 
-
-def _store_faults(store: str | None) -> Iterator[str]:
-    from tilewright.storage.store import Store
-
-    try:
-        path = Store(store).path
-    except (ValueError, OSError) as error:
-        yield f"the store cannot be opened ({error})"
-    else:
-        nearest = next(folder for folder in (path, *path.parents) if os.path.exists(folder))
-        if not nearest.is_dir() or not os.access(nearest, os.W_OK):
-            yield f"the store {path} cannot be written"
+        try:
+            Store(store).directory.require_writable()
+        except (InputError, OSError) as error:
+            yield f"{error} (--store or TILEWRIGHT_STORE)"
 
 
 def _missing() -> Iterator[str]:

@@ -1,6 +1,7 @@
 """`tilewright export`: writes stored winners as a C library."""
 
 import argparse
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -18,25 +19,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_workloads(parser)
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="made if it does not exist")
     parser.add_argument("--name", metavar="SYMBOL", help="of the files, and of the function if there is one kernel")
-    flags.add_threads(parser)
-    flags.add_target(parser)
     parser.add_argument("--untuned", action="store_true", help="export the best guess where the store has no winner")
-    parser.add_argument("--cold", action="store_true", help="the winner of tuning with cold caches")
-    flags.add_rewrites(parser)
-    flags.add_store(parser)
+    flags.add_winner(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    from tilewright.cli.winners import entries_of
     from tilewright.kernels.export.library import write_library
     from tilewright.kernels.export.symbols import checked_symbol
-    from tilewright.tasks.suite.resolve import resolve_entries
 
-    entries = resolve_entries(args.workloads)
+    entries = entries_of(args)
     library = _library_name(args.workloads, entries) if args.name is None else checked_symbol(args.name)
     names = [library] if len(entries) == 1 and not entries[0].name else _kernel_names(library, entries)
-    rewrites = flags.rewrites_allowed(args)
-    exports = [_choose(name, entry, rewrites, args) for name, entry in zip(names, entries, strict=True)]
-    for path in write_library(args.output.expanduser(), library, exports):
+    exports = [_choose(name, entry, args) for name, entry in zip(names, entries, strict=True)]
+    for path in write_library(Path(os.path.expanduser(args.output)), library, exports):
         print(path)
     say(f"exported {', '.join(names)}")
     return 0
@@ -62,19 +58,17 @@ def _kernel_names(library: str, entries: Sequence["Entry"]) -> list[str]:
     return [entry.name or name for entry, name in zip(entries, derived, strict=True)]
 
 
-def _choose(name: str, entry: "Entry", rewrites: bool, args: argparse.Namespace) -> "Export":
+def _choose(name: str, entry: "Entry", args: argparse.Namespace) -> "Export":
+    from tilewright.cli.winners import choose
     from tilewright.kernels.export.library import Export
     from tilewright.kernels.target import resolve_target
-    from tilewright.storage.loading import choose_schedule
 
-    threads, target = args.threads or entry.threads, args.target or entry.target
-    cold = args.cold or bool(entry.cold)
-    if resolve_target(target).is_gpu:
+    if resolve_target(entry.target).is_gpu:
         raise InputError("a C library holds code for CPUs only: for a GPU's, use `tilewright show --as ptx`")
-    chosen = choose_schedule(entry.workload, threads, target, args.store, cold=cold, rewrites=rewrites)
+    chosen = choose(entry, args)
     if champion := chosen.champion:
         return Export(name, chosen.schedule, chosen.target, chosen.threads, champion.seconds, champion.task.machine)
     if not args.untuned:
-        raise InputError(f"{chosen.note.rpartition('; using')[0]}: tune it first, or pass --untuned for a guess")
+        raise InputError(f"{chosen.lack}: tune it first, or pass --untuned for a guess")
     say(f"warning: {chosen.note}")
     return Export(name, chosen.schedule, chosen.target, chosen.threads)

@@ -32,16 +32,24 @@ def add_store(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--store", metavar="DIR", help="default: $TILEWRIGHT_STORE, else your data directory")
 
 
+def add_format(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("--format", choices=("table", "csv", "json"), type=str.lower, default="table", help=text)
+
+
 def add_threads(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--threads", metavar="N", type=at_least(1), help="default: the cores that this process may use")
 
 
-def add_target(parser: argparse.ArgumentParser) -> None:
+def add_winner(parser: argparse.ArgumentParser) -> None:
+    """Which of a workload's stored winners to use, for `tilewright.cli.winners`."""
+    add_threads(parser)
     parser.add_argument("--target", metavar="T", help="native (the default), a CPU such as znver3, cuda or cuda:sm_90")
+    parser.add_argument("--cold", action="store_true", help="the winner of tuning with cold caches")
+    add_rewrites(parser)
+    add_store(parser)
 
 
 def add_rewrites(parser: argparse.ArgumentParser) -> None:
-    """For commands that use a stored winner."""
     text = "use only a winner of tuning without algebra that rounds differently, such as Winograd's convolution"
     parser.add_argument("--no-rewrites", dest="rewrites", action="store_false", help=text)
 
@@ -50,25 +58,16 @@ def add_scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="the Dask scheduler; default: $TILEWRIGHT_SCHEDULER")
 
 
-def rewrites_allowed(args: argparse.Namespace) -> bool:
-    """Unless the flag, or a TOML suite among the workloads, switches them off."""
+def complete(args: argparse.Namespace) -> None:
+    """Applies what the workloads and the other arguments say about one another."""
+    if not hasattr(args, "workloads") or not (args.workloads or args.shape):
+        return
+    from tilewright.tasks.suite.models import parse_shapes, with_shapes
     from tilewright.tasks.suite.resolve import suite_settings
 
-    return bool(args.rewrites and suite_settings(args.workloads).get("rewrites", True))
-
-
-def use_shapes(args: argparse.Namespace) -> None:
-    """Writes `--shape` into the models' words, which are all that a flow or a retry gets."""
-    if getattr(args, "shape", None):
-        from tilewright.tasks.suite.models import parse_shapes, with_shapes
-
+    if args.shape:  # it goes into the models' words, which are all that a flow or a retry gets
         args.workloads = with_shapes(args.workloads, parse_shapes(",".join(args.shape)))
-
-
-def use_suite_store(args: argparse.Namespace) -> None:
-    """Without `--store`, every command takes the store that a TOML suite among its workloads names."""
-    words = getattr(args, "workloads", None) or []
-    if words and getattr(args, "store", "") is None:
-        from tilewright.tasks.suite.resolve import suite_settings
-
-        args.store = suite_settings([words] if isinstance(words, str) else words).get("store")
+    suite = suite_settings(args.workloads)
+    args.store = args.store or suite.get("store")
+    if suite.get("rewrites") is False:
+        args.rewrites = False

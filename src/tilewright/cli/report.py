@@ -28,15 +28,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    if args.output.is_dir():
+        raise InputError(f"{args.output} is a folder; name a file, such as {args.output / 'report.html'}")
+    if args.output.suffix.lower() in (".pdf", ".png", ".svg", ".csv", ".json", ".md"):
+        raise InputError(f"the report is an HTML page: name it {args.output.with_suffix('.html')}")
     from tilewright.storage.report.page import write_report
     from tilewright.storage.store import Store
 
-    if args.output.is_dir():
-        raise InputError(f"{args.output} is a folder; name a file, such as {args.output / 'report.html'}")
     store = Store(args.store)
     if args.measure and os.access(store.path, os.W_OK):
         _measure_missing_baselines(store)
     write_report(store, args.output)
+    if not store.path.exists():
+        say(f"warning: there is no store at {store.path} yet")
     print(args.output)
     return 0
 
@@ -45,13 +49,13 @@ def _measure_missing_baselines(store: "Store") -> None:
     """Tuning does not spend its budget on them, so the first report after it does. They are stored for the next."""
     from tilewright.kernels.platform.cores import usable_cores
     from tilewright.kernels.platform.machine import machine_class
-    from tilewright.storage.records import TASK_COLUMNS
+    from tilewright.storage.records import TASK_SQL
     from tilewright.storage.tables import CHAMPIONS
     from tilewright.storage.wording import count
     from tilewright.tasks.bench.baseline import measure_baseline
 
     query = f"""
-        FROM best ANTI JOIN baselines USING ({", ".join(TASK_COLUMNS)})
+        FROM best ANTI JOIN baselines USING ({TASK_SQL})
         WHERE machine = ? AND threads <= ? ORDER BY measured_at DESC
     """
     tasks = [CHAMPIONS.decode(row).task for row in store.rows(query, machine_class().key, usable_cores())]

@@ -19,12 +19,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tilewright.flows.environment import prepare_environment
     from tilewright.flows.request import Request
-    from tilewright.storage.store import Store
     from tilewright.tasks.suite.suite import read_suite
 
     suite = read_suite(args.suite)
-    Request.of([args.suite], {})  # a mistake in the tuning settings should show now, not at night
-    Store(suite.settings.store).directory.require_writable()
+    Request.of([args.suite], {}).check()
     prepare_environment(PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="INFO", PREFECT_RUNNER_POLL_FREQUENCY="5")
     from tilewright.flows.serve import serve
 

@@ -1,6 +1,7 @@
 """`tilewright show`: a workload's winning schedule, or else its default one, as text, code or a picture."""
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -23,11 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, help="for a graph, .dot, .svg, .png or .pdf; default: print it"
     )
-    flags.add_target(parser)
-    flags.add_threads(parser)
-    parser.add_argument("--cold", action="store_true", help="the winner of tuning with cold caches")
-    flags.add_rewrites(parser)
-    flags.add_store(parser)
+    flags.add_winner(parser)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -39,7 +36,9 @@ def run(args: argparse.Namespace) -> int:
     if args.output is None:
         print(text, end="")
     else:
-        args.output.write_bytes(render(text, suffix[1:]) if suffix in _PICTURES else text.encode())
+        content = render(text, suffix[1:]) if suffix in _PICTURES else text.encode()
+        args.output.parent.mkdir(parents=True, exist_ok=True)
+        args.output.write_bytes(content)
     return 0
 
 
@@ -51,21 +50,19 @@ def _check_form(form: str, suffix: str) -> None:
 
 
 def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
+    from tilewright.cli.winners import choose, entries_of
     from tilewright.kernels.target import resolve_target
-    from tilewright.storage.loading import choose_schedule
-    from tilewright.tasks.suite.resolve import rejoined, resolve_entry
 
-    word, *others = rejoined(args.workloads)
+    entry, *others = entries_of(args)
     if others:
-        raise InputError(f"show takes one workload, not {1 + len(others)}")
-    entry = resolve_entry(word)
-    threads, target, cold = args.threads or entry.threads, args.target or entry.target, args.cold or bool(entry.cold)
-    if args.form == "ptx" and not resolve_target(target := target or "cuda").is_gpu:
-        raise InputError(f"PTX is a GPU's code, and the target is {target}: use --as asm, or --target cuda")
-    rewrites = flags.rewrites_allowed(args)
-    chosen = choose_schedule(entry.workload, threads, target, args.store, cold=cold, rewrites=rewrites)
+        raise InputError(f"show takes one kernel, and that is {1 + len(others)}: give one spec or file.py:name")
+    if args.form == "ptx":
+        entry = replace(entry, target=entry.target or "cuda")
+        if not resolve_target(entry.target).is_gpu:
+            raise InputError(f"PTX is a GPU's code, and the target is {entry.target}: use --as asm, or --target cuda")
+    chosen = choose(entry, args)
     if chosen.champion is None:
-        say(chosen.note)
+        say(f"warning: {chosen.note}")
     return chosen.schedule, chosen.target
 
 

@@ -17,7 +17,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="check: find damage (exit status 1 if any); compact: join small files; "
         "merge: copy the SOURCE stores into this one; views: print SQL that opens the views in any DuckDB",
     )
-    parser.add_argument("sources", metavar="SOURCE", nargs="*", help="the stores to merge; they are only read")
+    parser.add_argument(
+        "sources", metavar="SOURCE", nargs="*", default=[], help="the stores to merge; they are only read"
+    )
     flags.add_store(parser)
 
 
@@ -29,8 +31,7 @@ def run(args: argparse.Namespace) -> int:
     store = Store(args.store)
     if args.action == "merge":
         return _merge(store, [Store(source) for source in args.sources])
-    if not store.path.exists():
-        raise InputError(f"there is no store at {store.path}")
+    store.directory.require_store()
     return {"check": _check, "compact": _compact, "views": _views}[args.action](store)
 
 

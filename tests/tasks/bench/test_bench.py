@@ -134,6 +134,20 @@ def test_the_command_races_winners_and_gives_own_expressions_the_roofline(tmp_pa
     assert store.rows("SELECT numpy_seconds FROM baselines") == [{"numpy_seconds": tuned["peers"][NUMPY]["seconds"]}]
 
 
+def test_the_command_follows_a_suite_and_names_what_it_cannot_race_as_the_suite_says(tmp_path, capsys):
+    workload, store = tw.workload(SPECS[0]), tw.Store()
+    crown(store, workload, default_schedule(workload, host_target(), 1), cold=True)
+    rows = [f'{{spec = "{SPECS[0]}", {key}}}' for key in ("cold = true", 'device = "arm"', 'target = "cuda:sm_90"')]
+    (tmp_path / "all.toml").write_text(f"threads = 1\nworkloads = [{', '.join(rows)}]")
+    (tmp_path / "remote.toml").write_text(f"workloads = [{rows[1]}]")
+
+    assert main(["bench", str(tmp_path / "all.toml"), "--time", "0.01s", "--json"]) == 0
+    out, err = capsys.readouterr()
+    assert len(json.loads(out)) == 1 and "has no winner" not in err and not store.rows("FROM baselines")
+    assert all(words in err for words in ("races with warm ones", "for the device arm", "for cuda:sm_90"))
+    assert main(["bench", str(tmp_path / "remote.toml")]) == 2
+
+
 def test_a_baseline_holds_what_can_be_measured_here():
     workload = tw.workload(SPECS[0])
     warm, cold = (task_of(workload, host_target(), machine_class(), 1, cold=cold) for cold in (False, True))

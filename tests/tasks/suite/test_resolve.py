@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.tasks.suite.durations import parse_duration
-from tilewright.tasks.suite.resolve import absolute, resolve_entry, resolve_workloads
+from tilewright.tasks.suite.resolve import absolute, resolve_entries
 
 KERNELS = """
 import tilewright as tw
@@ -27,6 +27,10 @@ if __name__ == "__main__":
 """
 
 
+def names(*words):
+    return [entry.workload.name for entry in resolve_entries(words)]
+
+
 @pytest.fixture(autouse=True)
 def users_folder(tmp_path, monkeypatch):
     (tmp_path / "users_kernels.py").write_text(KERNELS)
@@ -37,21 +41,19 @@ def users_folder(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("word", ["users_kernels.py:double", "users_kernels.py:make", "users_kernels:make"])
 def test_a_file_or_module_gives_its_workload(word):
-    assert resolve_entry(word).workload.name == "double"
+    assert names(word) == ["double"]
 
 
 def test_an_absolute_argument_means_the_same_in_another_directory(monkeypatch):
     words = [absolute(word) for word in ["users_kernels.py:make", "shapes.csv", "softmax:rows=2,cols=2"]]
     monkeypatch.chdir("/")
 
-    assert len(resolve_workloads(words)) == 4
+    assert len(names(*words)) == 5
 
 
 @pytest.mark.parametrize("typed", ["matmul: m=8, n=8, k=8", "MatMul m = 8 n = 8 k = 8", "matmul:m=8 ,n=8 , k=8"])
 def test_a_spec_that_the_shell_split_at_its_spaces_is_one_workload(typed):
-    workloads = resolve_workloads([*typed.split(), "softmax:rows=2,cols=2"])
-
-    assert [workload.name for workload in workloads] == ["matmul:m=8,n=8,k=8", "softmax:rows=2,cols=2"]
+    assert names(*typed.split(), "softmax:rows=2,cols=2") == ["matmul:m=8,n=8,k=8", "softmax:rows=2,cols=2"]
 
 
 @pytest.mark.parametrize(
@@ -65,12 +67,12 @@ def test_a_spec_that_the_shell_split_at_its_spaces_is_one_workload(typed):
         ("absent:w", "No module named 'absent'"),
         ("matmul:m", "expected name=value"),
         ("shapes.xlsx", "give a spec, file.py:name, module:name, a .toml or .csv suite or an .onnx model"),
-        ("shapes.csv", "holds 3 workloads"),
+        ("~nobody-at-all/suite.toml", "cannot read ~nobody-at-all/suite.toml"),
     ],
 )
 def test_a_bad_argument_gets_its_cause(word, message):
     with pytest.raises(tw.InputError, match=re.escape(message)):
-        resolve_entry(word)
+        names(word)
 
 
 @pytest.mark.parametrize(
