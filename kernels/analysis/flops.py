@@ -5,7 +5,7 @@ from math import prod
 from tilewright.kernels.expr.dtypes import INDEX
 from tilewright.kernels.expr.nodes import Binary, Expr, Read, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import share_equal_nodes
-from tilewright.kernels.expr.walk import children, postorder
+from tilewright.kernels.expr.walk import children, nodes_above, postorder
 from tilewright.kernels.expr.workload import Workload
 
 
@@ -19,15 +19,10 @@ def operations_per_point(tensor: Tensor) -> int:
     if tensor.body is None:
         return 0
     body = share_equal_nodes(tensor.body)
-    varying: set[Expr] = set()
-    from_data: set[Expr] = set()
+    varying, from_data = nodes_above(body, Read | Var), nodes_above(body, Read)
     counted: dict[Expr, int] = {}  # the operations beneath each node, one bit for each
     for place, node in enumerate(postorder(body)):
         operands = children(node)
-        if isinstance(node, Read) or not from_data.isdisjoint(operands):
-            from_data.add(node)
-        if isinstance(node, Read | Var) or not varying.isdisjoint(operands):
-            varying.add(node)
         counted[node] = 0
         if isinstance(node, Select):
             arms = (counted[node.condition] | counted[arm] for arm in (node.then, node.otherwise))

@@ -24,8 +24,8 @@ from tilewright.kernels.expr.nodes import (
     Unary,
     Var,
 )
-from tilewright.kernels.expr.walk import rewrite
-from tilewright.kernels.index.affine import OPERATIONS, Affine, affine, maximum
+from tilewright.kernels.expr.walk import operands_first, rewrite
+from tilewright.kernels.index.affine import MAX_COMPLEXITY, OPERATIONS, Affine, affine, maximum
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 
@@ -87,14 +87,18 @@ def negate(condition: Expr) -> Expr:
 
 def implied_facts(condition: Expr, truth: bool = True) -> Iterator[Affine]:
     """Indices that are at least zero whenever a normal `condition` has the value `truth`."""
-    match condition:
-        case Holds():
-            yield condition.value if truth else -condition.value - 1
-        case Unary(op="~"):
-            yield from implied_facts(condition.operand, not truth)
-        case Binary() if condition.op == ("&" if truth else "|"):
-            yield from implied_facts(condition.left, truth)
-            yield from implied_facts(condition.right, truth)
+    for part, value in operands_first([(condition, truth)], _implied_parts):
+        if isinstance(part, Holds):
+            yield part.value if value else -part.value - 1
+
+
+def _implied_parts(given: tuple[Expr, bool]) -> list[tuple[Expr, bool]]:
+    match given:
+        case Unary(op="~", operand=operand), truth:
+            return [(operand, not truth)]
+        case Binary(op=op, left=left, right=right), truth if op == ("&" if truth else "|"):
+            return [(left, truth), (right, truth)]
+    return []
 
 
 def fold(node: Expr) -> Expr:
@@ -134,8 +138,9 @@ def share_equal_nodes(expr: Expr) -> Expr:
     def share(node: Expr) -> Expr:
         if isinstance(node, Var):
             return node
-        fields = [repr(node.value), node.dtype] if isinstance(node, Const) else []
-        fields = fields or [getattr(node, name) for name in node.__match_args__]
+        if isinstance(node, Const):  # by its text, which tells -0.0 from 0.0 and makes NaN equal to itself
+            return known.setdefault((repr(node.value), node.dtype), node)
+        fields = [getattr(node, name) for name in node.__match_args__]
         return known.setdefault((type(node), *fields), node)
 
     return rewrite(expr, share)
@@ -148,19 +153,23 @@ def _normalize_node(node: Expr) -> Expr:
         case Const() if node.dtype == INDEX and abs(node.value) < _LARGEST_INDEX:
             return Index(affine(int(node.value)))
         case Unary(op="-" | "abs", operand=Index(value=value)):
-            return Index(-value if node.op == "-" else maximum(value, -value))
+            return _as_index(node, -value if node.op == "-" else maximum(value, -value))
         case Binary(op="**"):
             return _expand_power(node)
         case Binary(left=Index(value=left), right=Index(value=right)) if node.op in COMPARISONS:
             return _compare(node.op, left - right)
         case Binary(left=Index(value=left), right=Index(value=right)) if node.op in _INDEX_OPERATIONS:
-            result = _INDEX_OPERATIONS[node.op](left, right)
-            wraps = any(_LARGEST_INDEX < abs(bound) < np.inf for bound in (result.lo, result.hi))
-            return node if wraps else Index(result)
+            return _as_index(node, _INDEX_OPERATIONS[node.op](left, right))
         case Read():
             extents = node.tensor.extents
             return Read(node.tensor, tuple(_checked(index, n) for index, n in zip(node.indices, extents, strict=True)))
     return fold(node)
+
+
+def _as_index(node: Expr, value: Affine) -> Expr:
+    """What may wrap, or is too involved to reason about, is computed like data."""
+    wraps = any(_LARGEST_INDEX < abs(bound) < np.inf for bound in (value.lo, value.hi))
+    return node if wraps or value.complexity > MAX_COMPLEXITY else Index(value)
 
 
 def _compare(op: str, gap: Affine) -> Expr:

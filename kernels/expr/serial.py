@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.define import checked_tensor, placeholder, reduce_axis, var
+from tilewright.kernels.expr.define import placeholder, reduce_axis, var
 from tilewright.kernels.expr.dtypes import BOOL, BYTES, INDEX, is_float
 from tilewright.kernels.expr.nodes import (
     COMBINER,
@@ -23,6 +23,7 @@ from tilewright.kernels.expr.nodes import (
     Unary,
     Var,
 )
+from tilewright.kernels.expr.safety import checked_tensor
 from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.expr.workload import Workload

@@ -1,8 +1,10 @@
 """Traversals of expressions. Each visits a shared node once, so a DAG costs its size and not its unfolding."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
-from typing import TypeAlias
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import lru_cache, reduce
+from types import UnionType
+from typing import TypeAlias, TypeVar
 
 from tilewright.kernels.expr.nodes import (
     Binary,
@@ -20,6 +22,10 @@ from tilewright.kernels.expr.nodes import (
 )
 
 Path: TypeAlias = tuple[tuple[Expr, bool], ...]  # the conditions passed on the way to a node, with the arm taken
+_Node = TypeVar("_Node")
+
+_MOST_PATHS = 16  # that a conditional passes on to its arms
+_FRAMES_PER_LEVEL = 5
 
 
 def children(node: Expr) -> tuple[Expr, ...]:
@@ -56,20 +62,29 @@ def with_children(node: Expr, new: Sequence[Expr]) -> Expr:
     return node
 
 
-@lru_cache(maxsize=256)  # the rules and the passes ask about the same few bodies again and again
-def postorder(root: Expr) -> tuple[Expr, ...]:
-    """Each distinct node, left to right, after its operands."""
-    seen, order = {root}, []
-    stack = [(root, iter(children(root)))]
-    while stack:
-        for child in stack[-1][1]:
-            if child not in seen:
-                seen.add(child)
-                stack.append((child, iter(children(child))))
+def operands_first(roots: Iterable[_Node], operands: Callable[[_Node], Iterable[_Node]]) -> list[_Node]:
+    """Each distinct node beneath `roots`, depth first and left to right, after its operands."""
+    order: list[_Node] = []
+    seen: set[_Node] = set()
+    entered: list[_Node] = []
+    pending = [iter(roots)]
+    while pending:
+        for node in pending[-1]:
+            if node not in seen:
+                seen.add(node)
+                entered.append(node)
+                pending.append(iter(operands(node)))
                 break
         else:
-            order.append(stack.pop()[0])
-    return tuple(order)
+            pending.pop()
+            if entered:
+                order.append(entered.pop())
+    return order
+
+
+@lru_cache(maxsize=256)  # the rules and the passes ask about the same few bodies again and again
+def postorder(root: Expr) -> tuple[Expr, ...]:
+    return tuple(operands_first([root], children))
 
 
 def rewrite(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
@@ -90,29 +105,43 @@ def reads(root: Expr) -> list[Read]:
     return [node for node in postorder(root) if isinstance(node, Read)]
 
 
-def guarded_nodes(root: Expr) -> Iterator[tuple[Expr, Path]]:
-    """Each node with the conditions under which it is evaluated, leaving out paths that only add conditions."""
+def nodes_above(root: Expr, kind: type | UnionType) -> set[Expr]:
+    """The nodes of that kind, and all that depend on one."""
+    found: set[Expr] = set()
+    for node in postorder(root):
+        if isinstance(node, kind) or not found.isdisjoint(children(node)):
+            found.add(node)
+    return found
+
+
+def paths_to_nodes(root: Expr) -> dict[Expr, list[Path]]:
+    """Each node is evaluated only where all the conditions of one of its paths hold.
+
+    Paths can double at each link of a chain of conditionals, so one that is reached in many ways passes on only the
+    conditions that those have in common.
+    """
     paths: dict[Expr, list[Path]] = {root: [()]}
     for node in reversed(postorder(root)):
-        steps: tuple[Path, ...] = ((),) * len(children(node))
+        arriving = paths[node]
+        leaving = [arriving] * len(children(node))
         if isinstance(node, Select):
-            steps = (), ((node.condition, True),), ((node.condition, False),)
-        for child, step in zip(children(node), steps, strict=True):
-            for path in paths[node]:
-                paths[child] = _joined(paths.get(child, []), path + step)
-    return ((node, path) for node in postorder(root) for path in paths[node])
+            if len(arriving) > _MOST_PATHS:
+                common = set(arriving[0]).intersection(*arriving)
+                arriving = [tuple(step for step in arriving[0] if step in common)]
+            leaving[1:] = ([(*path, (node.condition, truth)) for path in arriving] for truth in (True, False))
+        for child, new in zip(children(node), leaving, strict=True):
+            paths[child] = reduce(_joined, new, paths[child]) if paths.get(child, new) is not new else new
+    return paths
 
 
 def _joined(paths: list[Path], new: Path) -> list[Path]:
-    """Both arms of one condition make a path without it, or a chain of selects would double the paths at each link."""
-    if not paths:
-        return [new]
+    """Leaves out a path that only adds conditions to another. Both arms of one condition make a path without it."""
     conditions = set(new)
-    if any(conditions.issuperset(path) for path in paths):
+    if any(not path or (path[-1] in conditions and conditions.issuperset(path)) for path in paths):
         return paths
     if new and (*new[:-1], (new[-1][0], not new[-1][1])) in paths:
         return _joined(paths, new[:-1])
-    return [*(path for path in paths if not conditions.issubset(path)), new]
+    return [*(path for path in paths if len(path) < len(conditions) or not conditions.issubset(path)), new]
 
 
 def free_variables(root: Expr) -> frozenset[Var]:
@@ -139,6 +168,12 @@ def depth(root: Expr) -> int:
     return depths[root]
 
 
+def allow_recursion(levels: int) -> None:
+    """Some passes recurse over an expression. Python's frames live on the heap, so the limit can safely grow."""
+    if levels > 100:
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + _FRAMES_PER_LEVEL * levels))
+
+
 def inputs_of(tensor: Tensor) -> list[Tensor]:
     """The distinct tensors that `tensor` reads, in order of first read."""
     return [] if tensor.body is None else list(dict.fromkeys(read.tensor for read in reads(tensor.body)))
@@ -146,16 +181,4 @@ def inputs_of(tensor: Tensor) -> list[Tensor]:
 
 def tensors_in_order(outputs: Iterable[Tensor]) -> list[Tensor]:
     """Every tensor that `outputs` depend on, producers first, depth first in order of first read."""
-    order: list[Tensor] = []
-    seen: set[Tensor] = set()
-    stack: list[tuple[Tensor | None, Iterator[Tensor]]] = [(None, iter(outputs))]
-    while stack:
-        for tensor in stack[-1][1]:
-            if tensor not in seen:
-                seen.add(tensor)
-                stack.append((tensor, iter(inputs_of(tensor))))
-                break
-        else:
-            if (finished := stack.pop()[0]) is not None:
-                order.append(finished)
-    return order
+    return operands_first(outputs, inputs_of)

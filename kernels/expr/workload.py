@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from numbers import Integral
 from typing import Any
@@ -135,10 +135,11 @@ class Workload:
         """In order of first appearance in the inputs' shapes, from which a kernel must be able to work them out."""
         known: dict[Var, None] = {}
         pending = [extent for tensor in self.inputs for extent in tensor.extents if extent.terms]
-        while solvable := [u for e in pending if len(u := list(e.variables - known.keys())) == 1 and e.stride(u[0])]:
-            known[solvable[0][0]] = None
+        while size := next(filter(None, (_solvable_size(extent, known.keys()) for extent in pending)), None):
+            known[size] = None
         used = {size for extent in self._extents() for size in extent.variables}
-        used.update(v for t in self.tensors if t.body is not None for v in free_variables(t.body) if v.kind == "size")
+        for body in filter(None, (tensor.body for tensor in self.tensors)):
+            used.update(var for var in free_variables(body) if var.kind == "size")
         if unknown := sorted(size.name for size in used - known.keys()):
             raise DefinitionError(f"the size {unknown[0]} cannot be read from any input: use it in an input's shape")
         if len({size.name for size in known}) < len(known):
@@ -154,6 +155,12 @@ class Workload:
             if not isinstance(value, Integral) or value < 1:
                 raise DefinitionError(f"the example size of {name} must be a positive integer, not {value!r}")
         return {name: int(named[name]) for name in names if name in named}
+
+
+def _solvable_size(extent: Affine, known: Set[Var]) -> Var | None:
+    """The extent's one size that is not known, if it is linear in that."""
+    unknown = list(extent.variables - known)
+    return unknown[0] if len(unknown) == 1 and extent.stride(unknown[0]) else None
 
 
 def _tensors(given: Any, role: str) -> tuple[Tensor, ...]:

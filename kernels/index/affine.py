@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from math import gcd, inf
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -21,6 +21,7 @@ class Var:
 
     __slots__ = ("extent", "hi", "kind", "lo", "name", "variables")
     dtype = "int64"
+    complexity = 1
 
     def __init__(self, name: str, extent: Affine | int | None = None, kind: VarKind = "spatial") -> None:
         self.name = name
@@ -37,11 +38,12 @@ class Var:
 class Atom:
     """A non-linear operation. Unlike variables, atoms are equal when they look equal."""
 
-    __slots__ = ("_hash", "hi", "left", "lo", "op", "right", "variables")
+    __slots__ = ("_hash", "complexity", "hi", "left", "lo", "op", "right", "variables")
 
     def __init__(self, op: Operation, left: Affine, right: Affine, lo: float, hi: float) -> None:
         self.op, self.left, self.right, self.lo, self.hi = op, left, right, lo, hi
         self.variables: frozenset[Var] = left.variables | right.variables
+        self.complexity: int = 1 + left.complexity + right.complexity
         self._hash = hash((op, left, right))
 
     def __hash__(self) -> int:
@@ -83,12 +85,21 @@ class Affine:
             self._variables = frozenset().union(*[atom.variables for atom in self.terms])
         return self._variables
 
-    def as_var(self) -> Var | None:
-        """The variable that this is exactly, if any."""
+    @property
+    def complexity(self) -> int:
+        """The variables and operations in it, written out."""
+        return sum(atom.complexity for atom in self.terms)
+
+    def as_atom(self) -> Var | Atom | None:
+        """The variable or operation that this is exactly, if any."""
         if len(self.terms) != 1 or self.offset:
             return None
         ((atom, weight),) = self.terms.items()
-        return atom if weight == 1 and isinstance(atom, Var) else None
+        return atom if weight == 1 else None
+
+    def as_var(self) -> Var | None:
+        atom = self.as_atom()
+        return atom if isinstance(atom, Var) else None
 
     def stride(self, var: Var) -> int | None:
         """How much one step of `var` adds, or None if that is not a constant."""
@@ -183,6 +194,9 @@ class Affine:
 
 
 ZERO, ONE = Affine({}), Affine({}, 1)
+MAX_COMPLEXITY = 256  # of an index: nested ones double at each step, and so does the time to work with them
+
+_Integer = TypeVar("_Integer", int, Affine)
 
 
 def affine(value: Affine | Var | Atom | int) -> Affine:
@@ -191,7 +205,7 @@ def affine(value: Affine | Var | Atom | int) -> Affine:
     return Affine({value: 1}) if isinstance(value, Var | Atom) else Affine({}, int(value))
 
 
-def ceil_div(value: Affine, divisor: Affine | int) -> Affine:
+def ceil_div(value: _Integer, divisor: _Integer | int) -> _Integer:
     return (value + divisor - 1) // divisor
 
 
@@ -206,10 +220,9 @@ def minimum(left: Affine, right: Affine) -> Affine:
     gap = right - left
     if gap.lo >= 0 or gap.hi <= 0:
         return left if gap.lo >= 0 else right
-    if any(
-        isinstance(a, Atom) and a.op == "min" and right in (a.left, a.right) and left == affine(a) for a in left.terms
-    ):
-        return left
+    inner = left.as_atom()
+    if isinstance(inner, Atom) and inner.op == "min" and right in (inner.left, inner.right):
+        return left  # several guards can put the same bound on one loop
     return affine(Atom("min", left, right, min(left.lo, right.lo), min(left.hi, right.hi)))
 
 
@@ -266,8 +279,8 @@ def _divide(value: Affine, divisor: Affine) -> tuple[Affine, Affine]:
             quotient, remainder = _divide((rest - small) // common, affine(by // common))
             return whole + quotient, remainder * common + small
     remainder = affine(Atom("%", rest, divisor, 0, by - 1))
-    only = next(iter(rest.terms))
-    if isinstance(only, Atom) and only.op == "//" and rest == affine(only) and (only.right.constant or 0) > 0:
+    only = rest.as_atom()
+    if isinstance(only, Atom) and only.op == "//" and (only.right.constant or 0) > 0:
         return whole + only.left // (only.right * by), remainder
     return whole + affine(Atom("//", rest, divisor, lo, hi)), remainder
 

@@ -8,13 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.ops.catalog import ACTIVATIONS, OPERATORS
 
 Value = int | float | str
 
 MAX_SPEC_LENGTH = 1000
-_WORDS = {"activation": tuple(ACTIVATIONS), "dtype": ("float32", "float64", "int8", "uint8", "int32", "int64")}
+_WORDS = {"activation": tuple(ACTIVATIONS), "dtype": tuple(BYTES)}
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.nodes import Expr, Read, Tensor
+from tilewright.kernels.expr.nodes import Expr, Select, Tensor
 from tilewright.kernels.expr.printing import format_expr
-from tilewright.kernels.expr.walk import guarded_nodes, inputs_of
+from tilewright.kernels.expr.walk import children, inputs_of, postorder
 from tilewright.kernels.reference.estimate import Estimate, carrier
 from tilewright.kernels.reference.plan import Grid, Plan, listed, size
 from tilewright.kernels.reference.points import evaluate_nodes
@@ -111,26 +111,36 @@ class Evaluation:
         axes = {axis: x.reshape(x.shape + (1,) * len(spans)) for axis, x in zip(tensor.axes, points, strict=True)}
         axes |= {axis: x.reshape((1,) * kept + x.shape) for axis, x in zip(tensor.reduce_axes, reduced, strict=True)}
         known = evaluate_nodes(formula.nodes, axes, rank, self.plan.workload, self._read)
-        if formula.gathers():
-            self._check_gathers(tensor, known)
+        self._check_gathers(tensor, known)
         return [known[factor] for factor in formula.factors], tuple(span.stop - span.start for span in spans)
 
     def _check_gathers(self, tensor: Tensor, known: dict[Expr, Estimate]) -> None:
         assert tensor.body is not None
-        for node, path in guarded_nodes(tensor.body):
-            if not isinstance(node, Read):
-                continue
+        for node in self.plan.formulas[tensor].gathers():
             for index, extent in zip(node.indices, self.plan.workload.shape_of(node.tensor), strict=True):
                 values = known[index].value
                 outside = (values < 0) | (values >= extent)
-                for condition, truth in path if outside.any() else ():
-                    outside = outside & (known[condition].value == truth)
+                if outside.any():
+                    outside = outside & _where_evaluated(tensor.body, known)[node]
                 if outside.any():
                     raise GatherError(
                         f"stage {tensor.name} reads {format_expr(node)} at the index "
                         f"{np.broadcast_to(values, outside.shape)[outside][0]}, but {node.tensor.name} allows 0 to "
                         f"{extent - 1} there: correct the inputs"
                     )
+
+
+def _where_evaluated(body: Expr, known: dict[Expr, Estimate]) -> dict[Expr, Any]:
+    """For each node, a mask of the points at which some chosen arm leads to it."""
+    masks: dict[Expr, Any] = {body: np.True_}
+    for node in reversed(postorder(body)):
+        passed = [masks[node]] * len(children(node))
+        if isinstance(node, Select):
+            chosen = known[node.condition].value
+            passed[1:] = masks[node] & chosen, masks[node] & ~chosen
+        for child, mask in zip(children(node), passed, strict=True):
+            masks[child] = masks[child] | mask if child in masks else mask
+    return masks
 
 
 def _points(grid: Grid) -> tuple[Any, ...]:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from math import prod
 
 from tilewright.kernels.expr.nodes import Binary, Expr, Read, Tensor, Unary, Var
-from tilewright.kernels.expr.walk import children, postorder
+from tilewright.kernels.expr.walk import children, nodes_above, postorder
 
 _MOST_FACTORS = 8
 _PRODUCTS_PER_STEP = 50  # how many multiply-adds of a matrix product cost as much as one elementwise step
@@ -18,7 +18,7 @@ class Formula:
     factors: tuple[Expr, ...]
     nodes: tuple[Expr, ...]  # all that the factors need, operands first
     axes_of: dict[Expr, frozenset[Var]]
-    from_data: frozenset[Expr]
+    from_data: set[Expr]
 
     def work(self, extents: dict[Var, int]) -> float:
         """The cost of evaluating the stage over `extents`, in elementwise steps."""
@@ -38,13 +38,10 @@ def formula_of(tensor: Tensor) -> Formula:
     assert tensor.body is not None
     axes_of: dict[Expr, frozenset[Var]] = {}
     factors_of: dict[Expr, tuple[Expr, ...]] = {}
-    from_data: set[Expr] = set()
     for node in postorder(tensor.body):
         operands = children(node)
         own = node.variables if isinstance(node, Var) and node.kind != "size" else frozenset()
         axes_of[node] = own.union(*(axes_of[each] for each in operands))
-        if isinstance(node, Read) or not from_data.isdisjoint(operands):
-            from_data.add(node)
         factors_of[node] = (node,)
         if tensor.reducer == "sum" and isinstance(node, Binary) and node.op == "*":
             parts = factors_of[node.left] + factors_of[node.right]
@@ -52,4 +49,4 @@ def formula_of(tensor: Tensor) -> Formula:
                 factors_of[node] = parts
     factors = factors_of[tensor.body]
     nodes = tuple(dict.fromkeys(node for factor in factors for node in postorder(factor)))
-    return Formula(factors, nodes, axes_of, frozenset(from_data))
+    return Formula(factors, nodes, axes_of, nodes_above(tensor.body, Read))

@@ -100,7 +100,7 @@ def _roles(workload: Workload) -> tuple[set[Tensor], dict[Tensor, int]]:
         if tensor.body is None:
             continue
         inherit(tensor, tensor.body)
-        for node in reversed(list(postorder(tensor.body))):
+        for node in reversed(postorder(tensor.body)):
             operands = children(node)
             match node:
                 case Read():

@@ -3,7 +3,7 @@
 from tilewright.kernels.expr.dtypes import identity
 from tilewright.kernels.expr.nodes import Const, Expr, Index, Read, Reducer, Select, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, fold, holds, normalize, substitute
-from tilewright.kernels.expr.walk import free_variables, guarded_nodes, reads, replace, rewrite
+from tilewright.kernels.expr.walk import free_variables, paths_to_nodes, reads, replace, rewrite
 from tilewright.kernels.index.affine import ONE, affine
 from tilewright.kernels.schedule.fingerprint import loop_lineage
 from tilewright.kernels.schedule.iteration import loop_extents, loop_values, new_counter, root_values
@@ -32,7 +32,7 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
         cause = f"it reads {source.name} in {len(accesses)} ways, and access={access} names none of them"
         raise refusal(stages, "pack for", block, cause, "Count accesses from 0, in order of reading.")
     read = accesses[access]
-    if all(path for node, path in guarded_nodes(stage.body) if node is read):
+    if all(paths_to_nodes(stage.body)[read]):
         remedy = "Give the guarded read a stage of its own and pack that, or use a plain cache_read."
         raise refusal(stages, "pack for", block, f"it reads {source.name} only under a tw.where", remedy)
     extents = loop_extents(stage)

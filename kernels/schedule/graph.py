@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from graphlib import TopologicalSorter
 
-from tilewright.kernels.expr.define import allow_recursion
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Read, Tensor
 from tilewright.kernels.expr.normal import as_expr, normalize, share_equal_nodes, substitute
-from tilewright.kernels.expr.walk import depth, replace, rewrite
+from tilewright.kernels.expr.walk import allow_recursion, depth, replace, rewrite
 from tilewright.kernels.index.affine import affine
 from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages
 

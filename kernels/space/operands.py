@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from tilewright.kernels.expr.nodes import Index, Read, Tensor, Var
-from tilewright.kernels.expr.walk import guarded_nodes, reads
+from tilewright.kernels.expr.nodes import Index, Tensor, Var
+from tilewright.kernels.expr.walk import paths_to_nodes, reads
 from tilewright.kernels.schedule.graph import instantiate
 from tilewright.kernels.schedule.trace import Handle
 from tilewright.kernels.space.costs import moves, operations
@@ -35,7 +35,7 @@ class Operand(NamedTuple):
 def operands_of(site: Site) -> list[Operand]:
     stage, graph = site.stage, site.derivation.graph
     assert stage.body is not None
-    unguarded = {node for node, path in guarded_nodes(stage.body) if isinstance(node, Read) and not path}
+    paths = paths_to_nodes(stage.body)
     partial = site.blocked_variables
     operands: list[Operand] = []
     for read in reads(stage.body):
@@ -43,7 +43,7 @@ def operands_of(site: Site) -> list[Operand]:
         value = instantiate(read.tensor, graph.body(source), read.indices) if source.placement == "inline" else read
         accesses = site.accesses(value)
         variables = frozenset(var for access in accesses for var in access.strides)
-        packable = read in unguarded and all(isinstance(i, Index) for i in read.indices) and operations(value) <= 4
+        packable = () in paths[read] and all(isinstance(i, Index) for i in read.indices) and operations(value) <= 4
         # A copy is laid out for the whole tensor, which it cannot be made from a block at a time.
         packable &= variables.isdisjoint(partial) and not any(graph.producer(a.tensor).at for a in accesses)
         number = sum(operand.tensor is read.tensor for operand in operands)

@@ -3,7 +3,7 @@ import pytest
 
 import tilewright as tw
 from tests.kernels.against_numpy import assert_computes
-from tilewright.kernels.expr.define import MAX_DEPTH
+from tilewright.kernels.expr.safety import MAX_DEPTH
 from tilewright.kernels.expr.workload import MAX_STAGES
 
 A = tw.placeholder((5, 7), name="A")

@@ -91,3 +91,12 @@ def test_a_symbolic_read_that_is_accepted_is_safe_at_every_size():
             index, guard = np.broadcast_arrays(*random_access(seed, np, *np.ix_(range(n), range(n))))
             assert ((index[guard] >= 0) & (index[guard] < n)).all(), (seed, n)
     assert accepted > 40
+
+
+def test_a_read_that_many_conditions_share_is_judged_under_each():
+    def cases(first):
+        return tw.compute(N, lambda i: sum(tw.where(i == k, 2 * V[i - 1], 0) for k in range(40, first - 1, -1)))
+
+    assert cases(1).ndim == 1
+    with pytest.raises(tw.DefinitionError, match="out of bounds"):
+        cases(0)

@@ -1,0 +1,117 @@
+"""The check, at definition, that no read can leave its tensor."""
+
+from collections.abc import Iterable
+from functools import cache, lru_cache
+from itertools import product
+from math import prod
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Tensor, Unary
+from tilewright.kernels.expr.normal import implied_facts, normal_body
+from tilewright.kernels.expr.printing import format_expr
+from tilewright.kernels.expr.walk import Path, free_variables, paths_to_nodes, reads
+from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.index.prove import provable
+
+_Cases: TypeAlias = tuple[tuple[Affine, ...], ...]  # in each alternative, the indices that are at least zero
+
+_MOST_POINTS_ENUMERATED = 1 << 24
+_MOST_CASES = 64
+
+
+def check_reads(tensor: Tensor) -> None:
+    """Gathered indices are left to the check that the kernel makes when it runs."""
+    body = normal_body(tensor)
+    paths = paths_to_nodes(body)
+    for node in reads(body):
+        for dimension, (index, extent) in enumerate(zip(node.indices, node.tensor.extents, strict=True)):
+            escapes = (_escape(index.value, extent, path) for path in paths[node] if isinstance(index, Index))
+            if reach := next(filter(None, escapes), None):
+                raise DefinitionError(
+                    f"stage {tensor.name} reads {format_expr(node)} out of bounds: index {dimension}, `{index.value}`, "
+                    f"{reach}, but {node.tensor.name} allows 0 to {extent - 1} there. Guard the read with tw.where, "
+                    "clamp the index with tw.minimum and tw.maximum, or shrink the output."
+                )
+
+
+def _escape(index: Affine, extent: Affine, path: Path) -> str | None:
+    """Words for the range of `index` if it may leave `range(extent)`."""
+    if index.lo >= 0 and index.hi < extent.lo:
+        return None
+    # An axis has at least one value, which says something about the sizes in its extent.
+    sizes = [var.extent - 1 for var in index.variables if var.extent is not None and var.extent.terms]
+    claims = (index, extent - index - 1)
+    for guards in (path[-1:], path):  # the nearest condition usually suffices, and a long path has many cases
+        if all(provable(claim, [*case, *sizes]) for case in _cases(guards) for claim in claims):
+            return None
+    values = _values_taken(index, path)
+    if values is None:
+        bounded = index.hi < np.inf and index.lo > -np.inf
+        return f"ranges from {index.lo} to {index.hi}" if bounded else "cannot be shown to stay in range at every size"
+    if values.size == 0 or (values.min() >= 0 and values.max() < extent.lo):
+        return None
+    return f"ranges from {values.min()} to {values.max()}"
+
+
+def _cases(path: Path) -> _Cases:
+    cases: _Cases = ((),)
+    for condition, truth in path:
+        cases = _both(cases, _alternatives(condition, truth))
+    return cases
+
+
+@lru_cache(maxsize=1024)  # conditions share their parts
+def _alternatives(condition: Expr, truth: bool) -> _Cases:
+    match condition:
+        case Unary(op="~"):
+            return _alternatives(condition.operand, not truth)
+        case Binary(op="&" | "|"):
+            left, right = _alternatives(condition.left, truth), _alternatives(condition.right, truth)
+            return _both(left, right) if (condition.op == "&") == truth else _distinct(left + right)
+    facts = tuple(implied_facts(condition, truth))
+    # `i != 0` splits into i < 0 and i > 0; the first cannot happen.
+    return () if any(provable(-fact - 1) for fact in facts) else (facts,)
+
+
+def _both(left: _Cases, right: _Cases) -> _Cases:
+    if len(left) * len(right) > _MOST_CASES:
+        return left
+    return _distinct(tuple(dict.fromkeys(a + b)) for a, b in product(left, right))
+
+
+def _distinct(cases: Iterable[tuple[Affine, ...]]) -> _Cases:
+    return tuple(dict.fromkeys(cases))
+
+
+def _values_taken(index: Affine, path: Path) -> np.ndarray | None:
+    """Every value that `index` takes on the path, if there are few enough points to try them all."""
+    related = [(c, truth) for c, truth in path if not free_variables(c).isdisjoint(index.variables)]
+    variables = list(index.variables.union(*[free_variables(condition) for condition, _ in related]))
+    if prod(var.hi + 1 for var in variables) > _MOST_POINTS_ENUMERATED:
+        return None
+    if any(var.extent is None or var.extent.terms for var in variables):
+        return None
+    grid = dict(zip(variables, np.ix_(*[np.arange(int(var.hi) + 1) for var in variables]), strict=True))
+
+    @cache
+    def possible(condition: Expr, truth: bool) -> Any:
+        match condition:
+            case Holds():
+                return (condition.value.evaluate(grid) >= 0) == truth
+            case Const():
+                return bool(condition.value) == truth
+            case Unary(op="~"):
+                return possible(condition.operand, not truth)
+            case Binary(op="&" | "|"):
+                left, right = possible(condition.left, truth), possible(condition.right, truth)
+                return left & right if (condition.op == "&") == truth else left | right
+        return True  # it depends on data
+
+    reached = np.ones([int(var.hi) + 1 for var in variables], dtype=bool)
+    with np.errstate(divide="ignore"):
+        for condition, truth in related:
+            reached &= possible(condition, truth)
+        return np.asarray(np.broadcast_to(index.evaluate(grid), reached.shape)[reached])
