@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from math import prod
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from tilewright.kernels.onnx import reading
 from tilewright.kernels.onnx.operators import CONVERTERS
 from tilewright.kernels.onnx.operators.node import Node, Unsupported
 from tilewright.kernels.onnx.values import Origin, Shape, Value, constant, in_order
+from tilewright.kernels.platform.cores import available_memory
 
 # isort: split
 import onnx  # after `reading`, which says how to install it
@@ -22,7 +24,7 @@ from onnx import helper, numpy_helper
 OF_SHAPES = ("Shape", "Size")  # constants, once the shapes are fixed
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
 _LARGEST_SETTING = 256  # elements of a constant that shape inference gets to see
-_MALFORMED = (ValueError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
+_MALFORMED = (ValueError, MemoryError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 
 
 @dataclass(frozen=True)
@@ -61,9 +63,11 @@ class _Importer:
         self.unsupported: Counter[str] = Counter()
         self.stranded: dict[str, Value] = {}
         self.skipped = 0
+        self.memory = available_memory()
         for name, value in self.inputs.items():
             if not value.dtype:
                 raise InputError(f"the input {name} is not a tensor of a known type: export the model with tensors")
+            self._check_size(name, value.shape, value.dtype)
 
     def find(self, name: str) -> Value | None:
         if name not in self.values:
@@ -75,7 +79,7 @@ class _Importer:
         read = {name: self.find(name) for name in _names_read(node)}
         known = {name: value for name, value in read.items() if value is not None}
         complete = len(known) == len(read)
-        if schema and complete and (folded := self._folded(node, known)) is not None:
+        if schema and complete and (folded := self._folded(schema, node, known)) is not None:
             self.values |= dict(zip(node.output, map(constant, folded), strict=False))
             return
         types = self._inferred(schema, node, known) if schema and complete else {}
@@ -97,7 +101,7 @@ class _Importer:
             return onnx.defs.get_schema(node.op_type, self.opsets[domain], domain)
         return None
 
-    def _folded(self, node: onnx.NodeProto, known: dict[str, Value]) -> Sequence[Any] | None:
+    def _folded(self, schema: Any, node: onnx.NodeProto, known: dict[str, Value]) -> Sequence[Any] | None:
         """The outputs, if they are the same in every call."""
         given = _attributes(node.attribute)
         if node.op_type == "Constant" and "value" in given:
@@ -108,6 +112,8 @@ class _Importer:
             return [np.array(part if node.op_type == "Shape" else x.size, np.int64)]
         if node.op_type.startswith(_RANDOM) or any(value.array is None for value in known.values()):
             return None
+        with suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
+            self._inferred(schema, node, known)  # which refuses a result that would fill the memory
         from onnx.reference import ReferenceEvaluator  # slow to import, and many models have nothing to fold
 
         names = [name for name in node.output if name]
@@ -130,7 +136,17 @@ class _Importer:
         if node.op_type == "Pad":  # its inference reads the axes as int64 only, though int32 is allowed
             small |= {name: axes.astype(np.int64) for name in node.input[3:] if (axes := small.get(name)) is not None}
         data = {name: numpy_helper.from_array(array, name) for name, array in small.items() if array is not None}
-        return onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=self.opset_imports)
+        outputs = onnx.shape_inference.infer_node_outputs(schema, node, types, data, opset_imports=self.opset_imports)
+        for name, kind in outputs.items():
+            self._check_size(name, self._shape(kind) or (), _dtype(kind) or "uint8")
+        return outputs
+
+    def _check_size(self, name: str, shape: Shape, dtype: str) -> None:
+        if (size := prod(shape) * np.dtype(dtype).itemsize) > self.memory:
+            raise InputError(
+                f"{name}, of shape {list(shape)}, needs {size / 2**30:.3g} GiB and {self.memory / 2**30:.3g} GiB "
+                "of memory are available: use smaller shapes"
+            )
 
     def _convert(self, node: onnx.NodeProto, origin: Origin, schema: Any, types: dict[str, onnx.TypeProto]) -> None:
         inputs = [self.values[name] if name else None for name in node.input]

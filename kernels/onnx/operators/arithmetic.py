@@ -125,7 +125,7 @@ def conversion(node: Node) -> Value:
 
 @converts("Dropout")
 def dropout(node: Node) -> Value:
-    if node.setting("training_mode", 2):
+    if node.optional(2) and node.array(2, "training_mode").any():
         raise Unsupported("training mode")
     return node[0]
 

@@ -132,6 +132,10 @@ def pad(node: Node) -> Value:
 def gather(node: Node) -> Value:
     data, picks, axis = node[0], node[1], axis_of(node[0], node.attributes["axis"])
     extent, whole_slices = data.shape[axis], node.origin.operator == "Gather"
+    if not whole_slices:
+        room = _replaced(data.shape, axis, picks.size)
+        if picks.ndim != data.ndim or any(map(operator.gt, picks.shape, room)):
+            raise ValueError(f"indices of shape {list(picks.shape)} do not fit data of shape {list(data.shape)}")
     if picks.array is not None:
         if np.any((picks.array < -extent) | (picks.array >= extent)):
             raise ValueError(f"an index lies outside the {extent} entries of axis {axis}")

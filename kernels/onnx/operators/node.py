@@ -50,10 +50,13 @@ class Node:
         return array
 
     def setting(self, name: str, position: int, default: Any = None) -> Any:
-        """Something that was an attribute in early opsets, and is a constant input in later ones."""
+        """A list of integers that was an attribute in early opsets, and is a constant input in later ones."""
         if self.optional(position) is None:
             return self.attributes.get(name, default)
-        return self.array(position, name).tolist()
+        array = self.array(position, name)
+        if array.ndim > 1 or array.dtype.kind != "i":
+            raise ValueError(f"its {name} must be a list of integers, not {array.dtype}{list(array.shape)}")
+        return array.ravel().tolist()
 
 
 Converter: TypeAlias = Callable[[Node], Value | Sequence[Value]]

@@ -50,6 +50,9 @@ def test_external_data_is_read_and_its_loss_is_explained(tmp_path):
         (lambda g: g.Reshape("x", [7]), "the Reshape node"),
         (lambda g: g.Relu("nowhere"), "nowhere is read before any node computes it"),
         (lambda g: g.Gather("x", [9]), "an index lies outside the 1 entries"),
+        (lambda g: g.GatherElements("x", [0]), r"indices of shape \[1\] do not fit"),
+        (lambda g: g.GatherElements("x", np.zeros((2, 1, 1, 1), "int64"), axis=1), "do not fit"),
+        (lambda g: g.Slice("x", [[0]], [[1]]), "the Slice node.*starts"),
         (lambda g: g.Conv("x", g.weights(2, 5, 1, 1)), "the Conv node"),
         (lambda g: g.Conv("x", g.weights(2, 2, 1, 1), group=0), "the Conv node"),
         (lambda g: g.Softmax("x", axis=4), "the Softmax node"),
@@ -104,8 +107,43 @@ def test_all_unsupported_operators_are_listed_and_the_layers_between_them_remain
     assert {"Conv", "Relu"} <= {layer.workload.name.partition("(")[0] for layer in read_network(path).layers}
 
 
-def test_an_ancient_opset_is_refused(tmp_path):
-    g = Graph(opset=6)
+@pytest.mark.parametrize(
+    ("opset", "message"), [(6, r"opset 6: raise it to 7 or later with onnx\.version_converter"), (2**40, "damaged")]
+)
+def test_an_ancient_or_absurd_opset_is_refused(tmp_path, opset, message):
+    g = Graph(opset)
     onnx.save_model(g.model(g.Relu(g.input("x", [1]))), tmp_path / "m.onnx")
-    with pytest.raises(tw.InputError, match=r"opset 6: raise it to 7 or later with onnx\.version_converter"):
+    with pytest.raises(tw.InputError, match=message):
         read_network(tmp_path / "m.onnx")
+
+
+@pytest.mark.parametrize("name", [b"Relu", b"image", b"batch"])
+def test_a_name_that_is_not_text_is_damage(tmp_path, name):
+    g = Graph()
+    path = g.save(tmp_path / "m.onnx", g.Relu(g.input("image", ["batch"])))
+    path.write_bytes(path.read_bytes().replace(name, b"\xff" + name[1:]))
+    with pytest.raises(tw.InputError, match="a name in it is not UTF-8"):
+        read_network(path)
+
+
+def test_an_oversized_file_is_refused_unread(tmp_path):
+    with (path := tmp_path / "m.onnx").open("wb") as file:
+        file.truncate(3 << 30)  # a hole, which takes no room
+    with pytest.raises(tw.InputError, match=r"has 3\.0 GiB, and an ONNX file can have 2"):
+        read_network(path)
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda g: g.Relu(g.input("huge", [2**24, 2**24])),
+        lambda g: g.Expand("x", [2**24, 2**24]),
+        lambda g: g.Add("x", g.ConstantOfShape([2**24, 2**24])),
+    ],
+    ids=["input", "computed", "folded"],
+)
+def test_a_tensor_larger_than_the_memory_is_refused(write):
+    g = Graph()
+    g.input("x", [1])
+    with pytest.raises(tw.InputError, match=r"of shape \[16777216, 16777216\], needs .* GiB"):
+        network_of(g.model(write(g)), {})
