@@ -137,6 +137,7 @@ assert not {"prefect", "optuna", "duckdb", "pyarrow", "tilewright.storage"} & se
         ("model.manifest.json", '{"format": 1, "libr', "cannot read the manifest"),
         ("model.manifest.json", '{"format": 1}', "it lacks 'kernels'"),
         ("model.manifest.json", '{"format": 2}', "has format 2"),
+        pytest.param("model.manifest.json", "[" * 100_000, "cannot read the manifest", id="nested"),
     ],
 )
 def test_a_damaged_export_is_refused(exported, tmp_path, file, content, message):
@@ -206,7 +207,14 @@ def test_a_suite_names_kernels_and_constants_and_an_untuned_one_needs_the_flag(t
 
 @pytest.mark.parametrize(
     ("name", "message"),
-    [("2fast", "must be a letter"), ("../up", "must be a letter"), ("class", "reserved"), ("free", "C library")],
+    [
+        ("2fast", "must be a letter"),
+        ("../up", "must be a letter"),
+        ("class", "reserved"),
+        ("INT64_MAX", "reserved"),
+        ("llvm", "LLVM"),
+        ("free", "C library"),
+    ],
 )
 def test_a_name_that_c_cannot_take_is_refused(tmp_path, capsys, name, message):
     assert main(["export", SPEC, "-o", str(tmp_path), "--name", name, "--untuned"]) == 2

@@ -16,7 +16,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
-from tilewright.kernels.runtime.loader import LOADS_PER_JIT, LoadedCode
+from tilewright.kernels.runtime.loader import LOADS_PER_JIT
 from tilewright.kernels.runtime.stopwatch import Stopwatch
 
 
@@ -293,8 +293,8 @@ def test_loading_and_dropping_kernels_keeps_memory_bounded(square):
 
     def resident_after(loads):
         for _ in range(loads):
-            code = LoadedCode(square.compiled.object_code, [square.compiled.symbol])
-            code.cycle = code
+            cycle = [tw.Kernel(square.workload, square.compiled)]
+            cycle.append(cycle)
         gc.collect()
         return int(statm.read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
