@@ -103,7 +103,7 @@ class Trial(Measured):
     error_no: int = 0
     error_msg: str = ""
     seconds: float | None = None  # corrected for drift; None on failure
-    drift: float = 1.0  # the control kernel's time, relative to the start of the run
+    drift: float = 1.0  # the control kernel's time just then, relative to its usual time
     cost: float = 0.0  # seconds spent building and timing it
 
 

@@ -1,44 +1,40 @@
-"""Follows a machine's speed through a run by re-timing a control kernel: the task's first correct candidate.
+"""A task's control kernel, which is timed in turns with each candidate, and the scale that it gives their times.
 
-Clocks, heat and a virtual machine's neighbours change how fast everything runs. A control of the same workload, on the
-same buffers and threads, feels that as the candidates do; a fixed loop would miss what happens to memory.
+Clocks, heat and a virtual machine's neighbours change how fast everything runs, from one moment to the next and by more
+than good schedules differ. A control of the same workload, on the same buffers and threads, feels that as the candidate
+does; a fixed loop would miss what happens to memory.
 """
 
 import math
+import statistics
 from collections import deque
 from dataclasses import dataclass, field
 
-INTERVAL = 0.5  # seconds between readings, at least
-SHARE = 0.04  # of the time may go to readings
-TOLERATED = 0.05  # correcting less than this would add more noise than it removes
-CONTENDER = 1.1  # times the best
+from tilewright.tasks.measure.sampling import Samples
+
+# Every change of control, or of its usual time, shifts later times against earlier ones. So both wait for a wide gap.
+OVERTAKEN = 0.85  # times the control's time: a faster candidate takes its place
+MISJUDGED = 0.85  # a median drift under this shows that the usual time was taken in a slow spell
+READINGS = 32  # of the drift, for that median
 
 
 @dataclass(slots=True)
 class History:
-    """What a machine has seen of one task."""
+    """What a machine has seen of one task. Times are corrected for drift."""
 
-    best: float = math.inf  # corrected for drift
+    best: float = math.inf
     control: bytes | None = None
-    readings: deque[float] = field(default_factory=lambda: deque(maxlen=1024))
-    drift: float = 1.0  # by the latest reading
-    next_reading: float = 0.0
+    usual: float = math.inf  # the control's time
+    drifts: deque[float] = field(default_factory=lambda: deque(maxlen=READINGS))
 
-    def wants_reading(self, seconds: float, now: float) -> bool:
-        """Whether to time the control now, after a candidate that took `seconds`."""
-        gains_by_correction = self.drift != 1 and seconds / self.drift < CONTENDER * self.best
-        return now >= self.next_reading or gains_by_correction
-
-    def add_reading(self, seconds: float | None, cost: float, now: float) -> float:
-        """Takes a reading that cost `cost` seconds (None if it was spoilt), and returns the drift since the last one.
-
-        That is the milder of the two: a hiccup during one reading must not flatter the candidates beside it.
-        """
-        before, self.drift = self.drift, 1.0
-        self.next_reading = now + max(INTERVAL, cost / SHARE)
-        if seconds is not None:
-            self.readings.append(seconds)
-            usual = sorted(self.readings)[len(self.readings) // 4]  # a machine is often slower than usual, never faster
-            if seconds > (1 + TOLERATED) * usual:
-                self.drift = seconds / usual
-        return min(before, self.drift)
+    def add(self, kernel: bytes, samples: Samples) -> None:
+        observed = statistics.median(samples.costs)
+        seconds = observed / samples.drift
+        self.best = min(self.best, seconds)
+        # A lead that only the correction gives may be luck, and each such handover would lower the scale for good.
+        if self.control is None or (max(seconds, observed) < OVERTAKEN * self.usual and not samples.noisy):
+            self.control, self.usual = kernel, seconds
+        self.drifts.append(samples.drift)
+        if len(self.drifts) == READINGS and (drift := statistics.median(self.drifts)) < MISJUDGED:
+            self.best, self.usual = self.best * drift, self.usual * drift
+            self.drifts.clear()

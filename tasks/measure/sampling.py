@@ -1,6 +1,7 @@
 """How many calls a kernel gets, and which of them count. Nothing here depends on the kind of device."""
 
 import math
+import statistics
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -10,8 +11,9 @@ HOPELESS = 2.0  # times the best: dropped after its first call
 FIRST_CALL_SLACK = 5e-4  # seconds that cold code and sleeping threads may add to a first call
 COLD_BANDWIDTH = 4e9  # bytes a second at which a first call may have to fetch arguments that later ones find in cache
 WARMING = 0.8  # a sample under this share of the one before shows that the caches are still filling
-BEHIND = {1: 2.0, 2: 1.3, 4: 1.1}  # after so many repeats, a kernel so many times slower than the best gets no more
+BEHIND = {2: 1.15, 4: 1.04}  # after so many repeats, a kernel so many times slower than the best gets no more
 SAMPLING_SECONDS = 0.25  # for all of a candidate's repeats
+SETTLING, SETTLING_SECONDS = 100, 0.05  # the most samples, and time, for finding a new control's usual time
 LONG_CALL = 1.0  # seconds; a first call this long is as good as a later one
 MAX_LOST = 0.03  # the share of a sample that other processes may have taken
 
@@ -68,6 +70,7 @@ class Loaded(Protocol):
 class Samples(NamedTuple):
     costs: list[float]
     noisy: bool
+    drift: float = 1.0  # their median over what it would usually be
 
 
 class Sampler:
@@ -75,50 +78,96 @@ class Sampler:
 
     def __init__(self, kernel: Loaded, timing: Timing) -> None:
         self.kernel, self.timing, self.number = kernel, timing, timing.number
+        self.spent = 0.0
 
-    def take(self) -> Lap:
-        """One call's share of a group that lasted long enough."""
+    def take(self, warm_up: bool = False) -> Lap:
+        """One call's share of a group that lasted long enough. `warm_up` undoes what a rival did to the caches."""
         wanted = self.timing.min_repeat_ms / 1e3
+        if warm_up and not self.timing.cold:
+            self.spent += self.kernel.time(1).seconds
         while True:
             if self.timing.cold:
                 self.kernel.evict()
             lap = self.kernel.time(self.number)
             seconds = max(lap.seconds, 1e-9)  # a clock may not tick during one short call
+            self.spent += seconds
             if seconds >= wanted:
                 return Lap(seconds / self.number, lap.lost / self.number, lap.delay / self.number)
             self.number = math.floor(max(wanted / (seconds / self.number) + 1, 1.618 * self.number))
 
 
-def sample(kernel: Loaded, timing: Timing, best: float, time_limit: float, tensor_bytes: int = 0) -> Samples:
+class Control(NamedTuple):
+    """A kernel whose usual time is known."""
+
+    kernel: Loaded
+    usual: float
+
+
+class _Turn(NamedTuple):
+    cost: float
+    corrected: float
+
+
+def sample(
+    kernel: Loaded,
+    timing: Timing,
+    best: float,
+    time_limit: float,
+    tensor_bytes: int = 0,
+    control: Control | None = None,
+) -> Samples:
     """Checks and times a kernel. Adaptive timing holds it against the task's `best` and keeps within `time_limit`."""
     first = kernel.check()
     sampler = Sampler(kernel, timing)
     if not timing.adaptive:
         laps = [sampler.take() for _ in range(timing.repeat)]
         return Samples([lap.seconds for lap in laps], mostly_disturbed(laps))
-    hopeless = first.seconds - first.lost > HOPELESS * best + FIRST_CALL_SLACK + tensor_bytes / COLD_BANDWIDTH
+    fetching = tensor_bytes / COLD_BANDWIDTH
+    hopeless = first.seconds - first.lost > HOPELESS * best + FIRST_CALL_SLACK + fetching
     if not timing.cold and (hopeless or first.seconds > min(LONG_CALL, time_limit / 4)):
         return Samples([first.net], first.disturbed)
-    return _sample_contender(sampler, first.net, best, min(SAMPLING_SECONDS, time_limit / 4))
+    budget = min(SAMPLING_SECONDS, time_limit / 4)
+    if control is None or control.usual > HOPELESS * first.net + FIRST_CALL_SLACK:
+        return _sample_alone(sampler, budget)
+    return _sample_in_turns(sampler, control, first.net, best, budget, warm_up=control.usual < fetching)
 
 
 def mostly_disturbed(laps: list[Lap]) -> bool:
     return 2 * sum(lap.disturbed for lap in laps) > len(laps)
 
 
-def _sample_contender(sampler: Sampler, previous: float, best: float, budget: float) -> Samples:
-    clean: list[float] = []
-    disturbed: list[Lap] = []
-    while budget > 0 and max(len(clean), len(disturbed)) < sampler.timing.repeat:
-        lap = sampler.take()
-        budget -= lap.seconds * sampler.number
-        if lap.disturbed:
-            disturbed.append(lap)
-            if not clean and lap.seconds - lap.lost > HOPELESS * best:
+def _sample_alone(sampler: Sampler, budget: float) -> Samples:
+    """For the kernel that will be the control. It runs on for a while, to see the machine in a better moment too."""
+    laps, repeat = [sampler.take()], sampler.timing.repeat
+    while sampler.spent < budget and (
+        len(laps) < repeat or (sampler.spent < SETTLING_SECONDS and len(laps) < SETTLING)
+    ):
+        laps.append(sampler.take())
+    clean = [lap.net for lap in laps if not lap.disturbed]
+    costs = clean or [lap.net for lap in laps]
+    usual = sorted(costs)[len(costs) // 4]  # a machine is often slower than usual, and never faster
+    return Samples(costs[-repeat:], not clean, statistics.median(costs[-repeat:]) / usual)
+
+
+def _sample_in_turns(
+    sampler: Sampler, control: Control, previous: float, best: float, budget: float, warm_up: bool
+) -> Samples:
+    """Each sample is corrected by one of the control, taken right after it."""
+    beside = Sampler(control.kernel, sampler.timing)
+    clean: list[_Turn] = []
+    disturbed: list[_Turn] = []
+    while sampler.spent + beside.spent < budget and max(len(clean), len(disturbed)) < sampler.timing.repeat:
+        lap, reading = sampler.take(warm_up), beside.take(warm_up)
+        turn = _Turn(lap.net, lap.net * control.usual / reading.net)
+        if lap.disturbed or reading.disturbed:
+            disturbed.append(turn)
+            if not clean and lap.seconds - lap.lost > HOPELESS * max(best, reading.net):
                 break
         else:
-            clean.append(lap.net)
-            if lap.net > WARMING * previous and min(clean) > BEHIND.get(len(clean), math.inf) * best:
+            clean.append(turn)
+            behind = min(each.corrected for each in clean) > BEHIND.get(len(clean), math.inf) * best
+            if behind and lap.net > WARMING * previous:
                 break
         previous = lap.net
-    return Samples(clean or [lap.net for lap in disturbed], not clean)
+    costs, corrected = zip(*(clean or disturbed), strict=True)
+    return Samples(list(costs), not clean, statistics.median(costs) / statistics.median_low(corrected))

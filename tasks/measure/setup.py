@@ -28,7 +28,7 @@ def open_measurer(
         "timeout": run_timeout,
         "number": 1,
         "repeat": 7,
-        "min_repeat_ms": 1,
+        "min_repeat_ms": 0.5,
         "enable_cpu_cache_flush": cold,
         "adaptive": True,
     }

@@ -1,7 +1,6 @@
 """One machine's place for timing: a worker process, replaced when it dies, and what it has seen of each task."""
 
 import math
-import statistics
 import time
 from collections.abc import Sequence
 from functools import lru_cache
@@ -28,7 +27,7 @@ RACE_PLACEMENTS = 5  # where arrays fall in physical memory is luck, and worth s
 def run_limit(assignment: Assignment, timing: Timing, best: float = math.inf) -> float:
     """The time limit if the user set none: ample for naive code at first, and tighter once a good kernel is known."""
     call = min(assignment.flops / 2e8 + assignment.tensor_bytes / 5e7, 20 * best)
-    calls = 2 if timing.adaptive else 1 + timing.number * timing.repeat
+    calls = 3 if timing.adaptive else 1 + timing.number * timing.repeat
     checking = 5 + assignment.tensor_bytes / 5e7
     return float(math.ceil(checking + calls * call + 4 * timing.repeat * timing.min_repeat_ms / 1e3))
 
@@ -54,13 +53,12 @@ class Station:
             try:
                 self._select(assignment)
                 started = time.monotonic()
-                samples: Samples = self._call(limit, "measure", kernel, timing, history.best * history.drift, limit)
+                samples: Samples = self._call(limit, "measure", kernel, timing, history, limit)
             except CandidateError as error:
                 return _failure(error, time.monotonic() - started, limit)
-            cost, finished = time.monotonic() - started, time.time()
-            drift = self._follow_drift(history, kernel, samples, timing, limit, cost) if timing.adaptive else 1.0
-        history.best = min(history.best, statistics.median(samples.costs) / drift)
-        return _success(samples, cost, finished, drift)
+        if timing.adaptive:
+            history.add(kernel, samples)
+        return _success(samples, time.monotonic() - started)
 
     def compare(
         self, assignment: Assignment, kernels: Sequence[bytes], timing: Timing, timeout: float | None
@@ -101,7 +99,7 @@ class Station:
             return {entrant: _failure(error, time.monotonic() - started, limit)}
         cost = (time.monotonic() - started) / len(order)
         return {
-            entrant: _success(Samples([lap.net for lap in taken], mostly_disturbed(taken)), cost, time.time())
+            entrant: _success(Samples([lap.net for lap in taken], mostly_disturbed(taken)), cost)
             for entrant, taken in laps.items()
         }
 
@@ -110,24 +108,6 @@ class Station:
         if lap.disturbed:
             lap = min(lap, self._call(limit, "turn", entrant), key=lambda each: each.net)
         return lap
-
-    def _follow_drift(
-        self, history: History, kernel: bytes, samples: Samples, timing: Timing, limit: float, cost: float
-    ) -> float:
-        """The drift to correct the candidate just timed by."""
-        reading: Samples | None = samples
-        if history.control is None:
-            history.control = kernel
-        elif history.wants_reading(statistics.median(samples.costs), started := time.monotonic()):
-            try:
-                reading = self._call(limit, "measure", history.control, timing, math.inf, limit)
-            except CandidateError:
-                reading = None
-            cost = time.monotonic() - started
-        else:
-            return history.drift
-        seconds = None if reading is None or reading.noisy else statistics.median(reading.costs)
-        return history.add_reading(seconds, cost, time.monotonic())
 
     def _select(self, assignment: Assignment) -> None:
         """Has a live worker set up the task's inputs and reference, which no candidate's time limit pays for."""
@@ -165,9 +145,10 @@ def _new_worker() -> Worker:
     return Worker("tilewright.tasks.measure.workers.timing:Timer")
 
 
-def _success(samples: Samples, cost: float, finished: float, drift: float = 1.0) -> MeasureResult:
+def _success(samples: Samples, cost: float) -> MeasureResult:
+    costs, noisy, drift = samples
     error_no, device = MeasureErrorNo.NO_ERROR, local_device()
-    return MeasureResult(samples.costs, error_no, "", cost, finished, device=device, drift=drift, noisy=samples.noisy)
+    return MeasureResult(costs, error_no, "", cost, time.time(), device=device, drift=drift, noisy=noisy)
 
 
 def _failure(error: CandidateError, cost: float, limit: float) -> MeasureResult:

@@ -67,18 +67,18 @@ class GpuCandidate:
             self._own = [bench.fenced(size) for size in (4, program.scratch_bytes(bench.sizes), *compiled.prepared)]
             status, scratch, *prepared = (memory.address for memory in self._own)
             buffers = [*(memory.address for memory in bench.arguments), *prepared]
-            self._prepare, self._run = (
+            prepare, self._run = (
                 program.launches(steps, buffers, bench.sizes, scratch, status)
                 for steps in (program.plan.prepare, program.plan.run)
             )
+            self._own[0].fill(0)
+            for launch in prepare:
+                launch.enqueue(self._stream)
 
     def check(self) -> Lap:
         bench, (status, scratch, *_) = self._bench, self._own
         outputs = bench.arguments[bench.first_output :]
         with _on_gpu():
-            status.fill(0)
-            for launch in self._prepare:
-                launch.enqueue(self._stream)
             scratch.fill(POISON)
             for memory, (_, _, dtype) in zip(outputs, bench.tensors[bench.first_output :], strict=True):
                 memory.fill(poison_for(dtype))

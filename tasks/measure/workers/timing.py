@@ -8,8 +8,9 @@ from tilewright.kernels.platform.core_kinds import allowed_cores, stay_on_one_ki
 from tilewright.kernels.platform.cores import available_memory
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.native import runtime
+from tilewright.tasks.measure.drift import History
 from tilewright.tasks.measure.jobs import Assignment
-from tilewright.tasks.measure.sampling import Lap, Sampler, Samples, Timing, sample
+from tilewright.tasks.measure.sampling import Control, Lap, Loaded, Sampler, Samples, Timing, sample
 from tilewright.tasks.measure.workers.cpu import CpuBench, CpuKernel
 from tilewright.tasks.measure.workers.gpu import GpuBench, GpuCandidate
 
@@ -25,6 +26,7 @@ class Timer:
     def __init__(self) -> None:
         self._cores = allowed_cores()
         self._benches: dict[str, tuple[CpuBench | GpuBench, int]] = {}  # with their sizes, least recently used first
+        self._control: tuple[bytes, Loaded] | None = None
         self._entrants: dict[int, tuple[CpuKernel | GpuCandidate, Sampler, bool]] = {}
         runtime()  # now, while the first batch builds
 
@@ -32,14 +34,21 @@ class Timer:
         """Makes `assignment` the task that the following kernels belong to."""
         stay_on_one_kind(self._cores, assignment.threads)
         vars(self).pop("_bench", None)
+        self._control = None
         kept = self._benches.pop(assignment.token, None)
         room = min(KEPT_BYTES, available_memory() // (4 * COPIES) - assignment.tensor_bytes)
         while self._benches and (len(self._benches) >= KEPT_TASKS or sum(n for _, n in self._benches.values()) > room):
             del self._benches[next(iter(self._benches))]
         self._bench, _ = self._benches[assignment.token] = kept or (_set_up(assignment), assignment.tensor_bytes)
 
-    def measure(self, kernel: bytes, timing: Timing, best: float, time_limit: float) -> Samples:
-        return sample(self._bench.load(kernel), timing, best, time_limit, self._bench.tensor_bytes)
+    def measure(self, kernel: bytes, timing: Timing, history: History, time_limit: float) -> Samples:
+        control = None if history.control is None else Control(self._loaded_control(history.control), history.usual)
+        return sample(self._bench.load(kernel), timing, history.best, time_limit, self._bench.tensor_bytes, control)
+
+    def _loaded_control(self, kernel: bytes) -> Loaded:
+        if self._control is None or self._control[0] != kernel:
+            self._control = kernel, self._bench.load(kernel)
+        return self._control[1]
 
     def enter(self, entrant: int, kernel: bytes, timing: Timing) -> float:
         """Checks a kernel and keeps it for a race. Returns about how long one turn of it takes."""
@@ -49,10 +58,8 @@ class Timer:
         return max(seconds, timing.min_repeat_ms / 1e3)
 
     def turn(self, entrant: int) -> Lap:
-        loaded, sampler, warm_up = self._entrants[entrant]
-        if warm_up:
-            loaded.time(1)
-        return sampler.take()
+        _, sampler, warm_up = self._entrants[entrant]
+        return sampler.take(warm_up)
 
     def move_arguments(self) -> None:
         self._bench.move_arguments()

@@ -32,7 +32,7 @@ from tests.tasks.measure.specimens import (
 )
 from tilewright.kernels.target import host_target, resolve_target
 from tilewright.measure import BuildResult, LocalRunner, MeasureErrorNo, MeasureTask
-from tilewright.tasks.measure import drift, station
+from tilewright.tasks.measure import station
 
 E = MeasureErrorNo
 
@@ -253,14 +253,12 @@ def test_comparing_catches_a_kernel_that_goes_wrong_only_after_its_first_call(ru
     assert codes(compare(runner, kernel(right_only_once))) == [E.WRONG_ANSWER]
 
 
-def test_tuning_drops_a_slow_kernel_after_one_call_and_re_times_the_control(tmp_path, monkeypatch):
-    control, slow = tmp_path / "control", tmp_path / "slow"
-    monkeypatch.setattr(drift, "INTERVAL", 0)
-    monkeypatch.setattr(drift, "SHARE", float("inf"))
+def test_tuning_drops_a_slow_kernel_after_one_call_and_times_a_contender_in_turns_with_the_control(tmp_path):
+    order, slow = tmp_path / "order", tmp_path / "slow"
     with LocalRunner(None, 1, 3, 0, adaptive=True) as runner:
-        run(runner, counting(control))
-        calls_as_candidate = control.stat().st_size
-        (result,) = run(runner, counting(slow, sleep(0.5)))
+        run(runner, signing(order, "a", sleep(0.06)))
+        (dropped,) = run(runner, counting(slow, sleep(0.5)))
+        run(runner, signing(order, "b", sleep(0.06)))
 
-    assert (slow.stat().st_size, len(result.costs)) == (1, 1)
-    assert control.stat().st_size > calls_as_candidate
+    assert (slow.stat().st_size, len(dropped.costs)) == (1, 1)
+    assert "bba" in order.read_text()

@@ -5,9 +5,9 @@ from itertools import chain, repeat
 
 import pytest
 
-from tilewright.tasks.measure.drift import INTERVAL, History
+from tilewright.tasks.measure.drift import READINGS, History
 from tilewright.tasks.measure.jobs import Assignment
-from tilewright.tasks.measure.sampling import Lap, Timing, sample
+from tilewright.tasks.measure.sampling import SETTLING, Control, Lap, Samples, Timing, sample
 from tilewright.tasks.measure.station import run_limit
 
 TUNING = Timing(number=1, repeat=7, min_repeat_ms=1, cold=False, adaptive=True)
@@ -30,6 +30,17 @@ class Scripted:
 
     def evict(self):
         self.log.append("evict")
+
+
+def beside_control(kernel, usual, control=None, **options):
+    """Samples a kernel as tuning does when the control is also the best so far."""
+    return sample(kernel, TUNING, usual, 10, control=Control(control or Scripted(usual), usual), **options)
+
+
+def with_laps(first, laps):
+    kernel, laps = Scripted(first), iter(laps)
+    kernel.time = lambda number: Lap(number * next(laps))
+    return kernel
 
 
 @pytest.mark.parametrize(("milliseconds", "groups"), [(3, [3, 34, 34]), (30, [3, 4, 4]), (40, [3, 3])])
@@ -58,14 +69,14 @@ def test_a_kernel_of_100_nanoseconds_is_timed_in_groups_that_the_clock_resolves(
 def test_cold_timing_evicts_before_every_single_call(adaptive):
     kernel = Scripted(1e-6)
     sample(kernel, Timing(50, 2, 100, cold=True, adaptive=adaptive), math.inf, 10)
-    assert kernel.log == ["check", "evict", 1, "evict", 1]
+    assert kernel.log == ["check", *["evict", 1] * (SETTLING if adaptive else 2)]
 
 
-@pytest.mark.parametrize(("slowdown", "groups"), [(0.9, 7), (1.05, 7), (1.2, 4), (1.6, 2), (2.02, 1), (3, 0)])
+@pytest.mark.parametrize(("slowdown", "groups"), [(0.9, 7), (1.03, 7), (1.1, 4), (1.2, 2), (2.02, 2), (3, 0)])
 def test_only_contenders_get_every_repeat(slowdown, groups):
     kernel = Scripted(slowdown * 0.01)
 
-    samples = sample(kernel, TUNING, best=0.01, time_limit=10)
+    samples = beside_control(kernel, 0.01)
 
     assert kernel.log == ["check"] + [1] * groups
     assert samples.costs == pytest.approx([slowdown * 0.01] * max(groups, 1))
@@ -79,50 +90,72 @@ def test_long_kernels_and_tight_limits_get_few_calls(seconds, limit, calls):
 
 
 def test_a_kernel_that_is_slow_only_until_its_arguments_are_cached_is_not_dropped():
-    kernel, laps = Scripted(0.005), chain([0.0035, 0.002], repeat(0.001))
-    kernel.time = lambda number: Lap(number * next(laps))
+    kernel = with_laps(0.005, chain([0.004, 0.0035, 0.003, 0.002], repeat(0.001)))
 
-    assert sample(kernel, TUNING, best=0.001, time_limit=10, tensor_bytes=1000).costs == [0.005]
-    assert sample(kernel, TUNING, best=0.001, time_limit=10, tensor_bytes=30 << 20).costs[2:] == [0.001] * 5
+    assert beside_control(kernel, 0.001, tensor_bytes=1000).costs == [0.005]
+    assert beside_control(kernel, 0.001, tensor_bytes=30 << 20).costs[2:] == [0.001] * 5
+
+
+def test_one_slow_sample_does_not_drop_a_contender():
+    samples = beside_control(with_laps(0.002, chain([0.005], repeat(0.002))), 0.002)
+    assert samples == (pytest.approx([0.005] + [0.002] * 6), False, pytest.approx(1))
 
 
 def test_a_sample_during_which_the_kernel_lost_its_core_is_taken_again():
-    samples = sample(Scripted(0.002, stolen=[0.004, 0, 0.001]), TUNING, best=0.002, time_limit=10)
-    assert samples == (pytest.approx([0.002] * 7), False)
+    samples = beside_control(Scripted(0.002, stolen=[0.004, 0, 0.001]), 0.002)
+    assert samples == (pytest.approx([0.002] * 7), False, pytest.approx(1))
 
 
 def test_a_kernel_that_is_always_disturbed_is_flagged():
-    samples = sample(Scripted(0.002, stolen=repeat(0.004)), TUNING, best=0.002, time_limit=10)
-    assert samples == (pytest.approx([0.006] * 7), True)
+    samples = beside_control(Scripted(0.002, stolen=repeat(0.004)), 0.002)
+    assert samples == (pytest.approx([0.006] * 7), True, pytest.approx(1))
 
 
 def test_a_delay_that_is_certain_is_taken_off_only_when_tuning():
     kernel = Scripted(0.002)
     kernel.time = lambda number: Lap(0.006, lost=0.004, delay=0.004)
 
-    assert sample(kernel, TUNING, best=0.002, time_limit=10) == (pytest.approx([0.002] * 7), True)
-    assert sample(kernel, Timing(1, 1, 0, cold=False, adaptive=False), 0.002, 10) == ([0.006], True)
+    assert beside_control(kernel, 0.002) == (pytest.approx([0.002] * 7), True, pytest.approx(1))
+    assert sample(kernel, Timing(1, 1, 0, cold=False, adaptive=False), 0.002, 10) == ([0.006], True, 1)
 
 
-def readings(history, *seconds):
-    return [history.add_reading(each, cost=0.001, now=0.0) for each in seconds]
+def test_a_slow_spell_that_the_control_feels_too_is_corrected_sample_by_sample():
+    slowdowns = [1.0, 1.5, 1.5, 1.3, 1.5, 1.0, 1.5]
+    kernel, control = (with_laps(seconds, [seconds * each for each in slowdowns]) for seconds in (0.0019, 0.002))
+
+    samples = beside_control(kernel, 0.002, control)
+
+    assert samples == (pytest.approx([0.0019 * each for each in slowdowns]), False, pytest.approx(1.5))
 
 
-def test_a_lasting_slowdown_of_the_control_is_corrected_and_jitter_is_not():
-    assert readings(History(), 1.0, 1.03, 1.0, 1.3, 1.3, 1.4, 1.0) == [1, 1, 1, 1, 1.3, 1.3, 1]
+def test_the_first_kernels_usual_time_is_that_of_its_better_moments():
+    kernel, history = with_laps(0.003, chain([0.002] * 10, repeat(0.003))), History()
+    history.add(b"first", sample(kernel, TUNING, math.inf, 10))
+    assert (history.control, history.usual) == (b"first", pytest.approx(0.002))
 
 
-def test_one_slow_or_spoilt_reading_corrects_nothing():
-    assert readings(History(), 1.0, 1.0, 2.0, 1.0, 2.0, None, 2.0) == [1] * 7
+@pytest.mark.parametrize(
+    ("samples", "control"),
+    [
+        (Samples([0.7], False), b"second"),
+        (Samples([0.95], False), b"first"),
+        (Samples([0.7], True), b"first"),
+        (Samples([1.0], False, drift=1.5), b"first"),
+    ],
+)
+def test_only_a_kernel_that_is_much_faster_beyond_doubt_becomes_the_control(samples, control):
+    history = History()
+    history.add(b"first", Samples([1.0], False))
+    history.add(b"second", samples)
+    assert history.control == control
 
 
-def test_a_candidate_that_would_lead_only_by_correction_has_the_control_read_again():
-    history = History(best=1.0)
-    readings(history, 1.0, 1.0, 1.5, 1.5)
-
-    assert history.wants_reading(1.4, now=0.0)
-    assert not history.wants_reading(3.0, now=0.0)
-    assert history.wants_reading(3.0, now=INTERVAL)
+def test_a_usual_time_that_was_taken_in_a_slow_spell_is_put_right():
+    history = History()
+    history.add(b"first", Samples([2.0], False))
+    for _ in range(READINGS):
+        history.add(b"later", Samples([1.0], False, drift=0.5) if history.usual == 2 else Samples([1.0], False))
+    assert (history.control, history.usual, history.best) == (b"first", 1, 1)
 
 
 def test_the_run_limit_grows_with_the_workload_and_tightens_once_a_good_kernel_is_known():
