@@ -9,10 +9,10 @@ change to the compiler or the rules.
 Method. Every run is a real tuning run with its own store, one thread's kernel and the default as its first trial. To
 save time, each program is built and timed once; a run that proposes it again gets that timing, and its clock is charged
 the recorded build and timing costs on top of its own real search and store time. These runs leave out process start-up
-and the final comparison, and their result is their fastest trial. `throughput` uses no cache.
+and the final comparison. `throughput` uses no cache.
 
-The best of many noisy timings flatters a long search. So `report` rebuilds every program that ever led a run, and the
-long search's five finalists, times them side by side, and uses only those times. 100% is the fastest finalist.
+`report` makes those comparisons, for every trial at which a run might have stopped: it rebuilds each program that was
+ever a finalist and races it against the default. 100% is the long search's winner.
 """
 
 import argparse
@@ -31,6 +31,7 @@ from unittest import mock
 
 import numpy as np
 from search_cache import CachedDevice, read_programs
+from search_outcomes import Races, steps_of
 
 import tilewright as tw
 from tilewright.kernels.platform.cores import usable_cores
@@ -40,7 +41,6 @@ from tilewright.measure import MeasureInput, MeasureTask, ProgramMeasurer
 from tilewright.search import BoostedModel, MeasureCandidate, RunnerResult, TuneContext
 from tilewright.tasks.measure.setup import open_measurer
 from tilewright.tasks.tuning import lane
-from tilewright.tasks.tuning.confirmation import FINALISTS
 from tilewright.tasks.tuning.run import tune_jobs
 from tilewright.tasks.tuning.settings import Job, TuneSettings
 
@@ -154,51 +154,37 @@ def throughput(plan):
 
 
 class Outcomes:
-    """One workload's runs. A run is a list of (trials, seconds on its clock, program), one for each new leader."""
+    """One workload's runs, each as its steps. Speeds are shares of the long search's."""
 
     def __init__(self, plan, kind):
         self.plan, self.kind, self.programs = plan, kind, read_programs(plan.file(kind, "programs.jsonl"))
         logs = {name: [self.log(f"{name}-{seed}") for seed in plan.seeds] for name in (*STRATEGIES, "warm")}
-        self.runs = {name: [self._leaders(log) for log in each] for name, each in logs.items()}
+        self.runs = {name: [steps_of(log, self.programs) for log in each] for name, each in logs.items()}
         self.equal_time = min(statistics.median(log[-1][1] for log in logs[name]) for name in STRATEGIES)
         self.random = list(dict.fromkeys(mark for log in logs["replay-func"] for mark, _ in log))
-        self.long = [mark for mark, _ in self.log("reference")]
-        finalists = sorted(self.long, key=lambda mark: self.programs[mark]["seconds"] or np.inf)[:FINALISTS]
-        seconds = self._retimed({*finalists, *(step[2] for runs in self.runs.values() for run in runs for step in run)})
-        self.best = min(seconds[mark] for mark in finalists)
-        self.speed = {mark: self.best / time for mark, time in seconds.items()}
+        self.long = self.log("reference")
+        last, default = steps_of(self.long, self.programs)[-1], self.long[0][0]
+        self.races = Races(plan.file(kind, "races.json"), workload_of(kind), self.programs, default, plan.measurer)
+        steps = [last, *(step for runs in self.runs.values() for run in runs for step in run)]
+        self.races.enter(mark for step in steps for mark in step.finalists)
+        self.attainable = self.races.speed_up(last)
+        self.best = self.programs[default]["seconds"] / self.attainable
 
     def log(self, name):
         return json.loads(self.plan.file(self.kind, f"{name}.json").read_text())
 
-    def _leaders(self, log):
-        steps, best = [], np.inf
-        for count, (mark, clock) in enumerate(log, 1):
-            if (seconds := self.programs[mark]["seconds"] or np.inf) < best:
-                best = seconds
-                steps.append((count, clock, mark))
-        return steps
-
-    def _retimed(self, marks):
-        path, marks = self.plan.file(self.kind, "retimed.json"), sorted(marks)
-        if not path.exists() or sorted(json.loads(path.read_text())) != marks:
-            task, measurer = MeasureTask(workload_of(self.kind), host_target(), 1), self.plan.measurer
-            rivals = [MeasureInput(task, tw.Trace.from_json(self.programs[mark]["trace"])) for mark in marks]
-            results = measurer.runner.compare(rivals, measurer.builder.build(rivals, 0))
-            if failures := [result.error_msg for result in results if not result.ok]:
-                sys.exit(f"{self.kind}: a leader failed when it was timed again: {failures[0]}")
-            path.write_text(json.dumps({mark: result.seconds for mark, result in zip(marks, results, strict=True)}))
-        return json.loads(path.read_text())
+    def speed(self, step):
+        return self.races.speed_up(step) / self.attainable
 
     def speed_at(self, name, axis, limit):
-        """Of the leader at that many trials (axis 0) or seconds (axis 1), over the seeds; at first the default's."""
-        leaders = (next((step for step in reversed(run) if step[axis] <= limit), run[0]) for run in self.runs[name])
-        return statistics.geometric_mean(self.speed[mark] for _, _, mark in leaders)
+        """After that many trials (axis 0) or seconds (axis 1), over the seeds; at first the default's."""
+        steps = (next((step for step in reversed(run) if step[axis] <= limit), run[0]) for run in self.runs[name])
+        return statistics.geometric_mean(map(self.speed, steps))
 
     def trials_needed(self, name):
         """To reach what a cold `auto` run typically ends with. A run that never does counts with all its trials."""
-        goal = statistics.median(self.speed[run[-1][2]] for run in self.runs["auto"]) / CLOSE
-        reached = ((n for n, _, mark in run if self.speed[mark] >= goal) for run in self.runs[name])
+        goal = statistics.median(self.speed(run[-1]) for run in self.runs["auto"]) / CLOSE
+        reached = ((step.trials for step in run if self.speed(step) >= goal) for run in self.runs[name])
         return statistics.geometric_mean(next(counts, self.plan.trials) for counts in reached)
 
     def row(self):

@@ -3,8 +3,10 @@
 import json
 import time
 from pathlib import Path
+from typing import ClassVar
 
-from tilewright.measure import BuildResult, MeasureResult
+import tilewright as tw
+from tilewright.measure import BuildResult, MeasureInput, MeasureResult
 from tilewright.tasks.measure.stages import ProgramBuilder, ProgramRunner
 
 
@@ -14,6 +16,8 @@ class CachedDevice(ProgramBuilder, ProgramRunner):
     That clock is the real time spent outside this object, on search and the store, plus each batch's recorded timing
     costs, plus its recorded build times dealt out to the real builder's workers.
     """
+
+    scales: ClassVar = {}
 
     def __init__(self, path: Path, measurer):
         self.path, self.measurer, self.n_parallel = path, measurer, measurer.builder.n_parallel
@@ -42,6 +46,7 @@ class CachedDevice(ProgramBuilder, ProgramRunner):
     def _measured(self, inputs):
         marks = [each.state.fingerprint() for each in inputs]
         if new := {mark: each for mark, each in zip(marks, inputs, strict=True) if mark not in self.programs}:
+            scale = self._scale(inputs[0].task)
             builds = self.measurer.builder.build(list(new.values()), 0)
             results = self.measurer.runner.run(list(new.values()), builds, 0)
             with self.path.open("a") as file:
@@ -51,11 +56,21 @@ class CachedDevice(ProgramBuilder, ProgramRunner):
                         "trace": each.state.trace.as_json(),
                         "build": built.time_cost,
                         "run": result.all_cost - built.time_cost,
-                        "seconds": result.seconds,
+                        "seconds": result.seconds and result.seconds * scale,
                         "error": (int(result.error_no), result.error_msg),
                     }
                     file.write(json.dumps(self.programs[mark]) + "\n")
         return [self.programs[mark] for mark in marks]
+
+    def _scale(self, task):
+        """Each process corrects its timings to a scale of its own. The first program relates that to the file's."""
+        if self.path not in self.scales:
+            self.scales[self.path] = 1.0
+            if first := next(iter(self.programs.values()), None):
+                again = [MeasureInput(task, tw.Trace.from_json(first["trace"]))]
+                (result,) = self.measurer.runner.run(again, self.measurer.builder.build(again, 0), 0)
+                self.scales[self.path] = first["seconds"] / result.seconds
+        return self.scales[self.path]
 
 
 def read_programs(path):
