@@ -33,6 +33,7 @@ from tests.tasks.measure.specimens import (
 from tilewright.kernels.target import host_target, resolve_target
 from tilewright.measure import BuildResult, LocalRunner, MeasureErrorNo, MeasureTask
 from tilewright.tasks.measure import station
+from tilewright.tasks.measure.workers.process import Worker
 
 E = MeasureErrorNo
 
@@ -127,15 +128,17 @@ def test_a_missing_or_damaged_file_cannot_be_loaded(runner):
     assert codes(runner.run([candidate()] * 3, [missing, cut, garbage])) == [E.COMPILE_DEVICE] * 3
 
 
-def test_a_worker_that_dies_while_setting_up_is_an_unknown_error():
-    before = set(children(os.getpid()))
-    with LocalRunner(min_repeat_ms=0) as runner, ThreadPoolExecutor() as pool:
-        (worker,) = set(children(os.getpid())) - before
-        os.kill(worker, signal.SIGSTOP)  # stopped, so that it cannot finish before it is killed
-        pending = pool.submit(run, runner, kernel(), kernel())
-        time.sleep(1)
+def test_a_worker_that_dies_while_setting_up_is_an_unknown_error(monkeypatch):
+    def killed_once(*arguments, **options):
+        monkeypatch.undo()
         os.kill(worker, signal.SIGKILL)
-        first, second = pending.result()
+        return Worker.call(*arguments, **options)
+
+    before = set(children(os.getpid()))
+    with LocalRunner(min_repeat_ms=0) as runner:
+        (worker,) = set(children(os.getpid())) - before
+        monkeypatch.setattr(Worker, "call", killed_once)
+        first, second = run(runner, kernel(), kernel())
 
     assert (first.error_no, second.error_no) == (E.UNKNOWN_ERROR, E.NO_ERROR)
     assert "signal 9" in first.error_msg

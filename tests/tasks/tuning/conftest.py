@@ -21,13 +21,11 @@ class FormulaDevice(ProgramBuilder, ProgramRunner):
     def __init__(self, store):
         self.store, self.timed, self.compared = store, [], []
         self.fault = lambda sch: None  # may raise, or return an error code
-        self.pause = 0.0
 
     def build(self, inputs, verbose=1):
         return [BuildResult("", (), 0, "", 0.0) for _ in inputs]
 
     def run(self, inputs, build_results, verbose=1):
-        time.sleep(self.pause * len(inputs))
         results = [self._result(each.state) for each in inputs]
         self.timed += [each.state.fingerprint() for each in inputs]
         return results

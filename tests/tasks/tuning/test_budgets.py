@@ -1,10 +1,12 @@
 import time
+from types import SimpleNamespace
 
 import pytest
 
 import tilewright as tw
 from tests.tasks.search.spaces import branching, five_programs, matmul
 from tilewright.measure import MeasureResult
+from tilewright.tasks.tuning import budget, campaign
 from tilewright.tasks.tuning.budget import Budget
 from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
 
@@ -63,11 +65,20 @@ def test_early_stopping_counts_the_trials_since_the_last_gain(device):
     assert result.trials - 20 in [trials for trials, _, _ in result.curve]
 
 
-def test_the_time_is_kept_with_a_winner_for_every_workload(device):
-    device.pause = 0.02
-    began = time.time()
-    run = device.tune([Job(matmul(n), space=branching) for n in (16, 32, 48)], time=4, strategy="replay-func")
-    assert time.time() - began < 4 + 5
+def test_the_time_is_kept_with_a_winner_for_every_workload(device, monkeypatch):
+    def a_second_passes(sch):
+        clock.now += 1
+
+    clock = SimpleNamespace(now=(began := time.time()), time=lambda: clock.now, monotonic=lambda: clock.now)
+    monkeypatch.setattr(budget, "time", clock)
+    monkeypatch.setattr(campaign, "time", clock)
+    device.fault = a_second_passes
+    monkeypatch.setattr(device, "compare", lambda inputs, builds: [MeasureResult([1e-6], 0, "", 0, 0) for _ in inputs])
+    jobs = [Job(matmul(n), space=branching) for n in (16, 32, 48)]
+
+    run = device.tune(jobs, time=60, strategy="replay-func", hooks={"started_at": began})
+
+    assert clock.now - began == pytest.approx(60, rel=0.1)
     assert [(result.ending, result.seconds is not None) for result in run.results] == [("time", True)] * 3
 
 
