@@ -1,7 +1,7 @@
 """The normal form that schedules work on: index arithmetic as `Index` and `Holds`, and gathers checked."""
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import reduce
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -61,6 +61,20 @@ def as_expr(value: Affine) -> Expr:
     if value.offset or not parts:
         parts.append(Const(value.offset, INDEX))
     return reduce(lambda left, right: Binary("+", left, right, INDEX), parts)
+
+
+def element(tensor: Tensor, *indices: Var | Affine) -> Read:
+    return Read(tensor, tuple([Index(affine(index)) for index in indices]))
+
+
+def index_key(indices: Iterable[Expr]) -> tuple[Affine | Expr, ...]:
+    """Equal for reads of the same element."""
+    return tuple([index.value if isinstance(index, Index) else index for index in indices])
+
+
+def index_variables(indices: Iterable[Expr]) -> set[Var]:
+    """Leaves out gathered indices."""
+    return {var for index in indices if isinstance(index, Index) for var in index.value.variables}
 
 
 def holds(value: Affine) -> Expr:

@@ -103,8 +103,9 @@ class Affine:
 
     def stride(self, var: Var) -> int | None:
         """How much one step of `var` adds, or None if that is not a constant."""
-        if any(atom is not var and var in atom.variables for atom in self.terms):
-            return None
+        for atom in self.terms:
+            if atom is not var and var in atom.variables:
+                return None
         return self.terms.get(var, 0)
 
     def partition(self, variables: Iterable[Var]) -> tuple[Affine, Affine]:
@@ -172,6 +173,9 @@ class Affine:
     def __mod__(self, other: Affine | int) -> Affine:
         return _divide(self, affine(other))[1]
 
+    def __divmod__(self, other: Affine | int) -> tuple[Affine, Affine]:
+        return _divide(self, affine(other))
+
     def __hash__(self) -> int:
         if self._hash is None:
             self._hash = hash((frozenset(self.terms.items()), self.offset))
@@ -202,7 +206,7 @@ _Integer = TypeVar("_Integer", int, Affine)
 def affine(value: Affine | Var | Atom | int) -> Affine:
     if isinstance(value, Affine):
         return value
-    return Affine({value: 1}) if isinstance(value, Var | Atom) else Affine({}, int(value))
+    return Affine({value: 1}) if isinstance(value, (Var, Atom)) else Affine({}, int(value))
 
 
 def ceil_div(value: _Integer, divisor: _Integer | int) -> _Integer:

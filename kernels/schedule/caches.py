@@ -1,8 +1,8 @@
 """Primitives that add a stage: caches, packing and factored reductions."""
 
 from tilewright.kernels.expr.dtypes import identity
-from tilewright.kernels.expr.nodes import Const, Expr, Index, Read, Reducer, Select, Tensor, Var
-from tilewright.kernels.expr.normal import all_of, fold, holds, normalize, substitute
+from tilewright.kernels.expr.nodes import Const, Expr, Read, Reducer, Select, Tensor, Var
+from tilewright.kernels.expr.normal import all_of, element, fold, holds, normalize, substitute
 from tilewright.kernels.expr.walk import free_variables, paths_to_nodes, reads, replace, rewrite
 from tilewright.kernels.index.affine import ONE, affine
 from tilewright.kernels.schedule.fingerprint import loop_lineage
@@ -14,8 +14,8 @@ from tilewright.kernels.schedule.state import SCOPES, Block, Loop, Stage, Stages
 def cache_read(stages: Stages, block: Block, source: Tensor, scope: str) -> tuple[Stages, Block]:
     stage = _cacheable(stages, block, scope)
     assert stage.body is not None
-    axes = _copy_axes(source)
-    cache = derived_stage(stages, f"{source.name}.{scope}", axes, _element(source, axes))._replace(scope=scope)
+    axes = tuple(Var(f"ax{dimension}", extent) for dimension, extent in enumerate(source.extents))
+    cache = derived_stage(stages, f"{source.name}.{scope}", axes, element(source, *axes))._replace(scope=scope)
 
     def redirect(node: Expr) -> Expr:
         return Read(cache.tensor, node.indices) if isinstance(node, Read) and node.tensor is source else node
@@ -38,7 +38,7 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
     extents = loop_extents(stage)
     counters = {loop: new_counter(loop, extents[loop], reduces=False) for loop in stage.loops}
     values, guards = root_values(stage, extents, counters)
-    copied = substitute(read, dict(zip(stage.tensor.axes + stage.reduce_axes, values, strict=True)))
+    copied = substitute(read, dict(zip(stage.all_axes, values, strict=True)))
     own = set(counters.values())
     used = own & free_variables(copied)
     while related := own & {v for guard in guards if guard.variables & used for v in guard.variables} - used:
@@ -48,7 +48,7 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
     body = fold(Select(inside, copied, normalize(Const(identity("sum", read.dtype), read.dtype)), read.dtype))
     packed = derived_stage(stages, f"{source.name}.packed", tuple(counters[loop] for loop in kept), body)
     positions = loop_values(stage, extents)
-    redirected = replace(stage.body, {read: Read(packed.tensor, tuple(Index(positions[loop]) for loop in kept))})
+    redirected = replace(stage.body, {read: element(packed.tensor, *(positions[loop] for loop in kept))})
     lineage = loop_lineage(stage)
     packed = packed._replace(scope=scope, origin=f"pack {access} {[lineage[loop] for loop in kept]}")
     return updated(stages, with_body(stage, redirected), before=(packed,)), packed.block
@@ -59,10 +59,10 @@ def cache_write(stages: Stages, block: Block, scope: str) -> tuple[Stages, Block
     stage = without_guests(stages, _cacheable(stages, block, scope), "cache the writes of", allow_producers=True)
     tensor, name = stage.tensor, _unique(stages, f"{stage.tensor.name}.{scope}")
     cache = Tensor(name, tensor.extents, tensor.dtype, tensor.axes, stage.body, stage.reducer, stage.reduce_axes)
-    copy = restarted(stage, Block(name), _element(cache, tensor.axes), None, ())
-    writer = stage._replace(tensor=cache, is_output=False, scope=scope, placement="root", at=None)
-    if stage.placement == "before":
-        writer = writer._replace(placement="before", at=stage.at)
+    copy = restarted(stage, Block(name), element(cache, *tensor.axes), None, ())
+    writer = stage._replace(tensor=cache, is_output=False, scope=scope)
+    if stage.placement == "after":
+        writer = writer._replace(placement="root", at=None)
     return updated(stages, writer, after=(copy,)), copy.block
 
 
@@ -82,7 +82,7 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
     own_axes = tuple(Var(axis.name, axis.extent) for axis in tensor.axes)
     term = substitute(
         stage.body,
-        dict(zip(tensor.axes + stage.reduce_axes, [*map(affine, own_axes), *values[tensor.ndim :]], strict=True)),
+        dict(zip(stage.all_axes, [*map(affine, own_axes), *values[tensor.ndim :]], strict=True)),
     )
     inside = all_of(*(holds(guard) for guard in guards if not guard.variables.isdisjoint(reducing)))
     nothing = normalize(Const(identity(stage.reducer, tensor.dtype), tensor.dtype))
@@ -101,10 +101,9 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
         origin=f"factor {place} {lineage[loop]} {[lineage[k] for k in stage.loops if k.reduces]}"
     )
     across = Var(loop.name, extents[loop], "reduce")
-    total = _element(partial.tensor, (*tensor.axes[:place], across, *tensor.axes[place:]))
-    return updated(
-        stages, restarted(stage, stage.block, total, stage.reducer, (across,)), before=(partial,)
-    ), partial.block
+    total = element(partial.tensor, *tensor.axes[:place], across, *tensor.axes[place:])
+    combining = restarted(stage, stage.block, total, stage.reducer, (across,))
+    return updated(stages, combining, before=(partial,)), partial.block
 
 
 def restarted(stage: Stage, block: Block, body: Expr, reducer: Reducer | None, reduce_axes: tuple[Var, ...]) -> Stage:
@@ -133,14 +132,6 @@ def derived_stage(
 def _unique(stages: Stages, name: str) -> str:
     taken = {stage.name for stage in stages}
     return next(unique for n in range(len(taken) + 1) if (unique := f"{name}{n + 1 if n else ''}") not in taken)
-
-
-def _copy_axes(tensor: Tensor) -> tuple[Var, ...]:
-    return tuple(Var(f"ax{dimension}", extent) for dimension, extent in enumerate(tensor.extents))
-
-
-def _element(tensor: Tensor, axes: tuple[Var, ...]) -> Read:
-    return Read(tensor, tuple(Index(affine(axis)) for axis in axes))
 
 
 def _cacheable(stages: Stages, block: Block, scope: str) -> Stage:

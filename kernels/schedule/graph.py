@@ -5,7 +5,7 @@ from graphlib import TopologicalSorter
 
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Read, Tensor
-from tilewright.kernels.expr.normal import as_expr, normalize, share_equal_nodes, substitute
+from tilewright.kernels.expr.normal import as_expr, index_key, normalize, share_equal_nodes, substitute
 from tilewright.kernels.expr.walk import allow_recursion, depth, replace, rewrite
 from tilewright.kernels.index.affine import affine
 from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages
@@ -122,7 +122,7 @@ class Graph:
         def inline(node: Expr) -> Expr:
             if not isinstance(node, Read) or (source := self.by_tensor[node.tensor]).placement != "inline":
                 return node
-            key = (node.tensor, *(index.value if isinstance(index, Index) else index for index in node.indices))
+            key = (node.tensor, index_key(node.indices))
             if key not in known:
                 assert source.body is not None
                 known[key] = rewrite(instantiate(node.tensor, source.body, node.indices), inline)

@@ -32,67 +32,44 @@ def root_values(
     stage: Stage, extents: Mapping[Loop, Affine], counters: Mapping[Loop, Var]
 ) -> tuple[list[Affine], list[Affine]]:
     """Each root in terms of the final loops' counters, and the guards (`>= 0`) that imperfect splits need."""
-    values, guards = all_values(stage, extents, counters)
+    values = all_values(stage, extents, counters)
+    splits = [relation for relation in reversed(stage.relations) if isinstance(relation, Split)]
+    imperfect = [split for split in splits if extents[split.outer] * split.factor != extents[split.parent]]
+    # The outer half of a split can only overrun if the whole does, so the whole's guard serves for both.
+    covered = {split.outer for split in imperfect}
+    guards = [extents[split.parent] - values[split.parent] - 1 for split in imperfect if split.parent not in covered]
     return [values[root] for root in stage.roots], guards
 
 
 def all_values(
-    stage: Stage, extents: Mapping[Loop, Affine], counters: Mapping[Loop, Var]
-) -> tuple[dict[Loop, Affine], list[Affine]]:
-    """The same for every loop that the stage ever had."""
-    values = {loop: counter_value(counter) for loop, counter in counters.items()}
-    outers = {relation.outer for relation in stage.relations if isinstance(relation, Split)}
-    guards = []
-    for relation in reversed(stage.relations):
-        if isinstance(relation, Split):
-            parent = relation.parent
-            values[parent] = recombine(values[relation.outer] * relation.factor + values[relation.inner])
-            exact = extents[relation.outer] * relation.factor == extents[parent]
-            # The outer half of a split can only overrun if the whole does, so the whole's guard serves for both,
-            # provided that the whole has one.
-            covered = parent in outers and _guarded_above(stage, extents, parent)
-            if not exact and not covered:
-                guards.append(extents[parent] - values[parent] - 1)
-        else:
-            values[relation.outer] = values[relation.fused] // extents[relation.inner]
-            values[relation.inner] = values[relation.fused] % extents[relation.inner]
-    return values, guards
+    stage: Stage, extents: Mapping[Loop, Affine], counters: Mapping[Loop, Var], running: set[Var] | None = None
+) -> dict[Loop, Affine]:
+    """Every loop that the stage ever had, in terms of the final loops' counters.
 
-
-def merged_values(
-    stage: Stage, extents: Mapping[Loop, Affine], counters: Mapping[Loop, Var], running: set[Var]
-) -> list[Affine]:
-    """Like `root_values`, but a loop whose parts are all `running` gets one new counter, which joins `running`."""
+    Given `running`, a loop whose parts are all in it gets one new counter instead, which is added to it.
+    """
     values = {loop: counter_value(counter) for loop, counter in counters.items()}
-    whole = {loop for loop, counter in counters.items() if counter in running or counter.hi == 0}
+    whole = {loop for loop, each in counters.items() if running is not None and (each in running or each.hi == 0)}
     for relation in reversed(stage.relations):
-        if isinstance(relation, Split):
-            merged = [relation.parent] if {relation.outer, relation.inner} <= whole else []
+        if running is not None and whole.issuperset(relation.made):
+            for loop in relation.replaced:
+                counter = new_counter(loop, extents[loop])
+                values[loop] = counter_value(counter)
+                whole.add(loop)
+                running.add(counter)
+        elif isinstance(relation, Split):
             values[relation.parent] = recombine(values[relation.outer] * relation.factor + values[relation.inner])
         else:
-            merged = [relation.outer, relation.inner] if relation.fused in whole else []
-            values[relation.outer] = values[relation.fused] // extents[relation.inner]
-            values[relation.inner] = values[relation.fused] % extents[relation.inner]
-        for loop in merged:
-            counter = new_counter(loop, extents[loop])
-            values[loop] = counter_value(counter)
-            whole.add(loop)
-            running.add(counter)
-    return [values[root] for root in stage.roots]
+            values[relation.outer], values[relation.inner] = divmod(values[relation.fused], extents[relation.inner])
+    return values
 
 
 def loop_values(stage: Stage, extents: Mapping[Loop, Affine]) -> dict[Loop, Affine]:
     """The inverse of `root_values`: each loop in terms of the stage's axes."""
-    values = {root: affine(axis) for root, axis in zip(stage.roots, stage.tensor.axes + stage.reduce_axes, strict=True)}
+    values = {root: affine(axis) for root, axis in zip(stage.roots, stage.all_axes, strict=True)}
     for relation in stage.relations:
         if isinstance(relation, Fuse):
             values[relation.fused] = values[relation.outer] * extents[relation.inner] + values[relation.inner]
         else:
-            values[relation.outer] = values[relation.parent] // relation.factor
-            values[relation.inner] = values[relation.parent] % relation.factor
+            values[relation.outer], values[relation.inner] = divmod(values[relation.parent], relation.factor)
     return values
-
-
-def _guarded_above(stage: Stage, extents: Mapping[Loop, Affine], loop: Loop) -> bool:
-    split = next(r for r in stage.relations if isinstance(r, Split) and r.outer is loop)
-    return extents[loop] * split.factor != extents[split.parent]

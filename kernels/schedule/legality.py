@@ -10,6 +10,8 @@ from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED, Stage, Stages
 
+_AT_ROOT = "Leave it at the root."
+
 
 def find_fault(stages: Stages, local: bool = False) -> ScheduleError | None:
     """The first broken rule, as a cause and a remedy. A `local` change has left the stages nested as they were."""
@@ -40,9 +42,6 @@ def _faults(stages: Stages, local: bool) -> Iterator[ScheduleError]:
             yield ScheduleError("a consumer would run before another of its inputs is complete", _AT_ROOT)
         except ScheduleError as error:
             yield error
-
-
-_AT_ROOT = "Leave it at the root."
 
 
 def _own_faults(stage: Stage) -> Iterator[ScheduleError]:

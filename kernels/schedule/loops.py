@@ -52,7 +52,7 @@ def fuse(stages: Stages, loops: Sequence[Loop]) -> tuple[Stages, Loop]:
         stage = _unmarked(stages, loop, "fuse")
     start = stage.loops.index(first) if first in stage.loops else 0
     if stage.loops[start : start + len(loops)] != tuple(loops):
-        cause = f"the loops {names(list(loops))} are not neighbours in one nest, outermost first"
+        cause = f"the loops {names(loops)} are not neighbours in one nest, outermost first"
         raise refusal(stages, "fuse", first, cause, "Bring them together with reorder first.")
     if any(loop.reduces != first.reduces for loop in loops):
         remedy = "Fuse the spatial loops and the reduction loops separately."

@@ -12,12 +12,11 @@ ROOT, INLINE = -1, -2
 
 
 def compute_at(stages: Stages, block: Block, loop: Loop) -> Stages:
-    verb = "move"
-    stage = _movable(stages, block, verb)
+    stage = _movable(stages, block)
     owner_of(stages, loop, "compute a stage at")
     if Graph(stages).result(stage).is_output:
         remedy = "Leave it at the root, or cache_write it and move the cached stage."
-        raise refusal(stages, verb, block, "it is an output, which is stored whole", remedy)
+        raise refusal(stages, "move", block, "it is an output, which is stored whole", remedy)
     placed = updated(stages, stage._replace(placement="before", at=loop))
     if fault := find_fault(placed):
         legal = [each for each in consumer_loops(stages, block) if _legal_at(stages, stage, each)]
@@ -27,13 +26,13 @@ def compute_at(stages: Stages, block: Block, loop: Loop) -> Stages:
 
 
 def reverse_compute_at(stages: Stages, block: Block, loop: Loop) -> Stages:
-    stage = _movable(stages, block, "move")
+    stage = _movable(stages, block)
     owner_of(stages, loop, "compute a stage at")
     return updated(stages, stage._replace(placement="after", at=loop))
 
 
 def compute_root(stages: Stages, block: Block) -> Stages:
-    return updated(stages, _movable(stages, block, "move")._replace(placement="root", at=None, host=None))
+    return updated(stages, _movable(stages, block)._replace(placement="root", at=None, host=None))
 
 
 def compute_inline(stages: Stages, block: Block) -> Stages:
@@ -99,24 +98,20 @@ def _axes_read(graph: Graph, reader: Stage, tensor: Tensor) -> list[Var | None] 
 
 def _axes_of(read: Read, reader: Stage) -> tuple[Var | None, ...]:
     """A dimension of extent 1 matches the reader's axis in that position, whatever indexes it."""
-    axes = reader.tensor.axes
-    return tuple(
-        axes[d]
-        if extent.constant == 1 and d < len(axes)
-        else index.value.as_var()
-        if isinstance(index, Index)
-        else None
-        for d, (index, extent) in enumerate(zip(read.indices, read.tensor.extents, strict=True))
-    )
+    axes = [index.value.as_var() if isinstance(index, Index) else None for index in read.indices]
+    for dimension, (axis, extent) in enumerate(zip(reader.tensor.axes, read.tensor.extents, strict=False)):
+        if extent.constant == 1:
+            axes[dimension] = axis
+    return tuple(axes)
 
 
 def _legal_at(stages: Stages, stage: Stage, loop: Loop) -> bool:
     return find_fault(updated(stages, stage._replace(placement="before", at=loop))) is None
 
 
-def _movable(stages: Stages, block: Block, verb: str) -> Stage:
+def _movable(stages: Stages, block: Block) -> Stage:
     stage = stage_of(stages, block)
-    return computed_stage(stages, block, verb) if stage.body is None else stage._replace(host=None)
+    return computed_stage(stages, block, "move") if stage.body is None else stage._replace(host=None)
 
 
 def _dissolvable(stages: Stages, block: Block) -> Stage:

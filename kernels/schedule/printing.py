@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from tilewright.kernels.expr.nodes import COMBINER, Binary, Expr, Index, Read
+from tilewright.kernels.expr.nodes import COMBINER, Binary
+from tilewright.kernels.expr.normal import element
 from tilewright.kernels.expr.printing import format_condition, format_expr
 from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.regions import Nest, Nests
@@ -20,6 +21,10 @@ def format_stages(stages: Stages, only: Block | None = None, here: Loop | None =
 
 
 def _lines(nests: Nests, nest: Nest, position: int, here: Loop | None) -> Iterator[str]:
+    def placed(loop: Loop, placement: str) -> Iterator[str]:
+        for guest in nests.graph.placed_at(loop, placement):
+            yield from _lines(nests, nests[guest.block], 0, here)
+
     stage = nest.stage
     if position == 0 and stage.at is not None:
         yield f"# {nest.result.name}[{', '.join(str(span.extent) for span in nest.region)}]"
@@ -33,32 +38,23 @@ def _lines(nests: Nests, nest: Nest, position: int, here: Loop | None) -> Iterat
         if loop is stage.init_at:
             yield f"start {stage.reducer} {nest.result.name}"
         yield f"for {nest.counters[loop].name} in {kind}({extent}{bound}):{'    <-- here' if loop is here else ''}"
-        inside = [
-            line for s in nests.graph.placed_at(loop, "before") for line in _lines(nests, nests[s.block], 0, here)
-        ]
-        inside += _lines(nests, nest, position + 1, here)
-        inside += [
-            line for s in nests.graph.placed_at(loop, "after") for line in _lines(nests, nests[s.block], 0, here)
-        ]
+        inside = [*placed(loop, "before"), *_lines(nests, nest, position + 1, here), *placed(loop, "after")]
         yield from (_INDENT + line for line in inside)
     last_spatial = next((place for place, loop in enumerate(stage.loops) if loop.reduces), len(stage.loops))
     if nest.epilogue is not None and position == last_spatial:
-        yield f"{format_expr(_element(nest, True))} = {format_expr(nest.epilogue)}  # as each element is finished"
+        finished = element(nest.result, *nest.indices)
+        yield f"{format_expr(finished)} = {format_expr(nest.epilogue)}  # as each element is finished"
 
 
 def _statement(nest: Nest) -> Iterator[str]:
-    element, reducer = _element(nest, False), nest.stage.reducer
+    written, reducer = element(nest.stage.tensor, *nest.indices), nest.stage.reducer
     for prefetch in nest.stage.prefetches:
         yield f"prefetch {prefetch.tensor.name} at {prefetch.loop.name} + {prefetch.distance}"
     if reducer == "sum":
-        text = f"{format_expr(element)} += {format_expr(nest.body)}"
+        text = f"{format_expr(written)} += {format_expr(nest.body)}"
     else:
-        value = Binary(COMBINER[reducer], element, nest.body, element.dtype) if reducer else nest.body
-        text = f"{format_expr(element)} = {format_expr(value)}"
+        value = Binary(COMBINER[reducer], written, nest.body, written.dtype) if reducer else nest.body
+        text = f"{format_expr(written)} = {format_expr(value)}"
     if nest.guards:
         yield f"if {' and '.join(map(format_condition, nest.guards))}:"
     yield _INDENT * bool(nest.guards) + text
-
-
-def _element(nest: Nest, finished: bool) -> Expr:
-    return Read(nest.result if finished else nest.stage.tensor, tuple(Index(index) for index in nest.indices))

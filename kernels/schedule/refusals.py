@@ -1,5 +1,6 @@
 """Refusing a primitive, with the loop nest and a way out."""
 
+from collections.abc import Iterable
 from textwrap import indent
 
 from tilewright.kernels.errors import ScheduleError
@@ -35,5 +36,5 @@ def computed_stage(stages: Stages, block: Block, verb: str) -> Stage:
     return stage
 
 
-def names(loops: tuple[Loop, ...] | list[Loop]) -> str:
+def names(loops: Iterable[Loop]) -> str:
     return ", ".join(loop.name for loop in loops) or "none"

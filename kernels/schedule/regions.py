@@ -9,7 +9,7 @@ from functools import cached_property
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Expr, Index, Read, Tensor
 from tilewright.kernels.expr.normal import substitute
-from tilewright.kernels.expr.walk import reads, replace
+from tilewright.kernels.expr.walk import allow_recursion, reads, replace
 from tilewright.kernels.index.affine import ZERO, Affine, Var, product
 from tilewright.kernels.index.spans import Span, cover, sweep
 from tilewright.kernels.schedule.graph import Graph
@@ -17,7 +17,6 @@ from tilewright.kernels.schedule.iteration import (
     all_values,
     loop_extents,
     loop_values,
-    merged_values,
     new_counter,
     root_values,
 )
@@ -64,9 +63,12 @@ class Nest:
 
     def exact_reads(self, running: set[Var]) -> tuple[list[Read], set[Var]]:
         """`reads` and `running`, with the splits and fuses among those undone, so that no remainder widens a span."""
-        values = merged_values(self.stage, self.extents, self.counters, running)
+        running = set(running)
+        values = all_values(self.stage, self.extents, self.counters, running)
         starts = [span.start for span in self.region] + [ZERO] * len(self.stage.reduce_axes)
-        axes = {axis: value + start for axis, value, start in zip(self.axes, values, starts, strict=True)}
+        axes = {
+            axis: values[root] + start for axis, root, start in zip(self.axes, self.stage.roots, starts, strict=True)
+        }
         parts = (self.graph.body(self.stage), self.graph.epilogue(self.stage))
         return [read for part in parts if part for read in reads(substitute(part, axes))], running
 
@@ -81,7 +83,7 @@ class Nest:
         packed = {cache.tensor for cache in caches if cache.origin.startswith("pack")}
         if not packed or self.stage.at is not None:
             return body
-        values, _ = all_values(self.stage, self.extents, self.counters)
+        values = all_values(self.stage, self.extents, self.counters)
         known = {position: values[loop] for loop, position in loop_values(self.stage, self.extents).items()}
 
         def direct(index: Expr) -> Expr:
@@ -124,6 +126,7 @@ class Nests:
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self._known: dict[Block, Nest] = {}
+        allow_recursion(len(graph.stages))  # a placed stage asks for the nests of its consumers
 
     def __getitem__(self, block: Block) -> Nest:
         if block not in self._known:
@@ -151,7 +154,7 @@ class Nests:
                 guards.append(values[dimension])
             if (extent - span.start - span.extent).lo < 0:
                 guards.append(extent - values[dimension] - 1)
-        axes = dict(zip(stage.tensor.axes + stage.reduce_axes, values, strict=True))
+        axes = dict(zip(stage.all_axes, values, strict=True))
         return Nest(self.graph, stage, outer, region, extents, counters, axes, tuple(g for g in guards if g.lo < 0))
 
     def _demanded(self, stage: Stage) -> tuple[Span, ...] | None:

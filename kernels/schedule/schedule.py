@@ -9,7 +9,7 @@ from tilewright.kernels.schedule import caches, loops, placement, winograd
 from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
 from tilewright.kernels.schedule.sampling import Sampler
-from tilewright.kernels.schedule.state import Block, Loop, Prefetch, position_of, stage_of, updated
+from tilewright.kernels.schedule.state import Block, Loop, Prefetch, stage_of, updated
 from tilewright.kernels.schedule.trace import Handle
 
 HINTS = {
@@ -38,8 +38,7 @@ class Schedule(Sampler):
         sizes = [None if factor is None else self._integer(factor) for factor in factors]
         stages, parts = loops.split(self.stages, found, sizes)
         self._commit(stages, "split", found, local=True)
-        logged = [factor if isinstance(factor, Handle) else size for factor, size in zip(factors, sizes, strict=True)]
-        return self._record("split", [loop, logged], {}, parts)
+        return self._record("split", [loop, list(map(_logged, factors))], {}, parts)
 
     def fuse(self, *handles: Handle) -> Any:
         """Merges neighbouring loops.
@@ -94,12 +93,8 @@ class Schedule(Sampler):
 
     def reverse_compute_at(self, block: Handle, loop: Handle) -> None:
         """Computes an elementwise consumer at the end of each iteration of its producer's `loop`, on the fresh tile."""
-        found = self._block(block)
-        self._commit(
-            placement.reverse_compute_at(self.stages, found, self._loop(loop)),
-            f"compute {found.name} at",
-            self._loop(loop),
-        )
+        found, place = self._block(block), self._loop(loop)
+        self._commit(placement.reverse_compute_at(self.stages, found, place), f"compute {found.name} at", place)
         self._record("reverse_compute_at", [block, loop], {}, [])
 
     def compute_inline(self, block: Handle | int) -> None:
@@ -216,9 +211,7 @@ class Schedule(Sampler):
         position = self._source_position(found, source, tensors)
         added = Prefetch(tensors[position], ahead, self._integer(distance))
         self.stages = updated(self.stages, stage._replace(prefetches=(*stage.prefetches, added)))
-        self._record(
-            "prefetch", [block, position, loop, distance if isinstance(distance, Handle) else added.distance], {}, []
-        )
+        self._record("prefetch", [block, position, loop, _logged(distance)], {}, [])
 
     def annotate(self, block: Handle, key: str, value: Handle | int) -> None:
         """Gives lowering a hint about the block: see `HINTS`."""
@@ -228,7 +221,7 @@ class Schedule(Sampler):
             raise refusal(self.stages, "annotate", stage.block, f"{key!r} is no hint", remedy)
         hints = {name: number for name, number in {**stage.hints, key: self._integer(value)}.items() if number}
         self.stages = updated(self.stages, stage._replace(hints=hints))
-        self._record("annotate", [block, key, value if isinstance(value, Handle) else int(value)], {}, [])
+        self._record("annotate", [block, key, _logged(value)], {}, [])
 
     def _hosts_nothing(self, *chosen: Loop) -> bool:
         """Whether no stage is placed at or inside the outermost of these loops."""
@@ -237,9 +230,7 @@ class Schedule(Sampler):
         return not any(stage.at in inner for stage in self.stages)
 
     def _source_position(self, block: Block, source: Tensor | Handle | str | int, tensors: Sequence[Tensor]) -> int:
-        wanted = (
-            self.stages[position_of(self.stages, self._block(source))].tensor if isinstance(source, Handle) else source
-        )
+        wanted = stage_of(self.stages, self._block(source)).tensor if isinstance(source, Handle) else source
         matches = [position for position, tensor in enumerate(tensors) if wanted in (tensor, tensor.name, position)]
         if len(matches) != 1:
             remedy = (
@@ -247,3 +238,8 @@ class Schedule(Sampler):
             )
             raise refusal(self.stages, "find the source for", block, f"it does not read one tensor {wanted!r}", remedy)
         return matches[0]
+
+
+def _logged(number: Handle | int | None) -> Handle | int | None:
+    """A trace keeps the handle of a sampled value, and no NumPy integer, which JSON could not hold."""
+    return number if number is None or isinstance(number, Handle) else int(number)

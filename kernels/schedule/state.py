@@ -45,6 +45,14 @@ class Split(NamedTuple):
     inner: Loop
     factor: Affine
 
+    @property
+    def replaced(self) -> tuple[Loop, ...]:
+        return (self.parent,)
+
+    @property
+    def made(self) -> tuple[Loop, ...]:
+        return self.outer, self.inner
+
 
 class Fuse(NamedTuple):
     """`fused = outer * extent(inner) + inner`."""
@@ -52,6 +60,14 @@ class Fuse(NamedTuple):
     outer: Loop
     inner: Loop
     fused: Loop
+
+    @property
+    def replaced(self) -> tuple[Loop, ...]:
+        return self.outer, self.inner
+
+    @property
+    def made(self) -> tuple[Loop, ...]:
+        return (self.fused,)
 
 
 class Prefetch(NamedTuple):
@@ -93,6 +109,11 @@ class Stage(NamedTuple):
         return self.block.name
 
     @property
+    def all_axes(self) -> tuple[Var, ...]:
+        """One for each of `roots`."""
+        return self.tensor.axes + self.reduce_axes
+
+    @property
     def has_nest(self) -> bool:
         return self.body is not None and self.placement not in ("inline", "epilogue")
 
@@ -120,7 +141,7 @@ def with_body(stage: Stage, body: Expr) -> Stage:
 
 
 def position_of(stages: Stages, block: Block) -> int:
-    return next(position for position, stage in enumerate(stages) if stage.block is block)
+    return [stage.block for stage in stages].index(block)
 
 
 def stage_of(stages: Stages, block: Block) -> Stage:

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Index, Read, Reducer, Select, Tensor, Var
-from tilewright.kernels.expr.normal import all_of, fold, holds, share_equal_nodes, substitute
+from tilewright.kernels.expr.normal import all_of, element, fold, holds, share_equal_nodes, substitute
 from tilewright.kernels.expr.walk import free_variables
-from tilewright.kernels.index.affine import ZERO, Affine, affine
+from tilewright.kernels.index.affine import ZERO, Affine, affine, ceil_div
 from tilewright.kernels.schedule.caches import derived_stage, restarted
 from tilewright.kernels.schedule.state import Stage, Stages, updated
 
@@ -39,7 +39,7 @@ class Convolution(NamedTuple):
 
 
 def as_convolution(stage: Stage) -> Convolution | None:
-    body, axes = stage.body, stage.tensor.axes + stage.reduce_axes
+    body, axes = stage.body, stage.all_axes
     if stage.reducer != "sum" or not isinstance(body, Binary) or body.op != "*" or not is_float(body.dtype):
         return None
     if any(axis.extent is None or axis.extent.terms for axis in axes):
@@ -67,7 +67,7 @@ def winograd(stages: Stages, stage: Stage, conv: Convolution, tile: int) -> tupl
     """The new state, and the stages that it adds: two copies, two transforms, the product, and the inverse."""
     dtype, patch, added = stage.tensor.dtype, tile + 2, list[Stage]()
     forward, spread, inverse = _matrices(tile)
-    counts = [-(-(int(pixel.hi) + 1) // tile) for pixel in conv.pixels]
+    counts = [ceil_div(int(pixel.hi) + 1, tile) for pixel in conv.pixels]
 
     def fresh(*variables: Var) -> list[Var]:
         return [Var(var.name, var.extent) for var in variables]
@@ -87,7 +87,7 @@ def winograd(stages: Stages, stage: Stage, conv: Convolution, tile: int) -> tupl
 
     n, c, ts, uv = fresh(*conv.batch), fresh(*conv.channels), new("ts", counts), new("uv", [patch] * 2)
     top, left = (affine(var) * tile for var in ts)
-    grid = [[_at(image, *n, top + i, left + j, *c) for j in range(patch)] for i in range(patch)]
+    grid = [[element(image, *n, top + i, left + j, *c) for j in range(patch)] for i in range(patch)]
     patches = add("patches", uv + n + ts + c, _transformed(forward, grid, uv, _by_parity(patch)))
 
     c, rs, f = fresh(*conv.channels), fresh(*conv.window), fresh(*conv.features)
@@ -95,21 +95,21 @@ def winograd(stages: Stages, stage: Stage, conv: Convolution, tile: int) -> tupl
     filters = add("filters", c + rs + f, copied)
 
     c, f, uv = fresh(*conv.channels), fresh(*conv.features), new("uv", [patch] * 2)
-    grid = [[_at(filters, *c, affine(r), affine(s), *f) for s in range(3)] for r in range(3)]
+    grid = [[element(filters, *c, affine(r), affine(s), *f) for s in range(3)] for r in range(3)]
     weights = add("weights", uv + c + f, _transformed(spread, grid, uv, _by_parity(3)))
 
     n, f, ts, uv = fresh(*conv.batch), fresh(*conv.features), new("ts", counts), new("uv", [patch] * 2)
     k = [Var(axis.name, axis.extent, "reduce") for axis in conv.channels]
-    term = Binary("*", _at(patches, *uv, *n, *ts, *k), _at(weights, *uv, *k, *f), dtype)
+    term = Binary("*", element(patches, *uv, *n, *ts, *k), element(weights, *uv, *k, *f), dtype)
     products = add("products", uv + n + ts + f, term, "sum", *k)
 
     n, f, (t, s), (i, j) = fresh(*conv.batch), fresh(*conv.features), new("ts", counts), new("ij", [tile] * 2)
-    grid = [[_at(products, affine(u), affine(v), *n, t, s, *f) for v in range(patch)] for u in range(patch)]
+    grid = [[element(products, affine(u), affine(v), *n, t, s, *f) for v in range(patch)] for u in range(patch)]
     pairs = [[0], *([point, point + 1] for point in range(1, patch - 1, 2)), [patch - 1]]
     tiles = add("tiles", [*n, t, i, s, j, *f], _transformed(inverse, grid, [i, j], pairs))
 
     y, x = map(affine, conv.pixels)
-    result = _at(tiles, *conv.batch, y // tile, y % tile, x // tile, x % tile, *conv.features)
+    result = element(tiles, *conv.batch, y // tile, y % tile, x // tile, x % tile, *conv.features)
     return updated(stages, restarted(stage, stage.block, result, None, ()), before=tuple(added)), added
 
 
@@ -179,7 +179,3 @@ def _by_parity(count: int) -> list[list[int]]:
 
 def _renamed(old: Sequence[Var], new: Sequence[Var]) -> dict[Var, Affine]:
     return dict(zip(old, map(affine, new), strict=True))
-
-
-def _at(tensor: Tensor, *indices: Var | Affine) -> Read:
-    return Read(tensor, tuple(Index(affine(index)) for index in indices))

@@ -4,8 +4,8 @@ from math import prod
 
 from tilewright.kernels.codegen.strided import SHORT_STRIDE
 from tilewright.kernels.expr.nodes import Index
+from tilewright.kernels.expr.normal import index_variables
 from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.index.affine import ONE
 from tilewright.kernels.schedule.state import Stage
 from tilewright.kernels.space.derivation import Derivation
 from tilewright.kernels.space.dot_product import tile_dot_products
@@ -22,10 +22,10 @@ def is_contraction(derivation: Derivation, stage: Stage) -> bool:
     """Whether the stage reduces two operands, each of which is read again along an axis that the other follows."""
     if stage.reducer is None:
         return False
-    spatial = {axis for axis in stage.tensor.axes if derivation.example(axis.extent or ONE) > 1}
+    spatial = {axis for axis in stage.tensor.axes if derivation.points([axis]) > 1}
     used = []
     for read in reads(derivation.graph.body(stage)):
-        variables = {var for index in read.indices if isinstance(index, Index) for var in index.value.variables}
+        variables = index_variables(read.indices)
         linear = {
             v for v in variables if all(isinstance(i, Index) and i.value.stride(v) is not None for i in read.indices)
         }
@@ -60,4 +60,3 @@ def tile_reduction(site: Site) -> None:
         tile_outer_products(form, cycles[name])
     else:
         tile_dot_products(form, cycles[name])
-    site.finished = True

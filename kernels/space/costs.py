@@ -16,7 +16,7 @@ _OPERATIONS |= {"checked": 8, "/": 8, "sqrt": 8, "&": 0, "|": 0}
 @lru_cache(maxsize=256)
 def operations(expr: Expr) -> int:
     """Vector instructions, without loads and tests of indices."""
-    nodes = list(postorder(expr))
+    nodes = postorder(expr)
     counted = sum(_OPERATIONS.get(node.op, 1) for node in nodes if isinstance(node, Unary | Binary))
     return counted + sum(isinstance(node, Cast) for node in nodes)
 

@@ -33,6 +33,7 @@ class Derivation:
         self.uses: dict[Tensor, list[Use]] = {}
         self.fused_rows: set[Block] = set()
         self._graph = Graph(sch.stages)
+        self._constant: dict[Tensor, bool] = {}
         self._sites: dict[Block, Site] = {}
         for position, stage in enumerate(sch.stages):
             self.name(stage.block, f"s{position}")
@@ -76,12 +77,12 @@ class Derivation:
 
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether the tensor follows from the constant inputs alone, and so is computed before any call."""
-        workload = self.sch.mod
-        known = {workload.inputs[position] for position in workload.constants}
-        for stage in self.sch.stages if known else ():
-            if stage.body is not None and known.issuperset(stage.sources) and not stage.is_output:
-                known.add(stage.tensor)
-        return tensor in known
+        if tensor not in self._constant:  # no primitive changes the answer, but some add tensors
+            given = {self.sch.mod.inputs[position] for position in self.sch.mod.constants}
+            for stage in self.sch.stages:
+                derived = stage.body is not None and not stage.is_output and all(map(self._constant.get, stage.sources))
+                self._constant[stage.tensor] = bool(given) and (derived or stage.tensor in given)
+        return self._constant[tensor]
 
 
 @lru_cache(maxsize=64)

@@ -33,8 +33,6 @@ RULES: tuple[Rule, ...] = (
     tile_transpose,  # after tile_reduction, which adds the stages that pack
     tile_elementwise,  # last, as it takes anything
 )
-
-
 EXACT_RULES = tuple(rule for rule in RULES if rule is not rewrite_convolution)
 
 

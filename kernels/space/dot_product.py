@@ -8,8 +8,9 @@ for i.outer, j.outer:
 
 from math import prod
 
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.space.costs import LATENCY, operations
+from tilewright.kernels.space.endings import mark_tile, prefetch_large_inputs
 from tilewright.kernels.space.register_tile import DotForm
 from tilewright.kernels.space.site import present
 from tilewright.kernels.space.threads import share, threads_for
@@ -20,7 +21,7 @@ _PREFETCH_BYTES = (0, 512, 1024, 2048, 4096)
 def tile_dot_products(form: DotForm, cycles: float) -> None:
     site, vector = form.site, form.vector
     threads, room = threads_for(site, cycles), site.target.registers - 4
-    vectors = -(-vector.extent // site.lanes)
+    vectors = ceil_div(vector.extent, site.lanes)
     usual = form.best_sizes()
     if len(usual) == 1 and len(form.operands) == 1 and vectors >= 16:
         usual = [1]  # nothing is shared, and one long row has work enough
@@ -41,11 +42,6 @@ def tile_dot_products(form: DotForm, cycles: float) -> None:
     others = [axis for axis in site.reducing if axis is not vector]
     site.arrange([axis.loop for axis in present(*batch, *outer, *others, steps, *inner, lanes)])
     share(site, [*batch, *outer], threads)
-    for axis in inner:
-        site.sch.unroll(axis.loop)
-    if lanes:
-        site.sch.vectorize(lanes.loop)
-    distant = [a for a in site.inputs if a.bytes > site.target.l2 and a.stride(vector.var) == 1 and not site.stage.at]
-    if steps and distant and (ahead := site.choose("prefetch", _PREFETCH_BYTES, 0)):
-        for tensor in dict.fromkeys(access.tensor for access in distant):
-            site.sch.prefetch(site.block, tensor, steps.loop, max(1, ahead // (width * BYTES[tensor.dtype])))
+    mark_tile(site, inner, lanes)
+    if steps:
+        prefetch_large_inputs(site, steps, width, _PREFETCH_BYTES)

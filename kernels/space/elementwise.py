@@ -2,8 +2,9 @@
 
 from math import prod
 
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.space.costs import moves, operations, stage_cycles
+from tilewright.kernels.space.endings import mark_tile, prefetch_large_inputs, stream_large_output
 from tilewright.kernels.space.site import Axis, Site, present
 from tilewright.kernels.space.strides import tested_variables
 from tilewright.kernels.space.threads import share, threads_for
@@ -36,9 +37,11 @@ def tile_elementwise(site: Site) -> None:
     site.arrange([axis.loop for axis in order], only_if_needed=[*site.axes[:-1], *present(steps, lanes)] == order)
     shared = outer if prod(axis.extent for axis in outer) >= 4 * threads else present(*outer, steps)
     left = share(site, shared, threads)
-    finish(site, present(*window, *cases, rows), lanes)
-    if steps and lanes and (steps not in shared or steps.loop in left) and not site.outer and site.stage.at is None:
-        _prefetch(site, steps, lanes)
+    mark_tile(site, present(*window, *cases, rows), lanes)
+    if lanes:
+        stream_large_output(site)
+    if steps and lanes and (steps not in shared or steps.loop in left) and not site.outer:
+        prefetch_large_inputs(site, steps, lanes.extent, _PREFETCH_BYTES)
 
 
 def _unrolled_window(site: Site, work: int) -> list[Axis]:
@@ -52,7 +55,7 @@ def _unrolled_window(site: Site, work: int) -> list[Axis]:
 def _tile_shape(site: Site, vector: Axis, row: Axis | None, work: int) -> tuple[int, int]:
     """How many vectors, and how many rows, are computed together."""
     room = max(_MOST_OPERATIONS // work, 2 if not site.reducing and work < 4 * _MOST_OPERATIONS else 1)
-    available = -(-vector.extent // site.lanes)
+    available = ceil_div(vector.extent, site.lanes)
     counts = {count for count in (1, 2, 4, 8) if count <= min(room, available)}
     counts |= {available} if vector.exact and available <= min(room, 8) else set()
     # Weights are vectors that every row reads. Rows share them by default only where they cause no cache misses.
@@ -74,7 +77,7 @@ def vector_axis(site: Site) -> Axis:
         total = operations(site.body) * prod(each.extent for each in site.reducing) + 0.0
         for weight, access in [(1.5, site.output), *((1, access) for access in site.inputs)]:
             total += weight * moves(access.stride(axis.var), site.lanes, any(access.stride(v) == 1 for v in others))
-        return total * -(-axis.extent // site.lanes) / axis.extent
+        return total * ceil_div(axis.extent, site.lanes) / axis.extent
 
     cases = case_axes(site)
     return min(reversed(site.spatial), key=lambda axis: (axis in cases, cost(axis)))
@@ -92,21 +95,3 @@ def _rows_overlap(site: Site, row: Axis) -> bool:
     moving = [access for access in site.inputs if access.uses(row.var)]
     in_window = any(access.stride(axis.var) not in (0, 1) for access in moving for axis in site.reducing)
     return in_window or len({access.tensor for access in moving}) < len(moving)
-
-
-def finish(site: Site, unrolled: list[Axis], lanes: Axis | None) -> None:
-    for axis in unrolled:
-        site.sch.unroll(axis.loop)
-    if lanes:
-        site.sch.vectorize(lanes.loop)
-    large = site.output.bytes > site.target.l2 and site.derivation.graph.result(site.stage).is_output
-    if large and lanes and site.choose("stream", (False, True), site.output.bytes >= site.target.l3):
-        site.sch.annotate(site.block, "stream", 1)
-    site.finished = True
-
-
-def _prefetch(site: Site, steps: Axis, lanes: Axis) -> None:
-    distant = [a.tensor for a in site.inputs if a.bytes > site.target.l2 and a.stride(lanes.var) == 1]
-    if distant and (ahead := site.choose("prefetch", _PREFETCH_BYTES, 0)):
-        for tensor in dict.fromkeys(distant):
-            site.sch.prefetch(site.block, tensor, steps.loop, max(1, ahead // (lanes.extent * BYTES[tensor.dtype])))

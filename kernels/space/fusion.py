@@ -11,7 +11,7 @@ from math import prod
 
 from tilewright.kernels.expr.nodes import Var
 from tilewright.kernels.expr.walk import free_variables, reads
-from tilewright.kernels.index.affine import ONE
+from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.state import Stage
 from tilewright.kernels.space.contraction import is_contraction
 from tilewright.kernels.space.costs import operations
@@ -86,7 +86,7 @@ def _room(site: Site, group: Group, heavy: bool) -> float:
 
 def _usual_depth(site: Site, variables: list[Var], groups: dict[int, Group], threads: int, heavy: bool) -> int:
     """As few shared axes as make a block fit, so long as no producer drops out and every thread gets a block."""
-    extents = [site.derivation.example(var.extent or ONE) for var in variables]
+    extents = [site.derivation.points([var]) for var in variables]
     whole_rows = len(variables) - (site.stage.reducer is None and len(variables) > 1)
     usable = [
         depth
@@ -107,7 +107,7 @@ def _block_sizes(site: Site, shared: list[Axis], group: Group, threads: int, hea
     wanted = max(least, group.overlap * _ROWS_PER_OVERLAP, _room(site, group, heavy) / group.row_bytes)
     sizes = even_blocks(extent) if heavy else [*ladder(extent - 1), extent]
     sizes = [size for size in sizes if size <= 8 * wanted]
-    even = [size for size in sizes if _is_even(jobs * -(-extent // size), threads)]
+    even = [size for size in sizes if _is_even(jobs * ceil_div(extent, size), threads)]
     exact = [size for size in even if extent % size == 0 and max(least, wanted / 3) <= size <= wanted]
     return sizes, 1 if heavy and least == 1 else largest_within(exact or even or sizes[:1], wanted)
 
@@ -122,16 +122,16 @@ def _least_rows(derivation: Derivation, stages: list[Stage], group: Group) -> fl
                 used = free_variables(read)
                 if blocked not in used and not used.isdisjoint(stage.reduce_axes):
                     reuse = rows / derivation.points(a for a in stage.tensor.axes if a in used)
-                    least = max(least, _LEAST_REUSE * derivation.example(blocked.extent or ONE) / reuse)
+                    least = max(least, _LEAST_REUSE * derivation.points([blocked]) / reuse)
     return least
 
 
 def _is_even(jobs: int, threads: int) -> bool:
-    return -(-jobs // threads) * threads <= 1.1 * jobs
+    return ceil_div(jobs, threads) * threads <= 1.1 * jobs
 
 
 def _cycles(derivation: Derivation, stage: Stage) -> float:
-    steps = derivation.points(stage.tensor.axes + stage.reduce_axes)
+    steps = derivation.points(stage.all_axes)
     return steps / derivation.target.lanes(stage.tensor.dtype) * (operations(derivation.graph.body(stage)) / 2 + 1)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright.kernels.expr.nodes import Index, Read, Var
+from tilewright.kernels.expr.normal import index_variables
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.schedule.graph import Graph
 from tilewright.kernels.schedule.state import Block, Stage
@@ -81,8 +82,7 @@ def _walk(read: Read, var: Var) -> tuple[int, int, float, float] | None:
 
 def _reads_in_step(graph: Graph, stage: Stage, axes: Sequence[Var]) -> bool:
     """Whether a block reads only its part of some input. If not, blocks would lose what the steps have in common."""
-    indices = [index for read in _reads(graph, stage) for index in read.indices]
-    used = {var for index in indices if isinstance(index, Index) for var in index.value.variables}
+    used = index_variables(index for read in _reads(graph, stage) for index in read.indices)
     return not used or used.issuperset(axes)
 
 

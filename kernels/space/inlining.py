@@ -1,6 +1,7 @@
 """Which stages never reach memory: those inlined into their readers, and epilogues fused into their producers."""
 
-from tilewright.kernels.expr.nodes import Index, Read, Tensor
+from tilewright.kernels.expr.nodes import Read, Tensor
+from tilewright.kernels.expr.normal import index_key, index_variables
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.schedule.graph import instantiate
 from tilewright.kernels.schedule.placement import can_host
@@ -22,7 +23,7 @@ def inline_cheap_stages(site: Site) -> None:
     uses = _uses(derivation, stage.tensor)
     if len(uses) > _MOST_USES:
         return
-    evaluations = sum(derivation.points(use.host.tensor.axes + use.host.reduce_axes) for use in uses)
+    evaluations = sum(derivation.points(use.host.all_axes) for use in uses)
     repeats = evaluations / derivation.elements(stage.tensor)
     work = operations(stage.body)
     if derivation.is_constant(stage.tensor) and work:
@@ -61,12 +62,8 @@ def _uses(derivation: Derivation, tensor: Tensor) -> list[Use]:
                 for host, indices in derivation.uses.get(reader.tensor) or _uses(derivation, reader.tensor):
                     moved = instantiate(reader.tensor, read, indices)
                     found.append(Use(host, moved.indices if isinstance(moved, Read) else ()))
-    derivation.uses[tensor] = list({_key(use): use for use in found}.values())
+    derivation.uses[tensor] = list({(use.host.block, index_key(use.indices)): use for use in found}.values())
     return derivation.uses[tensor]
-
-
-def _key(use: Use) -> tuple[object, ...]:
-    return (use.host.block, *(index.value if isinstance(index, Index) else index for index in use.indices))
 
 
 def _shares_reads(derivation: Derivation, use: Use) -> bool:
@@ -74,7 +71,7 @@ def _shares_reads(derivation: Derivation, use: Use) -> bool:
     host = use.host.tensor
     if host in derivation.analyzer.ops and not derivation.analyzer.needs_multi_level_tiling(host):
         return False
-    used = {var for index in use.indices if isinstance(index, Index) for var in index.value.variables}
+    used = index_variables(use.indices)
     return use.host.reducer is not None and any(axis.hi >= 4 and axis not in used for axis in host.axes)
 
 

@@ -12,8 +12,10 @@ parallel for batch, j.0, i.0:
 from math import prod
 
 from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.schedule.trace import Handle
+from tilewright.kernels.space.endings import mark_tile
 from tilewright.kernels.space.operands import Operand, pack
 from tilewright.kernels.space.register_tile import Form
 from tilewright.kernels.space.site import Axis, Site, present
@@ -62,10 +64,7 @@ def tile_outer_products(form: Form, cycles: float) -> None:
 
     transposes = packing == "none" and any(not o.is_contiguous(form.vector.var) for o in form.vector_operands)
     innermost = _unroll_steps(site, reducing, rows * vectors, transposes)
-    if unrolled_rows:
-        sch.unroll(unrolled_rows.loop)
-    if lanes:
-        sch.vectorize(lanes.loop)
+    mark_tile(site, present(unrolled_rows), lanes)
     if innermost and site.stage.at is None:
         _prefetch(form, packed, innermost)
 
@@ -140,16 +139,16 @@ def _choose_block(
     across, down = panels.extent if panels else 1, prod(axis.extent for axis in row_loops)
     widths = [width for width in even_blocks(across) if width == 1 or width * panel_bytes <= 2 * target.l2]
     heights = even_blocks(down, least=min(4, down // threads))
-    vectors = min(form.vectors, -(-form.vectors // across))
+    vectors = min(form.vectors, ceil_div(form.vectors, across))
     copying = vectors * (form.copy_cycles() * 2 if packing == "local" else 1)
     rereading = accumulators / vectors * 0.1
 
     def cycles(width: int, height: int) -> float:
-        jobs = prod(axis.extent for axis in batch) * -(-across // width) * -(-down // height)
+        jobs = prod(axis.extent for axis in batch) * ceil_div(across, width) * ceil_div(down, height)
         job = width * height * accumulators / 2 + width * copying + height * rereading
-        total = job * jobs * (across * down) / (-(-across // width) * width * -(-down // height) * height)
+        total = job * jobs * (across * down) / (ceil_div(across, width) * width * ceil_div(down, height) * height)
         straggling = _STRAGGLING * job * (threads - 1)
-        return max(total / jobs * -(-jobs // threads) * threads, job * threads) + straggling
+        return max(total / jobs * ceil_div(jobs, threads) * threads, job * threads) + straggling
 
     fitting = [width for width in widths if width == 1 or width * panel_bytes <= target.l2 / 2]
     usual = min(fitting[::-1], key=lambda width: min(cycles(width, height) for height in heights))

@@ -1,10 +1,12 @@
 """The shape of a reduction's register tile: which axis fills the lanes, which gives the rows, and how many of each."""
 
 from collections.abc import Iterator
+from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
 from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.space.costs import LATENCY, moves, operations
 from tilewright.kernels.space.operands import Operand
 from tilewright.kernels.space.site import Axis, Site
@@ -14,6 +16,14 @@ _MOST_VECTORS = 8
 _MOST_ROWS = 16
 _WAYS, _PAGE = 8, 4096
 _MOST_OPERATIONS = 160  # in one step of a tile
+
+
+class _Load(NamedTuple):
+    """How a step reads one operand."""
+
+    wide: bool  # once for each vector
+    high: bool  # once for each row
+    cost: float
 
 
 class Form:
@@ -27,7 +37,7 @@ class Form:
         # The axes along which the main operand is read again.
         self.row_axes = [a for a in others if any(a.var not in o.variables for o in self.vector_operands[:1])]
         self.row = max(reversed(self.row_axes), key=lambda axis: min(axis.extent, 4), default=None)
-        self.vectors = -(-vector.extent // site.lanes)
+        self.vectors = ceil_div(vector.extent, site.lanes)
         self.rows = self.row.extent if self.row else 1
         self.reuse = prod(axis.extent for axis in self.row_axes)
         self.packable = [
@@ -43,18 +53,18 @@ class Form:
         self._clear_rows = min([_rows_without_conflict(access, self.row) for access in site.inputs], default=_MOST_ROWS)
         along = reducing[-1:]
         self._copy = sum(operand.moves(vector.var, site.lanes, along) + 1 for operand in self.packable) / 2
-        self._loads = [
-            (
+        self._loads = tuple(
+            _Load(
                 vector.var in operand.variables,
                 self.row is not None and self.row.var in operand.variables,
                 1 if operand in self.packable else operand.moves(vector.var, site.lanes, along),
             )
             for operand in operands
             if operand.variables.intersection(reducing)
-        ]
+        )
 
     def most_vectors(self) -> int:
-        turned = any(cost > 2 for _, _, cost in self._loads)  # each vector then takes registers to be transposed in
+        turned = any(load.cost > 2 for load in self._loads)  # each vector then takes registers to be transposed in
         return min(self.vectors, 2 if turned else _MOST_VECTORS, max(1, _MOST_OPERATIONS // self._work))
 
     def most_rows(self, vectors: int, spare: int = 1) -> int:
@@ -73,8 +83,7 @@ class Form:
 
     def step_cycles(self, rows: int, vectors: int) -> float:
         """For one step of the reduction, over all rows and vectors."""
-        tiles = [(a * b, m, n) for a, m in _pieces(self.rows, rows) for b, n in _pieces(self.vectors, vectors)]
-        return sum(count * self._tile_cycles(m, n) for count, m, n in tiles) * (1 + 0.003 * len(tiles))
+        return _step_cycles(self._loads, self._work, (self.rows, rows), (self.vectors, vectors))
 
     def copy_cycles(self) -> float:
         """For packing one vector."""
@@ -88,11 +97,6 @@ class Form:
         stores = self.rows * self.vectors * moves(site.output.stride(self.vector.var), site.lanes, transposable)
         copies = self.vectors * self.rows / self.reuse * self.copy_cycles() * (self.strided or self.reuse > _MOST_ROWS)
         return batch * (steps * (self.step_cycles(self.best_rows(vectors), vectors) + copies) + stores)
-
-    def _tile_cycles(self, rows: int, vectors: int) -> float:
-        loads = sum((vectors if wide else 1) * (rows if high else 1) * cost for wide, high, cost in self._loads)
-        # Vectors come from further out than the scalars that are broadcast.
-        return max(rows * vectors * self._work / 2, loads / 2, LATENCY) + 0.06 * (loads + vectors) + 0.1
 
 
 class DotForm(NamedTuple):
@@ -126,7 +130,7 @@ class DotForm(NamedTuple):
             for operand in self.operands
         )
         results = prod(axis.extent for axis in site.spatial)
-        steps = site.iterations / (results * self.vector.extent) * -(-self.vector.extent // site.lanes)
+        steps = site.iterations / (results * self.vector.extent) * ceil_div(self.vector.extent, site.lanes)
         finish = 2 * site.lanes.bit_length() + (operations(site.epilogue) if site.epilogue else 0) / 2
         return results * (steps * (max(1, operations(site.body), loads) / 2 + 0.15 * loads) + finish)
 
@@ -135,6 +139,19 @@ def _rows_without_conflict(access: Access, row: Axis | None) -> int:
     """Rows that are a multiple of a page apart fall into one set of the first-level cache, which has few ways."""
     step = ((access.stride(row.var) or 0) if row else 0) * BYTES[access.tensor.dtype]
     return _WAYS * _PAGE // gcd(step, _PAGE) if step else _MOST_ROWS
+
+
+@lru_cache(maxsize=4096)  # every point of a space asks about the same few tiles
+def _step_cycles(loads: tuple[_Load, ...], work: int, rows: tuple[int, int], vectors: tuple[int, int]) -> float:
+    """`rows` and `vectors` each give how many there are in all, and in a tile."""
+
+    def tile_cycles(m: int, n: int) -> float:
+        loading = sum((n if load.wide else 1) * (m if load.high else 1) * load.cost for load in loads)
+        # Vectors come from further out than the scalars that are broadcast.
+        return max(m * n * work / 2, loading / 2, LATENCY) + 0.06 * (loading + n) + 0.1
+
+    tiles = [(a * b, m, n) for a, m in _pieces(*rows) for b, n in _pieces(*vectors)]
+    return sum(count * tile_cycles(m, n) for count, m, n in tiles) * (1 + 0.003 * len(tiles))
 
 
 def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:

@@ -8,10 +8,10 @@ from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright.kernels.expr.dtypes import BYTES
-from tilewright.kernels.expr.nodes import Expr, Index, Read, Var
-from tilewright.kernels.expr.normal import substitute
+from tilewright.kernels.expr.nodes import Expr, Var
+from tilewright.kernels.expr.normal import element, substitute
 from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.index.affine import ONE, Affine, affine
+from tilewright.kernels.index.affine import Affine, affine, ceil_div
 from tilewright.kernels.schedule.choice import nearest
 from tilewright.kernels.schedule.loops import extents_of
 from tilewright.kernels.schedule.state import Block, Stage, position_of, stage_of
@@ -73,7 +73,7 @@ class Site:
     def axes(self) -> list[Axis]:
         """The free loops that run more than once, spatial ones first."""
         stage, axes = self.stage, []
-        extents, variables = extents_of(self.sch.stages, stage), stage.tensor.axes + stage.reduce_axes
+        extents, variables = extents_of(self.sch.stages, stage), stage.all_axes
         for loop, root, var in zip(self.sch.get_loops(self.block), stage.roots, variables, strict=True):
             if extents[root].constant == 1:
                 self._idle.append(loop)
@@ -108,8 +108,7 @@ class Site:
 
     @cached_property
     def output(self) -> Access:
-        tensor = self.stage.tensor
-        return self.accesses(Read(tensor, tuple(Index(affine(axis)) for axis in tensor.axes)))[0]
+        return self.accesses(element(self.stage.tensor, *self.stage.tensor.axes))[0]
 
     @cached_property
     def lanes(self) -> int:
@@ -125,7 +124,7 @@ class Site:
         if self._straight:
             return
         self._straight = True
-        whole = {axis.var: self.derivation.example(axis.var.extent or ONE) for axis in self.axes}
+        whole = {axis.var: self.derivation.points([axis.var]) for axis in self.axes}
         self.blocked_variables = {axis.var for axis in self.axes if axis.extent != whole[axis.var]}
         for var, divisor in divisors_in(self.inputs).items():
             axis = next((axis for axis in self.axes if axis.var is var), None)
@@ -151,7 +150,7 @@ class Site:
         if size <= 1 or (axis.exact and size >= axis.extent):
             return (axis, None) if size <= 1 else (None, axis)
         outer, inner = self.sch.split(axis.loop, [None, size])
-        return Axis(outer, axis.var, -(-axis.extent // size), axis.exact), Axis(inner, axis.var, size, True)
+        return Axis(outer, axis.var, ceil_div(axis.extent, size), axis.exact), Axis(inner, axis.var, size, True)
 
     def arrange(self, loops: Sequence[Handle], only_if_needed: bool = False) -> None:
         """Puts all the free loops in this order."""

@@ -1,5 +1,7 @@
 """The sizes that rules offer for tiles and blocks."""
 
+from tilewright.kernels.index.affine import ceil_div
+
 _LADDER = sorted({step << shift for shift in range(40) for step in (1, 3)})
 
 
@@ -10,8 +12,8 @@ def ladder(limit: int) -> list[int]:
 
 def even_blocks(extent: int, least: int = 1, multiple: int = 1) -> list[int]:
     """Sizes that cut `extent` into nearly equal blocks, from `least` up to the whole, ascending."""
-    units = -(-extent // multiple)
-    sizes = {min(extent, -(-units // count) * multiple) for count in (*ladder(units), units)}
+    units = ceil_div(extent, multiple)
+    sizes = {min(extent, ceil_div(units, count) * multiple) for count in (*ladder(units), units)}
     return sorted(size for size in sizes if size >= min(least, extent))
 
 

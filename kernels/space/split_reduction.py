@@ -1,5 +1,6 @@
 """Gives threads parts of a long reduction that has too few results to share out."""
 
+from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.space.site import Site
 
@@ -10,7 +11,6 @@ _RESULTS_PER_TILE = 256
 
 def split_reduction(site: Site) -> None:
     stage, derivation = site.stage, site.derivation
-
     results, terms = derivation.points(stage.tensor.axes), derivation.points(stage.reduce_axes)
     tiled = len(stage.sources) > 1  # one register tile then takes many results
     if site.threads == 1 or not stage.reducer or results > site.threads * (_RESULTS_PER_TILE if tiled else 4):
@@ -21,7 +21,7 @@ def split_reduction(site: Site) -> None:
     if not site.choose("split", (False, True), few):
         return
     axis = next((axis for axis in site.reducing if axis.extent >= site.threads), site.reducing[0])
-    step = -(-axis.extent // site.threads)
+    step = ceil_div(axis.extent, site.threads)
     if axis.exact:  # whole parts need no guard
         step = next((d for d in reversed(divisors(axis.extent)) if step / 4 < d <= step), step)
     parts, _ = site.split(axis, step)

@@ -1,12 +1,13 @@
 """Transposes, and the packing copies that turn their operand."""
 
 from tilewright.kernels.codegen.strided import SHORT_STRIDE
+from tilewright.kernels.lower.buffers import CACHE_LINE
 from tilewright.kernels.space.costs import operations, stage_cycles
-from tilewright.kernels.space.elementwise import case_axes, finish, vector_axis
+from tilewright.kernels.space.elementwise import case_axes, vector_axis
+from tilewright.kernels.space.endings import mark_tile, stream_large_output
 from tilewright.kernels.space.site import Site, present
 from tilewright.kernels.space.threads import share, threads_for
 
-_CACHE_LINE = 64
 _MOST_OPERATIONS = 48  # with more, moving the elements is not what takes the time
 _LARGEST_BLOCK = 256  # elements along either side
 
@@ -25,7 +26,7 @@ def tile_transpose(site: Site) -> None:
     if row is None or row is vector or case_axes(site):
         return
     threads = threads_for(site, 2 * stage_cycles(site))
-    line = _CACHE_LINE * site.lanes // site.target.vector_bytes  # in elements
+    line = CACHE_LINE * site.lanes // site.target.vector_bytes  # in elements
     # Whole lines pay where they come from afar or fall into one cache set. Otherwise narrow loads save shuffles.
     distant = any(access.bytes > site.target.l2 or (access.stride(vector.var) or 0) % line == 0 for access in across)
     side = site.choose("side", [n for n in (2, 4, 8, 16) if min(4, site.lanes) <= n <= line], line if distant else 4)
@@ -43,7 +44,9 @@ def tile_transpose(site: Site) -> None:
     middle = present(vectors, row_tiles) if follows_reads else present(row_tiles, vectors)
     site.arrange([axis.loop for axis in present(*outer, *middle, rows, lanes)])
     share(site, outer or middle, threads)
-    finish(site, present(rows), lanes)
+    mark_tile(site, present(rows), lanes)
+    if lanes:
+        stream_large_output(site)
 
 
 def _powers_of_two(limit: int) -> list[int]:

@@ -2,7 +2,7 @@
 
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.schedule.regions import Nests
-from tilewright.kernels.schedule.state import PARALLEL, THREAD_NAMES, UNROLLED, VECTORIZED, Loop, Split, Stage
+from tilewright.kernels.schedule.state import PARALLEL, THREAD_NAMES, UNROLLED, VECTORIZED, Loop, Stage
 from tilewright.kernels.viz.dot import cell, cluster, escaped, table, wrapped
 
 # Each kind's colour and meaning. The last three are TVM's, and no primitive of ours makes them.
@@ -39,9 +39,7 @@ def shape_and_type(tensor: Tensor) -> str:
 
 def variable_numbers(stage: Stage) -> dict[Loop, int]:
     """Spatial axes, reduction axes, then derived loops as they were made."""
-    loops = list(stage.roots)
-    for relation in stage.relations:
-        loops += (relation.outer, relation.inner) if isinstance(relation, Split) else (relation.fused,)
+    loops = [*stage.roots, *(loop for relation in stage.relations for loop in relation.made)]
     return {loop: number for number, loop in enumerate(loops)}
 
 
