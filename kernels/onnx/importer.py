@@ -23,6 +23,8 @@ from onnx import helper, numpy_helper
 
 OF_SHAPES = ("Shape", "Size")  # constants, once the shapes are fixed
 _RANDOM = ("Random", "Bernoulli", "Multinomial", "Dropout")
+# ONNX's evaluator gets these wrong in old opsets, so they are kernels even if they read only constants.
+_MISEVALUATED = ("BatchNormalization", "LogSoftmax", "Softmax")
 _LARGEST_SETTING = 256  # elements of a constant that shape inference gets to see
 _MALFORMED = (ValueError, MemoryError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
 
@@ -67,6 +69,8 @@ class _Importer:
         for name, value in self.inputs.items():
             if not value.dtype:
                 raise InputError(f"the input {name} is not a tensor of a known type: export the model with tensors")
+            if value.dtype == "object":
+                self.unsupported[f"the string input {name}"] += 1
             self._check_size(name, value.shape, value.dtype)
 
     def find(self, name: str) -> Value | None:
@@ -107,10 +111,11 @@ class _Importer:
         if node.op_type == "Constant" and "value" in given:
             return [given["value"]]
         if node.op_type in OF_SHAPES and len(known) == 1:
+            self._inferred(schema, node, known)  # which checks the attributes
             (x,) = known.values()
             part = x.shape[given.get("start") : given.get("end")]
             return [np.array(part if node.op_type == "Shape" else x.size, np.int64)]
-        if node.op_type.startswith(_RANDOM) or any(value.array is None for value in known.values()):
+        if node.op_type.startswith(_RANDOM + _MISEVALUATED) or any(value.array is None for value in known.values()):
             return None
         with suppress(onnx.checker.ValidationError, onnx.shape_inference.InferenceError):
             self._inferred(schema, node, known)  # which refuses a result that would fill the memory

@@ -147,3 +147,17 @@ def test_early_opsets_keep_their_own_meanings(opset):
     if opset == 9:
         x = g.Slice(g.Pad(g.Clip(x, min=-0.5), pads=[0, 1, 0, 0, 0, 0], value=2.0), starts=[1], ends=[99], axes=[2])
     checked(g.model(g.ReduceSum(g.Mul(g.Softmax(g.Unsqueeze(x, axes=[0]), axis=2), x), axes=[1], keepdims=0)))
+
+
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda g, w: g.Softmax(w),
+        lambda g, w: g.LogSoftmax(w, axis=0),
+        lambda g, w: g.BatchNormalization(w, *(1 + g.weights(3) ** 2 for _ in range(4))),
+    ],
+    ids=["Softmax", "LogSoftmax", "BatchNormalization"],
+)
+def test_an_operator_on_constants_keeps_the_meaning_of_its_opset(write):
+    g = Graph(opset=11)
+    checked(g.model(g.Add(g.input("x", [2, 3, 4]), write(g, g.weights(2, 3, 4)))))

@@ -55,6 +55,7 @@ def test_external_data_is_read_and_its_loss_is_explained(tmp_path):
         (lambda g: g.Slice("x", [[0]], [[1]]), "the Slice node.*starts"),
         (lambda g: g.Conv("x", g.weights(2, 5, 1, 1)), "the Conv node"),
         (lambda g: g.Conv("x", g.weights(2, 2, 1, 1), group=0), "the Conv node"),
+        (lambda g: g.Shape("x", start=1.5), "the Shape node.*start"),
         (lambda g: g.Softmax("x", axis=4), "the Softmax node"),
         (lambda g: g.Relu("x", slope=2.0), "the Relu node.*slope"),
     ],
@@ -147,3 +148,10 @@ def test_a_tensor_larger_than_the_memory_is_refused(write):
     g.input("x", [1])
     with pytest.raises(tw.InputError, match=r"of shape \[16777216, 16777216\], needs .* GiB"):
         network_of(g.model(write(g)), {})
+
+
+def test_a_model_with_a_string_input_does_not_run_even_if_it_never_reads_it(tmp_path):
+    g = Graph()
+    g.input("text", [2], "object")
+    with pytest.raises(tw.InputError, match="the string input text"):
+        tw.load_model(g.save(tmp_path / "m.onnx", g.Relu(g.input("x", [2]))))
