@@ -3,11 +3,12 @@
 from collections.abc import Callable, Set
 
 from tilewright.kernels.codegen.builder import Value
-from tilewright.kernels.codegen.expressions import Context, conjuncts
+from tilewright.kernels.codegen.expressions import Context
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.statements import Writer
 from tilewright.kernels.expr.dtypes import INDEX
 from tilewright.kernels.expr.nodes import Buffer
+from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.gpu.codegen.memory import ThreadMemory
 from tilewright.kernels.gpu.codegen.values import ThreadEvaluator
 from tilewright.kernels.lower.ir import Barrier, Body, For, If, Store

@@ -40,7 +40,7 @@ def device_array(given: Any, tensor: Tensor, role: str) -> DeviceArray | None:
         raise ArgumentError(f"{named} is strided or masked: on a GPU, pass a contiguous array")
     if read_only and role == "output":
         raise ArgumentError(f"{named} is read-only: pass a writable array")
-    if 0 not in shape and _ordinal_of(address) != ORDINAL:  # an empty one fails the check of shapes
+    if 0 not in shape and not _is_on_our_gpu(address):  # an empty one fails the check of shapes
         raise ArgumentError(f"{named} is not on the first visible GPU: move it, or set CUDA_VISIBLE_DEVICES")
     stream = interface.get("stream")
     if torch := library_of(given, "torch", "Tensor"):  # which leaves its stream out
@@ -72,10 +72,12 @@ def download(address: int, shape: tuple[int, ...], dtype: str, stream: Any) -> A
     return array
 
 
-def _ordinal_of(address: int) -> int | None:
-    attribute = api().CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+def _is_on_our_gpu(address: int) -> bool:
+    """Some releases of `cuda-bindings` give every ordinal as 0, so it first asks whether kernels can reach it."""
+    attributes = api().CUpointer_attribute
     try:
-        return int(call("cuPointerGetAttribute", attribute, address))
+        call("cuPointerGetAttribute", attributes.CU_POINTER_ATTRIBUTE_DEVICE_POINTER, address)
+        return int(call("cuPointerGetAttribute", attributes.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, address)) == ORDINAL
     except CudaError:
         call("cuCtxSynchronize")  # which reports an earlier fault, if that is the cause
-        return None
+        return False

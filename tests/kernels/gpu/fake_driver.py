@@ -23,7 +23,8 @@ NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED = 500, 600, 700, 900
 ATTRIBUTES = {16: 4, 38: 1 << 16, 75: 9, 76: 0, 81: 1 << 16}  # multiprocessors, L2, capability 9.0, shared memory
 MILLISECONDS_PER_LAUNCH = 300.0
 LARGEST_ALLOCATION = 1 << 28
-DEVICE_ORDINAL, CONTEXT, LEGACY_STREAM = 9, 0xC0, 1
+DEVICE_POINTER, DEVICE_ORDINAL, CONTEXT, LEGACY_STREAM = 3, 9, 0xC0, 1
+ON_ANOTHER_GPU = 1 << 60  # an address
 HANDLE, OUT = c_uint64, POINTER(c_uint64)
 
 memory, objects, queues, captures = AddressSpace(), {}, defaultdict(list), {}
@@ -171,10 +172,14 @@ def cuMemFree(address):
     memory.free(address)
 
 
-@_exported(POINTER(c_int), c_int, HANDLE)
+@_exported(OUT, c_int, HANDLE)
 def cuPointerGetAttribute(out, attribute, address):
-    _require(attribute == DEVICE_ORDINAL and memory.find(address), INVALID_VALUE)
-    out[0] = 0
+    if attribute == DEVICE_ORDINAL:
+        _require(address == ON_ANOTHER_GPU or memory.find(address), INVALID_VALUE)
+        ctypes.cast(out, POINTER(c_int))[0] = 0  # whichever GPU it is on, as some releases of the bindings report
+    else:
+        _require(attribute == DEVICE_POINTER and memory.find(address), INVALID_VALUE)
+        out[0] = address
 
 
 @_exported(HANDLE, c_void_p, c_size_t, HANDLE)

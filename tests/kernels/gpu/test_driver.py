@@ -76,7 +76,7 @@ LIBRARIES = """
 import sys, types
 import numpy as np
 import tilewright as tw
-from tests.kernels.gpu.on_device import ForeignArray, centring, new_stream, numbers
+from tests.kernels.gpu.on_device import ForeignArray, centring, new_stream, numbers, refused
 
 kernel, x, own = tw.build(centring(), target="cuda"), numbers(5, 8), new_stream()
 
@@ -100,12 +100,14 @@ for given in (Tensor(x), Cupy(x, own)):
     assert type(result) is type(given) and fake.queues[own], "the call must not wait"
     assert (result.get() == x - x.sum(0)).all()
     del result
+with refused(tw.InputError, "first visible GPU"):
+    kernel(Cupy(x, own, data=(fake.ON_ANOTHER_GPU, False)))
 del kernel, given
 assert not fake.memory.regions and "module" not in dict(fake.objects.values())
 """
 
 
-def test_results_are_arrays_of_the_callers_library_and_nothing_leaks(python):
+def test_arrays_of_other_libraries_are_checked_and_made_and_nothing_leaks(python):
     python("-c", LIBRARIES)
 
 
