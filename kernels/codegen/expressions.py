@@ -11,7 +11,7 @@ from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.dtypes import BOOL, INDEX, is_float
 from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Index, Load, Select, Unary, Var
-from tilewright.kernels.expr.normal import negate
+from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.lower.ir import ACROSS, REGISTER
 
@@ -185,15 +185,3 @@ class Evaluator:
                 left, right = self._condition(node.left), self._condition(node.right)
                 return left.inverse(builder).both(right.inverse(builder)).inverse(builder)
         return every._replace(dynamic=self._value(node))
-
-
-def conjuncts(condition: Expr, truth: bool = True) -> Iterator[Expr]:
-    """Conditions that all hold exactly when `condition` has the value `truth`."""
-    match condition:
-        case Unary(op="~"):
-            yield from conjuncts(condition.operand, not truth)
-        case Binary() if condition.op == ("&" if truth else "|"):
-            yield from conjuncts(condition.left, truth)
-            yield from conjuncts(condition.right, truth)
-        case _:
-            yield condition if truth else negate(condition)

@@ -4,11 +4,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tilewright.kernels.codegen.builder import Value
-from tilewright.kernels.codegen.expressions import Context, Evaluator, conjuncts
+from tilewright.kernels.codegen.expressions import Context, Evaluator
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.nodes import Buffer
+from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.index.affine import Affine
 from tilewright.kernels.lower.ir import REGISTER, STATIC, Arm, Body, Cases, For, If, Store, Tile, Touch, statements
 from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED

@@ -10,7 +10,7 @@ import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Tensor, Unary
-from tilewright.kernels.expr.normal import implied_facts, normal_body
+from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.printing import format_expr
 from tilewright.kernels.expr.walk import Path, free_variables, paths_to_nodes, reads
 from tilewright.kernels.index.affine import Affine
@@ -71,9 +71,11 @@ def _alternatives(condition: Expr, truth: bool) -> _Cases:
         case Binary(op="&" | "|"):
             left, right = _alternatives(condition.left, truth), _alternatives(condition.right, truth)
             return _both(left, right) if (condition.op == "&") == truth else _distinct(left + right)
-    facts = tuple(implied_facts(condition, truth))
-    # `i != 0` splits into i < 0 and i > 0; the first cannot happen.
-    return () if any(provable(-fact - 1) for fact in facts) else (facts,)
+        case Holds():
+            fact = condition.value if truth else -condition.value - 1
+            # `i != 0` splits into i < 0 and i > 0; the first cannot happen.
+            return () if provable(-fact - 1) else ((fact,),)
+    return ((),)
 
 
 def _both(left: _Cases, right: _Cases) -> _Cases:

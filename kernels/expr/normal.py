@@ -1,7 +1,7 @@
 """The normal form that schedules work on: index arithmetic as `Index` and `Holds`, and gathers checked."""
 
 import operator
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -99,11 +99,10 @@ def negate(condition: Expr) -> Expr:
     return Unary("~", condition, BOOL)
 
 
-def implied_facts(condition: Expr, truth: bool = True) -> Iterator[Affine]:
-    """Indices that are at least zero whenever a normal `condition` has the value `truth`."""
-    for part, value in operands_first([(condition, truth)], _implied_parts):
-        if isinstance(part, Holds):
-            yield part.value if value else -part.value - 1
+def conjuncts(condition: Expr, truth: bool = True) -> list[Expr]:
+    """Conditions that all hold exactly when a normal `condition` has the value `truth`."""
+    parts = operands_first([(condition, truth)], _implied_parts)
+    return [part if value else negate(part) for part, value in parts if not _implied_parts((part, value))]
 
 
 def _implied_parts(given: tuple[Expr, bool]) -> list[tuple[Expr, bool]]:
