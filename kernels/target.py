@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Iterable
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from functools import cache
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import BYTES, INDEX
 from tilewright.kernels.platform.machine import machine_class
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -71,8 +72,9 @@ class Target:
         described = ",".join([self.architecture, *sorted(self.features)])
         return f"{self.name}+{hashlib.sha256(described.encode()).hexdigest()[:6]}"
 
-    def lanes(self, dtype: str) -> int:
-        return self.vector_bytes // BYTES[dtype]
+    def lanes(self, dtype: str, read: Iterable[str] = ()) -> int:
+        """As many as fit for the widest data. An int64 that is `read` is taken for an index, often one for all."""
+        return self.vector_bytes // max(BYTES[each] for each in {dtype, *(set(read) - {INDEX})})
 
     def runs_on(self, host: Target) -> bool:
         return self.architecture == host.architecture and set(self.features) <= set(host.features)

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, Var, affine, ceil_div, minimum
 from tilewright.kernels.lower.ir import SERIAL, STATIC, Body, For
 from tilewright.kernels.schedule.loops import MAX_UNROLLED
@@ -52,7 +51,7 @@ def plan_levels(nest: Nest, target: Target) -> Levels:
             levels.append(Level(counter, SERIAL if kind == UNROLLED and counter.hi >= MAX_UNROLLED else kind, loop))
             continue
         extent = counter.extent or ONE
-        width = vector_lanes(nest, target)
+        width = target.lanes(nest.result.dtype, (read.dtype for read in nest.reads))
         if extent.hi < width:
             width = 1 << int(extent.hi - 1).bit_length()
         vector, lane = Var(counter.name, ceil_div(extent, width), counter.kind), Var("lane", width, counter.kind)
@@ -66,13 +65,6 @@ def plan_levels(nest: Nest, target: Target) -> Levels:
     levels = _with_unroll_hint(levels + innermost, nest.stage.hints.get("unroll", 0))
     own = {level.var for level in levels}
     return Levels(levels, values, [_linear(guard, own) for guard in guards if guard.lo < 0])
-
-
-def vector_lanes(nest: Nest, target: Target) -> int:
-    """As many as fit for the widest data. Gather indices do not count, as they are often the same in all lanes."""
-    data = {nest.result.dtype, nest.stage.tensor.dtype}
-    data |= {read.dtype for read in nest.reads if read.dtype != "int64"}
-    return target.vector_bytes // max(BYTES[dtype] for dtype in data)
 
 
 def looped(levels: Sequence[Level], body: Body, guards: Sequence[Affine] = (), below: Sequence[Level] = ()) -> Body:

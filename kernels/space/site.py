@@ -7,7 +7,6 @@ from functools import cached_property
 from math import prod
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.nodes import Expr, Var
 from tilewright.kernels.expr.normal import element, substitute
 from tilewright.kernels.expr.walk import reads
@@ -112,8 +111,7 @@ class Site:
 
     @cached_property
     def lanes(self) -> int:
-        dtypes = {self.stage.tensor.dtype, *(read.dtype for read in reads(self.body) if read.dtype != "int64")}
-        return self.target.vector_bytes // max(BYTES[dtype] for dtype in dtypes)
+        return self.target.lanes(self.stage.tensor.dtype, (read.dtype for read in reads(self.body)))
 
     def accesses(self, expr: Expr) -> list[Access]:
         expr = substitute(expr, self._values) if self._values else expr
