@@ -109,7 +109,10 @@ class Workload:
         if not self.outputs:
             raise DefinitionError("a workload needs at least one output")
         if len(self.tensors) > MAX_STAGES:
-            raise DefinitionError(f"the workload has {len(self.tensors)} stages, above the limit of {MAX_STAGES}")
+            raise DefinitionError(
+                f"the workload has {len(self.tensors)} stages and inputs, above the limit of {MAX_STAGES}: "
+                "break it into several workloads"
+            )
         for tensor in self.tensors:
             if tensor.body is None and tensor in self.outputs:
                 raise DefinitionError(f"the output {tensor.name} is a placeholder: copy it with tw.compute")
@@ -118,7 +121,7 @@ class Workload:
             if tensor.body is not None and tensor in self.inputs:
                 raise DefinitionError(f"the input {tensor.name} is computed: inputs come from tw.placeholder")
             if product(tensor.extents).lo * BYTES[tensor.dtype] > _MAX_TENSOR_BYTES:
-                raise DefinitionError(f"{tensor!r} is larger than the limit of 2**56 bytes")
+                raise DefinitionError(f"{tensor!r} is larger than the limit of 2**56 bytes: use smaller sizes")
 
     def _input_position(self, given: Tensor | str | int) -> int:
         matches = [place for place, tensor in enumerate(self.inputs) if given in (tensor, tensor.name, place)]
@@ -165,9 +168,11 @@ def _solvable_size(extent: Affine, known: Set[Var]) -> Var | None:
 
 def _tensors(given: Any, role: str) -> tuple[Tensor, ...]:
     tensors = tuple(given) if isinstance(given, list | tuple) else (given,)
+    seen = set()
     for tensor in tensors:
         if not isinstance(tensor, Tensor):
             raise DefinitionError(f"the {role} of a workload must be tensors, not {tensor!r}")
-        if tensors.count(tensor) > 1:
+        if tensor in seen:
             raise DefinitionError(f"{tensor.name} stands twice among the {role}: list it once")
+        seen.add(tensor)
     return tensors

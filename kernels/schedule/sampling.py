@@ -69,9 +69,10 @@ class Sampler(Recorder):
             sizes = [clamp(size) for size in _sizes(decision, len(levels))]
         else:
             sizes, label = [], name or f"{found.block.name}.{found.name}"
+            wanted = _sizes(default, len(levels)) if default else None
             for level, listed in enumerate(levels):
                 options = tuple(sorted(set(map(clamp, listed))))
-                usual = nearest(options, default[level]) if default else options[len(options) // 2]
+                usual = nearest(options, wanted[level]) if wanted else options[len(options) // 2]
                 sizes.append(
                     self.choose(f"{label}.{level}" if len(levels) > 1 else label, options, default=usual, ordered=True)
                 )

@@ -105,7 +105,7 @@ class Trace:
             trace.apply_to_schedule(sch)
         except (InputError, ScheduleError):
             raise
-        except (TypeError, ValueError) as error:
+        except (OverflowError, TypeError, ValueError) as error:
             raise InputError(f"the trace has a malformed call ({error}): pass what Trace.as_json returned") from None
 
     def __str__(self) -> str:
@@ -167,7 +167,10 @@ def _parse(data: Any) -> Trace:
         inputs = tuple(resolve(list(entry.get("inputs", []))))
         outputs = {name: Handle(name[0]) for name in entry.get("outputs", [])}
         handles.update(outputs)
-        trace.insts.append(Instruction(entry["kind"], inputs, dict(entry.get("attrs", {})), tuple(outputs.values())))
+        attrs = dict(entry.get("attrs", {}))
+        if not all(map(str.isidentifier, attrs)):  # they are printed as code
+            raise ValueError(f"{list(attrs)} are not all keywords")
+        trace.insts.append(Instruction(entry["kind"], inputs, attrs, tuple(outputs.values())))
         if "decision" in entry:
             trace.decisions[trace.insts[-1]] = entry["decision"]
     return trace

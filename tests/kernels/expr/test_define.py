@@ -93,7 +93,7 @@ def chain(length):
         (lambda: tw.compute(5, lambda i: A[i, K]), r"wrap it in tw\.sum"),
         (lambda: tw.compute(5, lambda i: tw.sum(A[i, 0], i)), r"reduces over a tw\.reduce_axis"),
         (lambda: tw.compute(5, lambda i: sum([A[i, 0]] * (MAX_DEPTH + 1))), "use a reduction"),
-        (lambda: tw.Workload([A], [chain(MAX_STAGES)]), "stages, above the limit"),
+        (lambda: tw.Workload([A], [chain(MAX_STAGES)]), "stages and inputs, above the limit"),
         (lambda: tw.Workload([A], []), "at least one output"),
         (lambda: tw.Workload([], [B]), "A is read but is not an input"),
         (lambda: tw.Workload([A], [A]), "is a placeholder"),

@@ -110,6 +110,36 @@ def test_a_trace_calls_nothing_but_primitives():
         tw.Trace.from_json({"format": 1, "instructions": [{"kind": "copy"}]})
 
 
+def test_any_name_stays_text_in_a_printed_trace():
+    name = "=1+1\"); <script>'\\\n卷积"
+    x = tw.placeholder(8, name=name)
+    original = tw.Schedule(tw.Workload([x], [tw.ops.relu(x, name + name)]))
+    original.sample_perfect_tile(*original.get_loops(original.get_block(name + name)), 2, name=name)
+
+    exec(str(original.trace), {"sch": (sch := tw.Schedule(original.mod))})
+
+    assert sch.trace.as_json() == original.trace.as_json()
+
+
+def test_a_keyword_that_would_print_as_code_is_refused():
+    with pytest.raises(tw.InputError, match="not a trace"):
+        tw.Trace.from_json({"format": 1, "instructions": [{"kind": "fuse", "attrs": {"exit(), a": 1}}]})
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        {"kind": "sample_tile", "inputs": [{"ref": "l1"}], "attrs": {"candidates": [[1], [2]], "default": [1]}},
+        {"kind": "sample_categorical", "attrs": {"candidates": [1], "probs": [10**400]}},
+    ],
+)
+def test_a_call_with_unusable_settings_is_refused(call):
+    data = tiled().trace.as_json()
+    data["instructions"][2:] = [call]
+    with pytest.raises(tw.InputError, match="malformed call"):
+        tw.Trace.apply_json_to_schedule(data, tw.Schedule(MATMUL))
+
+
 def test_a_damaged_trace_gives_a_schedule_or_a_clear_error():
     rng, refused = Random(0), 0
     originals = [random_schedule(rng, tw.workload("dense:m=8,n=9,k=10,activation=relu")) for _ in range(12)]
