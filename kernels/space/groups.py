@@ -7,10 +7,11 @@ from tilewright.kernels.expr.nodes import Index, Read, Var
 from tilewright.kernels.expr.normal import index_variables
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.schedule.graph import Graph
-from tilewright.kernels.schedule.state import Block, Stage
+from tilewright.kernels.schedule.state import Block, Stage, position_of
 from tilewright.kernels.space.derivation import Derivation
 
 _WIDEST_OVERLAP = 1 << 10
+_MOST_MEMBERS = 32  # each one's region follows from all the later ones', so a group costs the square of its size
 
 
 class Group(NamedTuple):
@@ -32,7 +33,9 @@ class _Pace(NamedTuple):
 
 def group_of(derivation: Derivation, root: Stage, shared: Sequence[Var], admits: Callable[[Stage], bool]) -> Group:
     graph, paces, members = derivation.graph, {root.block: _Pace(shared, 1, 0)}, []
-    for result in reversed(graph.stages):
+    for result in reversed(graph.stages[: position_of(graph.stages, graph.result(root).block)]):
+        if len(members) == _MOST_MEMBERS:
+            break
         readers, stage = graph.readers(result.tensor), graph.producer(result.tensor)
         if not readers or not all(reader.block in paces for reader in readers) or result.is_output:
             continue

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 
@@ -43,6 +45,17 @@ def test_a_dear_stage_that_is_read_twice_is_stored_a_block_at_a_time():
 
     assert [placements(sch)[f"softmax_{part}"] for part in ("max", "exp", "sum")] == ["before"] * 3
     assert all(nest.region[0].extent.constant <= 4 for nest in loop_nests(sch.stages) if nest.stage.at)
+
+
+def test_a_long_chain_is_fused_in_several_groups():
+    x = y = tw.placeholder((64, 300))
+    for _ in range(12):
+        y = ops.softmax(y)
+    sch = default(tw.Workload([x], [y]))
+    reference = Reference(sch.mod)
+
+    assert sorted(Counter(stage.at.block for stage in sch.stages if stage.at).values()) == [1, 32]
+    assert reference.check(tw.build(sch)(*reference.inputs)) is None
 
 
 def test_a_declared_output_is_stored_whole_though_another_stage_reads_it():
