@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 
 import tilewright as tw
+from tests.storage.builders import trial
 from tilewright.cli import main
 from tilewright.storage.records import Versions
 from tilewright.tasks.nightly import checkup
@@ -17,6 +18,7 @@ from tilewright.tasks.nightly.night import Night
 from tilewright.tasks.tuning.settings import Job, TuneSettings
 
 FIRST, SECOND, UNTUNED = "matmul:m=24,n=40,k=16", "row_sum:rows=8,cols=48", "transpose:rows=5,cols=9"
+NO_TIME, AGES = 1e-15, 1e3  # stored times that every real timing exceeds, and beats
 
 
 @pytest.fixture(scope="module")
@@ -35,10 +37,9 @@ def champion_of(store, spec):
     return store.champions(tw.workload(spec).key)[0]
 
 
-def restate(store, spec, factor=1.0, **changes):
-    """Stores the champion again, as if it had been timed at `factor` times its real time."""
-    champion = champion_of(store, spec)
-    store.add_champion(replace(champion, seconds=champion.seconds * factor, spread=0.0, **changes))
+def restate(store, spec, **changes):
+    """Stores the champion again, with other facts."""
+    store.add_champion(replace(champion_of(store, spec), spread=0.0, **changes))
 
 
 def night_of(store, run="team-2"):
@@ -52,7 +53,7 @@ def check(store, spec, capsys, *flags):
 
 
 def test_check_passes_a_winner_that_is_as_fast_as_it_was(store, capsys):
-    restate(store, FIRST, 100)
+    restate(store, FIRST, seconds=AGES)
 
     status, found = check(store, FIRST, capsys)
 
@@ -60,7 +61,7 @@ def test_check_passes_a_winner_that_is_as_fast_as_it_was(store, capsys):
 
 
 def test_check_fails_a_slower_winner_and_does_so_again(store, capsys):
-    restate(store, FIRST, 0.001)
+    restate(store, FIRST, seconds=NO_TIME)
 
     assert [check(store, FIRST, capsys, "--strict")[0] for _ in range(2)] == [1, 1]
 
@@ -105,7 +106,7 @@ def prepared_on_a_quiet_machine(store, spec):
 
 
 def test_a_regression_is_stored_once_with_what_changed(store):
-    restate(store, FIRST, 0.001, versions=Versions("0.0.1", "0", "9.0.0"))
+    restate(store, FIRST, seconds=NO_TIME, versions=Versions("0.0.1", "0", "9.0.0"))
 
     prepared_on_a_quiet_machine(store, FIRST)
     prepared_on_a_quiet_machine(store, FIRST)  # a retry
@@ -118,7 +119,7 @@ def test_a_regression_is_stored_once_with_what_changed(store):
 def test_a_new_cpu_is_held_against_the_winner_on_the_old_one(store, tmp_path):
     champion, moved = champion_of(store, FIRST), tw.Store(tmp_path / "moved")
     old_task = replace(champion.task, machine="an older CPU")
-    moved.add_champion(replace(champion, task=old_task, seconds=champion.seconds / 1000, spread=0.0))
+    moved.add_champion(replace(champion, task=old_task, seconds=NO_TIME, spread=0.0))
 
     night = prepared_on_a_quiet_machine(moved, FIRST)
 
@@ -149,6 +150,8 @@ def test_devices_are_visited_at_the_same_time_and_each_ones_jobs_in_order():
 
 
 def test_what_has_waited_longest_goes_first(store):
+    store.add_trials([trial(champion_of(store, SECOND).task, 0, run="later", measured_at=time.time() + AGES)])
+
     jobs = night_of(store).prepare([Job(tw.workload(spec)) for spec in (SECOND, FIRST, UNTUNED)])
 
     assert [job.workload.name for job in jobs] == [UNTUNED, FIRST, SECOND]
