@@ -20,7 +20,7 @@ def load_object(reference: str, folder: Path = Path()) -> object:
         raise InputError(f"{reference!r} does not name an object: write file.py:name or module:name")
     if source.endswith(".py"):
         path = folder / os.path.expanduser(source)
-        if not path.is_file():
+        if not os.path.isfile(path):
             raise InputError(f"there is no file {path}")
         with _importing_from(path.parent), blamed_on(source):
             names = runpy.run_path(str(path), run_name=path.stem)

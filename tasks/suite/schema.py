@@ -53,6 +53,13 @@ def _suite_name(name: str) -> str:
     return name
 
 
+def _path(text: str) -> str:
+    if control := re.search(r"[\0-\x1f]", text):
+        raise ValueError(f"{text!r} holds {control[0]!r}; write a Windows path in 'single quotes'")
+    return text
+
+
+PathText = Annotated[str, AfterValidator(_path)]
 Count = Annotated[int, BeforeValidator(_not_boolean), Field(ge=0)]
 Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Threads = Annotated[list[Annotated[Count, Field(ge=1, le=4096)]], BeforeValidator(_listed), Field(min_length=1)]
@@ -74,7 +81,7 @@ class Placement(_Table):
 class Row(Placement):
     """One `[[workloads]]` table, or one line of a CSV."""
 
-    spec: str
+    spec: Annotated[str, Field(pattern=r"^[^\x00]*$")]
     name: str | None = None
     trials: Count | None = None
     space: str | None = None
@@ -95,8 +102,8 @@ class Settings(Placement):
     run_timeout: Seconds | None = None
     build_timeout: Seconds | None = None
     tolerance: Annotated[float, Field(gt=0, lt=1)] = DEFAULT_TOLERANCE
-    store: str | None = None
-    report: str | None = None
+    store: PathText | None = None
+    report: PathText | None = None
     scheduler: str | None = None
     insecure: bool = False
 

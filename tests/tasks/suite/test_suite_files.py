@@ -108,6 +108,9 @@ def test_a_column_of_notes_is_passed_over_with_a_warning(saved):
     [
         ("cron = 30 2 * * *", "line 1"),
         ('store = "C:\\Users\\me"', "write a Windows path in 'single quotes'"),
+        ('store = "C:\\temp\\new"', "holds '\\t'; write a Windows path in 'single quotes'"),
+        ('workloads = ["a\\u0000.csv"]', "workload 1: spec: "),
+        (f'workloads = ["{"long" * 99}.py:w"]', "workload 1: there is no file"),
         ('cron = "61 * * * *"', "cron: '61 * * * *' is not a cron schedule: bad minute"),
         ('time =\u00a0"1h"', "retype any pasted no-break spaces and curly quotes, such as '\\xa0'"),
         ("time = “1h”", "curly quotes, such as '“'"),
