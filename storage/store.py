@@ -189,11 +189,15 @@ class Store:
     def nearest(
         self, workload: "Workload", task: Task, *, space: str = AUTOMATIC_SPACE, limit: int = 4
     ) -> list[Champion]:
-        """Other tasks' champions whose decisions are worth following: the same computation, the nearest shape first."""
+        """Other tasks' champions whose decisions are worth following: the same computation, the nearest shape first.
+
+        A GPU's decisions mean nothing to a CPU, nor a CPU's to a GPU.
+        """
         ours = describe(workload)
         query = """
             SELECT best.*, extents FROM best JOIN workloads USING (workload_key, sizes)
-            WHERE structure_key = ? AND space = ? ORDER BY measured_at DESC
+            WHERE structure_key = ? AND space = ? AND starts_with(target, 'cuda') = starts_with(?, 'cuda')
+            ORDER BY measured_at DESC
         """
 
         def distance(row: dict[str, Any]) -> float:
@@ -202,7 +206,8 @@ class Store:
             threads = abs(math.log2(task.threads / row["threads"]))
             return float(shape + 4 * (row["target"] != task.target) + threads + (row["machine"] != task.machine) / 2)
 
-        ranked = map(tables.CHAMPIONS.decode, sorted(self.rows(query, ours.structure_key, space), key=distance))
+        rows = self.rows(query, ours.structure_key, space, task.target)
+        ranked = map(tables.CHAMPIONS.decode, sorted(rows, key=distance))
         return [champion for champion in ranked if champion.task != task][:limit]
 
     def pin(self, task: Task, fingerprint: str | None) -> None:

@@ -101,6 +101,11 @@ def test_an_untuned_shape_follows_the_nearest_tuned_one(store):
     assert any(guess.schedule.decisions[name] != default.get(name) for name in followed)
 
 
+def test_a_gpu_does_not_follow_a_cpus_winner(store):
+    crown(store, scaling(), derive(scaling(), host_target(), 1, seed=0))
+    assert choose_schedule(scaling(), target="cuda:sm_90", store=store).guess == "the default schedule"
+
+
 def test_a_winner_for_other_threads_is_mentioned(store):
     crown(store, scaling(), split_by(scaling(), 2), threads=8)
     with pytest.warns(tw.UntunedWarning, match="has one for threads=8"):
