@@ -89,9 +89,8 @@ def _problems(store: str | None) -> Iterator[str]:
 
 
 def _missing() -> Iterator[str]:
-    for package, extra in EXTRAS.items():
-        if find_spec(package) is None:
-            yield f"{package}: pip install 'tilewright[{extra}]'"
+    for extra, package in {extra: package for package, extra in EXTRAS.items() if not find_spec(package)}.items():
+        yield f"{package}: pip install 'tilewright[{extra}]'"
     for program, consequence in PROGRAMS.items():
         if shutil.which(program) is None:
             yield f"{program}: {consequence}"
