@@ -14,6 +14,7 @@ from tilewright.kernels.expr.dtypes import BOOL, BYTES
 from tilewright.kernels.onnx import reading
 from tilewright.kernels.onnx.operators import CONVERTERS
 from tilewright.kernels.onnx.operators.node import Node, Unsupported
+from tilewright.kernels.onnx.shapes import Shapes, declared_dimensions, fixed_inputs, resolved
 from tilewright.kernels.onnx.values import Origin, Shape, Value, constant, in_order
 from tilewright.kernels.platform.cores import available_memory
 
@@ -37,7 +38,7 @@ class Graph:
     skipped: int  # nodes whose shapes are unknown, as they follow an unsupported one
 
 
-def import_graph(model: onnx.ModelProto, shapes: reading.Shapes) -> Graph:
+def import_graph(model: onnx.ModelProto, shapes: Shapes) -> Graph:
     importer = _Importer(model, shapes)
     for node in importer.nodes:
         origin = Origin(node.op_type, node.name or node.output[0])
@@ -51,14 +52,14 @@ def import_graph(model: onnx.ModelProto, shapes: reading.Shapes) -> Graph:
 
 
 class _Importer:
-    def __init__(self, model: onnx.ModelProto, shapes: reading.Shapes) -> None:
+    def __init__(self, model: onnx.ModelProto, shapes: Shapes) -> None:
         graph = model.graph
         self.opsets, self.nodes = reading.opsets_of(model), _needed_nodes(graph)
         self.opset_imports = [helper.make_opsetid(*each) for each in self.opsets.items()]
         self.declared = {each.name: each.type for each in (*graph.value_info, *graph.output, *graph.input)}
         self.readers = Counter(name for node in self.nodes for name in _names_read(node))
         self.readers.update(each.name for each in graph.output)
-        fixed, self.sizes = reading.fixed_inputs(graph, shapes)
+        fixed, self.sizes = fixed_inputs(graph, shapes)
         self.inputs = {name: Value("input", name, shape, _dtype(self.declared[name])) for name, shape in fixed.items()}
         self.values: dict[str, Value | None] = {**self.inputs}  # None where the shape is unknown
         self.values |= {t.name: constant(_array(t)) for t in graph.initializer if t.name in self.readers}
@@ -175,7 +176,7 @@ class _Importer:
         self.values |= dict(zip(node.output, results, strict=False))
 
     def _shape(self, kind: onnx.TypeProto | None) -> Shape | None:
-        return None if kind is None else reading.resolved(reading.declared_dimensions(kind), self.sizes)
+        return None if kind is None else resolved(declared_dimensions(kind), self.sizes)
 
     def _stand_in(self, name: str, inferred: onnx.TypeProto | None) -> Value | None:
         """What an unsupported node would give, so that the nodes after it can be tuned."""

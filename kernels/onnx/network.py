@@ -11,7 +11,8 @@ from tilewright.kernels.onnx.fusion import epilogues, fuse, readers_of
 from tilewright.kernels.onnx.importer import import_graph
 from tilewright.kernels.onnx.layers import Layer, layer_of
 from tilewright.kernels.onnx.layouts import choose_layouts
-from tilewright.kernels.onnx.reading import Shapes, read_model
+from tilewright.kernels.onnx.reading import read_model
+from tilewright.kernels.onnx.shapes import Shapes
 from tilewright.kernels.onnx.values import Value, copy, in_order
 
 
