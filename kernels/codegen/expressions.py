@@ -32,7 +32,7 @@ class Evaluator:
         # A value that depends on the conditions of a select is remembered only within its arm.
         self._memos: list[dict[Expr, Value]] = [{}]
         self._dependent_uses = 0
-        self._tests_indices: dict[Expr, bool] = {}
+        self._tests: dict[tuple[Expr, bool], dict[Expr, bool]] = {}
         self._certain: dict[Expr, dict[Expr, None]] = {}
 
     def evaluate(self, expr: Expr) -> Value:
@@ -42,6 +42,14 @@ class Evaluator:
     def decide(self, condition: Expr) -> Mask:
         self._memos, self._outermost = [{}], self.context
         return self._condition(condition)
+
+    def tests(self, condition: Expr, truth: bool = True) -> dict[Expr, bool]:
+        """The conjuncts of a condition, and whether each involves indices. Unrolled code asks again and again."""
+        if (condition, truth) not in self._tests:
+            self._tests[condition, truth] = {
+                test: any(isinstance(node, Holds) for node in postorder(test)) for test in conjuncts(condition, truth)
+            }
+        return self._tests[condition, truth]
 
     @contextmanager
     def within(self, context: Context) -> Iterator[None]:
@@ -153,12 +161,10 @@ class Evaluator:
         if isinstance(arm, Const):
             return self._value(arm)
         mask, reached, path = self.context
-        for test in conjuncts(condition, truth):
+        for test, on_indices in self.tests(condition, truth).items():
             holds = self._condition(test)
             reached = reached.both(holds)
-            if test not in self._tests_indices:
-                self._tests_indices[test] = any(isinstance(node, Holds) for node in postorder(test))
-            if self._tests_indices[test]:
+            if on_indices:
                 mask, path = mask.both(holds), (*path, test)
         if not reached.bits:
             return self._builder.constant(0, arm.dtype)

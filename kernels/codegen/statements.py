@@ -9,7 +9,6 @@ from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.nodes import Buffer
-from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.index.affine import Affine
 from tilewright.kernels.lower.ir import REGISTER, STATIC, Arm, Body, Cases, For, If, Store, Tile, Touch, statements
 from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED
@@ -88,7 +87,7 @@ class Writer:
     def _if(self, statement: If) -> None:
         """A test that all lanes share is a branch, never part of the mask, which a store to a register ignores."""
         mask, _, path = self.evaluator.context
-        tests, shared = tuple(conjuncts(statement.condition)), Mask.all(mask.lanes)
+        tests, shared = self.evaluator.tests(statement.condition), Mask.all(mask.lanes)
         for outcome in map(self.evaluator.decide, tests):
             if not outcome.bits:
                 self.write(statement.otherwise)

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 from tilewright.kernels.expr.dtypes import BYTES
-from tilewright.kernels.expr.nodes import Buffer, Const, Expr, Var
+from tilewright.kernels.expr.nodes import Buffer, Const, Expr, Load, Var
+from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.index.affine import Affine
 from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED
 
@@ -143,6 +144,15 @@ def statements(body: Body) -> Iterator[Statement]:
         yield statement
         for inner in bodies(statement):
             yield from statements(inner)
+
+
+def stores(body: Body) -> Iterator[Store]:
+    return (statement for statement in statements(body) if isinstance(statement, Store))
+
+
+def loaded_buffers(body: Body) -> Iterator[Buffer]:
+    for store in stores(body):
+        yield from (node.buffer for node in postorder(store.value) if isinstance(node, Load))
 
 
 def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Body:

@@ -10,11 +10,10 @@ from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.gpu.architectures import ALIGNMENT
 from tilewright.kernels.gpu.codegen.statements import ThreadWriter
 from tilewright.kernels.gpu.codegen.values import ThreadFrame
-from tilewright.kernels.gpu.lower.barriers import loaded_buffers, stores
 from tilewright.kernels.gpu.lower.launch import BLOCK_AXES, THREAD_AXES, peel, size_of
 from tilewright.kernels.gpu.plan import KernelCall, Plan, Steps, formula
 from tilewright.kernels.index.affine import ONE
-from tilewright.kernels.lower.ir import GLOBAL, LOCAL, SHARED, Body, Program, Routine
+from tilewright.kernels.lower.ir import GLOBAL, LOCAL, SHARED, Body, Program, Routine, loaded_buffers, stores
 from tilewright.kernels.lower.scratch import lay_out
 from tilewright.kernels.target import Target
 

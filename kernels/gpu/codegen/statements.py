@@ -8,7 +8,6 @@ from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.statements import Writer
 from tilewright.kernels.expr.dtypes import INDEX
 from tilewright.kernels.expr.nodes import Buffer
-from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.gpu.codegen.memory import ThreadMemory
 from tilewright.kernels.gpu.codegen.values import ThreadEvaluator
 from tilewright.kernels.lower.ir import Barrier, Body, For, If, Store
@@ -38,7 +37,7 @@ class ThreadWriter(Writer):
         mask, _, path = self.evaluator.context
         mask = mask.both(self.evaluator.decide(statement.condition))
         if mask.bits:
-            with self.evaluator.within(Context(mask, mask, (*path, *conjuncts(statement.condition)))):
+            with self.evaluator.within(Context(mask, mask, (*path, *self.evaluator.tests(statement.condition)))):
                 self.write(statement.body)
 
 

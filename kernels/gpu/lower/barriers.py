@@ -3,13 +3,12 @@
 Every thread runs every loop that holds more than one stage, and guards enclose single stores, so all reach each one.
 """
 
-from collections.abc import Iterator, Set
+from collections.abc import Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from tilewright.kernels.expr.nodes import Buffer, Load
-from tilewright.kernels.expr.walk import postorder
-from tilewright.kernels.lower.ir import GLOBAL, SHARED, Barrier, Body, For, Store, statements
+from tilewright.kernels.expr.nodes import Buffer
+from tilewright.kernels.lower.ir import GLOBAL, SHARED, Barrier, Body, For, Store, loaded_buffers, stores
 
 
 class _Accesses(NamedTuple):
@@ -25,15 +24,6 @@ class _Accesses(NamedTuple):
 def place_barriers(body: Body, ahead: Set[Store]) -> Body:
     """The stores in `ahead` fill the idle half of a double buffer, so they need not wait for its readers."""
     return _place(body, _Accesses(), ahead)[0]
-
-
-def loaded_buffers(body: Body) -> Iterator[Buffer]:
-    for store in stores(body):
-        yield from (node.buffer for node in postorder(store.value) if isinstance(node, Load))
-
-
-def stores(body: Body) -> Iterator[Store]:
-    return (statement for statement in statements(body) if isinstance(statement, Store))
 
 
 def _place(body: Body, pending: _Accesses, ahead: Set[Store]) -> tuple[Body, _Accesses]:

@@ -4,9 +4,8 @@ from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.gpu import architectures as most
-from tilewright.kernels.gpu.lower.barriers import stores
 from tilewright.kernels.gpu.lower.launch import Launch
-from tilewright.kernels.lower.ir import GLOBAL, LOCAL, REGISTER, SHARED, Body
+from tilewright.kernels.lower.ir import GLOBAL, LOCAL, REGISTER, SHARED, Body, stores
 
 _SPARE_REGISTERS = 24  # for addresses, counters and operands
 

@@ -22,7 +22,6 @@ _LEAST_PART = 256
 def split_across_blocks(site: Site) -> None:
     """One kernel reduces parts of a long axis, and another combines them."""
     stage, derivation = site.stage, site.derivation
-
     if not stage.reducer or derivation.points(stage.reduce_axes) < 4 * _LEAST_PART:
         return
     results, terms = derivation.points(stage.tensor.axes), derivation.points(stage.reduce_axes)
