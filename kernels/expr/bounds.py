@@ -28,7 +28,9 @@ def check_reads(tensor: Tensor) -> None:
     paths = paths_to_nodes(body)
     for node in reads(body):
         for dimension, (index, extent) in enumerate(zip(node.indices, node.tensor.extents, strict=True)):
-            escapes = (_escape(index.value, extent, path) for path in paths[node] if isinstance(index, Index))
+            if not isinstance(index, Index):
+                continue
+            escapes = (_escape(index.value, extent, path) for path in paths[node])
             if reach := next(filter(None, escapes), None):
                 raise DefinitionError(
                     f"stage {tensor.name} reads {format_expr(node)} out of bounds: index {dimension}, `{index.value}`, "

@@ -32,7 +32,7 @@ class _Pace(NamedTuple):
 
 
 def group_of(derivation: Derivation, root: Stage, shared: Sequence[Var], admits: Callable[[Stage], bool]) -> Group:
-    graph, paces, members = derivation.graph, {root.block: _Pace(shared, 1, 0)}, []
+    graph, paces, members = derivation.graph, {root.block: _Pace(shared, 1, 0)}, list[Stage]()
     for result in reversed(graph.stages[: position_of(graph.stages, graph.result(root).block)]):
         if len(members) == _MOST_MEMBERS:
             break
