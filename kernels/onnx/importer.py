@@ -109,7 +109,7 @@ class _Importer:
     def _folded(self, schema: Any, node: onnx.NodeProto, known: dict[str, Value]) -> Sequence[Any] | None:
         """The outputs, if they are the same in every call."""
         given = _attributes(node.attribute)
-        if node.op_type == "Constant" and "value" in given:
+        if node.op_type == "Constant" and isinstance(given.get("value"), np.ndarray):
             return [given["value"]]
         if node.op_type in OF_SHAPES and len(known) == 1:
             self._inferred(schema, node, known)  # which checks the attributes
@@ -131,7 +131,7 @@ class _Importer:
         except Exception:  # it raises anything; inference and the converter say what is wrong with the node
             return None
         arrays = [results.get(name, np.empty(0)) for name in node.output]
-        return arrays if all(isinstance(array, np.ndarray | np.generic) for array in arrays) else None
+        return arrays if all(map(_is_numeric, arrays)) else None
 
     def _inferred(self, schema: Any, node: onnx.NodeProto, known: dict[str, Value]) -> dict[str, onnx.TypeProto]:
         types = {
@@ -209,6 +209,10 @@ def _dtype(kind: onnx.TypeProto | None) -> str:
     with suppress(KeyError):
         return helper.tensor_dtype_to_np_dtype(kind.tensor_type.elem_type).name if kind else ""
     return ""
+
+
+def _is_numeric(result: object) -> bool:
+    return isinstance(result, np.ndarray | np.generic) and result.dtype.kind not in "OSU"
 
 
 def _array(tensor: onnx.TensorProto) -> Any:

@@ -55,6 +55,7 @@ def test_external_data_is_read_and_its_loss_is_explained(tmp_path):
         (lambda g: g.Slice("x", [[0]], [[1]]), "the Slice node.*starts"),
         (lambda g: g.Conv("x", g.weights(2, 5, 1, 1)), "the Conv node"),
         (lambda g: g.Conv("x", g.weights(2, 2, 1, 1), group=0), "the Conv node"),
+        (lambda g: g.Add("x", g.Constant(value=["a"])), "the Constant node.*value"),
         (lambda g: g.Shape("x", start=1.5), "the Shape node.*start"),
         (lambda g: g.Softmax("x", axis=4), "the Softmax node"),
         (lambda g: g.Relu("x", slope=2.0), "the Relu node.*slope"),
