@@ -7,12 +7,14 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from prefect import flow, get_client, runtime
-from prefect.client.schemas.objects import State
+from prefect import Flow, flow, get_client, runtime
+from prefect.client.schemas.objects import FlowRun, State
+from prefect.events import emit_event
 from prefect.logging import get_run_logger
 from prefect.states import Completed, Failed
 
 from tilewright.flows.artifacts import Publisher
+from tilewright.flows.environment import NIGHT_FAILED, TAG
 from tilewright.flows.stages import StageTasks, run_task
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.platform.timing_lock import between_timings
@@ -66,6 +68,16 @@ def nightly(suite: str) -> State[Any]:
         count(sum(checkup.verdict == "regression" for checkup in night.checkups), "regression"),
     ]
     return Completed(message=", ".join(facts), data=result.as_json())
+
+
+@nightly.on_failure
+def _call_off_the_watch(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
+    """Tells the automation for lost runs that no more heartbeats are due, or it would crash a prompt Retry.
+
+    Prefect holds its own events back from automations, for 15 minutes, if a night began soon after it was scheduled.
+    """
+    tag = {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"}
+    emit_event(NIGHT_FAILED, {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"}, related=[tag])
 
 
 def _settings(suite: Suite) -> TuneSettings:

@@ -24,6 +24,8 @@ pending = list(filter(None, [int(sys.argv.pop(1))]))
 def show(self, event, really=progress.Lines.__call__):
     really(self, event)
     if isinstance(event, progress.Progress) and event.trials and pending:
+        if events := sys.modules.get("prefect.events.worker"):  # a run is missed only after its first heartbeat
+            events.EventsWorker.instance().wait_until_empty()
         signal.raise_signal(pending.pop())
 
 
@@ -109,6 +111,10 @@ class Api:
 
     def task_runs(self, run):
         return self("POST", "/task_runs/filter", flow_runs={"id": {"any_": [run["id"]]}})
+
+    def events(self, run, name):
+        wanted = {"event": {"name": [name]}, "resource": {"id": [f"prefect.flow-run.{run['id']}"]}}
+        return self("POST", "/events/filter", filter=wanted)["events"]
 
     def artifacts(self, run):
         found = self("POST", "/artifacts/filter", sort="CREATED_DESC", flow_runs={"id": {"any_": [run["id"]]}})

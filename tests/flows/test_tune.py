@@ -190,8 +190,6 @@ def test_a_server_that_is_down_costs_only_a_warning(tmp_path):
 def test_a_home_that_cannot_be_written_is_replaced_for_the_run(tmp_path):
     (tmp_path / "file").touch()  # unlike permissions, this stops root too
     script = """
-import os
-import platform
 from tilewright.flows.environment import prefect_home, prepare_environment
 prepare_environment()
 (prefect_home() / "prefect.db").touch()

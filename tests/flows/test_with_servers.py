@@ -12,6 +12,7 @@ import pytest
 
 from tests.flows.processes import PATIENCE, Api, eventually, finished, rows, started, tilewright, trials_of
 from tilewright.cli import main
+from tilewright.flows.environment import NIGHT_FAILED
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
@@ -114,15 +115,20 @@ def lost_run(served):
 def first_night(served):
     """The first scheduled run, once it has ended. No others follow."""
     deployment = served.api("GET", "/deployments/name/nightly/team")
+    (schedule,) = deployment["schedules"]
 
     def nights(*states):
         return served.api.flow_runs(
             deployments={"id": {"any_": [deployment["id"]]}}, flow_runs={"state": {"type": {"any_": states}}}
         )
 
+    def all_quiet():
+        """Pausing deletes the nights to come, and is repeated for any that the scheduler was just then adding."""
+        served.api("PATCH", f"/deployments/{deployment['id']}/schedules/{schedule['id']}", active=False)
+        return not nights("SCHEDULED", "PENDING", "RUNNING")
+
     night = eventually(lambda: nights("RUNNING", "FAILED", "COMPLETED", "CRASHED"))[0]
-    served.api("PATCH", f"/deployments/{deployment['id']}/schedules/{deployment['schedules'][0]['id']}", active=False)
-    eventually(lambda: not nights("PENDING", "RUNNING"))
+    eventually(all_quiet)
     return served.api.outcome(night)
 
 
@@ -184,6 +190,15 @@ def test_a_night_fires_by_itself_and_one_broken_workload_does_not_stop_the_other
     assert SOFTMAX in (served.folder / "out" / "report.html").read_text()
     (failed,) = eventually(lambda: [t for t in served.api.task_runs(first_night) if t["state_type"] == "FAILED"])
     assert (failed["name"], failed["run_count"]) == (f"sample {MATMUL} round 0", 3)
+
+
+def test_a_failed_night_calls_off_the_watch_for_lost_runs(served, first_night):
+    (event,) = eventually(lambda: served.api.events(first_night, NIGHT_FAILED))
+    (automation,) = served.api("POST", "/automations/filter")
+
+    trigger = automation["trigger"]
+    assert event["event"] in trigger["expect"] and event["follows"] is None
+    assert trigger["match_related"]["prefect.resource.id"] in [each["prefect.resource.id"] for each in event["related"]]
 
 
 def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(served, first_night, browser):
