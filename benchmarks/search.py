@@ -96,7 +96,8 @@ def run(plan, kind, name, warm=None, **settings):
     shutil.rmtree(store, ignore_errors=True)
     if warm:
         shutil.copytree(plan.file(kind, warm), store)
-    device = CachedDevice(plan.file(kind, "neighbour.jsonl" if neighbour else "programs.jsonl"), plan.measurer)
+    programs = plan.file(kind, "neighbour.jsonl" if neighbour else "programs.jsonl")
+    device = CachedDevice(programs, plan.measurer, confirming=neighbour)
     with mock.patch.object(lane, "open_measurer", lambda **options: ProgramMeasurer(device, device)):
         tuning = TuneSettings(store=str(store), threads=1, **settings)
         tune_jobs([Job(workload_of(kind, neighbour))], tuning).raise_on_failure()

@@ -19,9 +19,9 @@ class CachedDevice(ProgramBuilder, ProgramRunner):
 
     scales: ClassVar = {}
 
-    def __init__(self, path: Path, measurer):
+    def __init__(self, path: Path, measurer, confirming: bool):
         self.path, self.measurer, self.n_parallel = path, measurer, measurer.builder.n_parallel
-        self.programs = read_programs(path)
+        self.programs, self.confirming = read_programs(path), confirming
         self.trials, self._zero = [], time.perf_counter()
 
     def build(self, inputs, verbose=1):
@@ -41,6 +41,9 @@ class CachedDevice(ProgramBuilder, ProgramRunner):
         return [result_of(program) for program in programs]
 
     def compare(self, inputs, build_results):
+        """Real only if other runs will start from the winner."""
+        if self.confirming:
+            return self.measurer.runner.compare(inputs, self.measurer.builder.build(inputs, 0))
         return [result_of(program) for program in self._measured(inputs)]
 
     def _measured(self, inputs):

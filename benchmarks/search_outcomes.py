@@ -3,12 +3,13 @@
 import json
 import statistics
 import sys
+from bisect import insort
 from typing import NamedTuple
 
 import tilewright as tw
 from tilewright.kernels.target import host_target
 from tilewright.measure import MeasureInput, MeasureTask
-from tilewright.tasks.tuning.confirmation import FINALISTS
+from tilewright.tasks.tuning.confirmation import CONTENTION, nominee_count
 
 HEAT = 11  # programs that race at once, beside the default
 
@@ -22,12 +23,13 @@ class Step(NamedTuple):
 
 
 def steps_of(log, programs):
-    steps, leading = [], []
+    steps, ranked = [], []
     for count, (mark, clock) in enumerate(log, 1):
-        if programs[mark]["seconds"]:
-            leading = sorted([*leading, mark], key=lambda each: programs[each]["seconds"])[:FINALISTS]
-            if mark in leading:
-                steps.append(Step(count, clock, tuple(leading)))
+        if seconds := programs[mark]["seconds"]:
+            insort(ranked, (seconds, mark))
+        finalists = tuple(mark for time, mark in ranked[: nominee_count(count)] if time <= CONTENTION * ranked[0][0])
+        if not steps or finalists != steps[-1].finalists:
+            steps.append(Step(count, clock, finalists))
     return steps
 
 

@@ -56,9 +56,7 @@ class Station:
                 samples: Samples = self._call(limit, "measure", kernel, timing, history, limit)
             except CandidateError as error:
                 return _failure(error, time.monotonic() - started, limit)
-        if timing.adaptive:
-            history.add(kernel, samples)
-        return _success(samples, time.monotonic() - started)
+        return _success(history.add(kernel, samples) if timing.adaptive else samples, time.monotonic() - started)
 
     def compare(
         self, assignment: Assignment, kernels: Sequence[bytes], timing: Timing, timeout: float | None

@@ -4,6 +4,7 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
+from operator import truediv
 
 from tilewright.tasks.measure.health import MeasurementError, explain_failures
 from tilewright.tasks.measure.records import MeasureInput, MeasureResult
@@ -50,12 +51,19 @@ def choose_winner(results: Sequence[MeasureResult], *, default: int | None, cham
     seconds = {position: _seconds(result) for position, result in enumerate(results) if result.ok}
     if not seconds:
         raise MeasurementError(explain_failures(results))
-    fastest = min(seconds, key=seconds.__getitem__)
     limit = seconds.get(default, math.inf) if default is not None else math.inf
+    fastest = next(position for position in standings(results) if seconds[position] <= limit)
     for holder in (champion, default):
         if holder is not None and holder in seconds and seconds[holder] <= limit:
             return fastest if _clearly_faster(results[fastest], results[holder]) else holder
     return fastest
+
+
+def standings(results: Sequence[MeasureResult]) -> list[int]:
+    """The positions of the rivals that worked, fastest first. Each sample is held against the others of its round."""
+    costs = {position: result.costs for position, result in enumerate(results) if result.ok}
+    rounds = [statistics.median(samples) for samples in zip(*costs.values(), strict=False)]
+    return sorted(costs, key=lambda position: statistics.median(map(truediv, costs[position], rounds)))
 
 
 def _seconds(result: MeasureResult) -> float:

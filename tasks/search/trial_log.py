@@ -13,7 +13,7 @@ from tilewright.tasks.measure.records import MeasureResult
 from tilewright.tasks.search.database import Observation, TuningRecord
 
 _EARLIER = 512  # other runs' trials that are read in full, so that a night costs the same however old the store is
-_LEADERS = 8
+_LEADERS = 40  # as many as a run's heats can take
 LASTING = frozenset({MeasureErrorNo.NO_ERROR, MeasureErrorNo.INSTANTIATION_ERROR, MeasureErrorNo.WRONG_ANSWER})
 
 

@@ -1,6 +1,7 @@
 """The end of a task: its finalists, the default and the stored champion are timed side by side, and one is kept."""
 
 import json
+import math
 import statistics
 from dataclasses import dataclass, replace
 
@@ -9,15 +10,17 @@ from tilewright.storage.records import Champion, Measured
 from tilewright.tasks.measure.measurer import ProgramMeasurer
 from tilewright.tasks.measure.records import MeasureInput
 from tilewright.tasks.measure.station import RACE_ROUNDS, RACE_SAMPLE_MS, RACE_SECONDS
-from tilewright.tasks.measure.winner import confirm
+from tilewright.tasks.measure.winner import confirm, standings
 from tilewright.tasks.search.candidate import Decisions
 from tilewright.tasks.search.context import TuneContext
 from tilewright.tasks.search.trial_log import TrialLog
 from tilewright.tasks.tuning.transfer import default_candidate, schedule_of
 
 FINALISTS = 5
+# The longer the search, the more of its fastest trials owe their place to luck. So more are timed again, in heats.
+_HEAT, _TRIALS_PER_HEAT, _MOST_HEATS = 8, 128, 5
 _FRESH_PROCESS = 0.3  # seconds
-_CONTENTION = 1.2  # a trial this much slower than the fastest is no finalist
+CONTENTION = 1.2  # a trial this much slower than the fastest is no finalist
 
 
 @dataclass(frozen=True)
@@ -55,8 +58,12 @@ def crown(
         champion = enter(schedule_of(log.store, holder, context.workload), holder.space, holder.decisions)
     plain = default_candidate(context)
     default = enter(plain.sch, log.author.space, plain.decisions) if plain and plain.error is None else None
-    for trial in () if pinned and champion is not None else finalists(log, holder)[: 1 if hurried else None]:
-        enter(schedule_of(log.store, trial, context.workload), trial.space, trial.decisions)
+    if not (pinned and champion is not None):
+        trials = _nominees(log, holder)[: 1 if hurried else None]
+        revived = ((schedule_of(log.store, trial, context.workload), trial) for trial in trials)
+        nominees = [_Rival(sch, trial.space, trial.decisions) for sch, trial in revived if sch is not None]
+        for finalist in _finalists(context, measurer, nominees):
+            enter(finalist.sch, finalist.space, finalist.decisions)
     if not rivals:
         raise ValueError(f"the space's default is invalid ({plain and plain.error}), and nothing else was measured")
 
@@ -84,20 +91,40 @@ def crown(
     return record, rival.sch
 
 
-def finalists(log: TrialLog, holder: Champion | None) -> list[Measured]:
+def nominee_count(trials: int) -> int:
+    heats = min(trials // _TRIALS_PER_HEAT, _MOST_HEATS)
+    return heats * _HEAT if heats > 1 else FINALISTS
+
+
+def _nominees(log: TrialLog, holder: Champion | None) -> list[Measured]:
     """This run's fastest trials, and those of any run that was killed before its own comparison."""
     since = holder.measured_at if holder else 0.0
     unjudged = [trial for trial in log.earlier if trial.seconds and trial.is_current and trial.measured_at > since]
-    ranked = sorted([*log.leaders, *unjudged], key=lambda trial: trial.seconds or 0)[:FINALISTS]
-    return [trial for trial in ranked if (trial.seconds or 0) <= _CONTENTION * (ranked[0].seconds or 0)]
+    ranked = sorted([*log.leaders, *unjudged], key=lambda trial: trial.seconds or 0)[: nominee_count(len(log.trials))]
+    return [trial for trial in ranked if (trial.seconds or 0) <= CONTENTION * (ranked[0].seconds or 0)]
+
+
+def _finalists(context: TuneContext, measurer: ProgramMeasurer, nominees: list[_Rival]) -> list[_Rival]:
+    if len(nominees) <= _HEAT:
+        return nominees
+    heats, qualified = math.ceil(len(nominees) / _HEAT), []
+    for heat in (nominees[first::heats] for first in range(heats)):
+        inputs = [MeasureInput(context.measure_task, nominee.sch) for nominee in heat]
+        results = measurer.runner.compare(inputs, measurer.builder.build(inputs, verbose=0))
+        qualified += [heat[position] for position in standings(results)[: math.ceil(FINALISTS / heats)]]
+    return qualified
 
 
 def expected_cost(log: TrialLog, set_up_seconds: float) -> float:
     """How many seconds `crown` may take. Time that it leaves over goes to the tasks that are still searching."""
     if not log.leaders:
         return 0.0
-    rivals = min(len(log.trials), FINALISTS + 1) + bool(log.earlier)
-    call, trial = log.leaders[0].seconds or 0, statistics.median_low(each.cost for each in log.leaders)
-    one_round = rivals * (2 * call + RACE_SAMPLE_MS / 1e3)
-    race = max(RACE_ROUNDS[0] * one_round, min(RACE_ROUNDS[-1] * one_round, RACE_SECONDS))
-    return _FRESH_PROCESS + set_up_seconds + rivals * trial + 1.25 * race
+    call, trial = log.leaders[0].seconds or 0, statistics.median_low(each.cost for each in log.leaders[:_HEAT])
+
+    def comparison(rivals: int) -> float:
+        one_round = rivals * (2 * call + RACE_SAMPLE_MS / 1e3)
+        race = max(RACE_ROUNDS[0] * one_round, min(RACE_ROUNDS[-1] * one_round, RACE_SECONDS))
+        return _FRESH_PROCESS + set_up_seconds + rivals * trial + 1.25 * race
+
+    final = comparison(min(len(log.trials), FINALISTS + 1) + bool(log.earlier))
+    return final + nominee_count(len(log.trials)) // _HEAT * comparison(_HEAT)

@@ -150,6 +150,16 @@ def test_only_a_kernel_that_is_much_faster_beyond_doubt_becomes_the_control(samp
     assert history.control == control
 
 
+def test_a_slow_spell_is_corrected_in_part_and_a_lasting_slowdown_in_full():
+    history, slow = History(), Samples([1.5], False, drift=1.5)
+    for _ in range(READINGS):
+        history.add(b"early", Samples([1.0], False))
+
+    drifts = [history.add(b"late", slow).drift for _ in range(READINGS)]
+
+    assert 1.25 < drifts[0] < 1.4 and drifts[-1] == 1.5
+
+
 def test_a_usual_time_that_was_taken_in_a_slow_spell_is_put_right():
     history = History()
     history.add(b"first", Samples([2.0], False))

@@ -52,6 +52,13 @@ def test_a_small_lead_counts_when_it_shows_in_every_round_of_a_drifting_machine(
     assert choose_winner([timed(machine), timed(0.97 * machine)], default=None, champion=0) == 1
 
 
+def test_a_rival_that_one_slow_spell_missed_does_not_hide_the_one_that_leads_in_every_other_round():
+    machine = np.array([1, 1, 1, 1, 2, 2, 2, 2, 2])
+    lucky = np.where(np.arange(9) == 4, 1, machine)
+
+    assert choose_winner([timed(machine), timed(lucky), timed(0.9 * machine)], default=0, champion=None) == 2
+
+
 def test_no_working_rival_is_an_error_with_a_remedy():
     with pytest.raises(MeasurementError, match="--build-timeout"):
         choose_winner([failed(E.BUILD_TIMEOUT)], default=0, champion=None)

@@ -6,7 +6,7 @@ import pytest
 import tilewright as tw
 from tests.tasks.search.spaces import branching, five_programs, matmul
 from tilewright.measure import MeasureResult
-from tilewright.tasks.tuning import budget, campaign
+from tilewright.tasks.tuning import budget, campaign, confirmation
 from tilewright.tasks.tuning.budget import Budget
 from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
 
@@ -51,6 +51,22 @@ def test_a_run_that_is_behind_its_time_compares_fewer_finalists(device, monkeypa
 
     device.tune(trials=16, time=30, hooks={"stage": run_late})
     assert len(device.compared[-1]) == 2
+
+
+def test_a_long_search_looks_past_its_luckiest_trials(device, monkeypatch):
+    def seconds(sch):
+        """The first twelve programs after the default are slow, but lucky in their trials. The next is the best."""
+        position = order.setdefault(sch.fingerprint(), len(order))
+        lucky = 1 <= position <= 12 and sch.fingerprint() not in device.timed
+        return 0.85e-3 if lucky else 0.9e-3 if position == 13 else 1e-3
+
+    order, device.formula = {}, seconds
+    monkeypatch.setattr(confirmation, "_TRIALS_PER_HEAT", 10)
+
+    (result,) = device.tune(trials=20, strategy="replay-func").results
+
+    assert (order[result.champion.fingerprint], result.seconds) == (13, 0.9e-3)
+    assert [len(rivals) for rivals in device.compared[:2]] == [8, 8]
 
 
 @pytest.mark.parametrize("strategy", ["auto", "replay-trace", "tpe", "grid", "evolutionary"])
