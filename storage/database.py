@@ -7,7 +7,7 @@ import tempfile
 import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -112,9 +112,10 @@ def _with_views(
     """Runs `action` once the connection has the views, and can reach no other folders."""
     folders = {str(path.parent) for paths in files.values() for path in paths}
     connection.execute("SET allowed_directories = ?", [[*folders, *map(glob.escape, folders)]])
+    with suppress(duckdb.InvalidInputException):  # in a notebook without ipywidgets it is off, and cannot be set
+        connection.execute("SET enable_progress_bar = false")
     connection.execute(
-        "SET TimeZone = 'UTC'; SET enable_progress_bar = false;"
-        "SET enable_external_access = false; SET lock_configuration = true;"
+        "SET TimeZone = 'UTC'; SET enable_external_access = false; SET lock_configuration = true;"
         + _definitions({table: [glob.escape(str(path)) for path in paths] for table, paths in files.items()}, views)
     )
     return action(connection)

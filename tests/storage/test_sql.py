@@ -2,6 +2,8 @@ import csv
 import io
 import json
 import signal
+import subprocess
+import sys
 
 import duckdb
 import pytest
@@ -81,6 +83,20 @@ def test_ctrl_c_during_a_query_stays_an_interrupt(store):
             store.rows("SELECT max(hash(range)) FROM range(1000000000000)")
     finally:
         signal.signal(signal.SIGVTALRM, handler)
+
+
+def test_a_notebook_without_widgets_can_query():
+    script = """
+import sys, types
+shell = types.SimpleNamespace(config={"IPKernelApp": {}})  # by which DuckDB knows Jupyter
+sys.modules["IPython"] = types.ModuleType("IPython")
+sys.modules["IPython"].get_ipython = lambda: shell
+sys.modules["ipywidgets"] = None
+import tilewright as tw
+print(tw.Store().sql("FROM best").num_rows)
+"""
+    done = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, text=True)
+    assert done.stdout == "0\n", done.stderr
 
 
 def test_names_stay_text_in_every_format(store, command):
