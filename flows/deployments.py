@@ -12,7 +12,7 @@ from prefect.events.schemas.events import ResourceSpecification
 from prefect.schedules import Cron
 from prefect.types.entrypoint import EntrypointType
 
-from tilewright.flows.environment import HEARTBEAT_SECONDS, NIGHT_FAILED, TAG
+from tilewright.flows.environment import HEARTBEAT_SECONDS, NIGHT_ENDED, TAG
 from tilewright.flows.nightly import nightly
 from tilewright.flows.tune import host_tag, tune
 from tilewright.storage.store import Store
@@ -52,7 +52,7 @@ def watch_for_lost_runs() -> None:
         trigger=EventTrigger(
             posture=Posture.Proactive,
             after={"prefect.flow-run.heartbeat"},
-            expect={"prefect.flow-run.*", NIGHT_FAILED},
+            expect={"prefect.flow-run.*", NIGHT_ENDED},
             within=timedelta(seconds=3 * HEARTBEAT_SECONDS + 5),
             for_each={"prefect.resource.id"},
             match_related=ResourceSpecification({"prefect.resource.id": f"prefect.tag.{TAG}"}),

@@ -9,7 +9,7 @@ from pathlib import Path
 
 HEARTBEAT_SECONDS = 30
 TAG = "tilewright"  # on our deployments, and so on their runs
-NIGHT_FAILED = "tilewright.night.failed"  # an event
+NIGHT_ENDED = "tilewright.night.ended"  # an event
 
 _DEFAULTS = {
     # Nothing leaves the machine.

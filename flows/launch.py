@@ -1,6 +1,7 @@
 """Runs a tuning request directly, or as a flow on whichever server there is."""
 
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
 from tilewright.flows.connection import configured_url, in_a_flow, served_url, using
@@ -45,16 +46,21 @@ def _on_embedded_server(request: Request, listeners: Sequence[Listener]) -> RunR
         with between_timings():
             server = stack.enter_context(LocalServer())
             # These imports take seconds, as does the server's start: let them overlap.
-            from prefect.events.worker import EventsWorker
-            from prefect.logging.handlers import APILogWorker
-
             import tilewright.tasks.tuning.run  # noqa: F401
             from tilewright.flows.tune import tune_here
 
             server.wait_until_ready()
         server.give_way()
         stack.enter_context(using(server.api_url))
-        # Task states and logs are sent in the background, and must arrive before the server stops.
-        stack.callback(APILogWorker.drain_all, timeout=10)
-        stack.callback(EventsWorker.drain_all, timeout=10)
+        stack.callback(_deliver_backlog)
         return tune_here(request, listeners, has_ui=False)
+
+
+def _deliver_backlog() -> None:
+    """Task states and logs are sent in the background, and must arrive before the server stops."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    with ThreadPoolExecutor(1) as pool:  # where an event loop runs, as in a notebook, Prefect would not wait
+        for sender in (EventsWorker, APILogWorker):
+            pool.submit(sender.drain_all, timeout=10).result()

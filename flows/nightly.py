@@ -14,7 +14,7 @@ from prefect.logging import get_run_logger
 from prefect.states import Completed, Failed
 
 from tilewright.flows.artifacts import Publisher
-from tilewright.flows.environment import NIGHT_FAILED, TAG
+from tilewright.flows.environment import NIGHT_ENDED, TAG
 from tilewright.flows.stages import StageTasks, run_task
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.platform.timing_lock import between_timings
@@ -70,6 +70,7 @@ def nightly(suite: str) -> State[Any]:
     return Completed(message=", ".join(facts), data=result.as_json())
 
 
+@nightly.on_completion
 @nightly.on_failure
 def _call_off_the_watch(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
     """Tells the automation for lost runs that no more heartbeats are due, or it would crash a prompt Retry.
@@ -77,7 +78,7 @@ def _call_off_the_watch(flow: Flow[..., Any], flow_run: FlowRun, state: State[An
     Prefect holds its own events back from automations, for 15 minutes, if a night began soon after it was scheduled.
     """
     tag = {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"}
-    emit_event(NIGHT_FAILED, {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"}, related=[tag])
+    emit_event(NIGHT_ENDED, {"prefect.resource.id": f"prefect.flow-run.{flow_run.id}"}, related=[tag])
 
 
 def _settings(suite: Suite) -> TuneSettings:

@@ -102,9 +102,9 @@ def tune_here(request: Request, listeners: Sequence[Listener], *, has_ui: bool) 
     try:
         flow_run = _retriable_run(parameters) if has_ui and not request.bound else None
         with temporary_settings({PREFECT_FLOWS_HEARTBEAT_FREQUENCY: HEARTBEAT_SECONDS}):
-            state = cast(State[Any], run_flow(tune, flow_run, parameters, return_type="state"))
+            state: Any = run_flow(tune, flow_run, parameters, return_type="state")
         if caller.result is None:
-            state.result()  # raises what the flow did
+            state.result(_sync=True)  # raises what the flow did, also in a notebook's event loop
     except (Abort, httpx.HTTPError):
         if caller.result is None:
             raise

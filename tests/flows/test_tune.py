@@ -1,5 +1,6 @@
 """`tilewright tune` and `tw.tune`, as far as they need no server."""
 
+import asyncio
 import errno
 import io
 import json
@@ -216,8 +217,6 @@ print(tw.tune("{MATMUL}", trials=2).trials, "prefect" in sys.modules or "httpx" 
 
 
 def test_tuning_works_inside_a_running_event_loop_as_in_a_notebook(tmp_path):
-    import asyncio
-
     x = tw.placeholder((5, 7), "float64", name="x")
     workload = tw.Workload([x], [tw.compute((5, 7), lambda i, j: 2 * x[i, j] + 1, name="y")], name="<shift>")
 
@@ -228,6 +227,20 @@ def test_tuning_works_inside_a_running_event_loop_as_in_a_notebook(tmp_path):
 
     assert result.workload is workload and "&lt;shift&gt;" in result._repr_html_()
     np.testing.assert_array_equal(result.kernel(np.ones((5, 7))), 3)
+
+
+def test_a_flow_that_fails_in_a_notebook_raises_its_own_error(monkeypatch):
+    from prefect.states import Failed
+
+    from tilewright.flows import tune
+
+    monkeypatch.setattr(tune, "run_flow", mock.Mock(return_value=Failed(data=OSError("the disk is full"))))
+
+    async def cell():
+        tune.tune_here(Request.of([MATMUL], {}), [], has_ui=False)
+
+    with pytest.raises(OSError, match="the disk is full"):
+        asyncio.run(cell())
 
 
 def test_a_list_gives_a_result_for_each(tmp_path):

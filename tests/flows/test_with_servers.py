@@ -12,7 +12,7 @@ import pytest
 
 from tests.flows.processes import PATIENCE, Api, eventually, finished, rows, started, tilewright, trials_of
 from tilewright.cli import main
-from tilewright.flows.environment import NIGHT_FAILED
+from tilewright.flows.environment import NIGHT_ENDED
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
@@ -192,8 +192,8 @@ def test_a_night_fires_by_itself_and_one_broken_workload_does_not_stop_the_other
     assert (failed["name"], failed["run_count"]) == (f"sample {MATMUL} round 0", 3)
 
 
-def test_a_failed_night_calls_off_the_watch_for_lost_runs(served, first_night):
-    (event,) = eventually(lambda: served.api.events(first_night, NIGHT_FAILED))
+def test_a_night_that_ends_calls_off_the_watch_for_lost_runs(served, first_night):
+    (event,) = eventually(lambda: served.api.events(first_night, NIGHT_ENDED))
     (automation,) = served.api("POST", "/automations/filter")
 
     trigger = automation["trigger"]
