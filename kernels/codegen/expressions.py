@@ -1,8 +1,8 @@
 """Evaluates expressions in the lanes of the current vector loop. What no lane changes stays a scalar."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from tilewright.kernels.codegen import arithmetic
 from tilewright.kernels.codegen.builder import Value
@@ -14,6 +14,8 @@ from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Inde
 from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.lower.ir import ACROSS, REGISTER
+
+_Result = TypeVar("_Result")
 
 
 class Context(NamedTuple):
@@ -27,20 +29,21 @@ class Context(NamedTuple):
 class Evaluator:
     def __init__(self, frame: Frame, memory: Memory) -> None:
         self._frame, self._memory, self._builder = frame, memory, frame.builder
-        self.context = self._outermost = Context(Mask.all(1), Mask.all(1))
+        self.context = Context(Mask.all(1), Mask.all(1))
         self.failed: Value | None = None  # a slot that is set once a gather has left its tensor
-        # A value that depends on the conditions of a select is remembered only within its arm.
-        self._memos: list[dict[Expr, Value]] = [{}]
-        self._dependent_uses = 0
+        # One memo for each arm entered. A result is remembered in that of the innermost arm that it depends on.
+        self._memos: list[dict[Hashable, Any]] = [{}]
+        self._needed = 0  # that depth, for what is being computed
+        self._masked_at = 0  # the depth of the arm that last narrowed the mask
         self._tests: dict[tuple[Expr, bool], dict[Expr, bool]] = {}
         self._certain: dict[Expr, dict[Expr, None]] = {}
 
     def evaluate(self, expr: Expr) -> Value:
-        self._memos, self._outermost = [{}], self.context
+        self._memos, self._needed = [{}], 0
         return self._value(expr)
 
     def decide(self, condition: Expr) -> Mask:
-        self._memos, self._outermost = [{}], self.context
+        self._memos, self._needed = [{}], 0
         return self._condition(condition)
 
     def tests(self, condition: Expr, truth: bool = True) -> dict[Expr, bool]:
@@ -58,14 +61,19 @@ class Evaluator:
         self.context = outer
 
     def _value(self, node: Expr) -> Value:
+        return self._remembered(node, self._compute, node)
+
+    def _remembered(self, key: Hashable, compute: Callable[[Expr], _Result], node: Expr) -> _Result:
+        result: _Result
         for depth, memo in enumerate(self._memos):
-            if node in memo:
-                self._dependent_uses += depth > 0
-                return memo[node]
-        uses = self._dependent_uses
-        value = self._compute(node)
-        self._memos[0 if uses == self._dependent_uses else -1][node] = value
-        return value
+            if key in memo:
+                self._needed, result = max(self._needed, depth), memo[key]
+                return result
+        outer, self._needed = self._needed, 0
+        result = compute(node)
+        self._memos[self._needed][key] = result
+        self._needed = max(outer, self._needed)
+        return result
 
     def _compute(self, node: Expr) -> Value:
         match node:
@@ -114,13 +122,13 @@ class Evaluator:
         if not mask.full and not self._memory.needs_mask(node):
             mask = Mask.all(mask.lanes)
         else:
-            self._dependent_uses += self.context.path is not self._outermost.path
+            self._needed = max(self._needed, self._masked_at)
         gathered = None if node.gathered is None else self._value(node.gathered)
         return self._memory.read(node, gathered, mask, self._masks_at)
 
     def _masks_at(self, counter: Var, steps: range) -> tuple[Mask, ...] | None:
         frame, path = self._frame, self.context.path
-        self._dependent_uses += path is not self._outermost.path
+        self._needed = max(self._needed, self._masked_at)
         masks = (Mask.all(frame.lanes),) * len(steps)
         for test in path:
             if not isinstance(test, Holds) or (outcomes := frame.known_masks(test.value, counter, steps)) is None:
@@ -131,7 +139,7 @@ class Evaluator:
     def _checked(self, index: Value, extent: Value) -> Value:
         """Notes an index that is out of range, and gives a harmless one in its place."""
         builder, lanes = self._builder, self._frame.lanes
-        self._dependent_uses += 1
+        self._needed = len(self._memos) - 1
         if self.failed is None:
             self.failed = builder.flag()
         inside = index.compare(">=", 0) & index.compare("<", extent)
@@ -167,14 +175,22 @@ class Evaluator:
             if on_indices:
                 mask, path = mask.both(holds), (*path, test)
         if not reached.bits:
+            self._needed = len(self._memos) - 1  # under other conditions, some lanes may take this arm
             return self._builder.constant(0, arm.dtype)
+        masked_at = self._masked_at
+        if path is not self.context.path:
+            self._masked_at = len(self._memos)
         self._memos.append({})
         with self.within(Context(mask, reached, path)):
             value = self._value(arm)
         self._memos.pop()
+        self._masked_at, self._needed = masked_at, min(self._needed, len(self._memos) - 1)
         return value
 
     def _condition(self, node: Expr) -> Mask:
+        return self._remembered((Mask, node), self._test, node)
+
+    def _test(self, node: Expr) -> Mask:
         builder, every = self._builder, Mask.all(self._frame.lanes)
         match node:
             case Const():

@@ -161,3 +161,15 @@ def test_the_code_for_a_chain_of_selects_grows_with_its_length():
     assert emit_llvm(sch, resolve_target("x86-64-v3")).count("fadd") == 40
     expected = values[indices] + np.where(signs > 0, 2, -1).sum(axis=0)
     np.testing.assert_array_equal(tw.build(sch)(values, indices, signs), expected)
+
+
+def test_an_arm_that_no_lane_takes_under_one_condition_is_still_computed_under_another():
+    x = tw.placeholder(8, "int32")
+
+    def element(i):
+        shared = tw.where(i < 2, x[i], 7)
+        return tw.where(i > 4, shared, 1) + tw.where(i < 4, shared, 2)
+
+    kernel = tw.build(tw.Workload([x], [tw.compute(8, element)]))
+
+    assert kernel(np.full(8, 50, "int32")).tolist() == [51, 51, 8, 8, 3, 9, 9, 9]

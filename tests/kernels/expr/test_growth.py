@@ -94,11 +94,10 @@ SHARING |= {element.__name__: element for element in (shared_condition, shared_r
 
 @pytest.mark.parametrize("element", SHARING.values(), ids=SHARING)
 def test_an_expression_that_shares_its_parts_costs_its_size_and_not_its_unfolding(element):
-    kernel = tw.build(workload_of(element, links=6))
-    np.testing.assert_array_equal(kernel(DATA), element(np, DATA, np.arange(12), 6))
-
     with counted(limit=1_000_000):
-        lowered(workload_of(element, links=30))  # unfolded, it would have 2**30 nodes or more
+        kernel = tw.build(workload_of(element, links=30))  # unfolded, it would have 2**30 nodes or more
+
+    np.testing.assert_array_equal(kernel(DATA), element(np, DATA, np.arange(12), 30))
 
 
 @pytest.mark.parametrize(("link", "on_index"), CHAINS)
