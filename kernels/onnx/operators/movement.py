@@ -14,8 +14,15 @@ from tilewright.kernels.onnx.operators.node import Node, Unsupported, axis_of, c
 from tilewright.kernels.onnx.values import Index, Reader, Value, broadcast, constant, copy, reshape, transpose, view
 
 
-@converts("Flatten", "Reshape", "Squeeze", "Unsqueeze")
+@converts("Flatten", "Reshape", "Unsqueeze")
 def reshaping(node: Node) -> Value:
+    return reshape(node[0], node.shape())
+
+
+@converts("Squeeze")
+def squeeze(node: Node) -> Value:
+    if node.attributes.get("axes") == []:  # an empty attribute counts as none, though not in ONNX's shape inference
+        return reshape(node[0], tuple(extent for extent in node[0].shape if extent != 1))
     return reshape(node[0], node.shape())
 
 

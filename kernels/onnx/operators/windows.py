@@ -41,10 +41,10 @@ class _Slide:
         return self.before, max(0, reach - self.before - self.extent)
 
     def counts(self, with_padding: bool) -> Array:
-        """How many elements the window covers at each position."""
+        """How many elements the window covers at each position. One that covers none averages to 0."""
         taps = np.arange(self.positions)[:, None] * self.stride + np.arange(self.size) * self.dilation - self.before
         covered = taps < self.extent + self.after if with_padding else (taps >= 0) & (taps < self.extent)
-        return np.asarray(covered.sum(axis=1))
+        return np.asarray(np.maximum(covered.sum(axis=1), 1))
 
 
 def _slides(node: Node, kernel: Shape) -> list[_Slide]:
@@ -64,7 +64,7 @@ def _slides(node: Node, kernel: Shape) -> list[_Slide]:
             after = total - before
         room = before + extent + after - span
         positions = room // stride + 1
-        if given.get("ceil_mode") and automatic == "NOTSET" and room % stride and positions * stride < before + extent:
+        if given.get("ceil_mode") and room % stride and positions * stride < before + extent:
             positions += 1
         if positions < 1:
             raise ValueError(f"a window {span} wide does not fit an image {before + extent + after} wide")

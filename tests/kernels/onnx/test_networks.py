@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import helper
+from onnx import AttributeProto, helper
 
 from tests.kernels.onnx.graphs import Graph, assert_matches_onnx_runtime, bert, compiled, conv_bn, mobilenet, resnet
 from tilewright.kernels.onnx.network import network_of, read_network
@@ -119,6 +119,25 @@ def test_an_average_leaves_out_what_overhangs_the_padding():
     g = Graph(opset=22)
     window = {"kernel_shape": [5, 5], "strides": [3, 4], "dilations": [2, 1], "pads": [0, 1, 0, 1]}
     checked(g.model(g.AveragePool(g.input("x", [1, 2, 14, 12]), ceil_mode=1, count_include_pad=1, **window)))
+
+
+@pytest.mark.parametrize("pool", ["AveragePool", "MaxPool"])
+def test_ceil_mode_adds_a_window_to_valid_padding(pool):
+    g = Graph(opset=19)
+    window = {"kernel_shape": [4, 3], "strides": [3, 2], "auto_pad": "VALID", "ceil_mode": 1}
+    checked(g.model(getattr(g, pool)(g.input("x", [1, 2, 9, 2]), **window)))
+
+
+def test_an_average_of_padding_alone_is_zero():
+    g = Graph(opset=19)
+    checked(g.model(g.AveragePool(g.input("x", [1, 2, 2]), kernel_shape=[2], dilations=[3], pads=[1, 1])))
+
+
+def test_an_empty_attribute_squeezes_every_axis_of_one():
+    g = Graph(opset=11)
+    squeezed = g.Squeeze(g.input("x", [1, 3, 1]))
+    g.nodes[0].attribute.append(helper.make_attribute("axes", [], attr_type=AttributeProto.INTS))
+    checked(g.model(g.Neg(squeezed)))
 
 
 def test_a_long_chain_is_cut_into_kernels():
