@@ -54,11 +54,15 @@ class Hoister:
         return visit(root, ())
 
     def _hoist(self, node: Reduce, path: Path, scope: tuple[Var, ...]) -> Read:
-        operand, nothing = node.operand, Const(identity(node.reducer, node.dtype), node.dtype)
+        # A guard may test an outer reduction's axis that this one runs over too, and must go on meaning the outer.
+        tested = {axis for condition, _ in path for axis in free_variables(condition)}
+        own = {axis: Var(axis.name, axis.extent, axis.kind) for axis in node.axes if axis in tested}
+        operand = _rebind(node.operand, own) if own else node.operand
+        nothing = Const(identity(node.reducer, node.dtype), node.dtype)
         for condition, truth in reversed(path):  # the guards go along, since they may be what keeps a read in bounds
             then, otherwise = (operand, nothing) if truth else (nothing, operand)
             operand = Select(condition, then, otherwise, node.dtype)
-        guarded = Reduce(node.reducer, operand, node.axes, node.dtype)
+        guarded = Reduce(node.reducer, operand, tuple(own.get(axis, axis) for axis in node.axes), node.dtype)
         used = tuple(axis for axis in scope if axis in free_variables(guarded))
         axes = tuple(Var(axis.name, axis.extent) for axis in used)
         self.count += 1

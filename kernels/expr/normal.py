@@ -25,13 +25,14 @@ from tilewright.kernels.expr.nodes import (
     Var,
 )
 from tilewright.kernels.expr.walk import operands_first, rewrite
-from tilewright.kernels.index.affine import MAX_COMPLEXITY, OPERATIONS, Affine, affine, maximum
+from tilewright.kernels.index.affine import MAX_COMPLEXITY, OPERATIONS, Affine, Atom, affine, maximum
 
 TRUE, FALSE = Const(True, BOOL), Const(False, BOOL)
 
 _INDEX_OPERATIONS: dict[str, Callable[[Affine, Affine], Affine]] = {"+": operator.add, "-": operator.sub, **OPERATIONS}
 _LARGEST_EXPANDED_POWER = 16
 _LARGEST_INDEX = 2**62
+_LARGE_SIZE = 2**30  # stands for a symbolic extent when deciding whether an index may wrap
 _bodies: WeakKeyDictionary[Tensor, Expr] = WeakKeyDictionary()
 
 
@@ -181,8 +182,26 @@ def _normalize_node(node: Expr) -> Expr:
 
 def _as_index(node: Expr, value: Affine) -> Expr:
     """What may wrap, or is too involved to reason about, is computed like data."""
-    wraps = any(_LARGEST_INDEX < abs(bound) < np.inf for bound in (value.lo, value.hi))
-    return node if wraps or value.complexity > MAX_COMPLEXITY else Index(value)
+    return node if value.complexity > MAX_COMPLEXITY or _magnitude(value) > _LARGEST_INDEX else Index(value)
+
+
+def _magnitude(value: Affine, size: int = _LARGE_SIZE) -> float:
+    """The most that `abs(value)` can be, where a symbolic size counts as `size` and an axis over one is long."""
+    if (known := max(-value.lo, value.hi)) < np.inf:
+        return known
+    return abs(value.offset) + sum(abs(weight) * _atom_magnitude(atom, size) for atom, weight in value.terms.items())
+
+
+def _atom_magnitude(atom: Var | Atom, size: int) -> float:
+    if (known := max(-atom.lo, atom.hi)) < np.inf:
+        return known
+    if isinstance(atom, Var):
+        return size if atom.kind == "size" else _LARGE_SIZE
+    if atom.op == "*":  # sizes that multiply are a tensor's strides, so they cannot all be large
+        return max(size, _magnitude(atom.left, 1) * _magnitude(atom.right, 1))
+    if atom.op == "//":
+        return _magnitude(atom.left, size) // max(1, atom.right.lo) + 1
+    return max(_magnitude(atom.left, size), _magnitude(atom.right, size))
 
 
 def _compare(op: str, gap: Affine) -> Expr:
@@ -206,6 +225,9 @@ def _expand_power(node: Binary) -> Expr:
     if exponent is None or (is_float(dtype) and (not abs(exponent) <= _LARGEST_EXPANDED_POWER or exponent * 2 % 1)):
         return node
     one = _normalize_node(Const(1.0 if is_float(dtype) else 1, dtype))
+    if exponent % 1 and exponent != 0.5:  # NumPy too takes a plain root for 0.5, but otherwise -0 and -inf count as +
+        zero, lowest = (Binary("==", base, Const(value, dtype), BOOL) for value in (0.0, -np.inf))
+        base = Select(Binary("|", zero, lowest, BOOL), Unary("abs", base, dtype), base, dtype)
     factors: list[Expr] = [Unary("sqrt", base, dtype)] if exponent % 1 else []
     remaining = int(abs(exponent))
     while remaining:

@@ -111,3 +111,42 @@ def chain(length):
 def test_a_faulty_definition_is_refused_with_its_cause(definition, message):
     with pytest.raises(tw.InputError, match=message):
         definition()
+
+
+def test_a_guard_on_an_outer_reduction_keeps_its_meaning_in_an_inner_one_over_the_same_axis():
+    x, k = tw.placeholder(6), tw.reduce_axis(6)
+    by_index = tw.compute((), lambda: tw.sum(tw.where(k > 2, tw.sum(x[k], k), 0), k))
+    by_data = tw.compute((), lambda: tw.sum(tw.where(x[k] < 0, x[k] - tw.max(x[k], k), 0), k))
+    data = np.array([1, -2, 3, 4, -5, 6], "float32")
+
+    results = tw.build(tw.Workload([x], [by_index, by_data]))(data)
+
+    assert results == (3 * data.sum(), (data[data < 0] - data.max()).sum())
+
+
+@pytest.mark.parametrize("extent", [37, tw.var("n")], ids=["fixed", "symbolic"])
+def test_arithmetic_on_indices_wraps(extent):
+    hashes = [
+        lambda i, n: ((i * 1103515245 + 12345) * 1103515245 + 12345) % 1000,
+        lambda i, n: (n * 1103515245 + i) * 1103515245 // 7,
+        lambda i, n: i * 2**61 // 3,
+        lambda i, n: (i * 2**61 > 0) * 1,
+        lambda i, n: i**13 // 11,
+    ]
+    x = tw.placeholder(extent, "int64")
+    stages = [tw.compute(extent, lambda i, f=f: x[i] + f(i, extent)) for f in hashes]
+
+    results = tw.build(tw.Workload([x], stages))(np.zeros(37, "int64"))
+
+    np.testing.assert_array_equal(results, [f(np.arange(37), 37) for f in hashes])
+
+
+@pytest.mark.parametrize("exponent", [-1.5, -0.5, 0.5, 2.5])
+def test_half_powers_of_special_values(exponent):
+    data = np.array([0, -0.0, np.inf, -np.inf, np.nan, -1, 4], "float32")
+    x = tw.placeholder(data.size)
+
+    result = tw.build(tw.Workload([x], [tw.compute(data.size, lambda i: x[i] ** exponent)]))(data)
+
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(result, data**exponent)
