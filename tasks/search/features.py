@@ -14,12 +14,12 @@ import numpy as np
 from tilewright.kernels.expr.nodes import Index, Tensor
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import Affine, Var
+from tilewright.kernels.lower.buffers import CACHE_LINE
 from tilewright.kernels.schedule.regions import Nest, loop_nests
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED
 from tilewright.kernels.target import Target
 
-_LINE = 64  # bytes
 _FAR = 1 << 20  # the stride of an index that is not linear
 
 
@@ -116,7 +116,7 @@ class _Access:
         self.item = np.dtype(tensor.dtype).itemsize
         self.reach, self.count = [1] * len(indices), [1] * len(indices)
         self.variables = frozenset[Var]().union(*(index.variables for index in indices if index is not None))
-        self.bytes = _LINE
+        self.bytes = CACHE_LINE
 
     def stride(self, counter: Var) -> int:
         """In elements."""
@@ -139,7 +139,7 @@ class _Access:
         while box and whole:
             whole = box[-1] == self.shape[len(box) - 1]
             run *= box.pop()
-        self.bytes = math.prod(box) * -(-run // _LINE) * _LINE
+        self.bytes = math.prod(box) * -(-run // CACHE_LINE) * CACHE_LINE
 
 
 def _describe(nest: Nest, sizes: _Sizes, target: Target, threads: int, ideal: float) -> NestFeatures:

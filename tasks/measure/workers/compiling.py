@@ -6,15 +6,15 @@ from collections.abc import Callable
 from functools import lru_cache
 
 from tilewright.kernels.codegen.compile import Compiled, compile_schedule
+from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.gpu.lower.build import lower_for_gpu
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target
 from tilewright.tasks.measure.jobs import BuildJob
 from tilewright.tasks.measure.packing import pack
-from tilewright.tasks.measure.records import blamed_on
+from tilewright.tasks.measure.records import CandidateError, blamed_on
 
 _workload = lru_cache(maxsize=64)(Workload.from_json)
 
@@ -32,7 +32,8 @@ class Compiler:
         with blamed_on(MeasureErrorNo.INSTANTIATION_ERROR, "the schedule cannot be applied"):
             schedule = Schedule(_workload(job.workload))
             Trace.apply_json_to_schedule(job.trace, schedule)
-            if job.target.is_gpu:
-                lower_for_gpu(schedule, job.target)  # being over the device's limits is the schedule's fault
         with blamed_on(MeasureErrorNo.COMPILE_HOST, "compiling failed"):
-            return pack(self._build_func(schedule, job.target))
+            try:
+                return pack(self._build_func(schedule, job.target))
+            except ScheduleError as error:  # such as being over a GPU's limits
+                raise CandidateError(MeasureErrorNo.INSTANTIATION_ERROR, f"the target refuses it: {error}") from error

@@ -13,6 +13,7 @@ import numpy as np
 from tilewright.kernels.codegen.compile import Compiled
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.lower.buffers import CACHE_LINE
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.guarded import POISON, GuardedMemory
 from tilewright.kernels.platform.interference import seconds_kept_waiting
@@ -24,7 +25,6 @@ from tilewright.tasks.measure.sampling import Lap
 from tilewright.tasks.measure.workers.bench import Bench, Bytes, poison_for
 from tilewright.tasks.measure.workers.eviction import evict
 
-LINE = 64
 NUMPY_OFFSET = 16  # large arrays begin this far into a cache line, after malloc's header
 WAKING = 5e-5  # seconds that a thread waits for even an idle core
 
@@ -70,7 +70,7 @@ class CpuKernel:
 
     def check(self) -> Lap:
         bench = self._bench
-        prepared = [GuardedMemory(size, LINE) for size in self._compiled.prepared]
+        prepared = [GuardedMemory(size, CACHE_LINE) for size in self._compiled.prepared]
         for memory in prepared:
             memory.bytes.fill(POISON)
         arguments = [memory.bytes for memory in bench.guarded]
@@ -105,7 +105,7 @@ class CpuKernel:
             arguments = bench.timed + [_placed(size, 0) for size in self._compiled.prepared]
             self._timed = bench.placement, self._stopwatch([array.ctypes.data for array in arguments]), arguments
             for argument in arguments:  # the checked call warmed the caches with the other set
-                argument[::LINE].max(initial=0)
+                argument[::CACHE_LINE].max(initial=0)
         return self._timed[1:]
 
     def _stopwatch(self, pointers: list[int]) -> Stopwatch:
@@ -135,7 +135,7 @@ class _GuardedScratch:
         self._seconds = 0.0
 
     def reserve(self, size: int) -> int:
-        started, padded = time.thread_time(), -(-size // LINE) * LINE
+        started, padded = time.thread_time(), -(-size // CACHE_LINE) * CACHE_LINE
         if padded > self._memory.bytes.size:
             try:
                 self._memory = GuardedMemory(padded)
@@ -156,8 +156,8 @@ class _GuardedScratch:
 
 def _placed(size: int, offset: int) -> Bytes:
     """Comes from NumPy's allocator, so it gets huge pages just when a user's array would."""
-    raw = np.empty(size + LINE, np.uint8)
-    start = (offset - raw.ctypes.data) % LINE
+    raw = np.empty(size + CACHE_LINE, np.uint8)
+    start = (offset - raw.ctypes.data) % CACHE_LINE
     return raw[start : start + size]
 
 
