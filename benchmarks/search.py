@@ -12,7 +12,7 @@ the recorded build and timing costs on top of its own real search and store time
 and the final comparison. `throughput` uses no cache.
 
 `report` makes those comparisons, for every trial at which a run might have stopped: it rebuilds each program that was
-ever a finalist and races it against the default. 100% is the long search's winner.
+ever a finalist and races it against the default. 100% is the winner of the long search's own, real comparison.
 """
 
 import argparse
@@ -26,6 +26,7 @@ from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import takewhile
 from pathlib import Path
 from unittest import mock
 
@@ -97,10 +98,12 @@ def run(plan, kind, name, warm=None, **settings):
     if warm:
         shutil.copytree(plan.file(kind, warm), store)
     programs = plan.file(kind, "neighbour.jsonl" if neighbour else "programs.jsonl")
-    device = CachedDevice(programs, plan.measurer, confirming=neighbour)
+    device = CachedDevice(programs, plan.measurer, confirming=neighbour or name == "reference")
     with mock.patch.object(lane, "open_measurer", lambda **options: ProgramMeasurer(device, device)):
         tuning = TuneSettings(store=str(store), threads=1, **settings)
-        tune_jobs([Job(workload_of(kind, neighbour))], tuning).raise_on_failure()
+        outcome = tune_jobs([Job(workload_of(kind, neighbour))], tuning)
+    outcome.raise_on_failure()
+    plan.file(kind, f"{name}.winner").write_text(outcome.results[0].champion.fingerprint)
     log.write_text(json.dumps(device.trials))
 
 
@@ -164,11 +167,11 @@ class Outcomes:
         self.equal_time = min(statistics.median(log[-1][1] for log in logs[name]) for name in STRATEGIES)
         self.random = list(dict.fromkeys(mark for log in logs["replay-func"] for mark, _ in log))
         self.long = self.log("reference")
-        last, default = steps_of(self.long, self.programs)[-1], self.long[0][0]
+        winner, default = plan.file(kind, "reference.winner").read_text(), self.long[0][0]
         self.races = Races(plan.file(kind, "races.json"), workload_of(kind), self.programs, default, plan.measurer)
-        steps = [last, *(step for runs in self.runs.values() for run in runs for step in run)]
-        self.races.enter(mark for step in steps for mark in step.finalists)
-        self.attainable = self.races.speed_up(last)
+        steps = (step for runs in self.runs.values() for run in runs for step in run)
+        self.races.enter([winner, *(mark for step in steps for mark in step.finalists)])
+        self.attainable = 1 / statistics.geometric_mean(self.races.known[winner])
         self.best = self.programs[default]["seconds"] / self.attainable
 
     def log(self, name):
@@ -183,10 +186,10 @@ class Outcomes:
         return statistics.geometric_mean(map(self.speed, steps))
 
     def trials_needed(self, name):
-        """To reach what a cold `auto` run typically ends with. A run that never does counts with all its trials."""
+        """To reach and keep what a cold `auto` run typically ends with. A run that does not counts with all trials."""
         goal = statistics.median(self.speed(run[-1]) for run in self.runs["auto"]) / CLOSE
-        reached = ((step.trials for step in run if self.speed(step) >= goal) for run in self.runs[name])
-        return statistics.geometric_mean(next(counts, self.plan.trials) for counts in reached)
+        kept = ([*takewhile(lambda step: self.speed(step) >= goal, reversed(run))] for run in self.runs[name])
+        return statistics.geometric_mean(steps[-1].trials if steps else self.plan.trials for steps in kept)
 
     def row(self):
         return [

@@ -41,7 +41,7 @@ class CachedDevice(ProgramBuilder, ProgramRunner):
         return [result_of(program) for program in programs]
 
     def compare(self, inputs, build_results):
-        """Real only if other runs will start from the winner."""
+        """Real only where the winner matters to other runs."""
         if self.confirming:
             return self.measurer.runner.compare(inputs, self.measurer.builder.build(inputs, 0))
         return [result_of(program) for program in self._measured(inputs)]

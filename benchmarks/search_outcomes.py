@@ -9,7 +9,7 @@ from typing import NamedTuple
 import tilewright as tw
 from tilewright.kernels.target import host_target
 from tilewright.measure import MeasureInput, MeasureTask
-from tilewright.tasks.tuning.confirmation import CONTENTION, nominee_count
+from tilewright.tasks.tuning.confirmation import CONTENTION, FINALISTS
 
 HEAT = 11  # programs that race at once, beside the default
 
@@ -27,7 +27,7 @@ def steps_of(log, programs):
     for count, (mark, clock) in enumerate(log, 1):
         if seconds := programs[mark]["seconds"]:
             insort(ranked, (seconds, mark))
-        finalists = tuple(mark for time, mark in ranked[: nominee_count(count)] if time <= CONTENTION * ranked[0][0])
+        finalists = tuple(mark for time, mark in ranked[:FINALISTS] if time <= CONTENTION * ranked[:2][-1][0])
         if not steps or finalists != steps[-1].finalists:
             steps.append(Step(count, clock, finalists))
     return steps
@@ -36,8 +36,8 @@ def steps_of(log, programs):
 class Races:
     """Programs' times as multiples of the default's, from races in which it runs too. They last in `path`.
 
-    Each race's first half picks winners, as a run's final comparison does. Its second half, on other memory, judges
-    them: one timing for both would credit a run with its luck.
+    Each race's first half picks winners, as a run's final comparison does. Its second half judges them: one timing
+    for both would credit a run with its luck.
     """
 
     def __init__(self, path, workload, programs, default, measurer):

@@ -12,12 +12,10 @@ from dataclasses import dataclass, field
 
 from tilewright.tasks.measure.sampling import Samples
 
-# Every change of control, or of its usual time, shifts later times against earlier ones. So both wait for a wide gap.
 OVERTAKEN = 0.85  # times the control's time: a faster candidate takes its place
-MISJUDGED = 0.85  # a median drift under this shows that the usual time was taken in a slow spell
-READINGS = 32  # of the drift, for that median
+RECENT = 32  # trials, whose median drift counts as lasting
 # Kernels suffer unequally in a slow spell. Correcting one in full would make leaders of those that suffer least.
-SPELL_TRUST = 0.7  # the power of any drift beyond that median which is corrected
+SPELL_TRUST = 0.8  # the power of any drift beyond the lasting one that is corrected, given many readings
 
 
 @dataclass(slots=True)
@@ -27,20 +25,24 @@ class History:
     best: float = math.inf
     control: bytes | None = None
     usual: float = math.inf  # the control's time
-    drifts: deque[float] = field(default_factory=lambda: deque(maxlen=READINGS))
+    drifts: deque[float] = field(default_factory=lambda: deque([1.0], maxlen=RECENT))
 
     def add(self, kernel: bytes, samples: Samples) -> Samples:
         """Returns the samples with the drift that they should be corrected by."""
-        self.drifts.append(samples.drift)
-        lasting = statistics.median(self.drifts)
-        drift = min(samples.drift, lasting * (samples.drift / lasting) ** SPELL_TRUST)
+        samples = samples._replace(drift=self._believed(samples))
         observed = statistics.median(samples.costs)
-        seconds = observed / drift
+        seconds = observed / samples.drift
         self.best = min(self.best, seconds)
         # A lead that only the correction gives may be luck, and each such handover would lower the scale for good.
         if self.control is None or (max(seconds, observed) < OVERTAKEN * self.usual and not samples.noisy):
             self.control, self.usual = kernel, seconds
-        if len(self.drifts) == READINGS and lasting < MISJUDGED:
-            self.best, self.usual = self.best * lasting, self.usual * lasting
-            self.drifts.clear()
-        return samples._replace(drift=drift)
+        return samples
+
+    def _believed(self, samples: Samples) -> float:
+        if not samples.readings:
+            return samples.drift
+        if not samples.noisy:
+            self.drifts.append(samples.drift)
+        lasting = statistics.median_low(self.drifts)
+        trust = 0 if samples.noisy else SPELL_TRUST * (1 - 1 / samples.readings)
+        return min(samples.drift, lasting * math.pow(samples.drift / lasting, trust))

@@ -2,6 +2,7 @@
 
 import math
 import statistics
+import time
 from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
@@ -71,6 +72,7 @@ class Samples(NamedTuple):
     costs: list[float]
     noisy: bool
     drift: float = 1.0  # their median over what it would usually be
+    readings: int = 0  # of the control, which told that
 
 
 class Sampler:
@@ -87,7 +89,9 @@ class Sampler:
             self.spent += self.kernel.time(1).seconds
         while True:
             if self.timing.cold:
+                began = time.monotonic()
                 self.kernel.evict()
+                self.spent += time.monotonic() - began
             lap = self.kernel.time(self.number)
             seconds = max(lap.seconds, 1e-9)  # a clock may not tick during one short call
             self.spent += seconds
@@ -122,22 +126,34 @@ def sample(
     if not timing.adaptive:
         laps = [sampler.take() for _ in range(timing.repeat)]
         return Samples([lap.seconds for lap in laps], mostly_disturbed(laps))
-    fetching = tensor_bytes / COLD_BANDWIDTH
-    hopeless = first.seconds - first.lost > HOPELESS * best + FIRST_CALL_SLACK + fetching
-    if not timing.cold and (hopeless or first.seconds > min(LONG_CALL, time_limit / 4)):
+    if not timing.cold and first.seconds > min(LONG_CALL, time_limit / 4):
         return Samples([first.net], first.disturbed)
-    budget = min(SAMPLING_SECONDS, time_limit / 4)
-    if control is None or control.usual > HOPELESS * first.net + FIRST_CALL_SLACK:
+    fetching, budget = tensor_bytes / COLD_BANDWIDTH, min(SAMPLING_SECONDS, time_limit / 4)
+    if control and (control.usual > HOPELESS * first.net + FIRST_CALL_SLACK or control.usual > time_limit / 16):
+        control = None  # it would take the time that the candidate needs
+    slowdown = (first.seconds - first.lost - FIRST_CALL_SLACK - fetching) / best
+    if slowdown > HOPELESS and not timing.cold:
+        dropped = _read_control(first, control, timing) if control else Samples([first.net], first.disturbed)
+        if dropped.noisy or slowdown > HOPELESS * dropped.drift:
+            return dropped
+    if control is None:
         return _sample_alone(sampler, budget)
-    return _sample_in_turns(sampler, control, first.net, best, budget, warm_up=control.usual < fetching)
+    warm_up = control.usual < fetching and first.seconds < time_limit / 8
+    return _sample_in_turns(sampler, control, first.net, best, budget, warm_up)
 
 
 def mostly_disturbed(laps: list[Lap]) -> bool:
     return 2 * sum(lap.disturbed for lap in laps) > len(laps)
 
 
+def _read_control(first: Lap, control: Control, timing: Timing) -> Samples:
+    """Tells a slow kernel from a slow machine."""
+    reading = Sampler(control.kernel, timing).take()
+    return Samples([first.net], first.disturbed or reading.disturbed, reading.net / control.usual, 1)
+
+
 def _sample_alone(sampler: Sampler, budget: float) -> Samples:
-    """For the kernel that will be the control. It runs on for a while, to see the machine in a better moment too."""
+    """Runs on for a while, to see the machine in a better moment too: this kernel may become the control."""
     laps, repeat = [sampler.take()], sampler.timing.repeat
     while sampler.spent < budget and (
         len(laps) < repeat or (sampler.spent < SETTLING_SECONDS and len(laps) < SETTLING)
@@ -170,4 +186,4 @@ def _sample_in_turns(
                 break
         previous = lap.net
     costs, corrected = zip(*(clean or disturbed), strict=True)
-    return Samples(list(costs), not clean, statistics.median(costs) / statistics.median_low(corrected))
+    return Samples(list(costs), not clean, statistics.median(costs) / statistics.median_low(corrected), len(costs))

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -38,6 +39,7 @@ class Station:
     def __init__(self) -> None:
         self._worker = _new_worker()
         self._selected: str | None = None
+        self._control: bytes | None = None  # the one that the worker holds
         self._history = lru_cache(maxsize=1024)(lambda token, cold: History())
 
     def close(self) -> None:
@@ -52,8 +54,9 @@ class Station:
             started = time.monotonic()
             try:
                 self._select(assignment)
+                self._hand_over_control(assignment, history, timing)
                 started = time.monotonic()
-                samples: Samples = self._call(limit, "measure", kernel, timing, history, limit)
+                samples: Samples = self._call(limit, "measure", kernel, timing, history.best, history.usual, limit)
             except CandidateError as error:
                 return _failure(error, time.monotonic() - started, limit)
         return _success(history.add(kernel, samples) if timing.adaptive else samples, time.monotonic() - started)
@@ -114,7 +117,7 @@ class Station:
             self._worker, self._selected = _new_worker(), None
         if self._selected == assignment.token:
             return
-        self._selected = None
+        self._selected = self._control = None
         try:
             self._worker.call("select", assignment, timeout=START_LIMIT + assignment.tensor_bytes / 1e6)
         except InputError:
@@ -124,6 +127,18 @@ class Station:
             message = f"setting up the inputs and the reference failed: {cause}"
             raise CandidateError(MeasureErrorNo.UNKNOWN_ERROR, message) from error
         self._selected = assignment.token
+
+    def _hand_over_control(self, assignment: Assignment, history: History, timing: Timing) -> None:
+        """No candidate pays for loading the control, or is blamed if that fails."""
+        if history.control == self._control:
+            return
+        if history.control is not None:
+            with suppress(CandidateError):
+                self._call(run_limit(assignment, timing, history.usual), "keep_as_control", history.control)
+                self._control = history.control
+                return
+        history.control = self._selected = None
+        self._select(assignment)
 
     def _call(self, limit: float, method: str, *arguments: object) -> Any:
         try:
@@ -144,7 +159,7 @@ def _new_worker() -> Worker:
 
 
 def _success(samples: Samples, cost: float) -> MeasureResult:
-    costs, noisy, drift = samples
+    costs, noisy, drift, _ = samples
     error_no, device = MeasureErrorNo.NO_ERROR, local_device()
     return MeasureResult(costs, error_no, "", cost, time.time(), device=device, drift=drift, noisy=noisy)
 

@@ -38,10 +38,10 @@ class TrialLog:
 
     def reload(self) -> None:
         store, task, author = self.store, self.task, self.author
+        stored = store.trials(task, run=author.run, earlier=_EARLIER)
         self.trials: list[Trial] = []
         self.leaders: list[Trial] = []
         self.observations: list[Observation] = []
-        stored = store.trials(task, run=author.run, earlier=_EARLIER)
         self.earlier = [trial for trial in stored if trial.run != author.run]
         if len(self.earlier) == _EARLIER:
             unread = {mark for mark, code in store.fingerprints(task) if code in author.lasting}

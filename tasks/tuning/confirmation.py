@@ -20,7 +20,7 @@ FINALISTS = 5
 # The longer the search, the more of its fastest trials owe their place to luck. So more are timed again, in heats.
 _HEAT, _TRIALS_PER_HEAT, _MOST_HEATS = 8, 128, 5
 _FRESH_PROCESS = 0.3  # seconds
-CONTENTION = 1.2  # a trial this much slower than the fastest is no finalist
+CONTENTION = 1.2  # a trial this much slower than the second fastest is no finalist; the fastest may be a fluke
 
 
 @dataclass(frozen=True)
@@ -38,12 +38,9 @@ def crown(
     *,
     pinned: bool,
     noisy: bool,
-    hurried: bool,
+    most_nominees: int,
 ) -> tuple[Champion, Schedule]:
-    """Stores and returns the winner. A pinned champion wins as long as it works; any other, unless clearly beaten.
-
-    When `hurried`, the fastest trial is the only finalist.
-    """
+    """Stores and returns the winner. A pinned champion wins as long as it works; any other, unless clearly beaten."""
     rivals: dict[str, _Rival] = {}
 
     def enter(sch: Schedule | None, space: str, decisions: Decisions) -> int | None:
@@ -59,7 +56,7 @@ def crown(
     plain = default_candidate(context)
     default = enter(plain.sch, log.author.space, plain.decisions) if plain and plain.error is None else None
     if not (pinned and champion is not None):
-        trials = _nominees(log, holder)[: 1 if hurried else None]
+        trials = _contenders(log, holder)[:most_nominees]
         revived = ((schedule_of(log.store, trial, context.workload), trial) for trial in trials)
         nominees = [_Rival(sch, trial.space, trial.decisions) for sch, trial in revived if sch is not None]
         for finalist in _finalists(context, measurer, nominees):
@@ -96,12 +93,13 @@ def nominee_count(trials: int) -> int:
     return heats * _HEAT if heats > 1 else FINALISTS
 
 
-def _nominees(log: TrialLog, holder: Champion | None) -> list[Measured]:
+def _contenders(log: TrialLog, holder: Champion | None) -> list[Measured]:
     """This run's fastest trials, and those of any run that was killed before its own comparison."""
     since = holder.measured_at if holder else 0.0
     unjudged = [trial for trial in log.earlier if trial.seconds and trial.is_current and trial.measured_at > since]
-    ranked = sorted([*log.leaders, *unjudged], key=lambda trial: trial.seconds or 0)[: nominee_count(len(log.trials))]
-    return [trial for trial in ranked if (trial.seconds or 0) <= CONTENTION * (ranked[0].seconds or 0)]
+    ranked = sorted([*log.leaders, *unjudged], key=lambda trial: trial.seconds or 0)
+    limit = CONTENTION * max((trial.seconds or 0 for trial in ranked[:2]), default=0)
+    return [trial for trial in ranked if (trial.seconds or 0) <= limit]
 
 
 def _finalists(context: TuneContext, measurer: ProgramMeasurer, nominees: list[_Rival]) -> list[_Rival]:
@@ -111,11 +109,19 @@ def _finalists(context: TuneContext, measurer: ProgramMeasurer, nominees: list[_
     for heat in (nominees[first::heats] for first in range(heats)):
         inputs = [MeasureInput(context.measure_task, nominee.sch) for nominee in heat]
         results = measurer.runner.compare(inputs, measurer.builder.build(inputs, verbose=0))
-        qualified += [heat[position] for position in standings(results)[: math.ceil(FINALISTS / heats)]]
+        order = standings(results) or range(len(heat))  # a lost device says nothing about them
+        qualified += [heat[position] for position in order[: math.ceil(FINALISTS / heats)]]
     return qualified
 
 
-def expected_cost(log: TrialLog, set_up_seconds: float) -> float:
+def affordable_nominees(log: TrialLog, set_up_seconds: float, shortfall: float) -> int:
+    """How many there is time for, when `shortfall` seconds of the expected cost are missing."""
+    limit = expected_cost(log, set_up_seconds) - shortfall
+    counts = range(nominee_count(len(log.trials)), 0, -1)
+    return next((count for count in counts if expected_cost(log, set_up_seconds, count) <= limit), 1)
+
+
+def expected_cost(log: TrialLog, set_up_seconds: float, nominees: int | None = None) -> float:
     """How many seconds `crown` may take. Time that it leaves over goes to the tasks that are still searching."""
     if not log.leaders:
         return 0.0
@@ -126,5 +132,7 @@ def expected_cost(log: TrialLog, set_up_seconds: float) -> float:
         race = max(RACE_ROUNDS[0] * one_round, min(RACE_ROUNDS[-1] * one_round, RACE_SECONDS))
         return _FRESH_PROCESS + set_up_seconds + rivals * trial + 1.25 * race
 
-    final = comparison(min(len(log.trials), FINALISTS + 1) + bool(log.earlier))
-    return final + nominee_count(len(log.trials)) // _HEAT * comparison(_HEAT)
+    finalists, cost = nominees or nominee_count(len(log.trials)), 0.0
+    if (heats := math.ceil(finalists / _HEAT)) > 1:
+        finalists, cost = heats * math.ceil(FINALISTS / heats), heats * comparison(math.ceil(finalists / heats))
+    return cost + comparison(min(len(log.trials), finalists + 1) + bool(log.earlier))

@@ -24,7 +24,7 @@ from tilewright.tasks.search.store_database import StoreDatabase
 from tilewright.tasks.search.trial_log import LASTING, Author
 from tilewright.tasks.tuning.budget import Budget
 from tilewright.tasks.tuning.campaign import Campaign
-from tilewright.tasks.tuning.confirmation import crown
+from tilewright.tasks.tuning.confirmation import FINALISTS, affordable_nominees, crown
 from tilewright.tasks.tuning.parts import MODEL_FREE, Parts
 from tilewright.tasks.tuning.result import Ending, TuneResult
 from tilewright.tasks.tuning.settings import DEFAULT_TRIALS, Job, TuneSettings
@@ -128,9 +128,12 @@ class PlannedJob:
         if ending == "unreached" or (judged and not self.campaign.done):
             return self.unconfirmed(ending)
         self.require_success()
-        hurried = shared.budget.seconds_to_search < -shared.budget.grace / 3
+        shortfall = -shared.budget.seconds_to_search - shared.budget.grace / 3
+        nominees = affordable_nominees(log, self.campaign.first_trial_seconds, shortfall)
+        if ending == "interrupted":
+            nominees = min(nominees, FINALISTS)
         champion, schedule = crown(
-            self.context, log, measurer, held, pinned=self.pinned, noisy=self.health.noisy, hurried=hurried
+            self.context, log, measurer, held, pinned=self.pinned, noisy=self.health.noisy, most_nominees=nominees
         )
         return self.result(ending, schedule, champion)
 

@@ -8,7 +8,6 @@ from tilewright.kernels.platform.core_kinds import allowed_cores, stay_on_one_ki
 from tilewright.kernels.platform.cores import available_memory
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.native import runtime
-from tilewright.tasks.measure.drift import History
 from tilewright.tasks.measure.jobs import Assignment
 from tilewright.tasks.measure.sampling import Control, Lap, Loaded, Sampler, Samples, Timing, sample
 from tilewright.tasks.measure.workers.cpu import CpuBench, CpuKernel
@@ -26,7 +25,7 @@ class Timer:
     def __init__(self) -> None:
         self._cores = allowed_cores()
         self._benches: dict[str, tuple[CpuBench | GpuBench, int]] = {}  # with their sizes, least recently used first
-        self._control: tuple[bytes, Loaded] | None = None
+        self._control: Loaded | None = None
         self._entrants: dict[int, tuple[CpuKernel | GpuCandidate, Sampler, bool]] = {}
         runtime()  # now, while the first batch builds
 
@@ -41,14 +40,15 @@ class Timer:
             del self._benches[next(iter(self._benches))]
         self._bench, _ = self._benches[assignment.token] = kept or (_set_up(assignment), assignment.tensor_bytes)
 
-    def measure(self, kernel: bytes, timing: Timing, history: History, time_limit: float) -> Samples:
-        control = None if history.control is None else Control(self._loaded_control(history.control), history.usual)
-        return sample(self._bench.load(kernel), timing, history.best, time_limit, self._bench.tensor_bytes, control)
+    def keep_as_control(self, kernel: bytes) -> None:
+        self._control = None  # its memory is free for the next
+        self._control = self._bench.load(kernel)
+        self._control.time(1)  # packs its constants
 
-    def _loaded_control(self, kernel: bytes) -> Loaded:
-        if self._control is None or self._control[0] != kernel:
-            self._control = kernel, self._bench.load(kernel)
-        return self._control[1]
+    def measure(self, kernel: bytes, timing: Timing, best: float, usual: float, time_limit: float) -> Samples:
+        """`usual` is the control's time."""
+        control = None if self._control is None else Control(self._control, usual)
+        return sample(self._bench.load(kernel), timing, best, time_limit, self._bench.tensor_bytes, control)
 
     def enter(self, entrant: int, kernel: bytes, timing: Timing) -> float:
         """Checks a kernel and keeps it for a race. Returns about how long one turn of it takes."""

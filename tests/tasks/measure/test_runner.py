@@ -33,6 +33,7 @@ from tests.tasks.measure.specimens import (
 from tilewright.kernels.target import host_target, resolve_target
 from tilewright.measure import BuildResult, LocalRunner, MeasureErrorNo, MeasureTask
 from tilewright.tasks.measure import station
+from tilewright.tasks.measure.jobs import assignment_of
 from tilewright.tasks.measure.workers.process import Worker
 
 E = MeasureErrorNo
@@ -130,11 +131,11 @@ def test_a_missing_or_damaged_file_cannot_be_loaded(runner):
 
 def test_a_worker_that_dies_while_setting_up_is_an_unknown_error(monkeypatch):
     def killed_once(*arguments, **options):
-        monkeypatch.undo()
+        monkeypatch.setattr(Worker, "call", call)
         os.kill(worker, signal.SIGKILL)
-        return Worker.call(*arguments, **options)
+        return call(*arguments, **options)
 
-    before = set(children(os.getpid()))
+    before, call = set(children(os.getpid())), Worker.call
     with LocalRunner(min_repeat_ms=0) as runner:
         (worker,) = set(children(os.getpid())) - before
         monkeypatch.setattr(Worker, "call", killed_once)
@@ -259,9 +260,18 @@ def test_comparing_catches_a_kernel_that_goes_wrong_only_after_its_first_call(ru
 def test_tuning_drops_a_slow_kernel_after_one_call_and_times_a_contender_in_turns_with_the_control(tmp_path):
     order, slow = tmp_path / "order", tmp_path / "slow"
     with LocalRunner(None, 1, 3, 0, adaptive=True) as runner:
-        run(runner, signing(order, "a", sleep(0.06)))
-        (dropped,) = run(runner, counting(slow, sleep(0.5)))
-        run(runner, signing(order, "b", sleep(0.06)))
+        run(runner, signing(order, "a", sleep(0.1)))
+        (dropped,) = run(runner, counting(slow, sleep(0.9)))
+        run(runner, signing(order, "b", sleep(0.1)))
 
     assert (slow.stat().st_size, len(dropped.costs)) == (1, 1)
-    assert "bba" in order.read_text()
+    assert "ba" in order.read_text()
+
+
+def test_a_control_that_no_longer_works_costs_no_candidate_its_trial():
+    with LocalRunner(None, 1, 3, 0, adaptive=True) as runner:
+        run(runner, kernel())
+        history = runner._station._history(assignment_of(candidate().task).token, False)
+        history.control = Path(built(kernel(SEGFAULT)).filename).read_bytes()
+
+        assert codes(run(runner, kernel(), kernel())) == [E.NO_ERROR] * 2

@@ -5,7 +5,7 @@ from itertools import chain, repeat
 
 import pytest
 
-from tilewright.tasks.measure.drift import READINGS, History
+from tilewright.tasks.measure.drift import RECENT, History
 from tilewright.tasks.measure.jobs import Assignment
 from tilewright.tasks.measure.sampling import SETTLING, Control, Lap, Samples, Timing, sample
 from tilewright.tasks.measure.station import run_limit
@@ -98,25 +98,25 @@ def test_a_kernel_that_is_slow_only_until_its_arguments_are_cached_is_not_droppe
 
 def test_one_slow_sample_does_not_drop_a_contender():
     samples = beside_control(with_laps(0.002, chain([0.005], repeat(0.002))), 0.002)
-    assert samples == (pytest.approx([0.005] + [0.002] * 6), False, pytest.approx(1))
+    assert samples == (pytest.approx([0.005] + [0.002] * 6), False, pytest.approx(1), 7)
 
 
 def test_a_sample_during_which_the_kernel_lost_its_core_is_taken_again():
     samples = beside_control(Scripted(0.002, stolen=[0.004, 0, 0.001]), 0.002)
-    assert samples == (pytest.approx([0.002] * 7), False, pytest.approx(1))
+    assert samples == (pytest.approx([0.002] * 7), False, pytest.approx(1), 7)
 
 
 def test_a_kernel_that_is_always_disturbed_is_flagged():
     samples = beside_control(Scripted(0.002, stolen=repeat(0.004)), 0.002)
-    assert samples == (pytest.approx([0.006] * 7), True, pytest.approx(1))
+    assert samples == (pytest.approx([0.006] * 7), True, pytest.approx(1), 7)
 
 
 def test_a_delay_that_is_certain_is_taken_off_only_when_tuning():
     kernel = Scripted(0.002)
     kernel.time = lambda number: Lap(0.006, lost=0.004, delay=0.004)
 
-    assert beside_control(kernel, 0.002) == (pytest.approx([0.002] * 7), True, pytest.approx(1))
-    assert sample(kernel, Timing(1, 1, 0, cold=False, adaptive=False), 0.002, 10) == ([0.006], True, 1)
+    assert beside_control(kernel, 0.002) == (pytest.approx([0.002] * 7), True, pytest.approx(1), 7)
+    assert sample(kernel, Timing(1, 1, 0, cold=False, adaptive=False), 0.002, 10) == ([0.006], True, 1, 0)
 
 
 def test_a_slow_spell_that_the_control_feels_too_is_corrected_sample_by_sample():
@@ -125,7 +125,7 @@ def test_a_slow_spell_that_the_control_feels_too_is_corrected_sample_by_sample()
 
     samples = beside_control(kernel, 0.002, control)
 
-    assert samples == (pytest.approx([0.0019 * each for each in slowdowns]), False, pytest.approx(1.5))
+    assert samples == (pytest.approx([0.0019 * each for each in slowdowns]), False, pytest.approx(1.5), 7)
 
 
 def test_the_first_kernels_usual_time_is_that_of_its_better_moments():
@@ -151,21 +151,34 @@ def test_only_a_kernel_that_is_much_faster_beyond_doubt_becomes_the_control(samp
 
 
 def test_a_slow_spell_is_corrected_in_part_and_a_lasting_slowdown_in_full():
-    history, slow = History(), Samples([1.5], False, drift=1.5)
-    for _ in range(READINGS):
-        history.add(b"early", Samples([1.0], False))
+    history, slow = History(), Samples([1.5], False, drift=1.5, readings=7)
+    for _ in range(RECENT):
+        history.add(b"early", Samples([1.0], False, readings=7))
 
-    drifts = [history.add(b"late", slow).drift for _ in range(READINGS)]
+    drifts = [history.add(b"late", slow).drift for _ in range(RECENT)]
 
     assert 1.25 < drifts[0] < 1.4 and drifts[-1] == 1.5
 
 
-def test_a_usual_time_that_was_taken_in_a_slow_spell_is_put_right():
+@pytest.mark.parametrize(("noisy", "readings"), [(True, 7), (False, 1)])
+def test_a_control_that_stalled_makes_no_leader(noisy, readings):
     history = History()
-    history.add(b"first", Samples([2.0], False))
-    for _ in range(READINGS):
-        history.add(b"later", Samples([1.0], False, drift=0.5) if history.usual == 2 else Samples([1.0], False))
-    assert (history.control, history.usual, history.best) == (b"first", 1, 1)
+    history.add(b"first", Samples([1.0], False))
+    history.add(b"second", Samples([1.1], noisy, drift=3.5, readings=readings))
+    assert history.best == 1
+
+
+def test_a_machine_that_has_become_three_times_slower_drops_only_slow_kernels():
+    good, slow = (beside_control(Scripted(3 * seconds), 0.002, Scripted(0.006)) for seconds in (0.002, 0.006))
+    assert (len(good.costs), len(slow.costs), good.drift, slow.drift) == (7, 1, pytest.approx(3), pytest.approx(3))
+
+
+@pytest.mark.parametrize("seconds", [0.003, 0.006, 0.012, 0.024])
+@pytest.mark.parametrize("usual", [0.003, 0.006, 0.012, 0.044])
+def test_the_control_never_takes_a_kernel_over_its_time_limit(seconds, usual):
+    kernel, control = Scripted(seconds), Scripted(usual)
+    sample(kernel, TUNING, usual, time_limit=0.1, tensor_bytes=1 << 30, control=Control(control, usual))
+    assert len(kernel.log) * seconds + len(control.log) * usual < 0.08
 
 
 def test_the_run_limit_grows_with_the_workload_and_tightens_once_a_good_kernel_is_known():

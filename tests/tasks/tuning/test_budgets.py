@@ -8,6 +8,7 @@ from tests.tasks.search.spaces import branching, five_programs, matmul
 from tilewright.measure import MeasureResult
 from tilewright.tasks.tuning import budget, campaign, confirmation
 from tilewright.tasks.tuning.budget import Budget
+from tilewright.tasks.tuning.job import PlannedJob
 from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
 
 
@@ -51,6 +52,22 @@ def test_a_run_that_is_behind_its_time_compares_fewer_finalists(device, monkeypa
 
     device.tune(trials=16, time=30, hooks={"stage": run_late})
     assert len(device.compared[-1]) == 2
+
+
+@pytest.mark.parametrize(("ending", "late", "races"), [("trials", 0, 3), ("trials", 1.5, 1), ("interrupted", 0, 1)])
+def test_heats_are_left_out_when_there_is_no_time_for_them(device, monkeypatch, ending, late, races):
+    def confirm(job, measurer, _, real=PlannedJob.confirm):
+        job.campaign.first_trial_seconds = 0
+        monkeypatch.setattr(Budget, "seconds_to_search", -late)
+        return real(job, measurer, ending)
+
+    device.formula = lambda sch: 1e-6
+    monkeypatch.setattr(confirmation, "_TRIALS_PER_HEAT", 10)
+    monkeypatch.setattr(PlannedJob, "confirm", confirm)
+
+    device.tune(trials=20, strategy="replay-func")
+
+    assert len(device.compared) == races and len(device.compared[-1]) >= 5
 
 
 def test_a_long_search_looks_past_its_luckiest_trials(device, monkeypatch):
