@@ -55,7 +55,6 @@ WORKLOADS = {  # each kind's spec, with its own extents and those of the neighbo
     "attention": ("attention:heads=2,seq={},dim={}", (64, 32), (80, 32)),
     "winograd": ("conv2d:n=1,c={},h={},w={},f=32,kernel=3,pad=1", (32, 28, 28), (48, 24, 24)),
 }
-USUAL = list(WORKLOADS)[:6]  # the others compile several times more slowly
 STRATEGIES = ("auto", "evolutionary", "replay-func")
 MILLISECOND = "matmul:m=384,n=384,k=384"
 CLOSE = 1.02  # a time within this of another has reached it
@@ -270,7 +269,7 @@ def plot(plan, outcomes):
         chart.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("best time, % of the long search's")
     figure.axes[1].legend(frameon=False)
-    path = CHART if len(plan.kinds) >= len(USUAL) and len(plan.seeds) > 1 else plan.work / CHART.name
+    path = CHART if len(plan.kinds) == len(WORKLOADS) and len(plan.seeds) > 1 else plan.work / CHART.name
     path.parent.mkdir(exist_ok=True)
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "search"}):
         figure.savefig(path, metadata={"Date": None})
@@ -282,13 +281,13 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--work", type=Path, help="keeps the measurements here, for later parts")
-    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="default: the first six")
+    parser.add_argument("--workload", choices=WORKLOADS, action="append", help="default: all")
     parser.add_argument("--quick", action="store_true", help="a smoke test")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
     with nullcontext(args.work) if args.work else tempfile.TemporaryDirectory() as work:
-        kinds = args.workload or (["matmul", "layer_norm"] if args.quick else USUAL)
+        kinds = args.workload or (["matmul", "layer_norm"] if args.quick else list(WORKLOADS))
         plan = Plan(Path(work), kinds, *((range(1), 36, 48) if args.quick else (range(5), 64, 1000)))
         for name in args.parts or parts:
             began = time.perf_counter()
