@@ -11,13 +11,13 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from tables import markdown
 
 import tilewright as tw
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.runtime.arrays import address_of, aligned_copy
 from tilewright.kernels.runtime.stopwatch import Stopwatch
-from tilewright.tasks.bench.table import markdown
 
 # Reads A and B from a file. For each number on stdin, makes that many calls and prints the seconds of one.
 PROGRAM = r"""

@@ -9,6 +9,7 @@ import tempfile
 import time
 
 import numpy as np
+from tables import markdown
 
 import tilewright as tw
 from tilewright.kernels.platform.cores import usable_cores
@@ -16,7 +17,6 @@ from tilewright.kernels.platform.machine import machine_class
 from tilewright.tasks.bench.compare import compare
 from tilewright.tasks.bench.peers import NUMPY
 from tilewright.tasks.bench.race import race
-from tilewright.tasks.bench.table import markdown
 
 MATMULS = {"matmul:m=512,n=512,k=512": 0.9, "matmul:m=384,n=320,k=448": 0.9, "matmul:m=128,n=128,k=128": 1.0}
 CONVOLUTION = "conv2d_bn_relu:n=1,c=3,h=224,w=224,f=64,kernel=7,stride=2,pad=3"

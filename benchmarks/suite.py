@@ -20,6 +20,8 @@ import time
 from dataclasses import asdict
 from pathlib import Path
 
+from tables import markdown
+
 import tilewright as tw
 from tilewright.kernels.export.symbols import identifier
 from tilewright.kernels.ops.specs import parse_spec
@@ -28,7 +30,7 @@ from tilewright.kernels.platform.machine import machine_class
 from tilewright.tasks.bench.compare import PEERS, Comparison, compare
 from tilewright.tasks.bench.peers import ORT_CONST
 from tilewright.tasks.bench.race import Timing
-from tilewright.tasks.bench.table import label, markdown, tabulate, verdict
+from tilewright.tasks.bench.table import label, tabulate, verdict
 
 SUITE = (
     "matmul:m=32,n=32,k=32",

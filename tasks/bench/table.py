@@ -28,13 +28,6 @@ def tabulate(comparisons: Sequence[Comparison]) -> tuple[list[str], list[list[st
     return headings, rows
 
 
-def markdown(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
-    def cell(value: object) -> str:
-        return "" if value is None else f"{value:g}" if isinstance(value, float) else str(value)
-
-    return "\n".join(f"| {' | '.join(map(cell, row))} |" for row in (headings, ["---"] * len(headings), *rows))
-
-
 def label(comparison: Comparison) -> str:
     return comparison.workload + (" (const)" if comparison.constants else "")
 
