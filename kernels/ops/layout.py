@@ -1,6 +1,7 @@
 """Operators that only move elements."""
 
 import operator
+from collections import Counter
 from collections.abc import Sequence
 from functools import reduce
 from math import prod
@@ -11,7 +12,7 @@ from tilewright.kernels.expr.define import compute, placeholder
 from tilewright.kernels.expr.functions import where
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term
-from tilewright.kernels.index.affine import product
+from tilewright.kernels.index.affine import Affine, Atom, Var, product
 from tilewright.kernels.ops.arguments import Ints, axes_of, pair
 
 
@@ -26,7 +27,7 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None, name: str = "transpo
 
 def reshape(x: Tensor, shape: Sequence[Any], name: str = "reshape") -> Tensor:
     """The same elements in row-major order, in another shape."""
-    if product(placeholder(shape, name=name).extents) != product(x.extents):
+    if any(_multiplied_out(product(placeholder(shape, name=name).extents) - product(x.extents)).values()):
         raise DefinitionError(f"cannot reshape {x!r} to {tuple(shape)}: the number of elements differs")
 
     def element(*index: Term) -> Term:
@@ -61,3 +62,17 @@ def take(x: Tensor, indices: Tensor, axis: int = 0, name: str = "take") -> Tenso
     last = first + indices.ndim
     shape = (*x.shape[:first], *indices.shape, *x.shape[first + 1 :])
     return compute(shape, lambda *index: x[(*index[:first], indices[index[first:last]], *index[last:])], name)
+
+
+def _multiplied_out(value: Affine) -> Counter[frozenset[tuple[Var | Atom, int]]]:
+    """The weight of each product of powers, so that `(a * b) * c` and `a * (b * c)` cancel."""
+    weights = Counter({frozenset[tuple[Var | Atom, int]](): value.offset})
+    for atom, weight in value.terms.items():
+        weights[frozenset(Counter(_factors(atom)).items())] += weight
+    return weights
+
+
+def _factors(atom: Var | Atom) -> list[Var | Atom]:
+    if isinstance(atom, Atom) and atom.op == "*" and (left := atom.left.as_atom()) and (right := atom.right.as_atom()):
+        return _factors(left) + _factors(right)
+    return [atom]

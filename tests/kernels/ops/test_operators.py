@@ -91,3 +91,15 @@ def test_symbolic_extents_give_what_constant_ones_do(function, shapes):
 def test_tensors_that_do_not_fit_are_refused(function, shapes, message):
     with pytest.raises(tw.DefinitionError, match=message):
         workload_of(function, *shapes)
+
+
+def test_a_reshape_may_group_symbolic_extents_in_any_order():
+    a, b, c = map(tw.var, "abc")
+    x = tw.placeholder((a, 4, b, c))
+    data = np.arange(120, dtype="float32").reshape(2, 4, 3, 5)
+
+    result = tw.build(tw.Workload([x], [ops.reshape(x, (c * 2, b * 2, a))]))(data)
+
+    np.testing.assert_array_equal(result, data.reshape(10, 6, 2))
+    with pytest.raises(tw.DefinitionError, match="number of elements"):
+        ops.reshape(x, (c * 4, b, b))
