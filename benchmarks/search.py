@@ -56,7 +56,7 @@ WORKLOADS = {  # each kind's spec, with its own extents and those of the neighbo
     "winograd": ("conv2d:n=1,c={},h={},w={},f=32,kernel=3,pad=1", (32, 28, 28), (48, 24, 24)),
 }
 STRATEGIES = ("auto", "evolutionary", "replay-func")
-MILLISECOND = "matmul:m=384,n=384,k=384"
+MILLISECOND = "matmul:m=480,n=480,k=480"  # at about 200 GFLOP/s
 CLOSE = 1.02  # a time within this of another has reached it
 CHART = Path(__file__).parent.parent / "docs" / "images" / "search.svg"
 
