@@ -37,6 +37,9 @@ class Iteration:
             if loop not in counters or tensor not in self._layouts or (tensor is nest.result) != of_result:
                 continue  # moving or inlining a stage can leave a prefetch with nothing to do
             accesses = [read for read in nest.reads if read.tensor is tensor]
+            stage = nest.graph.by_tensor[tensor]
+            if not (accesses or of_result or stage.is_output or stage.body is None):
+                continue  # a cache has taken over the reads, and the buffer may not exist at this point
             alike = [access for access in (written, *nest.reads) if access.tensor.extents == tensor.extents]
             ahead, soon = {counters[loop]: affine(counters[loop]) + distance}, loop not in nest.outer
             for load in map(self._layouts[tensor].load, accesses or alike[:1]):

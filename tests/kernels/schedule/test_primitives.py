@@ -232,6 +232,17 @@ def test_decompose_reduction_and_prefetch():
     )
 
 
+def test_a_prefetch_of_a_stage_that_has_since_moved_into_a_cache_does_nothing():
+    a, k = tw.placeholder((6, 6), name="A"), tw.reduce_axis(6)
+    b = tw.compute((6, 6), lambda i, j: a[i, j] * 2, "B")
+    sch, block, (x, _) = started(tw.Workload([a], [tw.compute(6, lambda x: tw.sum(b[x, k] * a[k, x], k), "C")]))
+    sch.prefetch(block, "B", x)
+    sch.compute_at(cache := sch.cache_read(block, "B"), x)
+    sch.compute_at(sch.get_block("B"), sch.get_loops(cache)[1])
+    reference = Reference(sch.mod)
+    assert reference.check(tw.build(sch)(*reference.inputs)) is None
+
+
 def test_a_refusal_shows_the_nest_and_a_way_out():
     sch, _, (_, _, k) = started(layer())
     with pytest.raises(tw.ScheduleError) as refused:
