@@ -7,13 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tilewright.kernels.errors import InputError, ScheduleError
+from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.gpu.runtime.driver import NoGpuError, describe_gpu
 from tilewright.kernels.platform.machine import MachineClass, machine_class
 from tilewright.kernels.runtime.build import build
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.schedule.trace import Trace
+from tilewright.kernels.schedule.trace import Handle, Trace
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.storage.files import StoreWarning
 from tilewright.storage.lookup import scan
@@ -90,20 +91,41 @@ def choose_schedule(
 def replay(store: Store, champion: Measured, workload: Workload | None = None) -> Schedule:
     """The champion's schedule, from its trace alone: the rules or the template that made it are not needed.
 
-    A template's trace finds its stages by name. If `workload` has other names, the stored expression stands in.
+    A template's trace finds its stages by name, and `workload` may have other names, or the same ones on other
+    stages. The stored expression that the trace was made for then says which stage each name means.
     """
-    first = workload or store.workload(champion.task)
+    workload, fault = workload or store.workload(champion.task), None
     try:
-        return _applied(champion.trace, first)
-    except ScheduleError:
-        for spelling in store.spellings(champion.task):
-            with suppress(ScheduleError):
-                return _applied(champion.trace, spelling)
-        raise
+        schedule = _applied(champion.trace, Schedule(workload))
+        if not _names_stages(schedule.trace) or schedule.fingerprint() == champion.fingerprint:
+            return schedule
+    except (InputError, ScheduleError) as error:
+        fault = error
+    fitting = []
+    for spelling in store.spellings(champion.task):
+        with suppress(InputError, ScheduleError):
+            fitting.append(_applied(champion.trace, _LoggedByPosition(spelling)))
+    if fitting:
+        original = max(fitting, key=lambda each: each.fingerprint() == champion.fingerprint)
+        return _applied(original.trace.as_json(), Schedule(workload))
+    if fault:
+        raise fault
+    return schedule
 
 
-def _applied(trace: str, workload: Workload) -> Schedule:
-    schedule = Schedule(workload)
+class _LoggedByPosition(Schedule):
+    """Its trace fits the workload under any names."""
+
+    def get_block(self, name: str | int | Tensor) -> Handle:
+        places = [place for place, stage in enumerate(self.stages) if stage.name == name]
+        return super().get_block(places[0] if len(places) == 1 else name)
+
+
+def _names_stages(trace: Trace) -> bool:
+    return any(each.kind == "get_block" and isinstance(each.inputs[0], str) for each in trace.insts)
+
+
+def _applied(trace: object, schedule: Schedule) -> Schedule:
     Trace.apply_json_to_schedule(trace, schedule)
     return schedule
 

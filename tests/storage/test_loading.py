@@ -44,6 +44,27 @@ def test_a_handmade_winner_is_rebuilt_from_its_trace_even_under_other_names(stor
         assert_doubles(tw.load(workload, threads=1, store=store.path))
 
 
+def scaled_sum(first, second, weights):
+    x, w, k = tw.placeholder((24, 3), name="X"), tw.placeholder(3, name=weights), tw.reduce_axis(3)
+    total = tw.compute(24, lambda i: tw.sum(x[i, k] * w[k], k), name=first)
+    doubled = tw.compute(24, lambda i: total[i] * 2, name=second)
+    return tw.Workload([x, w], [tw.compute(24, lambda i: doubled[i] + 1, name="Z")], constants=[w])
+
+
+@pytest.mark.parametrize("names", [("Q", "R"), ("B", "A"), ("A", "Z")], ids=["new", "swapped", "repeated"])
+@pytest.mark.parametrize("primitive", ["get_loops", "cache_write"])
+def test_a_handmade_winner_keeps_its_stages_and_takes_the_callers_names(store, names, primitive):
+    sch = tw.Schedule(tuned := scaled_sum("A", "B", "W"))
+    getattr(sch, primitive)(sch.get_block("B"))
+    winner = crown(store, tuned, sch, space="my_template")
+    workload = scaled_sum(*names, "weights")
+
+    assert choose_schedule(workload, 1, store=store).schedule.fingerprint() == winner.fingerprint
+    kernel = tw.load(workload, threads=1, store=store)
+    assert kernel.workload is workload
+    assert (kernel.bind(weights=np.ones(3, "float32"))(np.ones((24, 3), "float32")) == 7).all()
+
+
 def test_a_symbolic_workload_loads_without_example_sizes(store):
     tuned = scaling(extent=tw.var("n"), sizes={"n": 64})
     crown(store, tuned, split_by(tuned, 8), versions=OUTDATED)
