@@ -24,6 +24,7 @@ SILENCE = 15.0  # seconds without a heartbeat after which we give a worker up; D
 POLL = 0.25
 DEFAULT_WAIT = 5.0  # seconds for a worker to appear
 MIN_CONNECT_WAIT = 2.0
+_BROKEN = (OSError, ValueError)  # Tornado raises the latter if a connection is reset just before its TLS handshake
 
 
 @dataclass(frozen=True, slots=True)
@@ -52,7 +53,7 @@ class Fleet:
         self.key, self.address, self.priority, self.wait = key, address, priority, wait or DEFAULT_WAIT
         self._builds = builds
         self._client, self._clock_offset = _connect(address, security, max(self.wait, MIN_CONNECT_WAIT))
-        self.close = weakref.finalize(self, self._client.close, 2)
+        self.close = weakref.finalize(self, _disconnect, self._client)
         try:
             roster = self._wait_for_workers()
             self.device = next(iter(roster.usable.values()))
@@ -149,7 +150,7 @@ class Fleet:
             return None
         try:
             return self._client.sync(getattr(self._client.scheduler, question), callback_timeout=SILENCE, **arguments)
-        except (OSError, RuntimeError, AttributeError):  # the last two if the client is closing under us
+        except (*_BROKEN, RuntimeError, AttributeError):  # the last two if the client is closing under us
             return None
 
     def _members(self, roster: Roster | None) -> dict[str, Device]:
@@ -166,12 +167,20 @@ def _connect(address: str, security: Security | None, timeout: float) -> tuple[C
     try:
         client = Client(address, timeout=timeout, security=security, set_as_default=False)
         return client, client.run_on_scheduler(time.time) - time.monotonic()
-    except OSError as error:
+    except _BROKEN as error:
         cause = error.__cause__ or error
         raise MeasurementError(
             f"cannot reach a Dask scheduler at {address} ({cause}): start `dask scheduler` there, "
             "or check the address and the certificates"
         ) from None
+
+
+def _disconnect(client: Client) -> None:
+    """Dask raises here whatever ended its attempts to reconnect, which would hide the run's own result or error."""
+    try:
+        client.close(2)
+    except Exception:
+        client.status = "closed"  # or its finalizer would try again
 
 
 async def _result_of(task: Future[T]) -> T:

@@ -1,5 +1,7 @@
+import gc
 import socket
 import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -225,14 +227,36 @@ def test_over_tls_only_holders_of_a_certificate_get_in_and_a_lost_scheduler_ends
 
         with RPCRunner("safe", cluster.address, timeout=PATIENCE, min_repeat_ms=0, security=ours) as runner:
             assert codes(run(runner, kernel())) == [E.NO_ERROR]
-            pending = pool.submit(run, runner, waiting_for(tmp_path / "never", making=tmp_path / "begun"), kernel())
+            pending = pool.submit(run, runner, waiting_for(tmp_path / "done", making=tmp_path / "begun"), kernel())
             wait_until((tmp_path / "begun").exists)
             monkeypatch.setattr(fleet, "SILENCE", 1.0)
             cluster.scheduler.kill()
             assert codes(pending.result(PATIENCE)) == [E.RUNTIME_DEVICE] * 2
             with pytest.raises(MeasurementError, match="lost the Dask scheduler"):
                 run(runner, kernel())
+        (tmp_path / "done").touch()  # Dask gives a running kernel half a minute to end
         assert worker.wait(PATIENCE) == 1
+
+
+@pytest.mark.filterwarnings("error::pytest.PytestUnraisableExceptionWarning")
+def test_a_reconnection_that_ends_in_an_odd_error_does_not_hide_the_lost_scheduler(tmp_path, monkeypatch):
+    async def reset_at_once(*_, **__):
+        tried.set()
+        raise ValueError("IOStream is not idle; cannot convert to SSL")
+
+    tried = threading.Event()
+    with Cluster(tmp_path) as cluster:
+        cluster.add_workers("pair", "only")
+        with pytest.raises(MeasurementError, match="lost the Dask scheduler"), connect(cluster) as runner:
+            monkeypatch.setattr("distributed.client.connect", reset_at_once)
+            cluster.scheduler.kill()
+            assert tried.wait(PATIENCE)
+            run(runner, kernel())
+        with pytest.raises(MeasurementError, match="cannot reach a Dask scheduler"):
+            monkeypatch.setattr("distributed.core.connect", reset_at_once)
+            connect(cluster)
+    del runner
+    gc.collect()
 
 
 @pytest.mark.parametrize(
