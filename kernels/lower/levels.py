@@ -45,12 +45,12 @@ def plan_levels(nest: Nest, target: Target) -> Levels:
     values: dict[Var, Affine] = {}
     guards = list(nest.guards)
     for loop, counter in nest.counters.items():
-        kind = UNROLLED if counter.hi == 0 else nest.stage.marks.get(loop, SERIAL)
+        kind, extent = UNROLLED if counter.hi == 0 else nest.stage.marks.get(loop, SERIAL), counter.extent or ONE
         if kind != VECTORIZED:
-            # Moving a stage can make a loop grow after it was unrolled.
-            levels.append(Level(counter, SERIAL if kind == UNROLLED and counter.hi >= MAX_UNROLLED else kind, loop))
+            # Moving a stage can make a loop grow after it was unrolled, and `min(n, 8)` is small but not known.
+            stays_a_loop = kind == UNROLLED and counter.hi > 0 and (extent.terms or counter.hi >= MAX_UNROLLED)
+            levels.append(Level(counter, SERIAL if stays_a_loop else kind, loop))
             continue
-        extent = counter.extent or ONE
         width = target.lanes(nest.result.dtype, (read.dtype for read in nest.reads))
         if extent.hi < width:
             width = 1 << int(extent.hi - 1).bit_length()

@@ -1,6 +1,7 @@
 from textwrap import dedent
 
 import numpy as np
+import pytest
 
 import tilewright as tw
 from tilewright import ops
@@ -149,3 +150,16 @@ def test_a_buffer_of_one_tile_is_cleared_for_each_tile_wherever_the_reduction_is
     sch.decompose_reduction(sch.get_block("C"), i)
 
     np.testing.assert_array_equal(tw.build(sch)(data), data @ data)
+
+
+@pytest.mark.parametrize("unrolled", [0, 1], ids=["spatial", "reducing"])
+def test_an_unrolled_loop_of_a_small_symbolic_extent_runs_every_iteration(unrolled):
+    n = tw.var("n")
+    x, k = tw.placeholder((n, n), name="X"), tw.reduce_axis(tw.minimum(n, 4))
+    sch, loops = scheduled(tw.compute(tw.minimum(n, 4), lambda i: tw.sum(x[i, k], k), "Y"), x)
+    sch.unroll(loops[unrolled])
+    kernel = tw.build(sch)
+
+    for size in (1, 3, 9):
+        values = np.arange(1, size * size + 1, dtype=np.float32).reshape(size, size)
+        np.testing.assert_array_equal(kernel(values), values[:4, :4].sum(axis=1))
