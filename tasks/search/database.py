@@ -6,7 +6,7 @@ import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Self
+from typing import Self, TypeAlias
 
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.schedule.schedule import Schedule
@@ -72,10 +72,18 @@ class TuningRecord:
         return statistics.fmean(self.run_secs) if self.run_secs else None
 
 
+Identity: TypeAlias = tuple[str, tuple[int, ...]]
+
+
+def identity(workload: Workload) -> Identity:
+    """What records are kept under: the key, and the example sizes whatever their names."""
+    return workload.key, tuple(workload.sizes.values())
+
+
 class Database(ABC):
     @abstractmethod
     def commit_workload(self, mod: Workload) -> Workload:
-        """The database's own object for the workload, the same for all that are equal in structure."""
+        """The database's own object for the workload, the same for all of equal structure and example sizes."""
 
     @abstractmethod
     def has_workload(self, mod: Workload) -> bool: ...
@@ -112,14 +120,14 @@ class MemoryDatabase(Database):
     """Forgets everything when the process ends. A look-up that names no target or thread count matches any."""
 
     def __init__(self) -> None:
-        self._workloads: dict[str, Workload] = {}
+        self._workloads: dict[Identity, Workload] = {}
         self._records: list[TuningRecord] = []
 
     def commit_workload(self, mod: Workload) -> Workload:
-        return self._workloads.setdefault(mod.key, mod)
+        return self._workloads.setdefault(identity(mod), mod)
 
     def has_workload(self, mod: Workload) -> bool:
-        return mod.key in self._workloads
+        return any(key == mod.key for key, _ in self._workloads)
 
     def commit_tuning_records(self, records: Sequence[TuningRecord]) -> None:
         for record in records:
@@ -138,7 +146,7 @@ class MemoryDatabase(Database):
         return [
             record
             for record in self._records
-            if (record.workload.key, record.workload.sizes) == (workload.key, workload.sizes)
+            if identity(record.workload) == identity(workload)
             and (target is None or resolve_target(record.target).key == target.key)
             and (threads is None or record.threads in (None, threads))
         ]

@@ -21,6 +21,17 @@ def test_equal_programs_are_one_workload(database):
     assert database.has_workload(matmul()) and not database.has_workload(matmul(16))
 
 
+def test_records_are_kept_apart_by_example_sizes_and_not_by_their_names(database):
+    def total(name, size):
+        return tw.einsum("i->", (tw.var(name),), sizes={name: size})
+
+    for size in (8, 64):
+        workload = database.commit_workload(total("n", size))
+        database.commit_tuning_record(TuningRecord(tw.Trace(), [float(size)], workload, "x86-64-v3"))
+    for size in (8, 64):
+        assert [record.run_secs for record in database.get_top_k(total("length", size), 5)] == [[size]]
+
+
 def test_top_records_rise_by_mean_time_with_ties_in_commit_order(database, traces):
     workload = database.commit_workload(matmul())
     for trace, times in zip(traces, ([1.0, 1.0, 10.0], [3.0], None, [1.0, 5.0], [2.0]), strict=True):
