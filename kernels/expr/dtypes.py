@@ -26,6 +26,12 @@ def dtype_name(dtype: Any) -> str:
     return name
 
 
+def promoted(*dtypes: str) -> str:
+    """NumPy's common type, but `int32` for `int8` with `uint8`, as there is no `int16`."""
+    name: str = np.result_type(*dtypes).name
+    return name if name in BYTES else "int32"
+
+
 def identity(reducer: str, dtype: str) -> int | float:
     """The value that a reduction starts from."""
     if reducer == "sum":

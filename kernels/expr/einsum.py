@@ -11,6 +11,7 @@ from typing import Any, TypeAlias
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.define import placeholder
+from tilewright.kernels.expr.dtypes import promoted
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.safety import checked_tensor
 from tilewright.kernels.expr.terms import Term
@@ -55,6 +56,7 @@ def contract(subscripts: str, *tensors: Tensor, name: str = "einsum") -> Tensor:
 class _Contraction:
     def __init__(self, tensors: Sequence[Tensor], labelled: Sequence[Labels], result: Labels, name: str) -> None:
         self.tensors, self.result, self.name = tensors, result, name
+        self.dtype = promoted(*(tensor.dtype for tensor in tensors))  # for every step, or an early one could wrap
         self.extents = _extents(tensors, labelled)
         # A dimension of extent 1 that broadcasts has no label, and is read at 0.
         self.labelled = [
@@ -82,7 +84,8 @@ class _Contraction:
         summed = dict.fromkeys(label for _, labels in parts for label in labels if label and label not in axes)
         reduced = {label: Var(label, self.extents[label], "reduce") for label in summed}
         index = {"": 0} | {label: Term(axis, weak=True) for label, axis in (axes | reduced).items()}
-        first, *second = (tensor[tuple(index[label] for label in labels)] for tensor, labels in parts)
+        elements = (tensor[tuple(index[label] for label in labels)] for tensor, labels in parts)
+        first, *second = (element.astype(self.dtype) for element in elements)
         body = first * second[0] if second else first
         name = self.name if whole else f"{self.name}_{'_'.join(map(str, group))}"
         reduce_axes = tuple(reduced.values())

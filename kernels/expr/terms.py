@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
-from tilewright.kernels.expr.dtypes import BOOL, BYTES, INDEX, dtype_name, is_float
+from tilewright.kernels.expr.dtypes import BOOL, BYTES, INDEX, dtype_name, is_float, promoted
 from tilewright.kernels.expr.nodes import COMPARISONS, Binary, Cast, Const, Expr, Read, Reduce, Select, Tensor, Unary
 from tilewright.kernels.expr.normal import as_expr, cast
 from tilewright.kernels.expr.printing import format_expr
@@ -148,9 +148,7 @@ def unify(first: Any, second: Any) -> tuple[Expr, Expr, bool]:
             return converted(left, strong.dtype), converted(right, strong.dtype), False
         if is_float(weak.dtype):
             left, right = as_float(left), as_float(right)
-    dtype = np.promote_types(left.node.dtype, right.node.dtype).name
-    if dtype not in BYTES:  # int8 with uint8
-        dtype = "int32"
+    dtype = promoted(left.node.dtype, right.node.dtype)
     return converted(left, dtype), converted(right, dtype), left.weak and right.weak
 
 

@@ -32,6 +32,21 @@ def test_integers_keep_their_type_and_wrap():
     assert_computes(tw.einsum("ij,jk", (3, 40), (40, 5), dtype="int8"), np.matmul)
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "shapes", "dtypes"),
+    [
+        ("ij,i->i", [(3, 40), (3,)], ["int8", "int32"]),
+        ("ij,j,k->ik", [(3, 40), (40,), (9,)], ["int8", "int8", "float32"]),
+        ("j,j,k->k", [(40,), (40,), (2,)], ["uint8", "int8", "float32"]),
+    ],
+)
+def test_operands_of_several_types_are_widened_before_any_is_summed(subscripts, shapes, dtypes):
+    tensors = list(map(tw.placeholder, shapes, dtypes))
+    arrays = [np.full(shape, 100, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
+    kernel = tw.build(tw.Workload(tensors, [tw.ops.einsum(subscripts, *tensors)]))
+    np.testing.assert_array_equal(kernel(*arrays), np.einsum(subscripts, *arrays), strict=True)
+
+
 @pytest.mark.parametrize("shapes", [[(100, 100), (100, 100), (100, 1)], [(1, 100), (100, 100), (100, 100)]])
 def test_operands_are_contracted_in_the_cheapest_order(shapes):
     assert tw.einsum("ij,jk,kl->il", *shapes).flops == 2 * (2 * 100 * 100)
