@@ -4,6 +4,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.tasks.suite.objects import load_object
 from tilewright.tasks.tuning.settings import Job
@@ -38,11 +39,21 @@ class Entry:
 
 
 def merged(entries: Iterable[Entry]) -> list[Entry]:
-    """Folds repeats of one kernel into the first, which takes on their weight."""
+    """Folds repeats of one kernel into the first."""
     distinct: dict[object, Entry] = {}
     for entry in entries:
         sizes = tuple(entry.workload.sizes.values())
         key = (entry.workload.key, sizes, entry.name, entry.threads, entry.target, entry.device, entry.cold)
         first = distinct.get(key)
-        distinct[key] = entry if first is None else replace(first, weight=first.weight + entry.weight)
+        distinct[key] = entry if first is None else _folded(first, entry)
     return list(distinct.values())
+
+
+def _folded(first: Entry, repeat: Entry) -> Entry:
+    if first.space and repeat.space and first.space != repeat.space:
+        raise InputError(
+            f"{first.workload.name} is listed with two spaces, {first.space} and {repeat.space}: "
+            "keep one, or tune them in separate runs, and the faster wins"
+        )
+    trials = max((entry.trials for entry in (first, repeat) if entry.trials is not None), default=None)
+    return replace(first, weight=first.weight + repeat.weight, trials=trials, space=first.space or repeat.space)

@@ -153,6 +153,17 @@ def test_a_repeated_shape_counts_once_with_both_weights(saved):
     assert entry.weight == 2
 
 
+def test_a_repeat_loses_neither_its_trials_nor_its_space(saved):
+    saved("spaces.py", "def one(sch): ...\ndef other(sch): ...\n")
+    rows = "op,m,n,k,trials,space\nmatmul,8,8,8,,\nmatmul,8,8,8,40,spaces.py:one\nmatmul,8,8,8,9,\n"
+
+    (entry,) = read_suite(saved("shapes.csv", rows)).entries
+
+    assert entry.trials == 40 and entry.space.endswith("spaces.py:one")
+    with pytest.raises(InputError, match=r"two spaces, .*:one and .*:other"):
+        read_suite(saved("shapes.csv", rows + "matmul,8,8,8,,spaces.py:other\n"))
+
+
 def test_broken_rows_can_be_set_aside(saved):
     saved("shapes.csv", "op,m,n,k\nmatmul,0,8,8\nmatmul,4,4,4\n")
     broken = []
