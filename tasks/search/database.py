@@ -6,12 +6,13 @@ import statistics
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from typing import Self, TypeAlias
+from typing import Self
 
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target, resolve_target
+from tilewright.storage.store import example_sizes
 from tilewright.tasks.measure.records import MeasureResult, TensorInfo
 from tilewright.tasks.search.candidate import Decisions, MeasureCandidate, RunnerResult
 from tilewright.tasks.search.context import TuneContext
@@ -72,12 +73,9 @@ class TuningRecord:
         return statistics.fmean(self.run_secs) if self.run_secs else None
 
 
-Identity: TypeAlias = tuple[str, tuple[int, ...]]
-
-
-def identity(workload: Workload) -> Identity:
+def identity(workload: Workload) -> tuple[str, str]:
     """What records are kept under: the key, and the example sizes whatever their names."""
-    return workload.key, tuple(workload.sizes.values())
+    return workload.key, example_sizes(workload)
 
 
 class Database(ABC):
@@ -120,7 +118,7 @@ class MemoryDatabase(Database):
     """Forgets everything when the process ends. A look-up that names no target or thread count matches any."""
 
     def __init__(self) -> None:
-        self._workloads: dict[Identity, Workload] = {}
+        self._workloads: dict[tuple[str, str], Workload] = {}
         self._records: list[TuningRecord] = []
 
     def commit_workload(self, mod: Workload) -> Workload:

@@ -14,7 +14,7 @@ from tilewright.kernels.target import Target, resolve_target
 from tilewright.storage.records import Task
 from tilewright.storage.store import Store, task_of
 from tilewright.tasks.search.context import TuneContext
-from tilewright.tasks.search.database import Database, Identity, Observation, TuningRecord, identity
+from tilewright.tasks.search.database import Database, Observation, TuningRecord, identity
 from tilewright.tasks.search.trial_log import Author, TrialLog
 
 
@@ -35,7 +35,7 @@ class StoreDatabase(Database):
         self.store, self.target, self.threads = Store(store), resolve_target(target), threads or usable_cores()
         self._conditions: dict[str, Any] = {"cold": cold, "rewrites": rewrites}
         self.machine, self.author = machine or machine_class(), author or Author(run=new_run_name())
-        self._workloads: dict[Identity, Workload] = {}
+        self._workloads: dict[tuple[str, str], Workload] = {}
         self._logs: dict[Task, TrialLog] = {}
 
     def log(self, workload: Workload, target: Target | None = None, threads: int | None = None) -> TrialLog:

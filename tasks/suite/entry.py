@@ -6,6 +6,7 @@ from typing import Any
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
+from tilewright.storage.store import example_sizes
 from tilewright.tasks.suite.objects import load_object
 from tilewright.tasks.tuning.settings import Job
 
@@ -42,7 +43,7 @@ def merged(entries: Iterable[Entry]) -> list[Entry]:
     """Folds repeats of one kernel into the first."""
     distinct: dict[object, Entry] = {}
     for entry in entries:
-        sizes = tuple(entry.workload.sizes.values())
+        sizes = example_sizes(entry.workload)
         key = (entry.workload.key, sizes, entry.name, entry.threads, entry.target, entry.device, entry.cold)
         first = distinct.get(key)
         distinct[key] = entry if first is None else _folded(first, entry)
