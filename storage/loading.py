@@ -94,23 +94,19 @@ def replay(store: Store, champion: Measured, workload: Workload | None = None) -
     A template's trace finds its stages by name, and `workload` may have other names, or the same ones on other
     stages. The stored expression that the trace was made for then says which stage each name means.
     """
-    workload, fault = workload or store.workload(champion.task), None
-    try:
+    workload = workload or store.workload(champion.task)
+    with suppress(InputError, ScheduleError):
         schedule = _applied(champion.trace, Schedule(workload))
         if not _names_stages(schedule.trace) or schedule.fingerprint() == champion.fingerprint:
             return schedule
-    except (InputError, ScheduleError) as error:
-        fault = error
     fitting = []
     for spelling in store.spellings(champion.task):
         with suppress(InputError, ScheduleError):
             fitting.append(_applied(champion.trace, _LoggedByPosition(spelling)))
-    if fitting:
-        original = max(fitting, key=lambda each: each.fingerprint() == champion.fingerprint)
-        return _applied(original.trace.as_json(), Schedule(workload))
-    if fault:
-        raise fault
-    return schedule
+    if not fitting:  # the trace as it stands, or its error
+        return _applied(champion.trace, Schedule(workload))
+    original = max(fitting, key=lambda each: each.fingerprint() == champion.fingerprint)
+    return _applied(original.trace.as_json(), Schedule(workload))
 
 
 class _LoggedByPosition(Schedule):
