@@ -227,14 +227,13 @@ def test_over_tls_only_holders_of_a_certificate_get_in_and_a_lost_scheduler_ends
 
         with RPCRunner("safe", cluster.address, timeout=PATIENCE, min_repeat_ms=0, security=ours) as runner:
             assert codes(run(runner, kernel())) == [E.NO_ERROR]
-            pending = pool.submit(run, runner, waiting_for(tmp_path / "done", making=tmp_path / "begun"), kernel())
+            pending = pool.submit(run, runner, waiting_for(tmp_path / "never", making=tmp_path / "begun"), kernel())
             wait_until((tmp_path / "begun").exists)
             monkeypatch.setattr(fleet, "SILENCE", 1.0)
             cluster.scheduler.kill()
             assert codes(pending.result(PATIENCE)) == [E.RUNTIME_DEVICE] * 2
             with pytest.raises(MeasurementError, match="lost the Dask scheduler"):
                 run(runner, kernel())
-        (tmp_path / "done").touch()  # Dask gives a running kernel half a minute to end
         assert worker.wait(PATIENCE) == 1
 
 
