@@ -201,13 +201,24 @@ def test_a_night_that_ends_calls_off_the_watch_for_lost_runs(served, first_night
     assert trigger["match_related"]["prefect.resource.id"] in [each["prefect.resource.id"] for each in event["related"]]
 
 
+def page_at(browser, url):
+    """Its writes are sent again while SQLite is busy, as `Api` does and the UI does not."""
+
+    def send(route):
+        route.fulfill(response=eventually(lambda: (response := route.fetch(timeout=0)).status != 503 and response))
+
+    page = browser.new_page()
+    page.set_default_timeout(PATIENCE * 1000)
+    page.route("**/{set_state,create_flow_run}", send)
+    page.goto(url)
+    return page
+
+
 def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(served, first_night, browser):
     before = trials_of(served.store, first_night["name"])
     (served.folder / "widths.txt").write_text("1 2 4 5 8 10 20 40")
 
-    page = browser.new_page()
-    page.set_default_timeout(PATIENCE * 1000)
-    page.goto(f"{served.facts['UI']}/runs/flow-run/{first_night['id']}")
+    page = page_at(browser, f"{served.facts['UI']}/runs/flow-run/{first_night['id']}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name="Retry").click()
     with page.expect_response("**/set_state"):
@@ -231,9 +242,7 @@ def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(serv
 
 
 def test_the_form_starts_a_run_on_demand(served, browser):
-    page = browser.new_page()
-    page.set_default_timeout(PATIENCE * 1000)
-    page.goto(f"{served.facts['on demand']}/run")
+    page = page_at(browser, f"{served.facts['on demand']}/run")
     form = page.get_by_role("tabpanel", name="Form")
     form.get_by_role("button", name="Add item").click()
     form.get_by_role("textbox").first.fill("row_sum:rows=4,cols=9")
@@ -241,6 +250,7 @@ def test_the_form_starts_a_run_on_demand(served, browser):
         form.get_by_label(f"{label} (Optional)", exact=True).fill(text)
     with page.expect_response("**/create_flow_run") as submitted:
         page.get_by_role("button", name="Submit").click()
+    assert submitted.value.ok, submitted.value.text()
     run = submitted.value.json()
     page.close()
 
