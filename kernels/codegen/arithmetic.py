@@ -69,7 +69,7 @@ def _extreme(op: str, left: Value, right: Value) -> Value:
     # The instruction gives its second operand if either is NaN, which leaves the first to be looked after. That is
     # `right`, so that a reduction does not wait for the test.
     missing = right.compare("!=", right)
-    if left.lanes * BYTES[left.dtype] == target.vector_bytes == 64:  # as two selects, LLVM would make four instructions
+    if left.lanes * BYTES[left.dtype] == 64 and "avx512f" in target.features:  # two selects would be four instructions
         name = f"llvm.x86.avx512.{op}.{'ps' if left.dtype == 'float32' else 'pd'}.512"
         current_rounding = left.builder.constant(4, "int32")
         return missing.select(right, left.builder.call(name, left.dtype, left.lanes, right, left, current_rounding))
