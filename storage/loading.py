@@ -186,14 +186,14 @@ def _mismatch(schedule: Schedule, champion: Champion, target: Target) -> str | N
 
 def _guess(store: Store, workload: Workload, target: Target, threads: int) -> tuple[Schedule, str]:
     from tilewright.kernels.schedule.choice import following  # a tuned kernel loads sooner without the rules
-    from tilewright.kernels.space.derive import EXACT_RULES, default_schedule, derive
+    from tilewright.kernels.space.derive import default_schedule, derive
 
     if not workload.missing_sizes:
         for champion in store.nearest(workload, task_of(workload, target, machine_class(), threads)):
             if _is_rewritten(champion):  # nobody has checked a rewrite's error on this shape
                 continue
             try:
-                schedule = derive(workload, target, threads, following(champion.decisions), rules=EXACT_RULES)
+                schedule = derive(workload, target, threads, following(champion.decisions))
             except ScheduleError:
                 continue
             return schedule, f"the decisions of {champion.task.workload} (threads={champion.task.threads})"

@@ -46,6 +46,11 @@ class Trace:
         self.insts = list(insts)
         self.decisions = dict(decisions or {})
 
+    @property
+    def rewrites(self) -> tuple[str, ...]:
+        """The names of the algebraic rewrites that it applies, sorted."""
+        return tuple(sorted({str(name) for inst in self.insts if inst.kind == "rewrite" for name in inst.inputs[1:2]}))
+
     def apply_to_schedule(self, sch: Schedule, remove_postproc: bool = False) -> None:
         """Replays the calls on `sch`, drawing afresh where a decision is missing."""
         replayed: dict[Handle, Any] = {}

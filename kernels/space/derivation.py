@@ -27,8 +27,8 @@ class Use(NamedTuple):
 
 
 class Derivation:
-    def __init__(self, sch: Schedule, target: Target, threads: int) -> None:
-        self.sch, self.target, self.threads = sch, target, threads
+    def __init__(self, sch: Schedule, target: Target, threads: int, rewrites: bool = False) -> None:
+        self.sch, self.target, self.threads, self.rewrites = sch, target, threads, rewrites
         self.analyzer = _analyzer(sch.mod)  # of the workload as written
         self.uses: dict[Tensor, list[Use]] = {}
         self.fused_rows: set[Block] = set()

@@ -33,7 +33,6 @@ RULES: tuple[Rule, ...] = (
     tile_transpose,  # after tile_reduction, which adds the stages that pack
     tile_elementwise,  # last, as it takes anything
 )
-EXACT_RULES = tuple(rule for rule in RULES if rule is not rewrite_convolution)
 
 
 def derive(
@@ -44,9 +43,10 @@ def derive(
     *,
     seed: int | None = None,
     rules: Sequence[Rule] | None = None,
+    rewrites: bool = False,
 ) -> Schedule:
-    """`chooser` settles the decisions; without one they are drawn from `seed`."""
-    derivation = Derivation(Schedule(workload, seed, chooser=chooser), target, threads)
+    """`chooser` settles the decisions; without one they are drawn from `seed`. `rewrites` permits inexact algebra."""
+    derivation = Derivation(Schedule(workload, seed, chooser=chooser), target, threads, rewrites)
     rules = RULES if rules is None else rules
     if target.is_gpu and any(rule in RULES for rule in rules):  # the GPU's take their place, after a user's own
         rules = [*(rule for rule in rules if rule not in RULES), *GPU_RULES]

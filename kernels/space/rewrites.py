@@ -1,4 +1,4 @@
-"""Algebraic rewrites, which round differently. The search may choose one; a default schedule never has any."""
+"""Algebraic rewrites, which let an input reach outputs that do not depend on it. They are offered only if permitted."""
 
 from math import prod
 
@@ -17,8 +17,9 @@ def possible_rewrites(workload: Workload) -> tuple[str, ...]:
 
 
 def rewrite_convolution(site: Site) -> None:
-    if _suits_winograd(site.stage) and (tile := site.choose("winograd", (0, *POINTS), 0)):
-        label, derivation = f"{site.label}.winograd{tile}", site.derivation
+    derivation = site.derivation
+    if derivation.rewrites and _suits_winograd(site.stage) and (tile := site.choose("winograd", (0, *POINTS), 0)):
+        label = f"{site.label}.winograd{tile}"
         for number, added in enumerate(site.sch.rewrite(site.block, "winograd", tile)):
             derivation.name(site.sch.get(added).block, f"{label}.{number}")
         derivation.name(site.identity, label)

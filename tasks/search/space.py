@@ -15,8 +15,8 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.schedule.choice import Chooser, following
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.space.derive import EXACT_RULES, RULES, Rule, derive
-from tilewright.kernels.space.rewrites import possible_rewrites
+from tilewright.kernels.space.derive import RULES, Rule, derive
+from tilewright.kernels.space.rewrites import possible_rewrites, rewrite_convolution
 
 if TYPE_CHECKING:
     from tilewright.tasks.search.context import TuneContext
@@ -94,24 +94,20 @@ class RuleSpace(SpaceGenerator):
         self.name = "+".join(["rules", *own])
 
     def schedules(self, mod: Workload, chooser: Chooser | None, seed: int | None) -> list[Schedule]:
-        return [derive(mod, self.context.target, self.context.num_threads, chooser, seed=seed, rules=self._in_use())]
+        target, threads = self.context.target, self.context.num_threads
+        return [derive(mod, target, threads, chooser, seed=seed, rules=self._in_use(), rewrites=self.rewrites)]
 
     def possible_rewrites(self, mod: Workload) -> tuple[str, ...]:
-        return possible_rewrites(mod) if any(map(_is_rewrite, self._in_use())) else ()
+        return possible_rewrites(mod) if self.rewrites and rewrite_convolution in self._in_use() else ()
 
-    def _in_use(self) -> list[Rule]:
+    def _in_use(self) -> Sequence[Rule]:
         given = (self.rules, self.context.sch_rules if hasattr(self, "context") else None, RULES)
-        rules = next(each for each in given if each is not None)
-        return [rule for rule in rules if self.rewrites or not _is_rewrite(rule)]
+        return next(each for each in given if each is not None)
 
     def generate_design_space(self, mod: Workload) -> list[Schedule]:
         """The default, and random derivations that stand for the other structures."""
         draw = super().generate_design_space
         return self.schedules(mod, following({}), None) + [sch for _ in range(_SKETCHES) for sch in draw(mod)]
-
-
-def _is_rewrite(rule: Rule) -> bool:
-    return rule in RULES and rule not in EXACT_RULES
 
 
 def as_space(space: SpaceGenerator | Callable[..., Any] | None) -> SpaceGenerator:

@@ -34,7 +34,7 @@ def draw_case(seed):
     threads = rng.choice([1, 2, 64])
     if rng.random() < 0.25:
         return rng, default_schedule(workload, target, threads)
-    return rng, derive(workload, target, threads, seed=seed)
+    return rng, derive(workload, target, threads, seed=seed, rewrites=True)
 
 
 def check_case(seed):

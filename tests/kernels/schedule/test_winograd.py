@@ -5,15 +5,19 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.kernels.codegen.compile import compile_schedule
 from tilewright.kernels.schedule.winograd import added_error
-from tilewright.kernels.space.derive import EXACT_RULES, default_schedule, derive
+from tilewright.kernels.space.derive import default_schedule, derive
 from tilewright.kernels.space.rewrites import possible_rewrites
 from tilewright.kernels.target import host_target
 
 SPEC = "conv2d:n=2,c=9,h=7,w=13,f=17,kernel=3,pad=1"
 
 
-def with_tile(workload, tile, **options):
-    return derive(workload, host_target(), 2, lambda c: tile if c.name.endswith(".winograd") else c.default, **options)
+def with_tile(workload, tile):
+    return derive(workload, host_target(), 2, choosing(tile), rewrites=True)
+
+
+def choosing(tile):
+    return lambda choice: tile if choice.name.endswith(".winograd") else choice.default
 
 
 def convolved(image, filters):
@@ -51,12 +55,13 @@ def test_any_layout_is_recognised_and_constant_filters_are_transformed_ahead():
     np.testing.assert_allclose(tw.build(sch).bind(filters)(image), np.maximum(exact, 0).astype(float), atol=1e-4)
 
 
-def test_neither_the_default_nor_the_exact_rules_rewrite():
+def test_the_rules_rewrite_only_if_permitted():
     workload = tw.workload(SPEC)
 
     assert possible_rewrites(workload) == ("winograd",)
     assert added_error(default_schedule(workload, host_target(), 1).stages) == 0
-    assert added_error(with_tile(workload, 4, rules=EXACT_RULES).stages) == 0
+    assert derive(workload, host_target(), 2, choosing(4)).trace.rewrites == ()
+    assert tw.Trace.from_json(with_tile(workload, 4).trace.as_json()).rewrites == ("winograd",)
 
 
 @pytest.mark.parametrize("change", ["stride=2", "dilation=2", "dtype=int32", "groups=2"])

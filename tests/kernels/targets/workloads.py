@@ -1,14 +1,12 @@
 """One small workload of each kind that the rules treat differently, at extents that leave remainders."""
 
 import tilewright as tw
-from tilewright.kernels.schedule.choice import following
 from tilewright.kernels.space.derive import derive
 
 
 def winograd_schedule(workload, target, threads):
     """The default, but for that one decision."""
-    (name,) = [name for name in derive(workload, target, threads, following({})).decisions if name.endswith("winograd")]
-    return derive(workload, target, threads, following({name: 4}))
+    return derive(workload, target, threads, lambda c: 4 if c.name.endswith("winograd") else c.default, rewrites=True)
 
 
 def stencil():
