@@ -9,6 +9,17 @@ from tilewright.kernels.platform.cores import usable_cores
 def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail a test whose outside program is missing")
     parser.addoption("--refresh-interface", action="store_true", help="record the public interface as it is now")
+    parser.addoption("--avx2", action="store_true", help="pass this x86-64 CPU for a Haswell, which ends at AVX2")
+
+
+def pytest_configure(config):
+    """`--avx2` changes what LLVM reports in this process, before anything has asked it."""
+    if config.option.avx2:
+        import llvmlite.binding as llvm
+
+        later = ("avx512", "avx10", "avxvnni", "avxifma", "avxneconvert", "amx", "evex", "gfni")
+        features = {name: on and not name.startswith(later) for name, on in llvm.get_host_cpu_features().items()}
+        llvm.get_host_cpu_name, llvm.get_host_cpu_features = lambda: "haswell", lambda: features
 
 
 @pytest.hookimpl(optionalhook=True)

@@ -1,13 +1,8 @@
 """Writes kernels as a C library: a header, one self-contained object, a shared library and a manifest."""
 
 import hashlib
-import os
 import re
-import shutil
-import subprocess
-import tempfile
-import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -18,16 +13,17 @@ from tilewright.kernels.codegen.functions import Module
 from tilewright.kernels.codegen.llvm import compile_ir, llvm_version
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.export.cpu import cpu_features_ir
+from tilewright.kernels.export.files import check_destination, write_files
 from tilewright.kernels.export.header import header
 from tilewright.kernels.export.interface import names_of
-from tilewright.kernels.export.manifest import SUFFIX, ExportedKernel, Manifest, entry_symbol
+from tilewright.kernels.export.manifest import ExportedKernel, Manifest, entry_symbol
 from tilewright.kernels.export.symbols import check_distinct, checked_symbol
 from tilewright.kernels.export.wrappers import wrappers_ir
 from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.runtime.program import entry_symbols
 from tilewright.kernels.runtime.source import runtime_ir
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.target import Target, host_target
+from tilewright.kernels.target import Target
 from tilewright.kernels.version import __version__
 
 _PUBLIC = "public."  # marks the header's functions until every other name has been made local
@@ -45,32 +41,19 @@ class Export:
     machine: str | None = None
 
 
-def write_library(directory: Path, library: str, exports: Sequence[Export]) -> list[Path]:
-    """Replaces an earlier export of this name only once the new one is complete. Returns the files."""
+def write_library(directory: Path, library: str, exports: Sequence[Export], named: Collection[str] = ()) -> list[Path]:
+    """Returns the files. `named` has the names that the user chose, which may pass from one workload to another."""
     checked_symbol(library)
     _check_targets([export.target for export in exports])
+    check_destination(directory, library, {export.name: export.schedule.mod.key for export in exports}, named)
     modules = list(map(_module, exports))
     kernels = tuple(map(_describe, exports, modules))
     check_distinct([f"{library}_set_threads", f"{library}_shutdown", *(n for k in kernels for n in names_of(k))])
-    names = [f"{library}.h", f"{library}.o", f"lib{library}.so", library + SUFFIX]
-    _check_destination(directory, names)
 
     object_code = _compile(library, kernels, modules)
     versions = {"tilewright": __version__, "codegen": str(CODEGEN_VERSION), "llvm": llvm_version()}
     manifest = Manifest(library, hashlib.sha256(object_code).hexdigest(), versions, kernels)
-    directory.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=directory.resolve(), prefix=".export") as staging:
-        header_file, object_file, shared_file, manifest_file = files = [Path(staging, name) for name in names]
-        header_file.write_text(header(library, kernels))
-        object_file.write_bytes(object_code)
-        manifest_file.write_text(manifest.to_json())
-        _link(object_file, shared_file, kernels[0].target)
-        for file in files:
-            if file.exists():
-                file.replace(directory / file.name)
-            else:
-                (directory / file.name).unlink(missing_ok=True)  # it would be stale
-    return [directory / name for name in names if (directory / name).exists()]
+    return write_files(directory, manifest, header(library, kernels), object_code, kernels[0].target)
 
 
 def _module(export: Export) -> Module:
@@ -90,14 +73,6 @@ def _check_targets(targets: Sequence[Target]) -> None:
         raise InputError("exported libraries are for Linux: name a CPU with --target, such as x86-64-v3 or neoverse-n1")
 
 
-def _check_destination(directory: Path, names: Sequence[str]) -> None:
-    if directory.exists() and not directory.is_dir():
-        raise InputError(f"{directory} is a file: the export needs a directory")
-    present = [name for name in names if (directory / name).exists()]
-    if present and names[-1] not in present:
-        raise InputError(f"{directory / present[0]} is not from an earlier export: move it, or choose another --name")
-
-
 def _compile(library: str, kernels: Sequence[ExportedKernel], modules: Sequence[Module]) -> bytes:
     """llvmlite has no linker, so the parts are joined as IR."""
     target = kernels[0].target
@@ -115,18 +90,3 @@ def _compile(library: str, kernels: Sequence[ExportedKernel], modules: Sequence[
             value.linkage, value.name = "internal", f"tw.{value.name}"
     # Kernels carry their own CPU features. All else, the check of the CPU above all, must run on any CPU.
     return compile_ir(re.sub(f"@{re.escape(_PUBLIC)}", "@", str(module)), replace(target, features=()))
-
-
-def _link(object_file: Path, shared_file: Path, target: Target) -> None:
-    native = target.architecture == host_target().architecture and "linux" in host_target().triple
-    own = [os.environ.get("CC") or "cc", "cc", "gcc", "clang"]
-    compilers = own if native else [f"{target.architecture}-linux-gnu-gcc"]
-    if (compiler := next(filter(None, map(shutil.which, compilers)), None)) is None:
-        warnings.warn(f"{shared_file.name} is not made, as {compilers[0]} is not installed", stacklevel=3)
-        return
-    # `nodelete`, because a dlclose would otherwise pull the code from under the workers.
-    options = ["-shared", f"-Wl,-soname,{shared_file.name},-z,nodelete,-z,defs", "-lm", "-lpthread"]
-    result = subprocess.run([compiler, object_file, "-o", shared_file, *options], capture_output=True, text=True)
-    if result.returncode:
-        shared_file.unlink(missing_ok=True)
-        warnings.warn(f"{shared_file.name} is not made, as {compiler} failed: {result.stderr.strip()}", stacklevel=3)

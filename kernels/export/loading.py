@@ -7,7 +7,7 @@ from pathlib import Path
 
 from tilewright.kernels.codegen.compile import Compiled
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.export.manifest import SUFFIX, ExportedKernel, Manifest
+from tilewright.kernels.export.manifest import REMEDY, SUFFIX, ExportedKernel, Manifest
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.runtime.program import check_runs_here
 
@@ -72,5 +72,5 @@ def load_library(path: str | os.PathLike[str], threads: int | None = None) -> Li
 def _object_code(file: Path, manifest: Manifest) -> bytes:
     code = file.read_bytes() if file.is_file() else b""
     if hashlib.sha256(code).hexdigest() != manifest.object_sha256:
-        raise InputError(f"{file} is missing, or is not the one that its manifest describes: export the library again")
+        raise InputError(f"{file} is missing, or is not the one that its manifest describes: {REMEDY}")
     return code

@@ -1,7 +1,8 @@
 """The record of what an export holds, for people, build systems and `load_library`."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from tilewright.kernels.target import Target
 
 FORMAT = 1  # of the manifest, and of the calling convention of the entries that it names
 SUFFIX = ".manifest.json"
+REMEDY = "delete the library's files and export it again"
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Manifest:
     object_sha256: str
     versions: dict[str, str]
     kernels: tuple[ExportedKernel, ...]
+    files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each file beside it, by name
 
     def to_json(self) -> str:
         fields = {"format": FORMAT, **vars(self), "kernels": [kernel.as_json() for kernel in self.kernels]}
@@ -90,9 +93,14 @@ class Manifest:
             return cls(str(fields["library"]), fields["object_sha256"], fields["versions"], kernels)
         except (KeyError, OSError, RecursionError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
-            raise InputError(f"cannot read the manifest {path} ({cause}): export the library again") from None
+            raise InputError(f"cannot read the manifest {path} ({cause}): {REMEDY}") from None
 
 
 def entry_symbol(name: str) -> str:
     """The kernel behind a C function, in the runtime's own calling convention. No C name can clash with it."""
     return f"{name}.entry"
+
+
+def digest(file: Path) -> str:
+    with file.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()

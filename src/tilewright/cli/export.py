@@ -32,7 +32,8 @@ def run(args: argparse.Namespace) -> int:
     library = _library_name(args.workloads, entries) if args.name is None else checked_symbol(args.name)
     names = [library] if len(entries) == 1 and not entries[0].name else _kernel_names(library, entries)
     exports = [_choose(name, entry, args) for name, entry in zip(names, entries, strict=True)]
-    for path in write_library(Path(os.path.expanduser(args.output)), library, exports):
+    named = {name for name in (args.name, *(entry.name for entry in entries)) if name}
+    for path in write_library(Path(os.path.expanduser(args.output)), library, exports, named):
         print(path)
     say(f"exported {', '.join(names)}")
     return 0

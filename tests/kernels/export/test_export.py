@@ -221,10 +221,38 @@ def test_a_name_that_c_cannot_take_is_refused(tmp_path, capsys, name, message):
     assert message in capsys.readouterr().err
 
 
-def test_clashes_are_refused_and_no_file_of_the_users_is_replaced(tmp_path):
+def test_clashing_names_are_refused(tmp_path):
     with pytest.raises(tw.InputError, match="define pick_run twice"):
         write(tmp_path, "model", pick=pick(), pick_run=differences())
-    (tmp_path / "model.h").write_text("mine")
-    with pytest.raises(tw.InputError, match="not from an earlier export"):
-        write(tmp_path, "model", pick=pick())
-    assert (tmp_path / "model.h").read_text() == "mine"
+
+
+@pytest.mark.parametrize("earlier", ["none", "ours", "another program's"])
+@pytest.mark.parametrize("name", ["second.h", "second.o", "libsecond.so", "second.manifest.json"])
+def test_no_file_of_the_users_is_replaced(exported, tmp_path, name, earlier):
+    if earlier == "ours":
+        for file in exported.glob("*second*"):
+            shutil.copy(file, tmp_path)
+    elif earlier != "none":
+        (tmp_path / "second.manifest.json").write_text('{"name": "my app", "kernels": []}')
+    (tmp_path / name).write_text("mine, and it calls second_set_threads")
+    before = {file: file.read_bytes() for file in tmp_path.iterdir()}
+
+    assert main(["export", SPEC, "-o", str(tmp_path), "--name", "second", "--untuned"]) == 2
+
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_another_workload_replaces_an_export_only_under_a_name_that_the_user_gave(tmp_path, capsys):
+    def export(*words):
+        return main(["export", *words, "-o", str(tmp_path), "--untuned", "--threads=1"])
+
+    small, large, manifest = "row_sum:rows=2,cols=3", "row_sum:rows=2,cols=4", tmp_path / "row_sum.manifest.json"
+    assert export(small) == 0
+    fields = json.loads(manifest.read_text())
+    del fields["files"]  # as release 0.1 wrote it
+    manifest.write_text(json.dumps(fields))
+    assert export(small) == 0 and export(large) == 2
+    assert f"for another workload, {small}: pass --name row_sum" in capsys.readouterr().err
+    assert tw.load_library(tmp_path).row_sum.workload.name == small
+    assert export(large, "--name", "row_sum") == 0
+    assert tw.load_library(tmp_path).row_sum.workload.name == large
