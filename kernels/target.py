@@ -10,7 +10,7 @@ from difflib import get_close_matches
 from functools import cache
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.dtypes import BYTES, INDEX
+from tilewright.kernels.expr.dtypes import DTYPES, INDEX
 from tilewright.kernels.platform.machine import machine_class
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
@@ -74,7 +74,7 @@ class Target:
 
     def lanes(self, dtype: str, read: Iterable[str] = ()) -> int:
         """As many as fit for the widest data. An int64 that is `read` is taken for an index, often one for all."""
-        return self.vector_bytes // max(BYTES[each] for each in {dtype, *(set(read) - {INDEX})})
+        return self.vector_bytes // max(DTYPES[each].bytes for each in {dtype, *(set(read) - {INDEX})})
 
     def runs_on(self, host: Target) -> bool:
         return self.architecture == host.architecture and set(self.features) <= set(host.features)

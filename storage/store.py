@@ -264,7 +264,6 @@ def task_of(
 
 
 def describe(workload: "Workload") -> StoredWorkload:
-    import numpy as np
 
     from tilewright.kernels.expr.keys import structure_key
 
@@ -276,7 +275,7 @@ def describe(workload: "Workload") -> StoredWorkload:
         structure_key=structure_key(workload),
         extents=tuple(extent for tensor in workload.tensors for extent in workload.shape_of(tensor)),
         flops=float(workload.flops),
-        bytes=sum(math.prod(workload.shape_of(tensor)) * np.dtype(tensor.dtype).itemsize for tensor in arguments),
+        bytes=workload.bytes_of(*arguments),
         expression=workload.to_json(),
     )
 

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from tilewright.kernels.codegen.builder import Builder, Value, llvm_type, mangled
 from tilewright.kernels.codegen.masks import Mask
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 
 _STREAM_ALIGNMENT = 16
 _ZEROS = "@zeros = private unnamed_addr constant [512 x i8] zeroinitializer, align 64"
@@ -34,7 +34,7 @@ def load(source: Source, pointer: Value, mask: Mask) -> Value:
         builder.declarations["zeros"] = _ZEROS  # somewhere harmless to read, which saves a branch
         pointer, mask = mask.dynamic.select(pointer, Value(builder, "@zeros", "ptr")), Mask(lanes, mask.bits)
     if pointer.lanes == 1 and mask.full:
-        text, depth = f"load {llvm_type(dtype, lanes)}, {pointer}, align {BYTES[dtype]}", pointer.depth
+        text, depth = f"load {llvm_type(dtype, lanes)}, {pointer}, align {DTYPES[dtype].bytes}", pointer.depth
     else:
         flags, zero = mask.value(builder).broadcast(lanes), builder.constant(0, dtype, lanes)
         name = f"{'load' if pointer.lanes == 1 else 'gather'}.{mangled(dtype, lanes)}.{mangled('ptr', pointer.lanes)}"
@@ -65,12 +65,12 @@ def store(value: Value, pointer: Value, mask: Mask, stream: bool = False) -> Non
 
 def _store_whole(builder: Builder, value: Value, pointer: Value, stream: bool) -> None:
     def plainly() -> None:
-        builder.line(f"  store {value}, {pointer}, align {BYTES[value.dtype]}")
+        builder.line(f"  store {value}, {pointer}, align {DTYPES[value.dtype].bytes}")
 
     def past_the_caches() -> None:
         builder.line(f"  store {value}, {pointer}, align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
 
-    if stream and value.lanes * BYTES[value.dtype] >= _STREAM_ALIGNMENT:
+    if stream and value.lanes * DTYPES[value.dtype].bytes >= _STREAM_ALIGNMENT:
         address = builder.pure(f"ptrtoint {pointer} to i64", "int64", 1, pointer)
         builder.branch((address & (_STREAM_ALIGNMENT - 1)).compare("==", 0), past_the_caches, plainly)
     else:

@@ -6,7 +6,7 @@ from math import isnan
 
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.maths import FUNCTIONS
-from tilewright.kernels.expr.dtypes import BYTES, is_float
+from tilewright.kernels.expr.dtypes import is_float, is_unsigned, same_width_int
 from tilewright.kernels.expr.nodes import COMPARISONS
 
 _PLAIN: dict[str, Callable[[Value, Value], Value]] = {
@@ -25,7 +25,7 @@ def unary(op: str, value: Value) -> Value:
     if op == "~":
         return ~value
     if op == "abs" and not is_float(value.dtype):
-        return value if value.dtype == "uint8" else value.intrinsic("smax", -value)
+        return value if is_unsigned(value.dtype) else value.intrinsic("smax", -value)
     if op in ("abs", "sqrt"):
         return value.intrinsic("fabs" if op == "abs" else op)
     return FUNCTIONS[op](value)
@@ -62,26 +62,25 @@ def across_lanes(op: str, value: Value) -> Value:
 
 def _extreme(op: str, left: Value, right: Value) -> Value:
     if not is_float(left.dtype):
-        return left.intrinsic(("u" if left.dtype == "uint8" else "s") + op, right)
-    target = left.builder.target
-    if target.architecture != "x86_64":
+        return left.intrinsic(("u" if is_unsigned(left.dtype) else "s") + op, right)
+    if left.builder.target.architecture != "x86_64":
         return left.intrinsic(op + "imum", right)
     # The instruction gives its second operand if either is NaN, which leaves the first to be looked after. That is
     # `right`, so that a reduction does not wait for the test.
     missing = right.compare("!=", right)
-    if left.lanes * BYTES[left.dtype] == 64 and "avx512f" in target.features:  # two selects would be four instructions
+    if left.fills_avx512:  # two selects would be four instructions
         name = f"llvm.x86.avx512.{op}.{'ps' if left.dtype == 'float32' else 'pd'}.512"
         current_rounding = left.builder.constant(4, "int32")
         return missing.select(right, left.builder.call(name, left.dtype, left.lanes, right, left, current_rounding))
     chosen = right.compare(">" if op == "max" else "<", left).select(right, left)
-    whole = "int32" if left.dtype == "float32" else "int64"
+    whole = same_width_int(left.dtype)
     return (chosen.bitcast(whole) | -missing.convert(whole)).bitcast(left.dtype)  # all ones is a NaN
 
 
 def _floor_divide(left: Value, right: Value) -> tuple[Value, Value]:
     """Dividing by zero gives zeros, and the least integer over -1 wraps round."""
     by_zero, zero = right.compare("==", 0), left.like(0)
-    if left.dtype == "uint8":
+    if is_unsigned(left.dtype):
         divisor = by_zero.select(right.like(1), right)
         quotient, remainder = left.instruction("udiv", divisor), left.instruction("urem", divisor)
         return by_zero.select(zero, quotient), remainder

@@ -13,14 +13,11 @@ from ctypes import c_float
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, is_float, is_unsigned
 from tilewright.kernels.target import Target
 
-_ELEMENTS = {"float32": "float", "float64": "double", "int8": "i8", "uint8": "i8", "int32": "i32", "int64": "i64"}
-_ELEMENTS |= {"bool": "i1", "int16": "i16", "ptr": "ptr", "void": "void"}
-_BITS = {"bool": 1, "int8": 8, "uint8": 8, "int16": 16, "int32": 32, "int64": 64, "float32": 32, "float64": 64}
+_ELEMENTS = {name: dtype.llvm for name, dtype in DTYPES.items()} | {"ptr": "ptr", "void": "void"}
 _PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
-_UNSIGNED = ("uint8", "bool")
 
 
 @cache
@@ -31,7 +28,7 @@ def llvm_type(dtype: str, lanes: int = 1) -> str:
 @cache
 def mangled(dtype: str, lanes: int = 1) -> str:
     """The suffix that names a type in an intrinsic."""
-    element = "p0" if dtype == "ptr" else f"{'f' if is_float(dtype) else 'i'}{_BITS[dtype]}"
+    element = "p0" if dtype == "ptr" else f"f{DTYPES[dtype].bits}" if is_float(dtype) else _ELEMENTS[dtype]
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
@@ -47,6 +44,11 @@ class Value:
     def __str__(self) -> str:
         return f"{self.type} {self.ref}"
 
+    @property
+    def fills_avx512(self) -> bool:
+        """Whether the 512-bit intrinsics apply. The width does not tell: LLVM splits wide vectors on other CPUs."""
+        return self.lanes * DTYPES[self.dtype].bits == 512 and "avx512f" in self.builder.target.features
+
     def like(self, other: Value | float) -> Value:
         """`other` as a value; a Python number takes this one's type."""
         return other if isinstance(other, Value) else self.builder.constant(other, self.dtype, self.lanes)
@@ -61,7 +63,7 @@ class Value:
         if is_float(self.dtype):
             name = f"fcmp {'u' if op == '!=' else 'o'}{_PREDICATES[op]}"
         else:
-            sign = "u" if self.dtype in _UNSIGNED else "s"
+            sign = "u" if is_unsigned(self.dtype) else "s"
             name = f"icmp {'' if op in ('==', '!=') else sign}{_PREDICATES[op]}"
         left, right = self.builder.align(self, self.like(other))
         return self.builder.pure(f"{name} {left}, {right.ref}", "bool", left.lanes, left, right)
@@ -90,17 +92,18 @@ class Value:
         source, target = self.dtype, llvm_type(dtype, self.lanes)
         if self.type == target:
             return Value(self.builder, self.ref, dtype, self.lanes, self.depth)
-        wider = _BITS[dtype] > _BITS[source]
+        wider = source == BOOL or DTYPES[dtype].bits > DTYPES[source].bits
         if is_float(source) and not is_float(dtype):
-            through = dtype if _BITS[dtype] >= 32 else "int32"
-            whole = self.builder.pure(f"fptosi {self} to {llvm_type(through, self.lanes)}", through, self.lanes, self)
+            through = dtype if DTYPES[dtype].bits >= 32 else "int32"
+            name = "fptoui" if is_unsigned(through) else "fptosi"
+            whole = self.builder.pure(f"{name} {self} to {llvm_type(through, self.lanes)}", through, self.lanes, self)
             return self.builder.pure(f"freeze {whole}", through, self.lanes, whole).convert(dtype)
         if is_float(source):
             name = "fpext" if wider else "fptrunc"
         elif is_float(dtype):
-            name = "uitofp" if source in _UNSIGNED else "sitofp"
+            name = "uitofp" if is_unsigned(source) else "sitofp"
         else:
-            name = ("zext" if source in _UNSIGNED else "sext") if wider else "trunc"
+            name = ("zext" if is_unsigned(source) else "sext") if wider else "trunc"
         return self.builder.pure(f"{name} {self} to {target}", dtype, self.lanes, self)
 
     def broadcast(self, lanes: int) -> Value:
@@ -304,7 +307,7 @@ def literal(value: float, dtype: str) -> str:
     if dtype == "bool":
         return "true" if value else "false"
     if not is_float(dtype):
-        half = 1 << (_BITS[dtype] - 1)
+        half = 1 << (DTYPES[dtype].bits - 1)
         return str((int(value) + half) % (2 * half) - half)
     if dtype == "float32":  # LLVM writes a float as the double of equal value
         value = c_float(value).value

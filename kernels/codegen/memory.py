@@ -10,7 +10,7 @@ from tilewright.kernels.codegen.access import Source, advanced
 from tilewright.kernels.codegen.builder import Value, llvm_type
 from tilewright.kernels.codegen.frame import Frame, Position, Terms
 from tilewright.kernels.codegen.masks import Mask
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Load, Var
 from tilewright.kernels.index.affine import Affine
 from tilewright.kernels.lower.buffers import CACHE_LINE
@@ -96,12 +96,12 @@ class Memory:
             pointer = strided.lane_pointers(pointer, buffer.dtype, stride, lanes)
         access.store(value, pointer, mask, stream)
 
-    def touch(self, buffer: Buffer, index: Affine, write: bool, soon: bool) -> None:
+    def prefetch(self, buffer: Buffer, index: Affine, write: bool, soon: bool) -> None:
         terms, offset, stride = self._frame.locate(index)
         if stride is None:
             return
         for element in range(offset, offset + self._frame.lanes * stride, stride) if stride else (offset,):
-            if (line := (buffer, terms, element * BYTES[buffer.dtype] // CACHE_LINE)) not in self._known:
+            if (line := (buffer, terms, element * DTYPES[buffer.dtype].bytes // CACHE_LINE)) not in self._known:
                 self._known[line] = None
                 options = [self._builder.constant(option, "int32") for option in (write, 2 + soon, 1)]
                 self._builder.perform("llvm.prefetch.p0", self._address(buffer, Position(terms, element, 0)), *options)

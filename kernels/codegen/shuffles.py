@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from tilewright.kernels.codegen.builder import Value
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 
 _CHEAP_SHUFFLE_BYTES = 16  # x86 moves elements fastest within each 128 bits
 
@@ -22,7 +22,7 @@ def transposed_blocks(vectors: Sequence[Value]) -> list[Value]:
     Their number is a power of two. For `n` of them, lane `g * n + c` of row `r` becomes lane `g * n + r` of row `c`.
     """
     rows, lanes = list(vectors), vectors[0].lanes
-    small = min(len(rows), max(2, _CHEAP_SHUFFLE_BYTES // BYTES[rows[0].dtype]))
+    small = min(len(rows), max(2, _CHEAP_SHUFFLE_BYTES // DTYPES[rows[0].dtype].bytes))
     half = small // 2
     zips = [[j - j % small + start + j % small // 2 + j % 2 * lanes for j in range(lanes)] for start in (0, half)]
     for _ in range(small.bit_length() - 1):

@@ -10,7 +10,7 @@ from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import Affine
-from tilewright.kernels.lower.ir import REGISTER, STATIC, Arm, Body, Cases, For, If, Store, Tile, Touch, statements
+from tilewright.kernels.lower.ir import REGISTER, STATIC, Arm, Body, Cases, For, If, Prefetch, Store, Tile, statements
 from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED
 
 
@@ -37,8 +37,8 @@ class Writer:
                     self._if(statement)
                 case Cases():
                     self._cases(statement.position, statement.arms, statement.otherwise)
-                case Touch(buffer, index, write, soon):
-                    self.memory.touch(buffer, index, write, soon)
+                case Prefetch(buffer, index, write, soon):
+                    self.memory.prefetch(buffer, index, write, soon)
                 case Tile():
                     self.write(statement.body)
 

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright.kernels.export.interface import Function, functions_of, parameter_names
 from tilewright.kernels.export.manifest import ExportedKernel
+from tilewright.kernels.expr.dtypes import DTYPES
 
 _PREAMBLE = """\
 /* {library}: tensor kernels for {architecture} Linux, exported by Tilewright. Generated; do not edit.
@@ -48,7 +49,6 @@ _ENDING = """\
 
 #endif
 """
-_C_TYPES = {"float32": "float", "float64": "double"}
 
 
 def header(library: str, kernels: Sequence[ExportedKernel]) -> str:
@@ -88,7 +88,7 @@ def _prototype(kernel: ExportedKernel, function: Function) -> str:
     names, handle = parameter_names(kernel), f"{kernel.name}_constants"
     parameters = {"whole": [], "bind": [f"{handle} **constants"], "run": [f"const {handle} *constants"]}[function.role]
     for qualifier, tensors in (("const ", function.inputs), ("", function.outputs)):
-        parameters += [f"{qualifier}{_C_TYPES.get(t.dtype, f'{t.dtype}_t')} *{names[t]}" for t in tensors]
+        parameters += [f"{qualifier}{DTYPES[t.dtype].c} *{names[t]}" for t in tensors]
     parameters += [f"int64_t {names[size]}" for size in function.sizes]
     line = f"int {function.name}({', '.join(parameters)});"
     return line if len(line) <= 120 else f"int {function.name}(\n    " + ",\n    ".join(parameters) + ");"

@@ -10,7 +10,7 @@ from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.export.cpu import needed_bits
 from tilewright.kernels.export.interface import Function, functions_of
 from tilewright.kernels.export.manifest import ExportedKernel
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.index.affine import product
 from tilewright.kernels.runtime.program import ALIGNMENT, block_offsets, entry_symbols
@@ -121,7 +121,7 @@ class _Wrapper:
         return self.code.pure(f"icmp eq {pointer}, null", "bool", 1, pointer)
 
     def _bytes(self, tensor: Tensor) -> Value:
-        return self.indices.compute(product(tensor.extents) * BYTES[tensor.dtype])
+        return self.indices.compute(product(tensor.extents) * DTYPES[tensor.dtype].bytes)
 
 
 def _at(base: Value, offset: Value | int) -> Value:

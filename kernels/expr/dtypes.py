@@ -1,18 +1,60 @@
-"""Element types, which go by their NumPy names."""
+"""Element types. Everywhere a type goes by its NumPy name, and what there is to know about it is a row of `DTYPES`."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
 
-BYTES = {"float32": 4, "float64": 8, "int8": 1, "uint8": 1, "int32": 4, "int64": 8}
+
+class DType(NamedTuple):
+    name: str
+    bits: int  # in memory
+    kind: Literal["float", "int", "uint", "bool"]
+    llvm: str  # in a register
+    c: str
+    accumulator: str  # what the library's sums widen to, as NumPy's do
+    rounding_unit: float = 0.0  # the relative error of one rounding
+
+    @property
+    def bytes(self) -> int:
+        return self.bits // 8
+
+
+DTYPES = {
+    dtype.name: dtype
+    for dtype in (
+        DType("float32", 32, "float", "float", "float", "float32", 2.0**-24),
+        DType("float64", 64, "float", "double", "double", "float64", 2.0**-53),
+        DType("int8", 8, "int", "i8", "int8_t", "int64"),
+        DType("int16", 16, "int", "i16", "int16_t", "int64"),
+        DType("int32", 32, "int", "i32", "int32_t", "int64"),
+        DType("int64", 64, "int", "i64", "int64_t", "int64"),
+        DType("uint8", 8, "uint", "i8", "uint8_t", "uint64"),
+        DType("uint16", 16, "uint", "i16", "uint16_t", "uint64"),
+        DType("uint32", 32, "uint", "i32", "uint32_t", "uint64"),
+        DType("uint64", 64, "uint", "i64", "uint64_t", "uint64"),
+        DType("bool", 8, "bool", "i1", "bool", "int64"),
+    )
+}
+NUMBERS = tuple(name for name, dtype in DTYPES.items() if dtype.kind != "bool")
 INDEX = "int64"
-BOOL = "bool"  # the type of conditions; no tensor has it
+BOOL = "bool"
+SUM_BLOCK = 1024  # the most additions in a row that one float accumulator takes; longer sums go by blocks
+
+_FLOATS = frozenset(name for name, dtype in DTYPES.items() if dtype.kind == "float")
 
 
 def is_float(dtype: str) -> bool:
-    return dtype.startswith("float")
+    return dtype in _FLOATS
+
+
+def is_unsigned(dtype: str) -> bool:
+    return DTYPES[dtype].kind in ("uint", "bool")
+
+
+def same_width_int(dtype: str) -> str:
+    return f"int{DTYPES[dtype].bits}"
 
 
 def dtype_name(dtype: Any) -> str:
@@ -21,15 +63,15 @@ def dtype_name(dtype: Any) -> str:
         name: str = np.dtype(dtype.strip().lower() if isinstance(dtype, str) else dtype).name
     except (TypeError, ValueError, SyntaxError):
         name = ""
-    if dtype is None or name not in BYTES:
-        raise DefinitionError(f"unsupported dtype {dtype!r}: use one of {', '.join(BYTES)}")
+    if dtype is None or name not in NUMBERS:
+        raise DefinitionError(f"unsupported dtype {dtype!r}: use one of {', '.join(NUMBERS)}")
     return name
 
 
 def promoted(*dtypes: str) -> str:
-    """NumPy's common type, but `int32` for `int8` with `uint8`, as there is no `int16`."""
+    """NumPy's common type, but `int32` for `int8` with `uint8`, which leaves their products room to be summed."""
     name: str = np.result_type(*dtypes).name
-    return name if name in BYTES else "int32"
+    return "int32" if name == "int16" and name not in dtypes else name
 
 
 def identity(reducer: str, dtype: str) -> int | float:

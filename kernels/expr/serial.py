@@ -8,7 +8,7 @@ import numpy as np
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.define import placeholder, reduce_axis, var
-from tilewright.kernels.expr.dtypes import BOOL, BYTES, INDEX, is_float
+from tilewright.kernels.expr.dtypes import BOOL, INDEX, NUMBERS, is_float
 from tilewright.kernels.expr.nodes import (
     COMBINER,
     COMPARISONS,
@@ -31,11 +31,11 @@ from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine
 
 FORMAT_VERSION = 1
 
-_FLOATS = frozenset(filter(is_float, BYTES))
+_FLOATS = frozenset(filter(is_float, NUMBERS))
 _OPERAND_TYPES = {
-    **dict.fromkeys(("+", "-", "*", "**", "min", "max", "abs", *COMPARISONS), frozenset(BYTES)),
+    **dict.fromkeys(("+", "-", "*", "**", "min", "max", "abs", *COMPARISONS), frozenset(NUMBERS)),
     **dict.fromkeys(("/", "sqrt", *MATH_FUNCTIONS), _FLOATS),
-    **dict.fromkeys(("//", "%"), frozenset(BYTES) - _FLOATS),
+    **dict.fromkeys(("//", "%"), frozenset(NUMBERS) - _FLOATS),
     **dict.fromkeys(("&", "|", "~"), frozenset({BOOL})),
 }
 _PREFIX_ONLY = ("~", "abs", "sqrt", *MATH_FUNCTIONS)
@@ -166,15 +166,15 @@ def _tensor(entry: Mapping[str, Any], tensors: Sequence[Tensor], sizes: Sequence
 def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors: Sequence[Tensor]) -> Expr:
     types = [operand.dtype for operand in operands]
     match op, operands:
-        case "const", [] if dtype in BYTES or dtype == BOOL:
+        case "const", [] if dtype in NUMBERS or dtype == BOOL:
             return Const(
                 np.dtype(dtype).type(float(attribute) if is_float(dtype) else _integer(attribute)).item(), dtype
             )
         case "read", _ if types == [INDEX] * tensors[attribute].ndim:
             return Read(tensors[attribute], tuple(operands))
-        case "cast", [operand] if dtype in BYTES:
+        case "cast", [operand] if dtype in NUMBERS:
             return Cast(operand, dtype)
-        case "where", [condition, then, otherwise] if types == [BOOL, dtype, dtype] and dtype in BYTES:
+        case "where", [condition, then, otherwise] if types == [BOOL, dtype, dtype] and dtype in NUMBERS:
             return Select(condition, then, otherwise, dtype)
         case _, [operand] if op in ("-", *_PREFIX_ONLY) and dtype == types[0] and dtype in _OPERAND_TYPES[op]:
             return Unary(op, operand, dtype)

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
-from tilewright.kernels.expr.dtypes import BOOL, BYTES, INDEX, dtype_name, is_float, promoted
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, dtype_name, is_float, promoted
 from tilewright.kernels.expr.nodes import COMPARISONS, Binary, Cast, Const, Expr, Read, Reduce, Select, Tensor, Unary
 from tilewright.kernels.expr.normal import as_expr, cast
 from tilewright.kernels.expr.printing import format_expr
@@ -92,7 +92,7 @@ def as_term(value: Any) -> Term:
     if isinstance(value, bool | np.bool_):
         return Term(Const(bool(value), BOOL))
     if isinstance(value, Integral):
-        return Term(_constant(int(value), INDEX), weak=True)
+        return Term(_constant(int(value), INDEX if int(value) < 2**63 else "uint64"), weak=True)
     if isinstance(value, Real):
         return Term(Const(float(value), "float64"), weak=True)
     if isinstance(value, Tensor):
@@ -112,7 +112,7 @@ def as_float(value: Any) -> Term:
     term = as_number(value)
     if is_float(term.dtype):
         return term
-    return Term(converted(term, "float64"), weak=term.weak or BYTES[term.dtype] == 1)
+    return Term(converted(term, "float64"), weak=term.weak or DTYPES[term.dtype].bits <= 16)
 
 
 def as_condition(value: Any, user: str) -> Expr:
@@ -144,7 +144,8 @@ def unify(first: Any, second: Any) -> tuple[Expr, Expr, bool]:
     left, right = as_number(first), as_number(second)
     if left.weak != right.weak:
         strong, weak = (right, left) if left.weak else (left, right)
-        if is_float(strong.dtype) or (isinstance(weak.node, Const) and weak.dtype == INDEX):
+        fits = isinstance(weak.node, Const) or strong.dtype == "uint64"  # with an int64, that would make a float
+        if is_float(strong.dtype) or (fits and not is_float(weak.dtype)):
             return converted(left, strong.dtype), converted(right, strong.dtype), False
         if is_float(weak.dtype):
             left, right = as_float(left), as_float(right)

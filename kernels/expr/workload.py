@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
+from math import prod
 from numbers import Integral
 from typing import Any
 
 from tilewright.kernels.errors import DefinitionError, InputError
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.expr.walk import free_variables, tensors_in_order
@@ -75,6 +76,10 @@ class Workload:
     def shape_of(self, tensor: Tensor, sizes: Mapping[str, int] | None = None) -> tuple[int, ...]:
         return tuple(self.value_of(extent, sizes) for extent in tensor.extents)
 
+    def bytes_of(self, *tensors: Tensor) -> int:
+        """The memory that these take together, at the example sizes."""
+        return sum(prod(self.shape_of(tensor)) * DTYPES[tensor.dtype].bytes for tensor in tensors)
+
     def value_of(self, extent: Affine, sizes: Mapping[str, int] | None = None) -> int:
         """An extent at `sizes`, or at the example sizes."""
         given = self.sizes if sizes is None else sizes
@@ -120,7 +125,7 @@ class Workload:
                 raise DefinitionError(f"the placeholder {tensor.name} is read but is not an input: add it to the list")
             if tensor.body is not None and tensor in self.inputs:
                 raise DefinitionError(f"the input {tensor.name} is computed: inputs come from tw.placeholder")
-            if product(tensor.extents).lo * BYTES[tensor.dtype] > _MAX_TENSOR_BYTES:
+            if product(tensor.extents).lo * DTYPES[tensor.dtype].bytes > _MAX_TENSOR_BYTES:
                 raise DefinitionError(f"{tensor!r} is larger than the limit of 2**56 bytes: use smaller sizes")
 
     def _input_position(self, given: Tensor | str | int) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from tilewright.kernels.expr.dtypes import BYTES, INDEX
+from tilewright.kernels.expr.dtypes import DTYPES, INDEX
 from tilewright.kernels.expr.nodes import Binary, Buffer, Expr, Index, Load, Read, Tensor
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, affine, product, recombine
 from tilewright.kernels.index.spans import Span
@@ -80,7 +80,7 @@ def live_part(nests: Nests, stage: Stage) -> tuple[tuple[Span, ...], tuple[Loop,
 def _with_aligned_rows(nests: Nests, stage: Stage, box: tuple[Span, ...]) -> tuple[Span, ...]:
     """Widens long rows to whole cache lines, unless a fused loop runs on from one row into the next."""
     nest = nests[stage.block]
-    line = CACHE_LINE // BYTES[nest.result.dtype]
+    line = CACHE_LINE // DTYPES[nest.result.dtype].bytes
     width = box[-1].extent.constant if len(box) > 1 else None
     if width is None or width < 4 * line or width % line == 0:
         return box

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Const, Expr, Load, Var
 from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.index.affine import Affine
@@ -40,8 +40,8 @@ class Store:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Touch:
-    """A prefetch, into the first-level cache if it is needed `soon`. Its index may lie outside the buffer."""
+class Prefetch:
+    """Into the first-level cache if it is needed `soon`. Its index may lie outside the buffer."""
 
     buffer: Buffer
     index: Affine
@@ -85,7 +85,7 @@ class Cases:
     otherwise: Body = ()
 
 
-Statement: TypeAlias = For | Store | Touch | If | Tile | Cases | Barrier
+Statement: TypeAlias = For | Store | Prefetch | If | Tile | Cases | Barrier
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -118,7 +118,7 @@ class Program:
 
     @property
     def prepared_bytes(self) -> tuple[int, ...]:
-        return tuple(buffer.size.offset * BYTES[buffer.dtype] for buffer in self.prepared)
+        return tuple(buffer.size.offset * DTYPES[buffer.dtype].bytes for buffer in self.prepared)
 
 
 def when(condition: Expr, body: Body, otherwise: Body = ()) -> Body:

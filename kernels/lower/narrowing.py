@@ -8,7 +8,7 @@ from tilewright.kernels.expr.nodes import Expr, Holds, Index, Load, Var
 from tilewright.kernels.expr.normal import FALSE, TRUE, fold, holds
 from tilewright.kernels.expr.walk import rewrite
 from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine, recombine
-from tilewright.kernels.lower.ir import Body, If, Statement, Store, Touch, when, with_bodies
+from tilewright.kernels.lower.ir import Body, If, Prefetch, Statement, Store, when, with_bodies
 
 
 def position_in(value: Affine, inner: Set[Var]) -> tuple[Affine, int, Affine]:
@@ -38,8 +38,8 @@ class Narrowing:
         match statement:
             case Store(buffer, index, value, stream):
                 return (Store(buffer, self._index(index), rewrite(value, self._node), stream),)
-            case Touch(buffer, index, write, soon):
-                return (Touch(buffer, self._index(index), write, soon),)
+            case Prefetch(buffer, index, write, soon):
+                return (Prefetch(buffer, self._index(index), write, soon),)
             case If():
                 condition = rewrite(statement.condition, self._node)
                 body = () if condition is FALSE else self.body(statement.body)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from tilewright.kernels.expr.printing import format_expr
-from tilewright.kernels.lower.ir import SERIAL, Barrier, Body, Cases, For, If, Program, Store, Tile, Touch
+from tilewright.kernels.lower.ir import SERIAL, Barrier, Body, Cases, For, If, Prefetch, Program, Store, Tile
 
 
 def format_program(program: Program) -> str:
@@ -23,7 +23,7 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
                 yield from block(f"for {var} in {'range' if kind == SERIAL else kind}({bounds})", inner)
             case Store(buffer, index, value):
                 yield f"{indent}{buffer.name}[{index}] = {format_expr(value)}"
-            case Touch(buffer, index):
+            case Prefetch(buffer, index):
                 yield f"{indent}prefetch {buffer.name}[{index}]"
             case If(condition, inner, otherwise):
                 yield from block(f"if {format_expr(condition)}", inner)

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import ZERO, Affine, ceil_div, maximum
 from tilewright.kernels.lower.buffers import CACHE_LINE
@@ -21,7 +21,7 @@ def lay_out(buffers: Sequence[Scratch]) -> Block:
     places: list[list[Scratch]] = []
     sizes: list[Affine] = []
     for scratch in sorted(buffers, key=lambda each: each.first):
-        size = ceil_div(scratch.buffer.size * BYTES[scratch.buffer.dtype], CACHE_LINE) * CACHE_LINE
+        size = ceil_div(scratch.buffer.size * DTYPES[scratch.buffer.dtype].bytes, CACHE_LINE) * CACHE_LINE
         free = [n for n, place in enumerate(places) if place[-1].last < scratch.first]
         if free:
             chosen = min(free, key=lambda n: abs(sizes[n].lo - size.lo))

@@ -7,7 +7,7 @@ from tilewright.kernels.expr.normal import all_of, holds, substitute
 from tilewright.kernels.expr.walk import postorder, rewrite
 from tilewright.kernels.index.affine import ZERO, Affine, affine, product
 from tilewright.kernels.lower.buffers import Layout
-from tilewright.kernels.lower.ir import LOCAL, REGISTER, Body, Store, Touch, when
+from tilewright.kernels.lower.ir import LOCAL, REGISTER, Body, Prefetch, Store, when
 from tilewright.kernels.lower.levels import Level, plan_levels
 from tilewright.kernels.schedule.iteration import counter_value
 from tilewright.kernels.schedule.regions import Nest
@@ -30,7 +30,7 @@ class Iteration:
 
     def prefetches(self, of_result: bool) -> Body:
         """Those for the stage's result, or all the others."""
-        nest, touches = self.nest, []
+        nest, prefetches = self.nest, []
         counters = {**nest.outer, **nest.counters}
         written = Read(nest.result, tuple(map(Index, nest.indices)))
         for tensor, loop, distance in nest.stage.prefetches:
@@ -45,8 +45,8 @@ class Iteration:
             for load in map(self._layouts[tensor].load, accesses or alike[:1]):
                 if load.gathered is None:
                     index = load.index.substitute(ahead).substitute(self._values)
-                    touches.append(Touch(load.buffer, index, not accesses, soon))
-        return tuple(touches)
+                    prefetches.append(Prefetch(load.buffer, index, not accesses, soon))
+        return tuple(prefetches)
 
     def _flattened(self, expr: Expr, own: Expr | None = None) -> Expr:
         def flatten(node: Expr) -> Expr:

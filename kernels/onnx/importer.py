@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.dtypes import BOOL, BYTES
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES
 from tilewright.kernels.onnx import reading
 from tilewright.kernels.onnx.operators import CONVERTERS
 from tilewright.kernels.onnx.operators.node import Node, Unsupported
@@ -158,7 +158,7 @@ class _Importer:
         inputs = [self.values[name] if name else None for name in node.input]
         operands = [value for value in inputs if value is not None]
         dtype = _dtype(types.get(node.output[0])) or operands[0].dtype
-        if strange := sorted({dtype, *(value.dtype for value in operands)} - {*BYTES, BOOL}):
+        if strange := sorted({dtype, *(value.dtype for value in operands)} - {*DTYPES, BOOL}):
             raise Unsupported(f"{strange[0]} tensors")
         shapes = [self._shape(types.get(name)) for name in node.output]
         empty_data = operands[0].size == 0 and node.op_type != "Concat"

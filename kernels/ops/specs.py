@@ -8,14 +8,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import NUMBERS
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.ops.catalog import ACTIVATIONS, OPERATORS
 
 Value = int | float | str
 
 MAX_SPEC_LENGTH = 1000
-_WORDS = {"activation": tuple(ACTIVATIONS), "dtype": tuple(BYTES)}
+_WORDS = {"activation": tuple(ACTIVATIONS), "dtype": tuple(NUMBERS)}
 
 
 @dataclass(frozen=True)

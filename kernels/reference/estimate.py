@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.expr.dtypes import BOOL, is_float
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, is_float
 from tilewright.kernels.expr.nodes import MATH_FUNCTIONS
 
 FUNCTION_ULPS = 8  # allowed for exp, log, tanh, erf, sin and cos
@@ -58,7 +58,7 @@ def carrier(dtype: str) -> str:
 
 def rounding_unit(dtype: str) -> float:
     """The relative error of one rounding; twice that in float64, where the reference rounds as much as the kernel."""
-    return 2.0**-24 if dtype == "float32" else 2.0**-52
+    return DTYPES[dtype].rounding_unit * (2 if dtype == "float64" else 1)
 
 
 def unary(op: str, x: Estimate, dtype: str) -> Estimate:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.expr.dtypes import is_float, is_unsigned
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Read, Select, Tensor, Unary
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.expr.workload import Workload
@@ -67,7 +67,7 @@ def _span(dtype: str, scale: float, positive: bool) -> Span:
     if is_float(dtype):
         return scale * (_SMALL if positive else -1), scale
     highest = int(scale * min(np.iinfo(dtype).max, 1023))
-    return 1 if positive else 0 if dtype == "uint8" else -highest - 1, highest
+    return 1 if positive else 0 if is_unsigned(dtype) else -highest - 1, highest
 
 
 def _draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, span: Span, indices: bool) -> Array:

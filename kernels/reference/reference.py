@@ -2,14 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.dtypes import BYTES
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.cores import available_memory
 from tilewright.kernels.reference.evaluate import Evaluation, GatherError
@@ -76,8 +74,7 @@ class Reference:
 
 def _check_memory(workload: Workload) -> None:
     """Whoever asks for a reference is about to call a kernel, which takes every input and output at once."""
-    tensors = (*workload.inputs, *workload.outputs)
-    needed = sum(prod(workload.shape_of(tensor)) * BYTES[tensor.dtype] for tensor in tensors)
+    needed = workload.bytes_of(*workload.inputs, *workload.outputs)
     if needed > (available := available_memory()):
         raise InputError(
             f"the inputs and outputs of {workload.name} take {needed / 2**30:.1f} GiB, but {available / 2**30:.1f} GiB "

@@ -6,7 +6,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.kernels.analysis.access import AccessAnalyzer
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Expr, Tensor
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import ONE, Affine, Var
@@ -73,7 +73,7 @@ class Derivation:
         return prod(map(self.example, tensor.extents))
 
     def bytes(self, tensor: Tensor) -> int:
-        return self.elements(tensor) * BYTES[tensor.dtype]
+        return self.elements(tensor) * DTYPES[tensor.dtype].bytes
 
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether the tensor follows from the constant inputs alone, and so is computed before any call."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.space.site import Axis, Site
 
 
@@ -27,4 +27,4 @@ def prefetch_large_inputs(site: Site, steps: Axis, width: int, distances: Sequen
     distant = [a.tensor for a in site.inputs if a.bytes > site.target.l2 and a.stride(steps.var) == 1]
     if distant and site.stage.at is None and (ahead := site.choose("prefetch", distances, 0)):
         for tensor in dict.fromkeys(distant):
-            site.sch.prefetch(site.block, tensor, steps.loop, max(1, ahead // (width * BYTES[tensor.dtype])))
+            site.sch.prefetch(site.block, tensor, steps.loop, max(1, ahead // (width * DTYPES[tensor.dtype].bytes)))

@@ -11,7 +11,7 @@ parallel for batch, j.0, i.0:
 
 from math import prod
 
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.schedule.trace import Handle
@@ -75,14 +75,14 @@ def _choose_packing(form: Form, rows: int) -> str:
         return "none"
     accesses = [access for operand in form.packable for access in operand.accesses]
     size, last = sum(access.bytes for access in accesses), form.site.reducing[-1].var
-    step = max((abs(access.stride(last) or 0) * BYTES[access.tensor.dtype] for access in accesses), default=0)
+    step = max((abs(access.stride(last) or 0) * DTYPES[access.tensor.dtype].bytes for access in accesses), default=0)
     given = any(access.tensor in form.site.sch.mod.inputs for access in accesses)  # and so perhaps not aligned
     if step <= 4 * form.site.target.vector_bytes:  # it is read in order already, or as a sliding window
         pays = given and step >= form.site.target.vector_bytes and form.reuse > 32 * rows
     else:
         pays = form.reuse > 3 * rows
     usual = "whole" if form.constant else "local" if form.strided or (pays and size > form.site.target.l1) else "none"
-    copied = form.site.iterations / form.reuse * BYTES[form.packable[0].tensor.dtype]
+    copied = form.site.iterations / form.reuse * DTYPES[form.packable[0].tensor.dtype].bytes
     options = ["none", "local", *(["whole"] if copied <= 4 * size + form.site.target.l2 else [])]
     choice: str = form.site.choose("pack", options, usual if usual in options else "local")
     return choice
@@ -97,7 +97,7 @@ def _rows_to_pack(form: Form, vectors: int) -> list[Operand]:
         if o.packable and {row and row.var, step} <= o.variables and o not in form.vector_operands
     ]
     size = sum(access.bytes for operand in found for access in operand.accesses)
-    copied = site.iterations / form.vector.extent * sum(BYTES[operand.tensor.dtype] for operand in found)
+    copied = site.iterations / form.vector.extent * sum(DTYPES[operand.tensor.dtype].bytes for operand in found)
     if size <= site.target.l1 or copied > 2 * size or form.vectors <= 2 * vectors or site.stage.at or site.outer:
         return []
     across = any(abs(access.stride(step) or 0) > site.lanes for operand in found for access in operand.accesses)

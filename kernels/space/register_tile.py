@@ -5,7 +5,7 @@ from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.space.costs import LATENCY, moves, operations
 from tilewright.kernels.space.operands import Operand
@@ -137,7 +137,7 @@ class DotForm(NamedTuple):
 
 def _rows_without_conflict(access: Access, row: Axis | None) -> int:
     """Rows that are a multiple of a page apart fall into one set of the first-level cache, which has few ways."""
-    step = ((access.stride(row.var) or 0) if row else 0) * BYTES[access.tensor.dtype]
+    step = ((access.stride(row.var) or 0) if row else 0) * DTYPES[access.tensor.dtype].bytes
     return _WAYS * _PAGE // gcd(step, _PAGE) if step else _MOST_ROWS
 
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Expr, Holds, Index, Read, Tensor, Var
 from tilewright.kernels.expr.walk import children, free_variables, postorder
 from tilewright.kernels.index.affine import ZERO, Affine, Atom, recombine
@@ -39,7 +39,7 @@ def access_of(read: Read, example: Callable[[Affine], int]) -> Access:
     steady = _unclamped(flat)
     strides = {var: steady.stride(var) for var in flat.variables} | dict.fromkeys(gathered)
     regular = not gathered and not any(isinstance(atom, Atom) for atom in flat.terms)
-    return Access(read.tensor, flat, strides, regular, size * BYTES[read.dtype])
+    return Access(read.tensor, flat, strides, regular, size * DTYPES[read.dtype].bytes)
 
 
 def divisors_in(accesses: Iterable[Access]) -> dict[Var, int]:

@@ -1,6 +1,5 @@
 """What the machine can do at best: loops of nothing but multiply-adds, or of nothing but loads and stores."""
 
-import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -46,10 +45,7 @@ def peak_gbps(read: int, written: int, threads: int = 1) -> float:
 
 def traffic(workload: Workload) -> tuple[int, int]:
     """The bytes of the inputs, and of the outputs."""
-    read, written = (
-        sum(math.prod(workload.shape_of(tensor)) * np.dtype(tensor.dtype).itemsize for tensor in tensors)
-        for tensors in (workload.inputs, workload.outputs)
-    )
+    read, written = (workload.bytes_of(*tensors) for tensors in (workload.inputs, workload.outputs))
     return read, written
 
 

@@ -14,7 +14,7 @@ _ERF_END = {"float32": 4.0, "float64": 6.0}
 def exp(x: Value, tail: Value | None = None) -> Value:
     """exp(x) = 2^n exp(r), where x = n ln 2 + r. `tail` holds further digits of x."""
     form = FORMATS[x.dtype]
-    if x.lanes * form.width == 512 and "avx512f" in x.builder.target.features:
+    if x.fills_avx512:
         return _exp_by_scaling(x, tail)
     # n spans more powers of two than the exponent field does, from below the subnormals to infinity. So the polynomial
     # is scaled down by 2^headroom, n is raised by as much, and the part of n that then overflows goes to the former.

@@ -10,7 +10,7 @@ from tilewright.kernels.codegen.builder import Value, llvm_type
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import MasksAt, Memory
-from tilewright.kernels.expr.dtypes import BYTES, INDEX
+from tilewright.kernels.expr.dtypes import DTYPES, INDEX
 from tilewright.kernels.expr.nodes import Buffer, Load
 from tilewright.kernels.gpu.architectures import ALIGNMENT
 from tilewright.kernels.gpu.codegen.values import packed
@@ -58,7 +58,7 @@ class ThreadMemory(Memory):
         with builder.when(together) if together else nullcontext():
             for first, lanes, position in self._pieces(buffer, self._frame.resolve(index), mask, True):
                 part = value if lanes == mask.lanes else value.shuffle(range(first, first + lanes))
-                line = f"  store {part}, {self._pointer(buffer, position)}, align {lanes * BYTES[buffer.dtype]}"
+                line = f"  store {part}, {self._pointer(buffer, position)}, align {lanes * DTYPES[buffer.dtype].bytes}"
                 with builder.when(mask.dynamic.lane(first)) if mask.dynamic and not together else nullcontext():
                     builder.line(line)
 
@@ -69,7 +69,7 @@ class ThreadMemory(Memory):
         if along is None or buffer.scope == LOCAL or buffer in self._unsettled:
             return None
         start = index - frame.numbers[along]
-        lanes = gcd(int(along.hi) + 1, ALIGNMENT // BYTES[buffer.dtype], start.offset, *start.terms.values())
+        lanes = gcd(int(along.hi) + 1, ALIGNMENT // DTYPES[buffer.dtype].bytes, start.offset, *start.terms.values())
         back = frame.numbers[along] % lanes
         inside = index.lo >= back and index.hi - back + lanes <= buffer.size.lo
         return _Piece(-back, lanes, index - back) if inside else None
@@ -80,7 +80,7 @@ class ThreadMemory(Memory):
         uniform = mask.dynamic is None or mask.dynamic.lanes == 1
         if lane and regular and uniform and index.stride(lane) == 1 and buffer.scope != LOCAL:
             weights = [weight for atom, weight in index.terms.items() if atom is not lane]
-            widest = gcd(mask.lanes, ALIGNMENT // BYTES[buffer.dtype], index.offset, *weights)
+            widest = gcd(mask.lanes, ALIGNMENT // DTYPES[buffer.dtype].bytes, index.offset, *weights)
         first = 0
         while first < mask.lanes:
             lanes = gcd(widest, first)
@@ -105,7 +105,7 @@ class ThreadMemory(Memory):
             index = self._frame.compute(piece.position)
             index = index if gathered is None else index.convert(INDEX) + gathered
             pointer = advanced(self._pointer_to(buffer), dtype, index if wanted is None else wanted.select(index, 0))
-        text = f"load {llvm_type(dtype, piece.lanes)}, {pointer}, align {piece.lanes * BYTES[dtype]}"
+        text = f"load {llvm_type(dtype, piece.lanes)}, {pointer}, align {piece.lanes * DTYPES[dtype].bytes}"
         return builder.read(text, dtype, piece.lanes, builder.depth, self._versions[buffer])
 
     def _pointer(self, buffer: Buffer, index: Affine) -> Value:

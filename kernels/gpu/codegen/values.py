@@ -4,7 +4,7 @@ from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.expressions import Evaluator
 from tilewright.kernels.codegen.frame import Frame, fits_32_bits
 from tilewright.kernels.codegen.masks import Mask
-from tilewright.kernels.expr.dtypes import BYTES, INDEX, is_float
+from tilewright.kernels.expr.dtypes import DTYPES, INDEX, is_float, same_width_int
 from tilewright.kernels.expr.nodes import Expr, Holds, Unary
 from tilewright.kernels.gpu.architectures import WARP
 from tilewright.kernels.gpu.lower.reduction import SHUFFLE
@@ -58,8 +58,8 @@ def _shuffled(value: Value, distance: int) -> Value:
     """The instruction moves 32 bits."""
     builder, dtype = value.builder, value.dtype
     if is_float(dtype):
-        return _shuffled(value.bitcast(f"int{8 * BYTES[dtype]}"), distance).bitcast(dtype)
-    if BYTES[dtype] == 8:
+        return _shuffled(value.bitcast(same_width_int(dtype)), distance).bitcast(dtype)
+    if DTYPES[dtype].bytes == 8:
         low, high = (_shuffled(half.convert("int32"), distance).convert(dtype) for half in (value, value >> 32))
         return (low & 0xFFFFFFFF) | (high << 32)
     every_lane, offset, last_lane = (builder.constant(number, "int32") for number in (-1, distance, WARP - 1))

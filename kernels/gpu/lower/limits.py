@@ -1,7 +1,7 @@
 """Refuses a kernel that no GPU could launch, or that could only run by spilling its tile."""
 
 from tilewright.kernels.errors import ScheduleError
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.gpu import architectures as most
 from tilewright.kernels.gpu.lower.launch import Launch
@@ -34,9 +34,11 @@ def check_limits(name: str, launch: Launch, body: Body) -> None:
     check(total(LOCAL), most.LOCAL_BYTES, "bytes for each thread", "Place its caches inside the thread loops.")
     warps = -(-launch.size // most.WARP)
     registers = min(most.REGISTERS_PER_THREAD, most.REGISTERS_PER_BLOCK // (warps * most.WARP))
-    tile = sum(b.size.offset * max(1, BYTES[b.dtype] // 4) for b in buffers if b.scope == REGISTER and b.size.hi > 4)
+    tile = sum(
+        b.size.offset * max(1, DTYPES[b.dtype].bytes // 4) for b in buffers if b.scope == REGISTER and b.size.hi > 4
+    )
     check(tile + _SPARE_REGISTERS, registers, "registers for each thread", "Use a smaller tile, or fewer threads.")
 
 
 def _bytes(buffer: Buffer) -> int:
-    return -(-buffer.size.offset * BYTES[buffer.dtype] // most.ALIGNMENT) * most.ALIGNMENT
+    return -(-buffer.size.offset * DTYPES[buffer.dtype].bytes // most.ALIGNMENT) * most.ALIGNMENT

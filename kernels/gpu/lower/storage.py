@@ -1,7 +1,7 @@
 """Which memory each tensor lives in: global between kernels, shared between threads, and else a thread's own."""
 
 from tilewright.kernels.errors import ScheduleError
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.gpu.architectures import ALIGNMENT
 from tilewright.kernels.gpu.lower.launch import Launch, size_of
@@ -30,7 +30,7 @@ def layout_of(nests: Nests, nest: Nest, launch: Launch) -> Layout:
     if turn := double_buffered_along(nest):
         copy, copies = copy + affine(turn) % 2 * copies, 2 * copies
     if shared and copies > 1:
-        unit = ALIGNMENT // BYTES[tensor.dtype]
+        unit = ALIGNMENT // DTYPES[tensor.dtype].bytes
         size = ceil_div(size, unit) * unit
     return Layout(Buffer(tensor.name, tensor.dtype, size * copies, SHARED if shared else LOCAL), box, base=copy * size)
 

@@ -9,7 +9,7 @@ for block (blockIdx.x):
 
 from typing import NamedTuple
 
-from tilewright.kernels.expr.dtypes import BYTES
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Read
 from tilewright.kernels.gpu.architectures import FILLING_BLOCKS, SHARED_BYTES, WARP
 from tilewright.kernels.gpu.rules.staging import direct_reads, fetch_together, pack_shared
@@ -129,7 +129,7 @@ def _choose_step(site: Site, depth: list[Axis], tall: _Side, wide: _Side) -> int
 
 
 def _tile_bytes(read: Read, step: int, length: int) -> int:
-    return step * (length + _PADDING) * BYTES[read.dtype] + 16
+    return step * (length + _PADDING) * DTYPES[read.dtype].bytes + 16
 
 
 def _deal_tile(site: Site, i: Handle, j: Handle, tall: _Side, wide: _Side, reducing: list[Handle]) -> None:
