@@ -20,10 +20,11 @@ os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [*sys.path[:2], os.envir
 
 import tilewright as tw  # noqa: E402
 from tests.kernels.gpu import on_device  # noqa: E402
-from tilewright.kernels.gpu.runtime.driver import NoGpuError, describe_gpu  # noqa: E402
+from tilewright.kernels.backends.derive import derive  # noqa: E402
+from tilewright.kernels.platform.cuda import NoGpuError  # noqa: E402
 from tilewright.kernels.reference.reference import Reference  # noqa: E402
 from tilewright.kernels.schedule.choice import following  # noqa: E402
-from tilewright.kernels.space.derive import derive  # noqa: E402
+from tilewright.kernels.target import host_gpu  # noqa: E402
 from tilewright.measure import MeasureInput, MeasureTask  # noqa: E402
 from tilewright.tasks.measure.setup import open_measurer  # noqa: E402
 
@@ -58,7 +59,7 @@ def run_tests(programs, with_pytorch):
 
 def tuned(workload, trials, measurer):
     """The best of the default and of schedules that differ from the best so far in a few decisions."""
-    task, rng = MeasureTask(workload, describe_gpu().target, 1), Random(0)
+    task, rng = MeasureTask(workload, host_gpu()[0], 1), Random(0)
     best = derive(workload, task.target, 1, following({}))
     seen, batch, least = {best.fingerprint()}, [best], float("inf")
     while batch:
@@ -174,7 +175,7 @@ def main():
     parser.add_argument("--no-benchmark", action="store_true", help="which also leaves PyTorch out of the tests")
     args = parser.parse_args()
     try:
-        target, machine = describe_gpu()
+        target, machine = host_gpu()
     except NoGpuError as error:
         sys.exit(str(error))
     print(f"{machine.cpu}, {machine.cores} multiprocessors, {target.name}", flush=True)

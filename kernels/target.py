@@ -5,13 +5,15 @@ from __future__ import annotations
 import hashlib
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from difflib import get_close_matches
 from functools import cache
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.dtypes import DTYPES, INDEX
-from tilewright.kernels.platform.machine import machine_class
+from tilewright.kernels.platform.cuda import NoGpuError, describe_gpu
+from tilewright.kernels.platform.machine import MachineClass, machine_class
 
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 NVPTX = "nvptx64-nvidia-cuda"
@@ -44,6 +46,9 @@ _FAMILIES = (
     ("apple-m1 apple-m2 apple-m3 apple-m4", _NEON, 128 * KIB, 3 * MIB, 12 * MIB),
 )
 
+# A GPU's compute capability: the oldest PTX version that knows it, so that the oldest driver will do.
+PTX_VERSIONS = {75: 70, 80: 70, 86: 71, 87: 74, 89: 78, 90: 78, 100: 86, 120: 87}
+
 
 @dataclass(frozen=True, slots=True)
 class Target:
@@ -63,8 +68,13 @@ class Target:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
 
     @property
-    def is_gpu(self) -> bool:
-        return self.triple == NVPTX
+    def subtarget(self) -> tuple[str, str]:
+        """LLVM's CPU and features. A CPU is the baseline, so that no instruction can slip in through its name."""
+        if self.triple == NVPTX:
+            capability = int(self.name.rpartition("_")[2])
+            return f"sm_{capability}", f"+ptx{PTX_VERSIONS[capability]}"
+        baseline = "x86-64" if self.architecture == "x86_64" else "generic"
+        return baseline, ",".join(f"+{feature}" for feature in self.features)
 
     @property
     def key(self) -> str:
@@ -99,9 +109,7 @@ def resolve_target(target: str | Target | None = "native") -> Target:
     if name in ("native", "llvm"):
         return host_target()
     if name.startswith("cuda"):
-        from tilewright.kernels.gpu.architectures import resolve_gpu
-
-        return resolve_gpu(name)
+        return _resolve_gpu(name)
     for names, features, l1, l2, l3 in _FAMILIES:
         if name in names.split():
             return _describe(name, ARM if features == _NEON else X86, features, (l1, l2, l3))
@@ -136,3 +144,28 @@ def _describe(name: str, triple: str, features: tuple[str, ...], caches: tuple[i
     vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if "avx512f" in features or "neon" in features else 16
     return Target(name, triple, tuple(sorted(features)), vector_bytes, registers, *caches)
+
+
+def gpu_target(capability: int) -> Target:
+    """For the newest known architecture that is no newer. The driver compiles PTX for any later one."""
+    features = tuple(f"sm_{known}" for known in PTX_VERSIONS if known <= capability)
+    if not features:
+        raise NoGpuError(f"sm_{capability} is too old: Tilewright needs a GPU of sm_{min(PTX_VERSIONS)} or later")
+    return Target(f"cuda:{features[-1]}", NVPTX, features, 16, 255, 48 * KIB, 4 * MIB, 0)
+
+
+def host_gpu() -> tuple[Target, MachineClass]:
+    capability, machine = describe_gpu()
+    return gpu_target(capability), machine
+
+
+def _resolve_gpu(name: str) -> Target:
+    """Plain `cuda` is this machine's GPU or, if it has none, the oldest architecture, whose code runs on all."""
+    if name == "cuda":
+        with suppress(NoGpuError):
+            return host_gpu()[0]
+        return gpu_target(min(PTX_VERSIONS))
+    known = {f"cuda:sm_{capability}": capability for capability in PTX_VERSIONS}
+    if name not in known:
+        raise InputError(f"unknown target {name!r}: use cuda, or one of {', '.join(known)}")
+    return gpu_target(known[name])

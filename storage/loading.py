@@ -6,12 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 
+from tilewright.kernels.backends import backend_of
+from tilewright.kernels.backends.compile import build
 from tilewright.kernels.errors import InputError, ScheduleError
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.gpu.runtime.driver import NoGpuError, describe_gpu
+from tilewright.kernels.platform.cuda import NoGpuError
 from tilewright.kernels.platform.machine import MachineClass, machine_class
-from tilewright.kernels.runtime.build import build
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Handle, Trace
@@ -75,7 +76,7 @@ def choose_schedule(
     if not isinstance(workload, Workload):
         raise InputError(f"expected a Workload, such as tw.workload('matmul:m=64,n=64,k=64'), not {workload!r}")
     threads, store, target = thread_count(threads), Store(store), resolve_target(target)
-    threads = 1 if target.is_gpu else threads
+    threads = threads if backend_of(target).threaded else 1
     runnable = [pair for pair in _runnable(store, workload, target) if rewrites or _is_exact(pair[0])]
     for champion, timed_on in runnable:
         fits = (champion.task.threads, champion.task.cold) == (threads, cold)
@@ -143,8 +144,7 @@ def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tupl
 def _here(target: Target) -> tuple[Target, MachineClass]:
     """This machine's CPU or, for the target of a GPU, its GPU if it has one."""
     with suppress(NoGpuError):
-        if target.is_gpu:
-            return describe_gpu()
+        return backend_of(target).here()
     return host_target(), machine_class()
 
 
@@ -185,8 +185,8 @@ def _mismatch(schedule: Schedule, champion: Champion, target: Target) -> str | N
 
 
 def _guess(store: Store, workload: Workload, target: Target, threads: int) -> tuple[Schedule, str]:
+    from tilewright.kernels.backends.derive import default_schedule, derive
     from tilewright.kernels.schedule.choice import following  # a tuned kernel loads sooner without the rules
-    from tilewright.kernels.space.derive import default_schedule, derive
 
     if not workload.missing_sizes:
         for champion in store.nearest(workload, task_of(workload, target, machine_class(), threads)):

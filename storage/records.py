@@ -64,7 +64,8 @@ class Versions:
 
 @cache
 def current_versions() -> Versions:
-    from tilewright.kernels.codegen.compile import CODEGEN_VERSION, llvm_version  # queries need no compiler
+    from tilewright.kernels.codegen.compiled import CODEGEN_VERSION  # queries need no compiler
+    from tilewright.kernels.codegen.llvm import llvm_version  # queries need no compiler
 
     return Versions(__version__, str(CODEGEN_VERSION), llvm_version())
 

@@ -5,7 +5,6 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from tilewright.kernels.gpu.architectures import PTX_VERSIONS, capability_of
 from tilewright.kernels.target import Target
 
 
@@ -14,7 +13,7 @@ def llvm_version() -> str:
 
 
 def function_attributes(target: Target) -> str:
-    cpu, features = _cpu_and_features(target)
+    cpu, features = target.subtarget
     bits = target.vector_bytes * 8
     return (
         f'nounwind "target-cpu"="{cpu}" "tune-cpu"="{target.name}" "target-features"="{features}" '
@@ -54,16 +53,7 @@ def _passes() -> Any:
 def _machine(target: Target) -> Any:
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    cpu, features = _cpu_and_features(target)
+    cpu, features = target.subtarget
     return llvm.Target.from_triple(target.triple).create_target_machine(
         cpu, features, opt=3, reloc="pic", codemodel="small"
     )
-
-
-def _cpu_and_features(target: Target) -> tuple[str, str]:
-    """The baseline CPU plus the target's features, so that no other instruction can slip in through the CPU's name."""
-    if target.is_gpu:
-        capability = capability_of(target)
-        return f"sm_{capability}", f"+ptx{PTX_VERSIONS[capability]}"
-    baseline = "x86-64" if target.architecture == "x86_64" else "generic"
-    return baseline, ",".join(f"+{feature}" for feature in target.features)

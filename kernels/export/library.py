@@ -8,7 +8,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tilewright.kernels.codegen.compile import CODEGEN_VERSION
+from tilewright.kernels.codegen.compiled import CODEGEN_VERSION
 from tilewright.kernels.codegen.functions import Module
 from tilewright.kernels.codegen.llvm import compile_ir, llvm_version
 from tilewright.kernels.errors import InputError

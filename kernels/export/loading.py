@@ -5,11 +5,12 @@ import os
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from tilewright.kernels.codegen.compile import Compiled
+from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.export.manifest import REMEDY, SUFFIX, ExportedKernel, Manifest
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
-from tilewright.kernels.runtime.program import check_runs_here
+from tilewright.kernels.runtime.program import check_runs_on
+from tilewright.kernels.target import host_target
 
 
 class Library(Mapping[str, Kernel]):
@@ -62,7 +63,7 @@ def load_library(path: str | os.PathLike[str], threads: int | None = None) -> Li
         manifest = Manifest.read(file)
         code = _object_code(file.parent / f"{manifest.library}.o", manifest)
         for kernel in manifest.kernels:
-            check_runs_here(kernel.target)
+            check_runs_on(host_target(), kernel.target)
             if kernel.name in exported:
                 raise InputError(f"two libraries in {path} have a kernel {kernel.name}: give the path of one manifest")
             exported[kernel.name] = kernel, code

@@ -15,7 +15,7 @@ from tilewright.kernels.runtime.program import Program
 from tilewright.kernels.runtime.signature import names
 
 if TYPE_CHECKING:
-    from tilewright.kernels.codegen.compile import Compiled
+    from tilewright.kernels.codegen.compiled import Compiled
     from tilewright.kernels.expr.nodes import Tensor
     from tilewright.kernels.expr.workload import Workload
     from tilewright.kernels.target import Target

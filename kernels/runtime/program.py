@@ -12,7 +12,7 @@ from tilewright.kernels.runtime.loader import LoadedCode
 from tilewright.kernels.target import host_target
 
 if TYPE_CHECKING:
-    from tilewright.kernels.codegen.compile import Compiled
+    from tilewright.kernels.codegen.compiled import Compiled
     from tilewright.kernels.target import Target
 
 ALIGNMENT = 64
@@ -26,7 +26,7 @@ class Program:
     """`run` and `prepare` are addresses, the latter 0 if nothing is packed."""
 
     def __init__(self, compiled: Compiled) -> None:
-        check_runs_here(compiled.target)
+        check_runs_on(host_target(), compiled.target)
         symbols = entry_symbols(compiled.symbol, compiled.prepared)
         self.compiled = compiled
         self._code = LoadedCode(compiled.object_code, symbols, _UNUSED_IMPORTS)
@@ -34,11 +34,11 @@ class Program:
         self.prepare = self._code[symbols[1]] if compiled.prepared else 0
 
 
-def check_runs_here(target: Target) -> None:
-    if not target.runs_on(host := host_target()):
+def check_runs_on(host: Target, target: Target, native: str = "native") -> None:
+    if not target.runs_on(host):
         raise InputError(
-            f"code for {target.name} cannot run on this machine ({host.name}): build for the target `native`, "
-            "or use `tilewright export` to build for another machine"
+            f"code for {target.name} cannot run on this machine ({host.name}): build for the target `{native}`, "
+            "or run it on a machine that has those instructions"
         )
 
 

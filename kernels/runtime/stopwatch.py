@@ -10,7 +10,7 @@ from tilewright.kernels.runtime.native import raise_for_status, runtime
 from tilewright.kernels.runtime.program import Program
 
 if TYPE_CHECKING:
-    from tilewright.kernels.codegen.compile import Compiled
+    from tilewright.kernels.codegen.compiled import Compiled
 
 Reserve: TypeAlias = Callable[[int], int]  # from a number of bytes to the address of 64-byte aligned scratch, or 0
 

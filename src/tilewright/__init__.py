@@ -10,6 +10,7 @@ from tilewright.kernels.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tilewright.flows.api import tune
+    from tilewright.kernels.backends.compile import build
     from tilewright.kernels.errors import DefinitionError, InputError, ScheduleError
     from tilewright.kernels.export.loading import load_library
     from tilewright.kernels.expr.define import compute, placeholder, reduce_axis, var
@@ -34,7 +35,6 @@ if TYPE_CHECKING:
     from tilewright.kernels.expr.workload import Workload
     from tilewright.kernels.onnx.model import Model
     from tilewright.kernels.ops.specs import workload
-    from tilewright.kernels.runtime.build import build
     from tilewright.kernels.runtime.kernel import Kernel
     from tilewright.kernels.schedule.schedule import Schedule
     from tilewright.kernels.schedule.trace import Trace
@@ -55,7 +55,7 @@ else:
         "kernels.expr.workload": "Workload",
         "kernels.onnx.model": "Model",
         "kernels.ops.specs": "workload",
-        "kernels.runtime.build": "build",
+        "kernels.backends.compile": "build",
         "kernels.runtime.kernel": "Kernel",
         "kernels.schedule.schedule": "Schedule",
         "kernels.schedule.trace": "Trace",

@@ -4,7 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 from tilewright.kernels.schedule.choice import Choice, following
-from tilewright.kernels.space.derive import RULES
+from tilewright.kernels.space.order import RULES
 from tilewright.kernels.space.site import Site
 from tilewright.tasks.search.auto import AutoSearch
 from tilewright.tasks.search.boosted import BoostedModel

@@ -7,7 +7,7 @@ from itertools import product
 
 import numpy as np
 
-from tilewright.kernels.codegen.compile import Compiled
+from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.codegen.llvm import compile_ir, function_attributes
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.cores import usable_cores

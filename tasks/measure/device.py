@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from functools import cache
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.gpu.runtime.driver import describe_gpu
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.machine import MachineClass, machine_class
-from tilewright.kernels.target import Target, host_target
+from tilewright.kernels.target import Target, host_gpu, host_target
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,5 +30,5 @@ def gpu_of(device: Device) -> Device:
         return device.gpu
     if device is not local_device():
         raise InputError(f"{device.host} offers no GPU: run `tilewright doctor` there, or choose another --device")
-    target, machine = describe_gpu()
+    target, machine = host_gpu()
     return Device(device.host, machine, target, 1)

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
+from tilewright.kernels.backends import backend_of
 from tilewright.kernels.platform.timing_lock import between_timings
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.schedule.trace import Trace
@@ -53,7 +54,7 @@ class Assignment:
     flops: float
     tensor_bytes: int
     reference: bytes | None  # pickled, if the user had a say in it; else the worker makes it
-    gpu: bool = False
+    native: str = "native"  # names its back end
 
 
 _assignments: WeakKeyDictionary[MeasureTask, Assignment] = WeakKeyDictionary()
@@ -62,8 +63,8 @@ _assignments: WeakKeyDictionary[MeasureTask, Assignment] = WeakKeyDictionary()
 def assignment_of(task: MeasureTask) -> Assignment:
     """Raises `InputError` if the user's inputs, reference or tolerance do not fit the workload."""
     if task not in _assignments:
-        reference = _users_reference(task)
-        token = hashlib.sha256(f"{task.expression} {task.threads} {task.target.is_gpu}".encode())
+        reference, native = _users_reference(task), backend_of(task.target).native
+        token = hashlib.sha256(f"{task.expression} {task.threads} {native}".encode())
         token.update(reference or b"")
         size = sum(math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize for tensor in task.args)
         _assignments[task] = Assignment(
@@ -74,7 +75,7 @@ def assignment_of(task: MeasureTask) -> Assignment:
             task.flop_count,
             size,
             reference,
-            task.target.is_gpu,
+            native,
         )
     return _assignments[task]
 

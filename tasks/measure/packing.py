@@ -4,7 +4,7 @@ import json
 import zlib
 from dataclasses import fields
 
-from tilewright.kernels.codegen.compile import Compiled
+from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.target import Target
 
 

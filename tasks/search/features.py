@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.kernels.backends import backend_of
 from tilewright.kernels.expr.nodes import Index, Tensor
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import Affine, Var
 from tilewright.kernels.lower.buffers import CACHE_LINE
 from tilewright.kernels.schedule.regions import Nest, loop_nests
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED
+from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED
 from tilewright.kernels.target import Target
 
 _FAR = 1 << 20  # the stride of an index that is not linear
@@ -149,7 +150,7 @@ def _describe(nest: Nest, sizes: _Sizes, target: Target, threads: int, ideal: fl
         for loop, counter in (nest.outer | nest.counters).items()
     ]
     own = [loop for loop in loops[len(nest.outer) :] if loop.extent > 1]
-    static = (VECTORIZED, UNROLLED, "vthread") if target.is_gpu else (VECTORIZED, UNROLLED)
+    static = backend_of(target).static_marks
     body = [loop for loop in own if loop.mark in static]
     rolled = [loop for loop in own if loop.mark not in static]
     vector = next((loop for loop in body if loop.mark == VECTORIZED), None)

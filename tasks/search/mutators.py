@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from random import Random
 from typing import TYPE_CHECKING, Any
 
+from tilewright.kernels.backends import backend_of
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import position_of
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.schedule.trace import Handle, Instruction, Trace
-from tilewright.kernels.target import Target, resolve_target
+from tilewright.kernels.target import Target
 from tilewright.tasks.search.candidate import MeasureCandidate, instantiate, replay
 from tilewright.tasks.search.moves import keeping, random_change, resetting
 
@@ -118,7 +119,7 @@ class MutateParallel(Mutator):
 
 def default_mutators(target: Target | str | None = None) -> dict[Mutator, float]:
     """The usual `mutator_probs` for a schedule function."""
-    if resolve_target(target).is_gpu:
+    if not backend_of(target).threaded:
         return {MutateTileSize(): 0.9, MutateUnroll(): 0.1}
     return {MutateTileSize(): 0.9, MutateUnroll(): 0.03, MutateComputeLocation(): 0.05, MutateParallel(): 0.02}
 

@@ -11,11 +11,12 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
+from tilewright.kernels.backends.derive import derive
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.schedule.choice import Chooser, following
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.space.derive import RULES, Rule, derive
+from tilewright.kernels.space.order import RULES, Rule
 from tilewright.kernels.space.rewrites import possible_rewrites, rewrite_convolution
 
 if TYPE_CHECKING:

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
+from tilewright.kernels.backends import backend_of
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.schedule.schedule import Schedule
@@ -177,13 +178,13 @@ class PlannedJob:
 def resolve(job: Job, settings: TuneSettings, device: Device) -> tuple[Target, int]:
     """The job's target and thread count, where "native" and "all cores" are those of the machine that times."""
     name = job.target or settings.target
-    target = device.target if name == ("cuda" if device.target.is_gpu else "native") else resolve_target(name)
-    return target, 1 if target.is_gpu else job.threads or settings.threads or device.cores
+    target = device.target if name == backend_of(device.target).native else resolve_target(name)
+    return target, (job.threads or settings.threads or device.cores) if backend_of(target).threaded else 1
 
 
 def timing_device(job: Job, settings: TuneSettings, machine: Device) -> Device:
     """The machine itself, or its GPU if that is the job's target."""
-    return gpu_of(machine) if resolve_target(job.target or settings.target).is_gpu else machine
+    return machine if backend_of(job.target or settings.target) is backend_of(machine.target) else gpu_of(machine)
 
 
 def check_runnable(job: Job, settings: TuneSettings, device: Device) -> None:

@@ -44,7 +44,7 @@ class TuneResult:
 
     @cached_property
     def kernel(self) -> Kernel:
-        from tilewright.kernels.runtime.build import build
+        from tilewright.kernels.backends.compile import build
 
         if self.schedule is None:
             raise TuningError(self.error)

@@ -7,8 +7,8 @@ import pytest
 
 import tilewright as tw
 from tests.storage.builders import VERSIONS, crown
+from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.platform.machine import MachineClass
-from tilewright.kernels.space.derive import default_schedule, derive
 from tilewright.kernels.target import host_target, resolve_target
 from tilewright.storage import loading
 from tilewright.storage.loading import choose_schedule

@@ -104,8 +104,8 @@ def _local(entries: Sequence["Entry"]) -> list["Entry"]:
 
 def _compare(entry: "Entry", args: argparse.Namespace, seconds: float) -> "Comparison":
     from tilewright.cli.winners import choose
+    from tilewright.kernels.backends.compile import build
     from tilewright.kernels.platform.machine import machine_class
-    from tilewright.kernels.runtime.build import build
     from tilewright.storage.records import Baseline
     from tilewright.storage.store import Store, example_sizes
     from tilewright.tasks.bench.compare import compare

@@ -50,8 +50,8 @@ def _section(title: str, lines: list[str]) -> None:
 
 def _machine() -> Iterator[str]:
     from tilewright.kernels.codegen.llvm import llvm_version
-    from tilewright.kernels.gpu.runtime.driver import NoGpuError
     from tilewright.kernels.platform.cores import available_memory
+    from tilewright.kernels.platform.cuda import NoGpuError
     from tilewright.kernels.platform.timing_lock import lock_path
     from tilewright.tasks.measure.device import gpu_of, local_device
 
@@ -98,8 +98,8 @@ def _missing() -> Iterator[str]:
 
 def _trial_timing() -> tuple[str, list[str]]:
     """Builds, checks and times a small matmul for a second, as tuning would."""
+    from tilewright.kernels.backends.derive import default_schedule
     from tilewright.kernels.ops.specs import workload
-    from tilewright.kernels.space.derive import default_schedule
     from tilewright.measure import LocalBuilder, LocalRunner, MeasureInput, MeasureTask, ProgramMeasurer
 
     task = MeasureTask(workload("matmul:m=128,n=128,k=128"), threads=1)

@@ -61,10 +61,10 @@ def _kernel_names(library: str, entries: Sequence["Entry"]) -> list[str]:
 
 def _choose(name: str, entry: "Entry", args: argparse.Namespace) -> "Export":
     from tilewright.cli.winners import choose
+    from tilewright.kernels.backends import backend_of
     from tilewright.kernels.export.library import Export
-    from tilewright.kernels.target import resolve_target
 
-    if resolve_target(entry.target).is_gpu:
+    if not backend_of(entry.target).links:
         raise InputError("a C library holds code for CPUs only: for a GPU's, use `tilewright show --as ptx`")
     chosen = choose(entry, args)
     if champion := chosen.champion:

@@ -51,14 +51,14 @@ def _check_form(form: str, suffix: str) -> None:
 
 def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
     from tilewright.cli.winners import choose, entries_of
-    from tilewright.kernels.target import resolve_target
+    from tilewright.kernels.backends import backend_of
 
     entry, *others = entries_of(args)
     if others:
         raise InputError(f"show takes one kernel, and that is {1 + len(others)}: give one spec or file.py:name")
     if args.form == "ptx":
         entry = replace(entry, target=entry.target or "cuda")
-        if not resolve_target(entry.target).is_gpu:
+        if backend_of(entry.target).native != "cuda":
             raise InputError(f"PTX is a GPU's code, and the target is {entry.target}: use --as asm, or --target cuda")
     chosen = choose(entry, args)
     if chosen.champion is None:
@@ -67,7 +67,7 @@ def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
 
 
 def _text(form: str, sch: "Schedule", target: "Target") -> str:
-    from tilewright.kernels.codegen.compile import emit_assembly, emit_llvm
+    from tilewright.kernels.backends.compile import emit_assembly, emit_llvm
     from tilewright.kernels.viz.dataflow import dataflow_dot
     from tilewright.kernels.viz.itervars import itervars_dot
     from tilewright.kernels.viz.tree import tree_dot

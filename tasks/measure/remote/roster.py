@@ -5,8 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.kernels.codegen.compile import CODEGEN_VERSION, llvm_version
-from tilewright.kernels.gpu.runtime.driver import NoGpuError
+from tilewright.kernels.codegen.compiled import CODEGEN_VERSION
+from tilewright.kernels.codegen.llvm import llvm_version
+from tilewright.kernels.platform.cuda import NoGpuError
 from tilewright.kernels.platform.machine import MachineClass
 from tilewright.kernels.target import Target
 from tilewright.kernels.version import __version__

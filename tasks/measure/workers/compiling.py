@@ -5,7 +5,8 @@ import sys
 from collections.abc import Callable
 from functools import lru_cache
 
-from tilewright.kernels.codegen.compile import Compiled, compile_schedule
+from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.outcomes import MeasureErrorNo

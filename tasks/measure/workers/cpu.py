@@ -10,7 +10,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from tilewright.kernels.codegen.compile import Compiled
+from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.lower.buffers import CACHE_LINE

@@ -7,18 +7,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 
-from tilewright.kernels.codegen.compile import Compiled
+from tilewright.kernels.backends.gpu.runtime.arrays import download, upload
+from tilewright.kernels.backends.gpu.runtime.context import DeviceMemory, current
+from tilewright.kernels.backends.gpu.runtime.program import GpuProgram
+from tilewright.kernels.backends.gpu.runtime.stopwatch import GpuStopwatch
+from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.gpu.runtime.arrays import download, upload
-from tilewright.kernels.gpu.runtime.driver import CudaError, DeviceMemory, call, current, describe_gpu
-from tilewright.kernels.gpu.runtime.program import GpuProgram
-from tilewright.kernels.gpu.runtime.stopwatch import GpuStopwatch
 from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.kernels.platform.cuda import CudaError, call
 from tilewright.kernels.platform.guarded import POISON
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.arrays import input_array
 from tilewright.kernels.runtime.native import raise_for_status
+from tilewright.kernels.target import host_gpu
 from tilewright.tasks.measure.packing import unpack
 from tilewright.tasks.measure.records import CandidateError, blamed_on
 from tilewright.tasks.measure.sampling import Lap
@@ -55,7 +57,7 @@ class GpuBench(Bench):
 
     @cached_property
     def flood(self) -> DeviceMemory:
-        return DeviceMemory(2 * describe_gpu().machine.l2)
+        return DeviceMemory(2 * host_gpu()[1].l2)
 
 
 class GpuCandidate:

@@ -78,4 +78,8 @@ def _set_up(assignment: Assignment) -> CpuBench | GpuBench:
         )
     workload = Workload.from_json(assignment.workload)
     reference = Reference(workload) if assignment.reference is None else pickle.loads(assignment.reference)
-    return GpuBench(workload, reference) if assignment.gpu else CpuBench(workload, assignment.threads, reference)
+    return (
+        GpuBench(workload, reference)
+        if assignment.native == "cuda"
+        else CpuBench(workload, assignment.threads, reference)
+    )

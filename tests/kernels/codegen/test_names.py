@@ -1,8 +1,8 @@
 import pytest
 
 import tilewright as tw
-from tilewright.kernels.codegen.compile import emit_assembly, emit_llvm
-from tilewright.kernels.space.derive import default_schedule
+from tilewright.kernels.backends.compile import emit_assembly, emit_llvm
+from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.target import resolve_target
 
 

@@ -7,8 +7,8 @@ import tilewright as tw
 from tests.kernels.fuzz.cases import RUNNABLE
 from tests.kernels.fuzz.harness import guarded_call
 from tilewright import ops
-from tilewright.kernels.codegen.compile import compile_schedule, emit_assembly, emit_llvm
-from tilewright.kernels.space.derive import default_schedule
+from tilewright.kernels.backends.compile import compile_schedule, emit_assembly, emit_llvm
+from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.target import resolve_target
 
 each_target = pytest.mark.parametrize("target", dict.fromkeys(RUNNABLE), ids=str)

@@ -15,10 +15,10 @@ import tilewright as tw
 from tests.kernels.targets.workloads import winograd_schedule
 from tests.storage.builders import crown
 from tilewright.cli import main
+from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.export.library import Export, write_library
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.reference.reference import Reference
-from tilewright.kernels.space.derive import default_schedule
 from tilewright.kernels.target import host_target, resolve_target
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="exports are for Linux")

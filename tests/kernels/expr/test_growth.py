@@ -9,8 +9,8 @@ import pytest
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.lower.passes import lower
-from tilewright.kernels.space.derive import default_schedule
 from tilewright.kernels.target import resolve_target
 
 AVX2 = resolve_target("x86-64-v3")

@@ -14,9 +14,9 @@ import tilewright as tw
 from tests.kernels.fuzz.graphs import random_operator, random_sizes, random_workload
 from tests.kernels.fuzz.harness import guarded_call
 from tests.kernels.fuzz.schedules import random_schedule
-from tilewright.kernels.codegen.compile import compile_schedule
+from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.reference.reference import Reference
-from tilewright.kernels.space.derive import default_schedule, derive
 from tilewright.kernels.target import host_target, resolve_target
 
 _SECONDS_PER_CASE = 120

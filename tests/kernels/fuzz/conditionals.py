@@ -13,8 +13,8 @@ import tilewright as tw
 from tests.kernels.fuzz.cases import RUNNABLE
 from tests.kernels.fuzz.harness import guarded_call
 from tests.kernels.fuzz.schedules import random_schedule
-from tilewright.kernels.codegen.compile import compile_schedule
-from tilewright.kernels.space.derive import default_schedule, derive
+from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.backends.derive import default_schedule, derive
 
 EXTENTS = (1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 33)
 INTEGERS = ("int8", "uint8", "int32", "int64")

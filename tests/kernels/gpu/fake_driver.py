@@ -5,6 +5,7 @@ call, and most calls need a current context. Its clock just counts launches.
 """
 
 import ctypes
+import fcntl
 import os
 import threading
 import traceback
@@ -20,6 +21,8 @@ from tests.kernels.gpu.emulator.parsing import parse
 
 INVALID_VALUE, OUT_OF_MEMORY, NO_DEVICE, INVALID_CONTEXT, INVALID_PTX, INVALID_HANDLE = 1, 2, 100, 201, 218, 400
 NOT_FOUND, NOT_READY, ILLEGAL_ADDRESS, CAPTURE_UNSUPPORTED = 500, 600, 700, 900
+DEVICE_UNAVAILABLE = 46
+VERSION = int(os.environ.get("FAKE_CUDA_VERSION", 13000))
 ATTRIBUTES = {16: 4, 38: 1 << 16, 75: 9, 76: 0, 81: 1 << 16}  # multiprocessors, L2, capability 9.0, shared memory
 MILLISECONDS_PER_LAUNCH = 300.0
 LARGEST_ALLOCATION = 1 << 28
@@ -29,7 +32,7 @@ HANDLE, OUT = c_uint64, POINTER(c_uint64)
 
 memory, objects, queues, captures = AddressSpace(), {}, defaultdict(list), {}
 _functions, _handles, _thread, _lock = {}, count(16), threading.local(), threading.RLock()
-_device = {"fault": 0, "clock": 0.0}
+_device = {"fault": 0, "clock": 0.0, "holds": 0}
 
 
 class _Refusal(Exception):
@@ -120,9 +123,33 @@ def cuDeviceGetAttribute(out, attribute, device):
     out[0] = ATTRIBUTES[attribute]
 
 
+@_exported(POINTER(c_int), needs_context=False)
+def cuDriverGetVersion(out):
+    out[0] = VERSION
+
+
 @_exported(OUT, c_int, needs_context=False)
 def cuDevicePrimaryCtxRetain(out, device):
+    if not _device["holds"] and (path := os.environ.get("FAKE_EXCLUSIVE_LOCK")):
+        _device["lock"] = open(path, "w")  # noqa: SIM115
+        try:
+            fcntl.flock(_device["lock"], fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise _Refusal(DEVICE_UNAVAILABLE) from None
     out[0] = CONTEXT
+    _device["holds"] += 1
+
+
+@_exported(c_int, needs_context=False)
+def cuDevicePrimaryCtxRelease(device):
+    _require(_device["holds"], INVALID_CONTEXT)
+    _device["holds"] -= 1
+    if not _device["holds"]:  # the context ends, with all that was in it
+        objects.clear()
+        for address in list(memory.regions):
+            memory.free(address)
+        if lock := _device.pop("lock", None):
+            lock.close()
 
 
 @_exported(HANDLE, needs_context=False)

@@ -11,10 +11,10 @@ import tilewright as tw
 from tests.kernels.fuzz.graphs import random_operator, random_sizes, random_workload
 from tests.kernels.fuzz.schedules import random_schedule
 from tests.kernels.gpu.harness import HOPPER, TURING, assert_matches_numpy
-from tilewright.kernels.gpu.lower.build import lower_for_gpu
+from tilewright.kernels.backends.derive import default_schedule, derive
+from tilewright.kernels.backends.gpu.lower.build import lower_for_gpu
 from tilewright.kernels.lower.ir import SERIAL, For, bodies
 from tilewright.kernels.schedule.state import THREAD_NAMES
-from tilewright.kernels.space.derive import default_schedule, derive
 
 _MOST_STEPS = 1500  # of one thread, since the emulator gains only from having many
 

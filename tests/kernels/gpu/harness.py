@@ -7,8 +7,8 @@ import numpy as np
 from tests.kernels.gpu.emulator.launch import Launch
 from tests.kernels.gpu.emulator.memory import AddressSpace
 from tests.kernels.gpu.emulator.parsing import parse
-from tilewright.kernels.codegen.compile import compile_schedule
-from tilewright.kernels.gpu.plan import Plan, evaluate
+from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.backends.gpu.plan import Plan, evaluate
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import resolve_target
 

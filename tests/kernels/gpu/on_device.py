@@ -15,15 +15,17 @@ import numpy as np
 
 import tilewright as tw
 from tests.kernels.gpu.fuzzing import draw_case
-from tilewright.kernels.gpu.runtime.arrays import download, upload
-from tilewright.kernels.gpu.runtime.driver import DeviceMemory, call, current
+from tilewright.kernels.backends.derive import default_schedule
+from tilewright.kernels.backends.gpu.runtime.arrays import download, upload
+from tilewright.kernels.backends.gpu.runtime.context import DeviceMemory, current, hold
+from tilewright.kernels.platform.cuda import call
 from tilewright.kernels.reference.reference import Reference
-from tilewright.kernels.space.derive import default_schedule
 from tilewright.kernels.target import resolve_target
 from tilewright.measure import LocalBuilder, LocalRunner, MeasureErrorNo, MeasureInput, MeasureTask
 from tilewright.tasks.measure.packing import pack, unpack
 
 NON_BLOCKING = 1
+_held = []
 
 
 class ForeignArray:
@@ -45,6 +47,7 @@ class ForeignArray:
 
 
 def new_stream():
+    _held.append(hold())  # as the library that owns a stream would
     with current():
         return int(call("cuStreamCreate", NON_BLOCKING))
 

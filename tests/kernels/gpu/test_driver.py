@@ -9,8 +9,7 @@ import pytest
 
 from tilewright.cli import main
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.gpu.architectures import gpu_target
-from tilewright.kernels.target import host_target, resolve_target
+from tilewright.kernels.target import gpu_target, host_target, resolve_target
 
 ROOT = Path(__file__).parents[3]
 

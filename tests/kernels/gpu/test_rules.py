@@ -9,11 +9,11 @@ import pytest
 import tilewright as tw
 from tests.kernels.gpu.fuzzing import check_case
 from tests.kernels.gpu.harness import HOPPER, assert_matches_numpy
-from tilewright.kernels.codegen.compile import emit_assembly
-from tilewright.kernels.gpu.architectures import PTX_VERSIONS, capability_of, gpu_target
-from tilewright.kernels.gpu.plan import Plan
+from tilewright.kernels.backends.compile import emit_assembly
+from tilewright.kernels.backends.derive import default_schedule, derive
+from tilewright.kernels.backends.gpu.plan import Plan
 from tilewright.kernels.schedule.choice import following
-from tilewright.kernels.space.derive import default_schedule, derive
+from tilewright.kernels.target import PTX_VERSIONS, gpu_target
 
 # With the number of kernels in the default schedule.
 AWKWARD = {
@@ -39,7 +39,7 @@ def ptxas(program, tmp_path):
 
     def assemble(ptx, target=HOPPER):
         (tmp_path / "kernel.ptx").write_text(ptx)
-        command = [program("ptxas"), "-v", f"-arch=sm_{capability_of(target)}", "kernel.ptx"]
+        command = [program("ptxas"), "-v", f"-arch={target.subtarget[0]}", "kernel.ptx"]
         run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
         assert run.returncode == 0, run.stderr
         return run.stderr

@@ -8,10 +8,10 @@ import pytest
 import tilewright as tw
 from tests.kernels.gpu.emulator.memory import Fault
 from tests.kernels.gpu.harness import HOPPER, assert_matches_numpy, emulate
-from tilewright.kernels.codegen.compile import compile_schedule
-from tilewright.kernels.gpu.plan import Plan
+from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.backends.derive import default_schedule
+from tilewright.kernels.backends.gpu.plan import Plan
 from tilewright.kernels.reference.reference import Reference
-from tilewright.kernels.space.derive import default_schedule
 from tilewright.template import ConfigSpace
 
 

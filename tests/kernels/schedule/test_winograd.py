@@ -3,9 +3,9 @@ import pytest
 
 import tilewright as tw
 from tilewright import ops
-from tilewright.kernels.codegen.compile import compile_schedule
+from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.schedule.winograd import added_error
-from tilewright.kernels.space.derive import default_schedule, derive
 from tilewright.kernels.space.rewrites import possible_rewrites
 from tilewright.kernels.target import host_target
 

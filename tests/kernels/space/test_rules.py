@@ -5,11 +5,12 @@ import pytest
 
 import tilewright as tw
 from tilewright import ops
+from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.schedule.choice import following
 from tilewright.kernels.schedule.regions import loop_nests
-from tilewright.kernels.space.derive import RULES, default_schedule, derive
 from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
+from tilewright.kernels.space.order import RULES
 from tilewright.kernels.target import host_target, resolve_target
 
 AVX2, AVX512 = resolve_target("x86-64-v3"), resolve_target("x86-64-v4")

@@ -11,9 +11,9 @@ import pytest
 
 import tilewright as tw
 from tests.kernels.targets.workloads import WORKLOADS, winograd_schedule
-from tilewright.kernels.codegen.compile import compile_schedule
+from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.reference.reference import Reference
-from tilewright.kernels.space.derive import default_schedule, derive
 from tilewright.kernels.target import host_target, resolve_target
 
 THREADS = 3  # as in driver.c

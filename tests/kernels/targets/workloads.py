@@ -1,7 +1,7 @@
 """One small workload of each kind that the rules treat differently, at extents that leave remainders."""
 
 import tilewright as tw
-from tilewright.kernels.space.derive import derive
+from tilewright.kernels.backends.derive import derive
 
 
 def winograd_schedule(workload, target, threads):

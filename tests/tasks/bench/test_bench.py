@@ -7,13 +7,13 @@ import pytest
 import tilewright as tw
 from tests.storage.builders import crown
 from tilewright.cli import main
+from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.ops.catalog import OPERATORS
 from tilewright.kernels.ops.specs import spec_of
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.arrays import address_of, aligned_empty
 from tilewright.kernels.runtime.stopwatch import Stopwatch
-from tilewright.kernels.space.derive import default_schedule
 from tilewright.kernels.target import host_target
 from tilewright.storage.store import task_of
 from tilewright.tasks.bench import ceilings

@@ -6,7 +6,7 @@ from functools import cache
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.kernels.codegen.compile import Compiled
+from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.codegen.llvm import compile_ir
 from tilewright.kernels.target import host_target
 from tilewright.measure import BuildResult, MeasureInput, MeasureTask

@@ -5,7 +5,7 @@ import pytest
 
 import tilewright as tw
 from tests.tasks.measure.specimens import PATIENCE, N, candidate, children, codes, doubling, kernel, wait_until
-from tilewright.kernels.codegen.compile import compile_schedule
+from tilewright.kernels.backends.compile import compile_schedule
 from tilewright.kernels.codegen.llvm import compile_ir
 from tilewright.kernels.target import resolve_target
 from tilewright.measure import LocalBuilder, LocalRunner, MeasureErrorNo, MeasureInput, MeasureTask

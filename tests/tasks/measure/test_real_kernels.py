@@ -8,9 +8,9 @@ import pytest
 import tilewright as tw
 from tests.tasks.measure.specimens import codes
 from tilewright.cli import main
-from tilewright.kernels.codegen.compile import compile_schedule
+from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.platform.cores import available_memory
-from tilewright.kernels.space.derive import default_schedule, derive
 from tilewright.measure import MeasureErrorNo, MeasureInput, MeasureTask
 from tilewright.tasks.measure.setup import open_measurer
 

@@ -3,7 +3,7 @@ import pytest
 
 import tilewright as tw
 from tests.tasks.measure.specimens import codes
-from tilewright.kernels.space.derive import default_schedule
+from tilewright.kernels.backends.derive import default_schedule
 from tilewright.measure import MeasureErrorNo, MeasureInput, MeasurementError, MeasureResult, MeasureTask
 from tilewright.tasks.measure.health import HOPELESS_AFTER, REMEDIES, Health
 from tilewright.tasks.measure.setup import open_measurer

@@ -1,0 +1,41 @@
+"""From a schedule to machine code, and to a kernel, for any target."""
+
+from tilewright.kernels.backends import backend_of
+from tilewright.kernels.codegen.compiled import Compiled
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.runtime.kernel import Kernel, thread_count
+from tilewright.kernels.runtime.program import check_runs_on
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.target import Target, resolve_target
+
+SYMBOL = "tw_kernel"
+
+
+def compile_schedule(schedule: Schedule, target: Target, symbol: str = SYMBOL) -> Compiled:
+    return backend_of(target).compile(schedule, target, symbol)
+
+
+def emit_llvm(schedule: Schedule, target: Target, symbol: str = SYMBOL) -> str:
+    return backend_of(target).emit_llvm(schedule, target, symbol)
+
+
+def emit_assembly(schedule: Schedule, target: Target) -> str:
+    return backend_of(target).emit_assembly(schedule, target, SYMBOL)
+
+
+def build(workload: Workload | Schedule, threads: int | None = None, target: str | Target | None = None) -> Kernel:
+    """Compiles a schedule as it stands, or a workload with its default schedule."""
+    count, resolved = thread_count(threads), resolve_target(target)
+    backend = backend_of(resolved)
+    check_runs_on(backend.here()[0], resolved, backend.native)
+    if isinstance(workload, Schedule):
+        schedule = workload
+    elif isinstance(workload, Workload):
+        from tilewright.kernels.backends.derive import default_schedule  # loading a winner needs no rules
+
+        schedule = default_schedule(workload, resolved, count)
+    else:
+        remedy = "tw.workload(spec)" if isinstance(workload, str) else "tw.Workload(inputs, outputs)"
+        raise InputError(f"build takes a Workload or a Schedule, not {type(workload).__name__}: use {remedy}")
+    return backend.load(schedule.mod, compile_schedule(schedule, resolved), count)

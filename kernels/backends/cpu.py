@@ -1,0 +1,51 @@
+"""The back end for x86-64 and AArch64."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from tilewright.kernels.backends import Backend
+from tilewright.kernels.codegen.compiled import Compiled
+from tilewright.kernels.codegen.functions import Module
+from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir
+from tilewright.kernels.lower.passes import lower
+from tilewright.kernels.platform.machine import machine_class
+from tilewright.kernels.runtime.kernel import Kernel
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED
+from tilewright.kernels.schedule.winograd import added_error
+from tilewright.kernels.target import Target, host_target
+
+if TYPE_CHECKING:
+    from tilewright.kernels.space.order import Rule
+
+
+def _rules() -> tuple[Rule, ...]:
+    from tilewright.kernels.space.order import RULES  # loading a winner needs none
+
+    return RULES
+
+
+def _llvm(schedule: Schedule, target: Target, symbol: str) -> str:
+    return Module(lower(schedule, target), target, symbol).text()
+
+
+def _compile(schedule: Schedule, target: Target, symbol: str) -> Compiled:
+    module = Module(lower(schedule, target), target, symbol)
+    code, prepared = compile_ir(module.text(), target), module.program.prepared_bytes
+    return Compiled(code, symbol, target, prepared, module.tasks > 0, added_error(schedule.stages))
+
+
+BACKEND = Backend(
+    native="native",
+    threaded=True,
+    links=True,
+    static_marks=(VECTORIZED, UNROLLED),
+    rules=_rules,
+    check_limits=lambda schedule, target: None,
+    emit_llvm=_llvm,
+    emit_assembly=lambda schedule, target, symbol: assemble_ir(_llvm(schedule, target, symbol), target),
+    compile=_compile,
+    here=lambda: (host_target(), machine_class()),
+    load=Kernel,
+)

@@ -1,0 +1,19 @@
+"""Machine code, and the version of what makes it."""
+
+from dataclasses import dataclass
+
+from tilewright.kernels.target import Target
+
+CODEGEN_VERSION = 1  # raise it when the same trace compiles to code of another speed: stored timings then only guide
+
+
+@dataclass(frozen=True, slots=True)
+class Compiled:
+    """A position-independent object, or PTX. `prepared` are the bytes of each buffer that `SYMBOL_prepare` fills."""
+
+    object_code: bytes
+    symbol: str
+    target: Target
+    prepared: tuple[int, ...]
+    parallel: bool
+    extra_error: float = 0.0  # that algebraic rewrites declare, as a share of an output's largest magnitude

@@ -1,0 +1,28 @@
+"""The CPU's rules, in the order in which they are applied."""
+
+from collections.abc import Callable
+from typing import TypeAlias
+
+from tilewright.kernels.space.contraction import tile_reduction
+from tilewright.kernels.space.elementwise import tile_elementwise
+from tilewright.kernels.space.fusion import fuse_blocks, fuse_rows
+from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
+from tilewright.kernels.space.rewrites import rewrite_convolution
+from tilewright.kernels.space.site import Site
+from tilewright.kernels.space.split_reduction import split_reduction
+from tilewright.kernels.space.transpose import tile_transpose
+
+Rule: TypeAlias = Callable[[Site], None]
+
+# Each rule in turn is shown every unfinished stage, consumers first.
+RULES: tuple[Rule, ...] = (
+    rewrite_convolution,
+    split_reduction,  # like a rewrite it starts the stage afresh, so both come first
+    inline_cheap_stages,
+    fuse_epilogue,  # after inlining, which makes one stage of a chain of them
+    fuse_blocks,
+    fuse_rows,  # after fuse_blocks, so that it can work within a block
+    tile_reduction,  # after fusion, which settles how much of a stage is computed at a time
+    tile_transpose,  # after tile_reduction, which adds the stages that pack
+    tile_elementwise,  # last, as it takes anything
+)
