@@ -4,8 +4,8 @@ import warnings
 from collections.abc import Iterator
 
 from tilewright.storage.files import StoreWarning, find_damage
-from tilewright.storage.loading import replay
 from tilewright.storage.records import TASK_SQL
+from tilewright.storage.replay import replay
 from tilewright.storage.store import Store
 from tilewright.storage.tables import CHAMPIONS, TABLES
 

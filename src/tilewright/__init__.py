@@ -38,9 +38,9 @@ if TYPE_CHECKING:
     from tilewright.kernels.runtime.kernel import Kernel
     from tilewright.kernels.schedule.schedule import Schedule
     from tilewright.kernels.schedule.trace import Trace
+    from tilewright.loading import UntunedWarning, load
+    from tilewright.models import load_model
     from tilewright.storage.files import StoreWarning
-    from tilewright.storage.loading import UntunedWarning, load
-    from tilewright.storage.models import load_model
     from tilewright.storage.store import Store
     from tilewright.tasks.tuning.result import RunResult, TuneResult, TuningError
 else:
@@ -60,8 +60,8 @@ else:
         "kernels.schedule.schedule": "Schedule",
         "kernels.schedule.trace": "Trace",
         "storage.files": "StoreWarning",
-        "storage.loading": "UntunedWarning load",
-        "storage.models": "load_model",
+        "loading": "UntunedWarning load",
+        "models": "load_model",
         "storage.store": "Store",
         "tasks.tuning.result": "RunResult TuneResult TuningError",
     }

@@ -15,7 +15,7 @@ from tilewright.kernels.version import __version__
 from tilewright.kernels.viz.render import render
 from tilewright.kernels.viz.tree import tree_dot
 from tilewright.storage.files import atomically
-from tilewright.storage.loading import replay
+from tilewright.storage.replay import replay
 from tilewright.storage.report import charts, data
 from tilewright.storage.report.data import Winner
 from tilewright.storage.store import Store

@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
 from tilewright.kernels.target import Target
-from tilewright.storage.loading import replay
 from tilewright.storage.records import Champion, Regression, Task, current_versions
+from tilewright.storage.replay import replay
 from tilewright.storage.store import Store, task_of
 from tilewright.storage.wording import duration
 from tilewright.tasks.measure.measurer import ProgramMeasurer

@@ -9,8 +9,8 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.schedule.choice import following
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.storage.loading import replay
 from tilewright.storage.records import Measured
+from tilewright.storage.replay import replay
 from tilewright.storage.store import Store
 from tilewright.tasks.search.boosted import Lesson
 from tilewright.tasks.search.candidate import Decisions, MeasureCandidate, instantiate

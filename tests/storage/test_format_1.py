@@ -5,7 +5,7 @@ import numpy as np
 import tilewright as tw
 from tests.storage.write_fixture import MATMUL, ODD_NAME, SPECS
 from tilewright.kernels.reference.reference import Reference
-from tilewright.storage.loading import replay
+from tilewright.storage.replay import replay
 from tilewright.storage.tables import CHAMPIONS, TABLES, TRIALS
 
 

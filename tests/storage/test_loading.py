@@ -7,11 +7,11 @@ import pytest
 
 import tilewright as tw
 from tests.storage.builders import VERSIONS, crown
+from tilewright import loading
 from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.platform.machine import MachineClass
 from tilewright.kernels.target import host_target, resolve_target
-from tilewright.storage import loading
-from tilewright.storage.loading import choose_schedule
+from tilewright.loading import choose_schedule
 from tilewright.storage.maintenance import merge
 
 pytestmark = pytest.mark.filterwarnings("error::tilewright.storage.files.StoreWarning")

@@ -3,7 +3,7 @@
 import argparse
 
 from tilewright.cli.failures import say
-from tilewright.storage.loading import Chosen, choose_schedule
+from tilewright.loading import Chosen, choose_schedule
 from tilewright.tasks.suite.entry import Entry
 from tilewright.tasks.suite.resolve import resolve_entries
 

@@ -3,8 +3,8 @@
 import pytest
 
 import tilewright as tw
+from tilewright.loading import choose_schedule
 from tilewright.search import RULES, RuleSpace
-from tilewright.storage.loading import choose_schedule
 from tilewright.tasks.nightly.checkup import check_winners
 from tilewright.tasks.suite.resolve import suite_settings
 from tilewright.tasks.tuning.settings import Job, TuneSettings

@@ -9,17 +9,17 @@ from dataclasses import dataclass
 from tilewright.kernels.backends import backend_of
 from tilewright.kernels.backends.compile import build
 from tilewright.kernels.errors import InputError, ScheduleError
-from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.cuda import NoGpuError
 from tilewright.kernels.platform.machine import MachineClass, machine_class
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.schedule.trace import Handle, Trace
+from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.storage.files import StoreWarning
 from tilewright.storage.lookup import scan
-from tilewright.storage.records import Champion, Measured
+from tilewright.storage.records import Champion
+from tilewright.storage.replay import replay
 from tilewright.storage.store import Store, example_sizes, task_of
 from tilewright.storage.tables import MACHINES
 
@@ -87,44 +87,6 @@ def choose_schedule(
     hint = f" (it has one for threads={' and '.join(map(str, counts))})" if counts else ""
     lack = f"{store.path} has no winner for {workload.name} on {target} with threads={threads}{hint}"
     return Chosen(schedule, target, threads, None, lack, source)
-
-
-def replay(store: Store, champion: Measured, workload: Workload | None = None) -> Schedule:
-    """The champion's schedule, from its trace alone: the rules or the template that made it are not needed.
-
-    A template's trace finds its stages by name, and `workload` may have other names, or the same ones on other
-    stages. The stored expression that the trace was made for then says which stage each name means.
-    """
-    workload = workload or store.workload(champion.task)
-    with suppress(InputError, ScheduleError):
-        schedule = _applied(champion.trace, Schedule(workload))
-        if not _names_stages(schedule.trace) or schedule.fingerprint() == champion.fingerprint:
-            return schedule
-    fitting = []
-    for spelling in store.spellings(champion.task):
-        with suppress(InputError, ScheduleError):
-            fitting.append(_applied(champion.trace, _LoggedByPosition(spelling)))
-    if not fitting:  # the trace as it stands, or its error
-        return _applied(champion.trace, Schedule(workload))
-    original = max(fitting, key=lambda each: each.fingerprint() == champion.fingerprint)
-    return _applied(original.trace.as_json(), Schedule(workload))
-
-
-class _LoggedByPosition(Schedule):
-    """Its trace fits the workload under any names."""
-
-    def get_block(self, name: str | int | Tensor) -> Handle:
-        places = [place for place, stage in enumerate(self.stages) if stage.name == name]
-        return super().get_block(places[0] if len(places) == 1 else name)
-
-
-def _names_stages(trace: Trace) -> bool:
-    return any(each.kind == "get_block" and isinstance(each.inputs[0], str) for each in trace.insts)
-
-
-def _applied(trace: object, schedule: Schedule) -> Schedule:
-    Trace.apply_json_to_schedule(trace, schedule)
-    return schedule
 
 
 def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tuple[Champion, Target]]:

@@ -8,7 +8,7 @@ from tilewright.kernels.backends.compile import build
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.onnx.model import Model
 from tilewright.kernels.runtime.kernel import thread_count
-from tilewright.storage.loading import UntunedWarning, choose_schedule
+from tilewright.loading import UntunedWarning, choose_schedule
 from tilewright.storage.store import Store
 
 
