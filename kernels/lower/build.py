@@ -6,7 +6,7 @@ from tilewright.kernels.expr.nodes import Buffer, Tensor
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.lower.buffers import Layout, live_part, plan_layouts
-from tilewright.kernels.lower.ir import Body, Program, Routine, Scratch, Tile
+from tilewright.kernels.lower.ir import Body, Program, Routine, Scratch, Tile, stores
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.reduction import Reduction
 from tilewright.kernels.lower.statements import Iteration, guarded
@@ -20,9 +20,12 @@ from tilewright.kernels.target import Target
 def build_loops(schedule: Schedule, target: Target) -> Program:
     nests = Nests(graph := Graph(schedule.stages))
     members, layouts = nests_by_root(nests), plan_layouts(nests)
-    return assemble(
-        schedule.mod, graph, members, layouts, lambda root: _nest_loops(nests, graph.by_block[root], layouts, target)
-    )
+    temporaries: list[Layout] = []
+
+    def step(root: Block) -> Body:
+        return _nest_loops(nests, graph.by_block[root], layouts, target, temporaries)
+
+    return assemble(schedule.mod, graph, members, layouts, step, temporaries)
 
 
 def nests_by_root(nests: Nests) -> dict[Block, list[Nest]]:
@@ -41,7 +44,9 @@ def assemble(
     members: Mapping[Block, list[Nest]],
     layouts: Mapping[Tensor, Layout],
     step: Callable[[Block], Body],
+    temporaries: Sequence[Layout] = (),
 ) -> Program:
+    """`step` writes a root's loops, and may add to the `temporaries`, which hold no tensor and last for one step."""
     early = _constant_roots(workload, graph, members)
     late = [block for block in members if block not in early]
     needed = {tensor for block in late for nest in members[block] for tensor in graph.sources(nest.stage)}
@@ -50,15 +55,23 @@ def assemble(
 
     def routine(roots: Sequence[Block]) -> Routine:
         steps = tuple(map(step, roots))
-        return Routine(steps, _scratch([members[block] for block in roots], layouts, {*arguments, *prepared}))
+        scratch = _scratch([members[block] for block in roots], layouts, {*arguments, *prepared})
+        for number, body in enumerate(steps if temporaries else ()):
+            written = {store.buffer for store in stores(body)}
+            scratch += tuple(
+                Scratch(t.buffer, t.per_thread, number, number) for t in temporaries if t.buffer in written
+            )
+        return Routine(steps, scratch)
 
     return Program(arguments, prepared, workload.size_vars, routine(early), routine(late))
 
 
-def _nest_loops(nests: Nests, stage: Stage, layouts: Mapping[Tensor, Layout], target: Target) -> Body:
+def _nest_loops(
+    nests: Nests, stage: Stage, layouts: Mapping[Tensor, Layout], target: Target, temporaries: list[Layout]
+) -> Body:
     def placed(level: Level, placement: str) -> Body:
         guests = nests.graph.placed_at(level.loop, placement) if level.loop in hosting else []
-        return tuple(statement for guest in guests for statement in _nest_loops(nests, guest, layouts, target))
+        return tuple(each for guest in guests for each in _nest_loops(nests, guest, layouts, target, temporaries))
 
     hosting = {other.at for other in nests.graph.stages if other.at is not None}
     iteration = Iteration(nests[stage.block], layouts, target)
@@ -69,6 +82,8 @@ def _nest_loops(nests: Nests, stage: Stage, layouts: Mapping[Tensor, Layout], ta
     reduction = Reduction(iteration, start) if stage.reducer else None
     if reduction:
         guards, body = reduction.element_guards, reduction.tile()
+        if reduction.carry.needed:
+            temporaries.append(layouts[iteration.nest.result]._replace(buffer=reduction.carry.wide.buffer))
     else:
         step = iteration.prefetches(of_result=False) + iteration.prefetches(of_result=True)
         step += iteration.finish(iteration.term)

@@ -18,6 +18,7 @@ from tilewright.kernels.index.affine import ZERO, affine
 from tilewright.kernels.lower.ir import ACROSS, Body, Tile, when
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.statements import Iteration, assign, guarded, involving, tile_buffer
+from tilewright.kernels.lower.summation import Carry, in_blocks
 from tilewright.kernels.schedule.state import VECTORIZED
 
 
@@ -35,6 +36,7 @@ class Reduction:
         reducing = {level.var for level in levels if level.reduces}
         self._term_guards, self.element_guards = involving(iteration.guards, reducing)
         self.decomposed = stage.init_at is not None and bool(self._outside)
+        self.carry = Carry(stage, self._outside, iteration.element)
 
     def clear(self, levels: Sequence[Level]) -> Body:
         """Writes the starting value to the elements that `levels` cover."""
@@ -61,14 +63,21 @@ class Reduction:
         value = fold(Select(all_of(*map(holds, of_lanes)), value, accumulator, self._dtype))
         step = self._iteration.prefetches(of_result=False) + assign(accumulator, value)
         step = guarded([*self.element_guards, *of_vectors], step)
-        start = max((place + 1 for place, level in enumerate(self._inside) if not level.static), default=0)
-        return looped(self._inside[:start], (Tile(looped(self._inside[start:], step)),))
+
+        def loops(levels: Sequence[Level]) -> Body:
+            start = max((place + 1 for place, level in enumerate(levels) if not level.static), default=0)
+            return looped(levels[:start], (Tile(looped(levels[start:], step)),))
+
+        return in_blocks(self._iteration.nest.stage, self._inside, accumulator, loops)
 
     def _write_back(self, total: Load, spatial: list[Level]) -> Body:
         element, counters = self._iteration.element, [affine(level.var) for level in self._outside]
         first = FALSE if self.decomposed else holds(-sum(counters, ZERO))
+        first = self.carry.opens_block if self.carry.needed else first
         last = all_of(*(holds(affine(level.var) - level.extent + 1) for level in self._outside))
         resume = when(negate(first), self._each(spatial, assign(total, self._combine(element, total))))
+        if self.carry.needed:
+            resume += self.carry.close_block(total, lambda body: self._each(spatial, body))
         keep = self._each(spatial, assign(element, total))
         if self._outside and self._iteration.nest.epilogue is None:
             return resume + keep

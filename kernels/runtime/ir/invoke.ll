@@ -23,6 +23,11 @@ define internal i32 @invoke(ptr %entry, i64 %threads, ptr %buffers, ptr %sizes, 
 }
 
 define internal ptr @reserve(ptr %context, i64 %bytes) {
+  %none = icmp eq i64 %bytes, 0  ; some scratch is needed only at large sizes
+  br i1 %none, label %nothing, label %borrow
+nothing:
+  ret ptr %context
+borrow:
   %loan = getelementptr %context, ptr %context, i64 0, i32 3
   %block = call ptr @borrow_scratch(ptr %loan, i64 %bytes)
   ret ptr %block

@@ -7,8 +7,10 @@ import traceback
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import nullcontext
 from dataclasses import replace
 from random import Random
+from unittest.mock import patch
 
 import tilewright as tw
 from tests.kernels.fuzz.graphs import random_operator, random_sizes, random_workload
@@ -16,6 +18,7 @@ from tests.kernels.fuzz.harness import guarded_call
 from tests.kernels.fuzz.schedules import random_schedule
 from tilewright.kernels.backends.compile import compile_schedule
 from tilewright.kernels.backends.derive import default_schedule, derive
+from tilewright.kernels.lower import summation
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import host_target, resolve_target
 
@@ -37,6 +40,11 @@ def draw_case(seed):
     return rng, derive(workload, target, threads, seed=seed, rewrites=True)
 
 
+def small_blocks():
+    """So that short sums take the way of long ones."""
+    return patch.multiple(summation, REGISTER_BLOCK=3, MEMORY_BLOCK=2, _SHORT_SUM=4)
+
+
 def check_case(seed):
     rng, drawn = draw_case(seed)
     workload = tw.Workload.from_json(drawn.mod.to_json())
@@ -46,7 +54,8 @@ def check_case(seed):
     assert schedule.fingerprint() == drawn.fingerprint(), "the replayed trace made another program"
     assert str(schedule.trace) == str(drawn.trace), "the replayed trace prints differently"
 
-    compiled = compile_schedule(schedule, rng.choice(RUNNABLE))
+    with small_blocks() if seed % 3 == 0 else nullcontext():
+        compiled = compile_schedule(schedule, rng.choice(RUNNABLE))
     for sized in [workload, *(workload.with_sizes(**random_sizes(rng, workload)) for _ in workload.size_vars)]:
         reference = Reference(sized, seed=seed)
         for guard_the_start in (False, True):

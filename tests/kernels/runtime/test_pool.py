@@ -207,7 +207,7 @@ def test_workers_that_never_answer_do_not_stall_a_call(pool, forget):
 def test_scratch_is_aligned_and_reused_and_private_to_each_running_call(pool):
     _, first = pool.run(1, 1, scratch=300_000)
     assert first % 64 == 0
-    assert [pool.run(1, 1, scratch=size)[1] for size in (0, 1000, 300_000)] == [first] * 3
+    assert [pool.run(1, 1, scratch=size)[1] for size in (1, 1000, 300_000)] == [first] * 3
     with ThreadPoolExecutor(2) as executor:
         eventually(lambda: len(set(executor.map(lambda _: pool.run(1, 1, 100_000, 64)[1], range(2)))) == 2)
 

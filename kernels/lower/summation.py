@@ -1,0 +1,90 @@
+"""Long sums of floats are added up in blocks, whatever the schedule, since each addition to a large total rounds more.
+
+total[:] = 0                      wide[:] = 0                       # float64
+for k in range(n):         ->     for k.block in range(n / 256):
+  total[:] += ...                   total[:] = 0
+                                    for k in the block: total[:] += ...
+                                    wide[:] += total[:]
+                                  total[:] = wide[:]
+"""
+
+from collections.abc import Callable, Sequence
+
+from tilewright.kernels.expr.dtypes import SUM_BLOCK, is_float
+from tilewright.kernels.expr.nodes import Binary, Buffer, Const, Expr, Load
+from tilewright.kernels.expr.normal import FALSE, all_of, cast, holds, negate
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var, affine, ceil_div, minimum, product
+from tilewright.kernels.lower.ir import SERIAL, Body, For, when
+from tilewright.kernels.lower.levels import Level, looped
+from tilewright.kernels.lower.statements import assign
+from tilewright.kernels.schedule.iteration import counter_value
+from tilewright.kernels.schedule.state import Stage
+
+# Equal terms, the worst kind, leave a relative error of at most 2.3e-8 for each float32 addition in a row.
+REGISTER_BLOCK, MEMORY_BLOCK = 256, 128
+_SHORT_SUM = 8192  # terms, up to which `SUM_BLOCK` additions in a row are allowed
+
+_WIDE = "float64"
+
+
+def needs_blocks(stage: Stage, chain: Affine, block: int) -> Expr:
+    """Whether `chain` additions to one of the stage's accumulators are too many, which may depend on a call's sizes."""
+    if stage.reducer != "sum" or not is_float(stage.tensor.dtype):
+        return FALSE
+    terms = product(axis.extent or ONE for axis in stage.reduce_axes)
+    part = stage.origin.startswith("factor")  # of a sum that may be long
+    short = FALSE if part else all_of(holds(-terms + _SHORT_SUM), holds(-chain + SUM_BLOCK))
+    return all_of(holds(chain - block - 1), negate(short))
+
+
+def in_blocks(stage: Stage, levels: Sequence[Level], total: Load, loops: Callable[[Sequence[Level]], Body]) -> Body:
+    """`loops(levels)`, which add to the cleared registers `total`, in blocks if they are long."""
+    own = [level for level in levels if level.var in total.index.variables]  # each iteration has an accumulator
+    adding = [level for level in levels if level.reduces and level not in own]
+    cut, below = None, ONE
+    for level in reversed(adding):
+        if not level.static and (below * level.extent).hi > REGISTER_BLOCK:
+            cut = level
+            break
+        below *= level.extent
+    needed = needs_blocks(stage, product(level.extent for level in adding), REGISTER_BLOCK)
+    if cut is None or needed is FALSE:
+        return loops(levels)
+
+    place, steps = levels.index(cut), max(1, REGISTER_BLOCK // int(below.hi))
+    wide = Load(Buffer(f"{stage.name}.wide", _WIDE, total.buffer.size, total.buffer.scope), total.index)
+    block = Var(f"{cut.var.name}.block", ceil_div(cut.extent, steps), "reduce")
+    start = counter_value(block) * steps
+    inner = [level for level in own if levels.index(level) > place]
+    body: Body = (For(cut.var, start, minimum(start + steps, cut.extent), SERIAL, loops(levels[place + 1 :])),)
+    body += looped(inner, assign(wide, _added(wide, total)) + assign(total, Const(0.0, total.dtype)))
+    body = looped([*levels[:place], Level(block, SERIAL, None)], body)
+    body = looped(own, assign(wide, Const(0.0, _WIDE))) + body + looped(own, assign(total, cast(wide, total.dtype)))
+    return when(needed, body, loops(levels))
+
+
+class Carry:
+    """The same for reduction loops, `levels`, that add to the `element` in memory. `wide` mirrors its buffer."""
+
+    def __init__(self, stage: Stage, levels: Sequence[Level], element: Load) -> None:
+        self._step, self._steps = ZERO, product(level.extent for level in levels)
+        for level in levels:
+            self._step = self._step * level.extent + affine(level.var)
+        size = element.buffer.size * minimum(self._steps // MEMORY_BLOCK, ONE)
+        self.wide = Load(Buffer(f"{stage.name}.carry", _WIDE, size), element.index)
+        self.needed = needs_blocks(stage, self._steps, MEMORY_BLOCK) is not FALSE
+
+    @property
+    def opens_block(self) -> Expr:
+        return holds(-(self._step % MEMORY_BLOCK))
+
+    def close_block(self, total: Load, each: Callable[[Body], Body]) -> Body:
+        """At a block's last step, adds the earlier blocks to `total`, which `each` runs through."""
+        later, last = holds(self._step - MEMORY_BLOCK), holds(self._step - self._steps + 1)
+        within = all_of(holds(-(self._step % MEMORY_BLOCK) + MEMORY_BLOCK - 2), negate(all_of(later, last)))
+        add = assign(self.wide, _added(self.wide, total)) + assign(total, cast(self.wide, total.dtype))
+        return when(negate(within), when(later, each(add), each(assign(self.wide, cast(total, _WIDE)))))
+
+
+def _added(wide: Load, total: Load) -> Expr:
+    return Binary("+", wide, cast(total, _WIDE), _WIDE)
