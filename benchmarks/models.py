@@ -17,7 +17,7 @@ from safetensors.numpy import load_file
 import tilewright as tw
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.tasks.bench.models import compare_model
-from tilewright.tasks.suite.durations import parse_duration
+from tilewright.tasks.durations import parse_duration
 
 TOLERANCE = 1e-4  # of the output's largest magnitude
 

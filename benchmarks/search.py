@@ -42,8 +42,9 @@ from tilewright.measure import MeasureInput, MeasureTask, ProgramMeasurer
 from tilewright.search import BoostedModel, MeasureCandidate, RunnerResult, TuneContext
 from tilewright.tasks.measure.setup import open_measurer
 from tilewright.tasks.tuning import lane
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.run import tune_jobs
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.settings import TuneSettings
 
 WORKLOADS = {  # each kind's spec, with its own extents and those of the neighbouring shape that a warm store holds
     "matmul": ("matmul:m={},n={},k={}", (160, 224, 192), (144, 240, 176)),

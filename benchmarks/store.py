@@ -40,7 +40,7 @@ import sys, tilewright as tw
 from tilewright.storage.maintenance import compact
 from tilewright.storage.report.page import write_report
 from tilewright.tasks.nightly.agenda import agenda
-from tilewright.tasks.tuning.settings import Job
+from tilewright.tasks.tuning.job import Job
 
 store = tw.Store(sys.argv[2])
 result = tw.tune(sys.argv[1], trials=1, threads=1, store=store, direct=True)

@@ -24,9 +24,10 @@ from tilewright.storage.store import Store
 from tilewright.storage.wording import count
 from tilewright.tasks.nightly.night import Night
 from tilewright.tasks.suite.suite import Suite, read_suite
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.result import RunResult
 from tilewright.tasks.tuning.run import tune_jobs
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.settings import TuneSettings
 
 
 @flow(name="nightly", version=__version__, persist_result=False)

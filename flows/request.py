@@ -1,24 +1,20 @@
 """What a user asks to have tuned, whether on the command line, in Python or in Prefect's form."""
 
-import difflib
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
-import numpy as np
-
-from tilewright.flows.options import OPTIONS
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.target import resolve_target
 from tilewright.storage.store import Store
 from tilewright.tasks.search.stages import StageWrapper, call_directly
-from tilewright.tasks.suite.durations import parse_duration
-from tilewright.tasks.suite.objects import anchored
 from tilewright.tasks.suite.resolve import absolute, rejoined, resolve_entries, suite_settings
 from tilewright.tasks.tuning.events import Event, Listener
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.result import RunResult
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.settings import TuneSettings
+from tilewright.tasks.user_code import anchored
 
 PARTS = ("strategy", "space", "cost_model")  # the options that may name, or be, code of the user's
 _OVERRIDES = ("trials", "threads", "target", "device", "cold", "space")  # what a suite's rows may also say
@@ -41,7 +37,7 @@ class Request:
         """An option overrides what a suite says."""
         started_at = time.time()
         words = rejoined(words)
-        given = {name: _portable(name, value) for name, value in options.items() if value is not None}
+        given = _portable(options)
         settings = suite_settings(words) | given
         given["store"] = settings["store"] = str(Store(settings.get("store")).path)
         cleared = dict.fromkeys(name for name in _OVERRIDES if name in given)
@@ -53,8 +49,8 @@ class Request:
     def check(self) -> None:
         """Raises for a mistake that would otherwise show only once a server has started, or in the night."""
         from tilewright.tasks.measure.device import local_device
-        from tilewright.tasks.tuning.job import check_runnable
         from tilewright.tasks.tuning.parts import Parts
+        from tilewright.tasks.tuning.plan import check_runnable
 
         settings = self.settings
         Store(settings.store).directory.require_writable()
@@ -74,7 +70,8 @@ class Request:
     def named(self, run: str) -> Self:
         """With this run name, unless the user gave one."""
         run = self.settings.run or run
-        return replace(self, options={**self.options, "run": run}, settings=replace(self.settings, run=run))
+        settings = self.settings.model_copy(update={"run": run})
+        return replace(self, options={**self.options, "run": run}, settings=settings)
 
     def execute(self, listeners: Sequence[Listener], stage: StageWrapper = call_directly) -> RunResult:
         from tilewright.tasks.tuning.run import tune_jobs
@@ -88,20 +85,8 @@ class Request:
         )
 
 
-def _portable(name: str, value: Any) -> Any:
-    """The option as a JSON scalar that means the same in any directory."""
-    if name not in OPTIONS:
-        close = "".join(f"; did you mean {other!r}?" for other in difflib.get_close_matches(name, OPTIONS, n=1))
-        raise InputError(f"unknown tuning option {name!r}{close}")
-    match OPTIONS[name].metavar:
-        case "DURATION":
-            return parse_duration(value)
-        case "DIR":
-            return str(Store(value).path)
-        case "N":
-            return value.item() if isinstance(value, np.integer) else value
-        case None if not isinstance(value, bool):
-            raise InputError(f"{name} must be True or False, not {value!r}")
-        case str() if not isinstance(value, str):
-            raise InputError(f"{name} must be a string, not {value!r}")
-    return anchored(value) if name in PARTS else value
+def _portable(options: Mapping[str, Any]) -> dict[str, Any]:
+    """The options that are given, as JSON that means the same in any directory."""
+    store = {"store": str(Store(options["store"]).path)} if options.get("store") is not None else {}
+    given = TuneSettings(**{**options, **store}).given()
+    return {name: anchored(value) if name in PARTS else value for name, value in given.items()}

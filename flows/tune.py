@@ -4,8 +4,8 @@ import socket
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, fields
-from typing import TYPE_CHECKING, Any, cast, get_args, get_type_hints
+from dataclasses import dataclass
+from typing import Any, cast
 
 import httpx
 from prefect import flow, get_client, runtime
@@ -17,11 +17,9 @@ from prefect.exceptions import Abort
 from prefect.flow_engine import run_flow
 from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, PREFECT_FLOWS_HEARTBEAT_FREQUENCY, temporary_settings
 from prefect.states import Completed, Failed, Pending
-from pydantic import BaseModel, ConfigDict, Field, create_model
 
 from tilewright.flows.artifacts import Publisher
 from tilewright.flows.environment import HEARTBEAT_SECONDS, TAG
-from tilewright.flows.options import OPTIONS
 from tilewright.flows.request import Request
 from tilewright.flows.stages import StageTasks
 from tilewright.kernels.version import __version__
@@ -30,26 +28,6 @@ from tilewright.storage.wording import count
 from tilewright.tasks.tuning.events import Listener, Notice
 from tilewright.tasks.tuning.result import RunResult
 from tilewright.tasks.tuning.settings import TuneSettings
-
-
-def _form_field(name: str) -> tuple[Any, Any]:
-    """An option that may be left empty, as a plain box: the UI draws `int | None` as two tabs."""
-    hint = get_type_hints(TuneSettings)[name]
-    kind = str if OPTIONS[name].metavar == "DURATION" else (get_args(hint) or [hint])[0]
-    default = {field.name: field.default for field in fields(TuneSettings)}[name]
-    title, text = name.replace("_", " ").capitalize(), OPTIONS[name].help
-    value = {"default": True} if default is True else {"default_factory": lambda: None}
-    return kind, Field(title=title, description=text, ge=0 if kind is int else None, **value)
-
-
-if TYPE_CHECKING:
-    Options = BaseModel
-else:
-    Options = create_model(
-        "Options",
-        __config__=ConfigDict(extra="forbid", coerce_numbers_to_str=True),
-        **{name: _form_field(name) for name in OPTIONS},
-    )
 
 
 @dataclass
@@ -73,15 +51,14 @@ def _run_name() -> str:
 
 
 @flow(name="tune", version=__version__, flow_run_name=_run_name, persist_result=False)
-def tune(workloads: list[str], options: Options = Options()) -> State[Any]:  # noqa: B008
+def tune(workloads: list[str], options: TuneSettings = TuneSettings()) -> State[Any]:  # noqa: B008
     """Searches for the fastest kernel of each workload, and stores the winners.
 
     Args:
         workloads: Specs such as matmul:m=512,n=512,k=512, or file.py:name, module:name, or the path of a suite.
         options: The flags of `tilewright tune`.
     """
-    filled = {name: value for name, value in options if value != ""}  # the form sends a box that was emptied
-    caller = _caller.get() or _Caller(Request.of(workloads, filled), (), has_ui=True)
+    caller = _caller.get() or _Caller(Request.of(workloads, options.given()), (), has_ui=True)
     request = caller.request.named(_run_name())
     publisher = Publisher("tune")
     caller.result = result = request.execute([*caller.listeners, publisher], StageTasks())
@@ -152,10 +129,7 @@ def _retriable_run(parameters: dict[str, Any]) -> FlowRun | None:
         )
         for deployment in deployments:
             if not deployment.paused:
-                options = Options(**parameters["options"]).model_dump(exclude_none=True)
                 with suppress(httpx.HTTPStatusError):  # as when an older `serve` does not know one of our options
                     # Pending, not Scheduled, or `serve` would start it too.
-                    return client.create_flow_run_from_deployment(
-                        deployment.id, parameters=parameters | {"options": options}, state=Pending()
-                    )
+                    return client.create_flow_run_from_deployment(deployment.id, parameters=parameters, state=Pending())
     return None

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from tilewright.storage.records import TASK_SQL, Task, task_identity
 from tilewright.storage.store import Store
-from tilewright.tasks.tuning.settings import Job
+from tilewright.tasks.tuning.job import Job
 
 _MIN_SHARE = 1 / 8
 

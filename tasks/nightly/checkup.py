@@ -14,10 +14,11 @@ from tilewright.storage.store import Store, task_of
 from tilewright.storage.wording import duration
 from tilewright.tasks.measure.measurer import ProgramMeasurer
 from tilewright.tasks.measure.records import MeasureInput, MeasureResult, MeasureTask
-from tilewright.tasks.tuning.job import check_runnable, resolve, timing_device
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.lane import Workers
 from tilewright.tasks.tuning.parts import Spaces
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.plan import check_runnable, resolve, timing_device
+from tilewright.tasks.tuning.settings import TuneSettings
 
 T = TypeVar("T")
 Verdict: TypeAlias = Literal["ok", "regression", "cannot tell", "missing", "broken"]

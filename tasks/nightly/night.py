@@ -13,9 +13,10 @@ from tilewright.tasks.bench.baseline import measure_baseline
 from tilewright.tasks.measure.health import MeasurementError
 from tilewright.tasks.nightly.agenda import agenda
 from tilewright.tasks.nightly.checkup import Checkup, Patient, admit, examine, on_each_device
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.lane import Workers
 from tilewright.tasks.tuning.result import TuneResult
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.settings import TuneSettings
 
 T = TypeVar("T")
 

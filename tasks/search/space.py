@@ -82,12 +82,12 @@ class ScheduleFn(SpaceGenerator):
 class RuleSpace(SpaceGenerator):
     """The space that rules derive from the expression: `rules`, else the context's `sch_rules`, else `RULES`.
 
-    With `rewrites` false, it leaves out the built-in rules that change the algebra, and with it the rounding.
+    `rewrites` permits the built-in rules that change the algebra, and so the rounding. None leaves that to the run.
     """
 
     records_invalid = False
 
-    def __init__(self, rules: Sequence[Rule] | None = None, *, rewrites: bool = True) -> None:
+    def __init__(self, rules: Sequence[Rule] | None = None, *, rewrites: bool | None = None) -> None:
         if rules is not None and not (isinstance(rules, list | tuple) and all(map(callable, rules))):
             raise InputError(f"rules must be a list of functions of a Site, such as [mine, *RULES], not {rules!r}")
         self.rules, self.rewrites = rules, rewrites
@@ -96,7 +96,7 @@ class RuleSpace(SpaceGenerator):
 
     def schedules(self, mod: Workload, chooser: Chooser | None, seed: int | None) -> list[Schedule]:
         target, threads = self.context.target, self.context.num_threads
-        return [derive(mod, target, threads, chooser, seed=seed, rules=self._in_use(), rewrites=self.rewrites)]
+        return [derive(mod, target, threads, chooser, seed=seed, rules=self._in_use(), rewrites=bool(self.rewrites))]
 
     def possible_rewrites(self, mod: Workload) -> tuple[str, ...]:
         return possible_rewrites(mod) if self.rewrites and rewrite_convolution in self._in_use() else ()

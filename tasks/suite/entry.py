@@ -7,8 +7,8 @@ from typing import Any
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.storage.store import example_sizes
-from tilewright.tasks.suite.objects import load_object
-from tilewright.tasks.tuning.settings import Job
+from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.user_code import load_object
 
 
 @dataclass(frozen=True, slots=True)

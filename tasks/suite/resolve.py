@@ -9,8 +9,8 @@ from typing import Any
 
 from tilewright.tasks.suite.entry import Entry, merged
 from tilewright.tasks.suite.models import ModelWord, is_model
-from tilewright.tasks.suite.objects import anchored
 from tilewright.tasks.suite.words import is_suite, names_operator, workload_of
+from tilewright.tasks.user_code import anchored
 
 
 def resolve_entries(words: Iterable[str], **overrides: Any) -> list[Entry]:

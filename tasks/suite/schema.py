@@ -11,7 +11,7 @@ from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from tilewright.kernels.errors import InputError
-from tilewright.tasks.suite.durations import parse_duration
+from tilewright.tasks.durations import parse_duration
 
 DEFAULT_TOLERANCE = 0.1  # the slowdown, as a share of the stored time, that is not yet a regression
 
@@ -98,7 +98,7 @@ class Settings(Placement):
     time: Seconds = 3600.0
     trials: Count | None = None
     strategy: str = "auto"
-    rewrites: bool = True
+    rewrites: bool = False
     run_timeout: Seconds | None = None
     build_timeout: Seconds | None = None
     tolerance: Annotated[float, Field(gt=0, lt=1)] = DEFAULT_TOLERANCE

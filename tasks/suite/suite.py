@@ -14,11 +14,11 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.target import resolve_target
 from tilewright.tasks.suite.entry import Entry, merged
 from tilewright.tasks.suite.models import ModelWord, is_model
-from tilewright.tasks.suite.objects import anchored, load_object
 from tilewright.tasks.suite.schema import Placement, Row, Settings, validated
 from tilewright.tasks.suite.shapes import shape_rows
 from tilewright.tasks.suite.text import read_text
 from tilewright.tasks.suite.words import is_suite, workload_of
+from tilewright.tasks.user_code import anchored, load_object
 
 Rows: TypeAlias = Iterable[tuple[str, Callable[[], Row]]]  # each row's place, for messages, and what reads it
 

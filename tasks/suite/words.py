@@ -8,7 +8,7 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.ops.catalog import OPERATORS
 from tilewright.kernels.ops.specs import workload as workload_of_spec
-from tilewright.tasks.suite.objects import blamed_on, load_object
+from tilewright.tasks.user_code import blamed_on, load_object
 
 
 def is_suite(word: str) -> bool:

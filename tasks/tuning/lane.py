@@ -16,10 +16,11 @@ from tilewright.tasks.search.scheduler import GradientBased, RoundRobin, TaskSch
 from tilewright.tasks.search.stages import Stage, StageWrapper, T
 from tilewright.tasks.tuning.confirmation import expected_cost
 from tilewright.tasks.tuning.interrupts import Interrupts
-from tilewright.tasks.tuning.job import PlannedJob, Shared, check_runnable, resolve
+from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.tuning.plan import PlannedJob, Shared, check_runnable, resolve
 from tilewright.tasks.tuning.progress import Reporter
 from tilewright.tasks.tuning.result import Ending, TuneResult
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.settings import TuneSettings
 
 _SCHEDULERS: dict[str, type[TaskScheduler]] = {"gradient": GradientBased, "round-robin": RoundRobin}
 

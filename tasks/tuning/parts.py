@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from functools import cache
 from typing import Any, cast
 
 from tilewright.kernels.errors import InputError
@@ -13,8 +14,9 @@ from tilewright.tasks.search.grid import GridSearch
 from tilewright.tasks.search.replay import ReplayFunc, ReplayTrace
 from tilewright.tasks.search.space import RuleSpace, SpaceGenerator, as_space
 from tilewright.tasks.search.strategy import SearchStrategy
-from tilewright.tasks.suite.objects import blamed_on, load_object
-from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
+from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.tuning.settings import STRATEGIES, TuneSettings
+from tilewright.tasks.user_code import blamed_on, load_object
 
 _PROTOCOL = "initialize_with_tune_context pre_tuning generate_measure_candidates notify_runner_results post_tuning"
 MODEL_FREE = set(STRATEGIES) - {"auto", "evolutionary"}
@@ -62,13 +64,14 @@ class Parts:
 
 class Spaces:
     def __init__(self, settings: TuneSettings) -> None:
-        self._shared: Any = load_object(settings.space) if settings.space else None
-        self._rewrites = settings.rewrites
+        self._shared, self._load = settings.space, cache(load_object)
+        self._rewrites = settings.given().get("rewrites")
 
     def of(self, job: Job) -> SpaceGenerator:
-        space = copy.copy(as_space(self._shared if job.space is None else job.space))
-        if isinstance(space, RuleSpace) and not self._rewrites:
-            space.rewrites = False
+        given: Any = self._shared if job.space is None else job.space
+        space = copy.copy(as_space(self._load(given) if isinstance(given, str) else given))
+        if isinstance(space, RuleSpace) and (space.rewrites is None or self._rewrites is False):
+            space.rewrites = self._rewrites
         return space
 
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright.tasks.tuning.budget import Budget
 from tilewright.tasks.tuning.events import Event, JobFinished, Listener, Notice, Progress
-from tilewright.tasks.tuning.job import PlannedJob
+from tilewright.tasks.tuning.plan import PlannedJob
 from tilewright.tasks.tuning.result import TuneResult
 
 

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any, Literal
 
 from tilewright.kernels.errors import InputError
@@ -18,12 +18,13 @@ from tilewright.tasks.search.stages import StageWrapper, call_directly
 from tilewright.tasks.search.store_database import new_run_name
 from tilewright.tasks.tuning.budget import Budget
 from tilewright.tasks.tuning.events import Listener, RunFinished, RunStarted
-from tilewright.tasks.tuning.job import Shared, check_runnable, trial_limit
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.lane import Lane, Roster, Workers, unplanned_result
 from tilewright.tasks.tuning.parts import Parts
+from tilewright.tasks.tuning.plan import Shared, check_runnable, trial_limit
 from tilewright.tasks.tuning.progress import Reporter
 from tilewright.tasks.tuning.result import Ending, RunResult
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.settings import TuneSettings
 
 # Changing one of these reopens a finished run.
 _LIMITS = ("total_trials", "time", "early_stopping", "strategy", "space", "rewrites")
@@ -86,7 +87,7 @@ def _begin(settings: TuneSettings, parts: Parts, limits: Sequence[int | None], b
     """Opens the run, or resumes it with the time that it has left and the jobs that it has finished."""
     store = Store(settings.store)
     earlier = store.run(settings.run) if settings.run else None
-    recorded = asdict(settings) | {"strategy": parts.strategy_name, "limits": list(limits)}
+    recorded = settings.model_dump() | {"strategy": parts.strategy_name, "limits": list(limits)}
     endings: dict[str, Ending] = {}
     spent = owed = 0.0
     if earlier is not None:

@@ -2,93 +2,175 @@
 
 from __future__ import annotations
 
-import math
+import difflib
+import operator
 import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Annotated, Any
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    SerializerFunctionWrapHandler,
+    StrictBool,
+    ValidationError,
+    ValidationInfo,
+    WithJsonSchema,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
+from pydantic.json_schema import SkipJsonSchema
 
 from tilewright.kernels.errors import InputError
-
-if TYPE_CHECKING:
-    from tilewright.kernels.expr.workload import Workload
-    from tilewright.tasks.search.space import SpaceGenerator
+from tilewright.tasks.durations import parse_duration
+from tilewright.tasks.tuning.job import check_count
 
 STRATEGIES = ("auto", "evolutionary", "replay-trace", "replay-func", "descent", "grid", "tpe", "cmaes", "nsga2", "qmc")
 ALLOCATIONS = ("gradient", "round-robin")
 DEFAULT_TRIALS = 128
 
 
-@dataclass(frozen=True, kw_only=True)
-class TuneSettings:
-    """The flags of `tilewright tune`, as JSON scalars. None means: choose for me."""
+def _count(least: int, value: object, info: ValidationInfo) -> int:
+    check_count(str(info.field_name), value, least)
+    return operator.index(value)  # type: ignore[arg-type]
 
-    trials: int | None = None  # for each workload; DEFAULT_TRIALS unless `time` or `total_trials` is given
-    total_trials: int | None = None  # for all workloads together, shared out by `allocation`
-    time: float | None = None  # seconds for the whole run
-    early_stopping: int | None = None  # leave a workload after this many trials without a gain
-    allocation: str = "gradient"
-    strategy: str = "auto"  # one of STRATEGIES, or file.py:name
-    space: str | None = None  # file.py:name of a schedule function or a knob template
-    cost_model: str | None = None  # file.py:name
-    transfer: bool = True  # whether other workloads' records seed the search and train the cost model
-    seed: int = 0
-    run: str | None = None  # an earlier run of this name is resumed
-    store: str | None = None
-    threads: int | None = None
-    target: str = "native"
-    cold: bool = False
-    rewrites: bool = True  # whether the rules may change the algebra, as Winograd's convolution does
-    device: str | None = None
-    scheduler: str | None = None  # the Dask scheduler's address
-    build_device: str | None = None  # the key of Dask workers that compile, if this machine is not to
-    insecure: bool = False  # allows a scheduler that is neither on loopback nor behind TLS
-    priority: int = 1  # among runs that wait for a device
-    build_timeout: float | None = None  # seconds for one candidate; by default they scale with the workload
-    run_timeout: float | None = None
 
-    def __post_init__(self) -> None:
-        lowest = {"trials": 0, "total_trials": 0, "early_stopping": 1, "threads": 1, "seed": 0}
-        for name, least in lowest.items():
-            _check_count(name, getattr(self, name), least)
-        for name in ("time", "build_timeout", "run_timeout"):
-            _check_positive(name, getattr(self, name))
-        if self.allocation not in ALLOCATIONS:
-            raise InputError(f"unknown allocation {self.allocation!r}: use {' or '.join(ALLOCATIONS)}")
-        if self.strategy not in STRATEGIES and not re.fullmatch(r".+:\w+", self.strategy):
-            raise InputError(f"unknown strategy {self.strategy!r}: use {', '.join(STRATEGIES)} or file.py:name")
-        if self.run is not None and not self.run.strip():
+def _seconds(value: str | float, info: ValidationInfo) -> float:
+    try:
+        return parse_duration(value)
+    except InputError as error:
+        raise InputError(f"{info.field_name}: {error}") from None
+
+
+# Prefect's form draws `int | None` as two tabs, so the schemas leave None out.
+Unset = SkipJsonSchema[None]
+Count = Annotated[int, Field(ge=0), BeforeValidator(partial(_count, 0))]
+PositiveCount = Annotated[int, Field(ge=1), BeforeValidator(partial(_count, 1))]
+Duration = Annotated[
+    float,
+    BeforeValidator(_seconds),
+    WithJsonSchema({"type": "string"}),
+    PlainSerializer(lambda seconds: f"{seconds!r}s", when_used="json-unless-none"),
+]
+
+
+def _option(default: Any, group: str, metavar: str | None, text: str) -> Any:
+    """`group` and `metavar` lay out the command line's help. A switch has no metavar."""
+    return Field(default, description=text, json_schema_extra={"group": group, "metavar": metavar})
+
+
+def _as_form(schema: dict[str, Any]) -> None:
+    """A form sends the defaults that it shows, and they would override a suite. Only a switch that is on must show."""
+    for box in schema["properties"].values():
+        del box["group"], box["metavar"]
+        if box.get("default") is not True:
+            box.pop("default", None)
+        box["title"] = box["title"].capitalize()
+
+
+class TuneSettings(BaseModel):
+    """The options of a tuning run."""
+
+    # This one declaration makes the flags of `tilewright tune`, the keywords of `tw.tune` and Prefect's form.
+    model_config = ConfigDict(extra="forbid", frozen=True, json_schema_extra=_as_form)
+
+    trials: Count | Unset = _option(
+        None, "budget", "N", f"trials for each workload; {DEFAULT_TRIALS} if there is no other limit"
+    )
+    time: Duration | Unset = _option(None, "budget", "DURATION", "limit for the whole run, such as 90s, 10m or 1h30m")
+    total_trials: Count | Unset = _option(None, "budget", "N", "trials for all workloads together")
+    early_stopping: PositiveCount | Unset = _option(
+        None, "budget", "N", "leave a workload after this many trials without a gain"
+    )
+    allocation: str = _option("gradient", "budget", "NAME", f"how workloads share a budget: {' or '.join(ALLOCATIONS)}")
+
+    threads: PositiveCount | Unset = _option(
+        None, "kernel", "N", "threads that the kernel uses; default: the cores available"
+    )
+    target: str = _option("native", "kernel", "T", "native (the default), a CPU such as znver3, cuda or cuda:sm_90")
+    cold: StrictBool = _option(False, "kernel", None, "tune for inputs that are not in the cache")
+    rewrites: StrictBool = _option(
+        False, "kernel", None, "also try algebra that rounds differently, such as Winograd's convolution"
+    )
+
+    store: str | Unset = _option(None, "results", "DIR", "default: $TILEWRIGHT_STORE, else your data directory")
+    run: str | Unset = _option(None, "results", "NAME", "names the run; the same name again resumes it")
+
+    strategy: str = _option("auto", "search", "NAME", f"{', '.join(STRATEGIES)}, or file.py:name")
+    space: str | Unset = _option(
+        None, "search", "FILE.py:NAME", "a schedule function or knob template, in place of the automatic space"
+    )
+    cost_model: str | Unset = _option(None, "search", "FILE.py:NAME", "your own cost model")
+    transfer: StrictBool = _option(True, "search", None, "learn from other workloads' records")
+    seed: Count = _option(0, "search", "N", "seeds the search")
+
+    device: str | Unset = _option(None, "measurement", "KEY", "time on the Dask workers of this key")
+    build_device: str | Unset = _option(None, "measurement", "KEY", "build on the Dask workers of this key")
+    scheduler: str | Unset = _option(
+        None, "measurement", "ADDRESS", "the Dask scheduler; default: $TILEWRIGHT_SCHEDULER"
+    )
+    insecure: StrictBool = _option(False, "measurement", None, "allow a scheduler on another machine without TLS")
+    priority: int = _option(1, "measurement", "N", "among runs that wait for a device, the highest goes first")
+    build_timeout: Duration | Unset = _option(
+        None, "measurement", "DURATION", "limit for building one candidate; default: scales with the workload"
+    )
+    run_timeout: Duration | Unset = _option(
+        None, "measurement", "DURATION", "limit for timing one candidate; default: scales with the workload"
+    )
+
+    def __init__(self, **options: Any) -> None:
+        """Raises `InputError`, in one line, for the first option that is wrong."""
+        try:
+            super().__init__(**options)
+        except ValidationError as errors:
+            error = errors.errors()[0]
+            name = str(error["loc"][0])
+            if error["type"] == "extra_forbidden":
+                close = difflib.get_close_matches(name, TuneSettings.model_fields, n=1)
+                message = f"unknown tuning option {name!r}" + "".join(f"; did you mean {other!r}?" for other in close)
+            elif error["type"] == "value_error":
+                message = str(error["ctx"]["error"])
+            else:
+                kind = {"bool_type": "True or False", "string_type": "a string"}.get(error["type"], "a whole number")
+                message = f"{name} must be {kind}, not {error['input']!r}"
+            raise InputError(message) from None
+
+    def given(self) -> dict[str, Any]:
+        """The options that were set, as JSON that the form's schema accepts. They override a suite's."""
+        return self.model_dump(mode="json")
+
+    @model_serializer(mode="wrap", when_used="json")
+    def _only_given(self, serialize: SerializerFunctionWrapHandler):  # type: ignore[no-untyped-def]
+        """Without a return type, which would replace the schema."""
+        return {name: value for name, value in serialize(self).items() if name in self.model_fields_set}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, options: dict[str, Any]) -> dict[str, Any]:
+        """None is an option that was not given, and so is a box of the form that was emptied."""
+        return {name: value for name, value in options.items() if value is not None and value != ""}
+
+    @field_validator("allocation")
+    @classmethod
+    def _known_allocation(cls, name: str) -> str:
+        if name not in ALLOCATIONS:
+            raise InputError(f"unknown allocation {name!r}: use {' or '.join(ALLOCATIONS)}")
+        return name
+
+    @field_validator("strategy")
+    @classmethod
+    def _known_strategy(cls, name: str) -> str:
+        if name not in STRATEGIES and not re.fullmatch(r".+:\w+", name):
+            raise InputError(f"unknown strategy {name!r}: use {', '.join(STRATEGIES)} or file.py:name")
+        return name
+
+    @field_validator("run")
+    @classmethod
+    def _named(cls, name: str) -> str:
+        if not name.strip():
             raise InputError("the run's name is empty: give a name, or none for a new run")
-
-
-@dataclass(frozen=True, eq=False)
-class Job:
-    """One workload of a run. A field left as None takes its value from the settings."""
-
-    workload: Workload
-    weight: float = 1.0  # calls per use, such as a layer's count in a model
-    trials: int | None = None
-    threads: int | None = None
-    target: str | None = None
-    cold: bool | None = None
-    device: str | None = None
-    space: SpaceGenerator | Callable[..., Any] | None = None
-    inputs: Sequence[Any] | None = None  # arrays to time and check on, where random ones do not suit
-    reference: Callable[..., Any] | None = None  # computes the expected outputs from the inputs
-    rtol: float | None = None
-    atol: float | None = None
-
-    def __post_init__(self) -> None:
-        _check_count("trials", self.trials, 0)
-        _check_count("threads", self.threads, 1)
-        _check_positive("weight", self.weight)
-
-
-def _check_count(name: str, value: object, least: int) -> None:
-    if value is not None and (isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**63):
-        raise InputError(f"{name} must be a whole number, {least} or more, not {value!r}")
-
-
-def _check_positive(name: str, value: object) -> None:
-    if value is not None and (not isinstance(value, int | float) or not 0 < value < math.inf):
-        raise InputError(f"{name} must be a number above 0, not {value!r}")
+        return name

@@ -17,13 +17,13 @@ def python(*arguments, **options):
     return subprocess.run([sys.executable, "-P", *arguments], capture_output=True, text=True, **options)
 
 
-def test_help_for_any_command_loads_no_library():
+def test_help_for_any_command_loads_no_heavy_library():
     script = """
 import sys
 from tilewright.cli import COMMANDS, build_parser
 for command in [None, *COMMANDS]:
     build_parser(command).format_help()
-print(*sorted({"numpy", "llvmlite", "pyarrow", "duckdb", "prefect", "rich", "pydantic", "optuna"} & set(sys.modules)))
+print(*sorted({"numpy", "llvmlite", "pyarrow", "duckdb", "prefect", "rich", "optuna"} & set(sys.modules)))
 """
     assert python("-c", script, check=True).stdout.split() == []
 

@@ -18,12 +18,10 @@ from rich.console import Console
 import tilewright as tw
 from tests.flows.processes import finished, heed_permissions, rows, started, tilewright, trials_of
 from tilewright.cli import main
-from tilewright.flows.options import OPTIONS
 from tilewright.flows.progress import LiveTable
 from tilewright.flows.request import Request
 from tilewright.tasks.search.stages import Stage
 from tilewright.tasks.tuning.events import Progress, RunStarted
-from tilewright.tasks.tuning.settings import TuneSettings
 
 MATMUL = "matmul:m=24,n=40,k=16"
 
@@ -31,10 +29,6 @@ MATMUL = "matmul:m=24,n=40,k=16"
 def unsized():
     x = tw.placeholder((tw.var("n"),))
     return tw.Workload([x], [tw.ops.relu(x)])
-
-
-def test_every_setting_has_a_flag_and_a_form_field():
-    assert set(OPTIONS) == set(TuneSettings.__dataclass_fields__)
 
 
 @pytest.mark.parametrize(

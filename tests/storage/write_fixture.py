@@ -16,8 +16,9 @@ from tilewright.storage.importing.logs import import_log
 from tilewright.storage.maintenance import compact
 from tilewright.storage.records import Regression
 from tilewright.tasks.bench.baseline import measure_baseline
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.run import tune_jobs
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.settings import TuneSettings
 
 FORMAT_1 = Path(__file__).with_name("format_1")
 MATMUL = "matmul:m=16,n=24,k=32"

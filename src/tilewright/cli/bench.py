@@ -30,7 +30,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.cli.winners import entries_of
     from tilewright.tasks.bench.compare import WrongOutputError
     from tilewright.tasks.bench.table import tabulate, verdict
-    from tilewright.tasks.suite.durations import parse_duration
+    from tilewright.tasks.durations import parse_duration
     from tilewright.tasks.suite.models import is_model
 
     seconds = parse_duration(args.time)

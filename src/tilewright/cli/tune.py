@@ -4,11 +4,11 @@ import argparse
 import json
 import shlex
 import signal
-from typing import TYPE_CHECKING
+from functools import cache
+from typing import TYPE_CHECKING, cast
 
 from tilewright.cli.failures import say
 from tilewright.cli.flags import add_workloads, at_least
-from tilewright.flows.options import OPTION_GROUPS, OPTIONS
 from tilewright.tasks.tuning.settings import TuneSettings
 
 if TYPE_CHECKING:
@@ -20,16 +20,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_workloads(parser)
     parser.add_argument("--direct", action="store_true", help="run the same stages without Prefect, and start sooner")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
-    for title, options in OPTION_GROUPS.items():
-        group = parser.add_argument_group(title)
-        for name, (metavar, text) in options.items():
-            flag = name.replace("_", "-")
-            if metavar is not None:
-                group.add_argument(f"--{flag}", metavar=metavar, type=at_least(0) if metavar == "N" else str, help=text)
-            elif getattr(TuneSettings, name):
-                group.add_argument(f"--no-{flag}", dest=name, action="store_const", const=False, help=f"do not {text}")
-            else:
-                group.add_argument(f"--{flag}", action="store_const", const=True, help=text)
+    group_called = cache(parser.add_argument_group)
+    for name, field in TuneSettings.model_fields.items():
+        layout = cast(dict[str, str], field.json_schema_extra)
+        group, metavar = group_called(layout["group"]), layout["metavar"]
+        flag, text = name.replace("_", "-"), field.description
+        if metavar is not None:
+            group.add_argument(f"--{flag}", metavar=metavar, type=at_least(0) if metavar == "N" else str, help=text)
+        elif name == "rewrites":  # a suite may turn it on
+            group.add_argument(f"--{flag}", action=argparse.BooleanOptionalAction, help=text)
+        elif field.default:
+            group.add_argument(f"--no-{flag}", dest=name, action="store_const", const=False, help=f"do not {text}")
+        else:
+            group.add_argument(f"--{flag}", action="store_const", const=True, help=text)
 
 
 def run(args: argparse.Namespace) -> int:
@@ -37,7 +40,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.flows.progress import open_display
     from tilewright.flows.request import Request
 
-    request = Request.of(args.workloads, {name: getattr(args, name) for name in OPTIONS})
+    request = Request.of(args.workloads, {name: getattr(args, name) for name in TuneSettings.model_fields})
     display = open_display(True)
     handler = signal.signal(signal.SIGTERM, signal.default_int_handler)  # end as tidily as after Ctrl-C
     try:

@@ -47,8 +47,9 @@ import sys, warnings
 import numpy as np
 import tilewright as tw
 from tilewright.tasks.measure.remote import roster
-from tilewright.tasks.tuning.job import timing_device
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.plan import timing_device
+from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.tuning.settings import TuneSettings
 
 warnings.simplefilter("error", tw.UntunedWarning)
 workload, x = tw.workload("row_sum:rows=3,cols=40"), np.ones((3, 40), np.float32)

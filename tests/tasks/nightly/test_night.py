@@ -15,7 +15,8 @@ from tilewright.tasks.nightly import checkup
 from tilewright.tasks.nightly.agenda import agenda
 from tilewright.tasks.nightly.checkup import judge, on_each_device
 from tilewright.tasks.nightly.night import Night
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.tuning.settings import TuneSettings
 
 FIRST, SECOND, UNTUNED = "matmul:m=24,n=40,k=16", "row_sum:rows=8,cols=48", "transpose:rows=5,cols=9"
 NO_TIME, AGES = 1e-15, 1e3  # stored times that every real timing exceeds, and beats

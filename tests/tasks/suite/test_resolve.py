@@ -3,7 +3,7 @@ import re
 import pytest
 
 import tilewright as tw
-from tilewright.tasks.suite.durations import parse_duration
+from tilewright.tasks.durations import parse_duration
 from tilewright.tasks.suite.resolve import absolute, resolve_entries
 
 KERNELS = """

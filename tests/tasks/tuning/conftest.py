@@ -11,8 +11,9 @@ from tilewright.tasks.measure.measurer import ProgramMeasurer
 from tilewright.tasks.measure.records import BuildResult, MeasureResult
 from tilewright.tasks.measure.stages import ProgramBuilder, ProgramRunner
 from tilewright.tasks.tuning import lane
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.run import tune_jobs
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.settings import TuneSettings
 
 
 class FormulaDevice(ProgramBuilder, ProgramRunner):

@@ -8,8 +8,9 @@ from tests.tasks.search.spaces import branching, five_programs, matmul
 from tilewright.measure import MeasureResult
 from tilewright.tasks.tuning import budget, campaign, confirmation
 from tilewright.tasks.tuning.budget import Budget
-from tilewright.tasks.tuning.job import PlannedJob
-from tilewright.tasks.tuning.settings import STRATEGIES, Job, TuneSettings
+from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.tuning.plan import PlannedJob
+from tilewright.tasks.tuning.settings import STRATEGIES, TuneSettings
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

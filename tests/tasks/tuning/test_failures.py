@@ -2,8 +2,8 @@ import pytest
 
 from tests.tasks.search.spaces import branching, matmul
 from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.result import TuningError
-from tilewright.tasks.tuning.settings import Job
 
 
 def test_a_workload_that_always_fails_stops_early_and_alone(device):

@@ -4,7 +4,7 @@ import pytest
 import tilewright as tw
 from tests.tasks.search.spaces import branching, matmul
 from tilewright.search import MeasureCandidate, RandomModel, ReplayTrace
-from tilewright.tasks.tuning.settings import Job
+from tilewright.tasks.tuning.job import Job
 
 
 class Rows:

@@ -10,7 +10,7 @@ from tests.tasks.search.spaces import branching, matmul
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.storage import records
 from tilewright.tasks.tuning.events import RunFinished
-from tilewright.tasks.tuning.settings import Job
+from tilewright.tasks.tuning.job import Job
 
 
 def interrupt_after(device, trials):

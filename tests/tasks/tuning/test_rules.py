@@ -7,7 +7,8 @@ from tilewright.loading import choose_schedule
 from tilewright.search import RULES, RuleSpace
 from tilewright.tasks.nightly.checkup import check_winners
 from tilewright.tasks.suite.resolve import suite_settings
-from tilewright.tasks.tuning.settings import Job, TuneSettings
+from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.tuning.settings import TuneSettings
 
 CONV = "conv2d:n=1,c=8,h={0},w={0},f=8,kernel=3,pad=1"
 
@@ -23,9 +24,9 @@ def conv(device):
 
 
 def test_a_rewrite_is_tried_at_once_and_loaded_only_where_it_is_permitted(device, conv):
-    (result,) = device.tune([Job(conv)], trials=2).results
+    (result,) = device.tune([Job(conv)], trials=2, rewrites=True).results
     assert is_rewritten(result.schedule) and device.column("rewrites") == ["winograd"] * 2
-    assert is_rewritten(choose_schedule(conv, 1, store=device.store).schedule)
+    assert is_rewritten(choose_schedule(conv, 1, store=device.store, rewrites=True).schedule)
 
     for guess in (
         choose_schedule(conv, 1, store=device.store, rewrites=False),
@@ -40,21 +41,21 @@ def test_without_rewrites_a_workload_has_a_winner_of_its_own(device, conv):
 
     device.tune([Job(conv)], trials=1, rewrites=False, run="first")
     assert loaded() == "first"
-    device.tune([Job(conv)], trials=2, run="permitted")
-    device.tune([Job(conv)], trials=4, rewrites=False, run="exact")
+    device.tune([Job(conv)], trials=2, rewrites=True, run="permitted")
+    device.tune([Job(conv)], trials=4, run="exact")
 
     assert not any("rewrite" in trace for trace in device.column("trace", "run = 'exact'"))
     assert set(device.column("rewrites", "run = 'exact'")) == {""}
-    assert (loaded(), loaded(rewrites=False)) == ("permitted", "exact")
+    assert (loaded(rewrites=True), loaded(rewrites=False)) == ("permitted", "exact")
     for rewrites, seconds in ((True, 1e-6), (False, 3e-6)):
         settings = TuneSettings(store=str(device.store.path), threads=1, rewrites=rewrites)
         (checkup,) = check_winners([Job(conv)], settings, 0.1)
         assert (checkup.verdict, checkup.stored_seconds) == ("ok", seconds)
 
 
-def test_a_suite_can_forbid_rewrites(tmp_path):
-    (tmp_path / "suite.toml").write_text(f'rewrites = false\n[[workloads]]\nspec = "{CONV.format(8)}"\n')
-    assert TuneSettings(**suite_settings([str(tmp_path / "suite.toml")])).rewrites is False
+def test_a_suite_can_permit_rewrites(tmp_path):
+    (tmp_path / "suite.toml").write_text(f'rewrites = true\n[[workloads]]\nspec = "{CONV.format(8)}"\n')
+    assert TuneSettings(**suite_settings([str(tmp_path / "suite.toml")])).rewrites is True
 
 
 def test_a_users_rule_joins_the_built_in_ones(device):
