@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from tilewright.kernels.platform.forking import no_fork
 from tilewright.kernels.target import Target, resolve_target
 
 if TYPE_CHECKING:
@@ -39,5 +40,6 @@ class Backend:
 
 
 def backend_of(target: Target | str | None) -> Backend:
-    backend: Backend = import_module(f"{__name__}.{_MODULES[resolve_target(target).architecture]}").BACKEND
+    with no_fork:
+        backend: Backend = import_module(f"{__name__}.{_MODULES[resolve_target(target).architecture]}").BACKEND
     return backend

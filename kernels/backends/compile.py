@@ -4,6 +4,7 @@ from tilewright.kernels.backends import backend_of
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.platform.forking import no_fork
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.runtime.program import check_runs_on
 from tilewright.kernels.schedule.schedule import Schedule
@@ -32,7 +33,8 @@ def build(workload: Workload | Schedule, threads: int | None = None, target: str
     if isinstance(workload, Schedule):
         schedule = workload
     elif isinstance(workload, Workload):
-        from tilewright.kernels.backends.derive import default_schedule  # loading a winner needs no rules
+        with no_fork:
+            from tilewright.kernels.backends.derive import default_schedule  # loading a winner needs no rules
 
         schedule = default_schedule(workload, resolved, count)
     else:

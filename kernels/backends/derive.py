@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from tilewright.kernels.backends import backend_of
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.platform.forking import no_fork
 from tilewright.kernels.schedule.choice import Chooser, following
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.space.derivation import Derivation
@@ -22,14 +23,15 @@ def derive(
     rewrites: bool = False,
 ) -> Schedule:
     """`chooser` settles the decisions; without one they are drawn from `seed`. `rewrites` permits inexact algebra."""
-    derivation = Derivation(Schedule(workload, seed, chooser=chooser), target, threads, rewrites)
-    backend, rules = backend_of(target), RULES if rules is None else rules
-    if backend.rules() is not RULES and any(rule in RULES for rule in rules):  # `RULES` stands for any back end's
-        rules = [*(rule for rule in rules if rule not in RULES), *backend.rules()]
-    for rule in rules:
-        for site in derivation.open_sites():
-            rule(site)
-    backend.check_limits(derivation.sch, target)
+    with no_fork:
+        derivation = Derivation(Schedule(workload, seed, chooser=chooser), target, threads, rewrites)
+        backend, rules = backend_of(target), RULES if rules is None else rules
+        if backend.rules() is not RULES and any(rule in RULES for rule in rules):  # `RULES` stands for any back end's
+            rules = [*(rule for rule in rules if rule not in RULES), *backend.rules()]
+        for rule in rules:
+            for site in derivation.open_sites():
+                rule(site)
+        backend.check_limits(derivation.sch, target)
     return derivation.sch
 
 

@@ -8,6 +8,7 @@ from tilewright.kernels.lower.build import build_loops
 from tilewright.kernels.lower.ir import Body, Program, Routine
 from tilewright.kernels.lower.partition import partition_loops
 from tilewright.kernels.lower.specialize import specialize_tiles
+from tilewright.kernels.platform.forking import no_fork
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target
 
@@ -23,7 +24,8 @@ PASSES: tuple[Pass, ...] = (
 
 def lower(schedule: Schedule, target: Target, observe: Callable[[str, Program], None] | None = None) -> Program:
     """Builds the loop program, showing it to `observe` after each pass."""
-    program = build_loops(schedule, target)
+    with no_fork:
+        program = build_loops(schedule, target)
     for run_pass in PASSES:
         program = replace(program, prepare=_apply(run_pass, program.prepare), run=_apply(run_pass, program.run))
         if observe is not None:

@@ -2,6 +2,7 @@
 
 import math
 import sys
+from collections.abc import Iterable
 from contextlib import suppress
 from ctypes import c_uint64
 from typing import Any, TypeAlias
@@ -38,9 +39,22 @@ def output_array(given: object, tensor: Tensor) -> Array:
     array = _checked(_view(given, role), given, role, tensor)
     if not array.flags.writeable:
         raise ArgumentError(f"{role} is read-only: pass a writable array")
-    if 0 in array.strides and any(stride == 0 and n > 1 for stride, n in zip(array.strides, array.shape, strict=True)):
-        raise ArgumentError(f"{role} is broadcast, so its elements share memory: pass a whole array")
+    if not array.flags.forc and _overlaps_itself(array):
+        raise ArgumentError(f"{role} overlaps itself, as a broadcast or sliding view does: pass a whole array")
     return array
+
+
+def _overlaps_itself(array: Array) -> bool:
+    """Two elements that share memory still do when both are moved to index 0 in the first dimension that they can."""
+    corners = (array[(0,) * dimension] for dimension in range(array.ndim) if array.size)
+    return any(np.shares_memory(corner[:1], corner[1:]) for corner in corners)
+
+
+def note_writes(outputs: Iterable[object]) -> None:
+    """Tells autograd that PyTorch tensors change, so that it refuses a gradient that needs their old values."""
+    for given in outputs:
+        if torch := library_of(given, "torch", "Tensor"):
+            torch.autograd.graph.increment_version(given)
 
 
 def is_plain(array: Array) -> bool:
@@ -76,9 +90,11 @@ def _view(given: Any, role: str) -> Array | None:
             raise ArgumentError(f"{role} is a masked array, whose mask a kernel would ignore: pass its .filled()")
         return np.asarray(given) if isinstance(given, np.ndarray) else np.broadcast_to(given, ())
     try:
-        if library_of(given, "torch", "Tensor"):
-            return np.asarray(given.numpy())  # several times quicker than its DLPack
-        if hasattr(given, "__dlpack__"):
+        if torch := library_of(given, "torch", "Tensor"):
+            if given.is_neg():  # which its DLPack ignores
+                raise ValueError("it is negated lazily: pass its .resolve_neg()")
+            given = given.detach() if given.requires_grad and not torch.is_grad_enabled() else given
+        if hasattr(given, "__dlpack__"):  # and not a tensor's `.numpy()`, after which it can never be resized
             return np.from_dlpack(given)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
         raise ArgumentError(f"{role} cannot be used as an array in main memory: {error}") from None

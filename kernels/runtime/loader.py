@@ -1,11 +1,11 @@
 """Loads machine code into this process, and unloads it when nothing refers to it any more."""
 
-import os
-import threading
 import weakref
 from collections.abc import Iterable, Mapping
 
 import llvmlite.binding as llvm
+
+from tilewright.kernels.platform.forking import no_fork
 
 # A JIT keeps some kilobytes for every library it ever held, so it is retired after this many, and freed with the last.
 LOADS_PER_JIT = 32
@@ -54,13 +54,9 @@ class _Generations:
     def __init__(self) -> None:
         self._jit = None
         self._loads = 0
-        self.reset_lock()
-
-    def reset_lock(self) -> None:
-        self._lock = threading.RLock()
 
     def next_library(self) -> tuple[llvm.LLJIT, str]:
-        with self._lock:
+        with no_fork:
             if self._loads % LOADS_PER_JIT == 0:
                 _initialize_llvm()
                 # JITLink keeps an object's sections together, which code built for the small model relies on.
@@ -70,4 +66,3 @@ class _Generations:
 
 
 _generations = _Generations()
-os.register_at_fork(after_in_child=_generations.reset_lock)

@@ -6,7 +6,7 @@ from typing import Any, Protocol, TypeVar
 
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.runtime.arrays import ArgumentError
+from tilewright.kernels.runtime.arrays import ArgumentError, note_writes
 from tilewright.kernels.runtime.shapes import Shape, Sizes, check_shape, check_sizes, shape_at, solve_sizes
 
 _REMEMBERED_SHAPES = 64
@@ -67,6 +67,7 @@ class Signature:
                 check_shape("output", tensor, array.shape, sizes)
         if len(arrays) > 1 and any(overlap(first, second) for first, second in combinations(arrays, 2)):
             raise ArgumentError(f"the outputs ({names(tensors)}) share memory: give each its own array")
+        note_writes(given)
         return arrays
 
 

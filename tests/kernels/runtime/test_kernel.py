@@ -1,5 +1,6 @@
 import array
 import gc
+import itertools
 import os
 import pickle
 import signal
@@ -162,6 +163,60 @@ def test_dlpack_and_torch_arrays_are_used_in_place(square):
     assert_array_equal(tensor.numpy(), A @ B)
     with pytest.raises(tw.InputError, match="detach"):
         square(tensor.requires_grad_(), B)
+    with torch.no_grad():
+        assert_array_equal(square(tensor, B), A @ B @ B)
+    with pytest.raises(tw.InputError, match="resolve_neg"):
+        square(torch.zeros(13, 13, dtype=torch.complex64).conj().imag, B)
+
+
+def test_torch_tensors_stay_resizable_and_autograd_learns_of_a_write(square):
+    torch = pytest.importorskip("torch")
+    weights, given, saved = torch.ones(13, 13, requires_grad=True), torch.ones(13, 13), torch.ones(13, 13)
+    spared, spoilt = (weights * given).sum(), (weights * saved).sum()
+
+    square(given, B, out=saved)
+
+    spared.backward()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        spoilt.backward()
+    assert given.resize_(100, 100).shape == saved.resize_(100, 100).shape
+    with torch.inference_mode():
+        square(A, B, out=torch.ones(13, 13))
+
+
+def test_an_output_is_refused_exactly_if_it_overlaps_itself():
+    kernel, a, b = tw.build(product(3, 4), threads=1), A[:3], np.ascontiguousarray(B[:, :4])
+    for strides in itertools.product((-8, 0, 2, 4, 6, 12, 16, 20), repeat=2):
+        out = np.lib.stride_tricks.as_strided(np.zeros(64, "float32")[32:], (3, 4), strides)
+        starts = np.sort(np.dot(strides, np.indices((3, 4)).reshape(2, -1)))
+        if np.diff(starts).min() < 4:
+            with pytest.raises(tw.InputError, match="overlaps itself"):
+                kernel(a, b, out=out)
+        else:
+            assert_array_equal(kernel(a, b, out=out), a @ b)
+
+
+FORK_WHILE_COMPILING = """
+import os, signal, threading, time, numpy as np, tilewright as tw
+build, workload = tw.build, tw.workload("matmul:m=13,n=37,k=9")
+def compile_forever():
+    while True:
+        build(workload, threads=1)
+threading.Thread(target=compile_forever, daemon=True).start()
+for _ in range(6):
+    time.sleep(0.013)
+    if (child := os.fork()) == 0:
+        signal.alarm(60)
+        os._exit(int(build(workload, threads=1)(np.ones((13, 9), "f"), np.ones((9, 37), "f"))[0, 0]))
+    print(os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]), flush=True)
+os._exit(0)
+"""
+
+
+def test_a_child_can_compile_though_another_thread_was_compiling_when_it_forked():
+    ran = subprocess.run([sys.executable, "-c", FORK_WHILE_COMPILING], capture_output=True, text=True, timeout=400)
+
+    assert ran.stdout.split() == ["9"] * 6
 
 
 def test_several_outputs_and_python_numbers(two_outputs):
