@@ -29,7 +29,7 @@ from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.tasks.bench.compare import PEERS, Comparison, compare
 from tilewright.tasks.bench.peers import ORT_CONST
-from tilewright.tasks.bench.race import Timing
+from tilewright.tasks.bench.race import RaceTime
 from tilewright.tasks.bench.table import label, tabulate, verdict
 
 SUITE = (
@@ -141,8 +141,8 @@ def run_case(workload, threads, args):
         failures = [f"{count} trials: {error}" for error, count in tuned.failures.items()]
         print(*cells, costs, *failures, *result.notes, sep="  ", file=sys.stderr)
     fields = json.loads(saved.read_text())
-    peers = {peer: Timing(**timing) for peer, timing in fields["peers"].items()}
-    return Comparison(**fields | {"ours": Timing(**fields["ours"]), "peers": peers})
+    peers = {peer: RaceTime(**timing) for peer, timing in fields["peers"].items()}
+    return Comparison(**fields | {"ours": RaceTime(**fields["ours"]), "peers": peers})
 
 
 def tables(comparisons):

@@ -123,6 +123,8 @@ class Baseline:
     """The yardsticks that the report holds a task's champion against. Any of them may be unknown."""
 
     task: Task
+    fingerprint: str | None = None  # of the champion that they were measured for
+    seconds: float | None = None  # its time in the same race: the only one that they may be compared with
     numpy_seconds: float | None = None
     peak_gflops: float | None = None  # the measured FMA peak for the task's type and threads
     peak_gbps: float | None = None  # the measured memory bandwidth for its working set

@@ -67,6 +67,7 @@ FROM stored_regressions;
 CREATE VIEW baselines AS
 SELECT
     arg_max(workload, b.measured_at) AS workload, target, threads,
+    arg_max(fingerprint, b.measured_at) AS fingerprint, arg_max(seconds, b.measured_at) AS seconds,
     arg_max(numpy_seconds, b.measured_at) AS numpy_seconds,
     arg_max(peak_gflops, b.measured_at) AS peak_gflops,
     arg_max(peak_gbps, b.measured_at) AS peak_gbps,

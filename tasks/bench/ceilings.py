@@ -1,7 +1,7 @@
 """What the machine can do at best: loops of nothing but multiply-adds, or of nothing but loads and stores."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+import math
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from itertools import product
 
@@ -20,27 +20,31 @@ _LARGEST_WORKING_SET = 1 << 29  # beyond every cache, so that more would measure
 _STEP = 32  # vectors that one turn of the streaming loop moves
 
 
-@dataclass(frozen=True)
 class Probe:
-    """Each of `calls` does `work` operations, or moves `work` bytes. The fastest shows the ceiling."""
+    """Each of `calls` does `work` operations, or moves `work` bytes, and is timed natively whoever makes it.
 
-    calls: list[Callable[[], object]]
-    work: float
+    A ceiling is the fastest call of all, never a median: disturbance only slows a call, so a median can lie below
+    what a kernel reaches in a quieter moment.
+    """
 
-    def giga_rate(self, seconds: float) -> float:
-        return self.work / seconds / 1e9
+    def __init__(self, ways: Sequence[Callable[[], float]], work: float) -> None:
+        self.calls: list[Callable[[], object]] = [partial(self._call, way) for way in ways]
+        self._work, self._fastest = work, math.inf
+
+    @property
+    def giga_rate(self) -> float:
+        return self._work / self._fastest / 1e9
+
+    def _call(self, way: Callable[[], float]) -> None:
+        self._fastest = min(self._fastest, way())
 
 
 @cache
 def peak_gflops(dtype: str = "float32", threads: int = 1) -> float:
     """The measured FMA peak."""
-    return _alone(arithmetic_probe(dtype, threads), threads)
-
-
-@cache
-def peak_gbps(read: int, written: int, threads: int = 1) -> float:
-    """The measured bandwidth for reading and writing so many bytes again and again."""
-    return _alone(memory_probe(read, written, threads), threads)
+    probe = arithmetic_probe(dtype, threads)
+    race({"probe": probe.calls}, seconds=0.05, threads=1, lap=0.004 * threads**0.5)
+    return probe.giga_rate
 
 
 def traffic(workload: Workload) -> tuple[int, int]:
@@ -80,17 +84,11 @@ def memory_probe(read: int, written: int, threads: int) -> Probe:
     return Probe(calls, moved * repeats)
 
 
-def _alone(probe: Probe, threads: int) -> float:
-    return probe.giga_rate(
-        race({"probe": probe.calls}, seconds=0.05, threads=1, lap=0.004 * threads**0.5)["probe"].seconds
-    )
-
-
 def _timed(
     compiled: Compiled, arrays: list[Array], sizes: list[int], threads: int, repeats: int
-) -> Callable[[], object]:
+) -> Callable[[], float]:
     stopwatch = Stopwatch(compiled, [address_of(array) for array in arrays], sizes, threads)
-    return partial(lambda _kept_alive: stopwatch.time(repeats), arrays)
+    return partial(lambda _kept_alive: stopwatch.time(repeats) * repeats, arrays)
 
 
 @cache

@@ -13,7 +13,7 @@ from tilewright.kernels.runtime.arrays import Array, aligned_copy, aligned_empty
 from tilewright.kernels.runtime.kernel import Kernel
 from tilewright.tasks.bench.ceilings import arithmetic_probe, float_type, memory_probe, traffic
 from tilewright.tasks.bench.peers import NUMPY, ORT, ORT_CONST, TORCH, Call, Problem, load_peer, missing_packages
-from tilewright.tasks.bench.race import Timing, race
+from tilewright.tasks.bench.race import RaceTime, race
 
 OURS = "Tilewright"
 PEERS = (NUMPY, TORCH, ORT, ORT_CONST)
@@ -33,8 +33,8 @@ class Comparison:
     constants: bool  # whether the kernel, and ORT const, had its constant inputs packed ahead
     flops: float
     bytes: int
-    ours: Timing
-    peers: dict[str, Timing]
+    ours: RaceTime
+    peers: dict[str, RaceTime]
     peak_gflops: float | None
     peak_gbps: float
     notes: tuple[str, ...]  # why a peer is absent, or the times are in doubt
@@ -64,7 +64,7 @@ class Comparison:
     def share_of_ceiling(self) -> float:
         return self.rate(self.ours) / self.ceiling
 
-    def rate(self, timing: Timing) -> float:
+    def rate(self, timing: RaceTime) -> float:
         return (self.bytes if self.memory_bound else self.flops) / timing.seconds / 1e9
 
 
@@ -89,9 +89,9 @@ def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS) -> Com
             probes |= {"arithmetic": arithmetic_probe(dtype, threads)} if dtype else {}
         with timing_alone():
             timings = race(teams | {name: probe.calls for name, probe in probes.items()}, seconds, threads)
-    if any(timing.spread > UNSTEADY for name, timing in timings.items() if name not in probes):
+    timings = {name: timing for name, timing in timings.items() if name not in probes}
+    if any(timing.spread > UNSTEADY for timing in timings.values()):
         notes.append(f"the times of {workload.name} scatter widely: race it again on a quiet machine")
-    ceilings = {name: probe.giga_rate(timings.pop(name).seconds) for name, probe in probes.items()}
     return Comparison(
         workload=workload.name,
         threads=threads,
@@ -100,8 +100,8 @@ def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS) -> Com
         bytes=sum(traffic(workload)),
         ours=timings.pop(OURS),
         peers=timings,
-        peak_gflops=ceilings.get("arithmetic"),
-        peak_gbps=ceilings["memory"],
+        peak_gflops=probes["arithmetic"].giga_rate if dtype else None,
+        peak_gbps=probes["memory"].giga_rate,
         notes=tuple(notes),
     )
 

@@ -14,13 +14,13 @@ FEWEST_ROUNDS, MOST_ROUNDS = 3, 41
 
 
 @dataclass(frozen=True)
-class Timing:
+class RaceTime:
     seconds: float  # of one call: the median over the rounds
     spread: float  # half the distance between the quartiles, as a share of `seconds`
 
 
 @dataclass
-class _Runner:
+class _Entrant:
     team: str
     timer: Timer
     calls: int = 1
@@ -39,37 +39,37 @@ class _Runner:
 
 def race(
     teams: Mapping[str, Sequence[Callable[[], object]]], seconds: float, threads: int, lap: float = LAP
-) -> dict[str, Timing]:
+) -> dict[str, RaceTime]:
     """The time of each team's fastest way. Heats pick the ways, which then run as many rounds as fit in `seconds`."""
     deadline = time.perf_counter() + seconds
-    runners = [_Runner(team, Timer(call)) for team, calls in teams.items() for call in calls]
+    entrants = [_Entrant(team, Timer(call)) for team, calls in teams.items() for call in calls]
     for number in range(HEATS if threads == 1 else 1):
-        _round([runner for runner in runners if len(teams[runner.team]) > 1], number, threads, lap / 2)
-    runners = [runner for team in teams for runner in _finalists([each for each in runners if each.team == team])]
+        _round([entrant for entrant in entrants if len(teams[entrant.team]) > 1], number, threads, lap / 2)
+    entrants = [entrant for team in teams for entrant in _finalists([each for each in entrants if each.team == team])]
     for number in range(MOST_ROUNDS):
         if number >= FEWEST_ROUNDS and time.perf_counter() > deadline:
             break
-        _round(runners, number, threads, lap)
-    slowest_first = sorted(runners, key=lambda runner: -statistics.median(runner.samples))
-    timings = {runner.team: _timing(runner.samples) for runner in slowest_first}
+        _round(entrants, number, threads, lap)
+    slowest_first = sorted(entrants, key=lambda entrant: -statistics.median(entrant.samples))
+    timings = {entrant.team: _timing(entrant.samples) for entrant in slowest_first}
     return {team: timings[team] for team in teams if team in timings}
 
 
-def _round(runners: Sequence[_Runner], number: int, threads: int, lap: float) -> None:
-    for runner in runners[:: -1 if number % 2 else 1]:  # nobody always runs after the same rival
+def _round(entrants: Sequence[_Entrant], number: int, threads: int, lap: float) -> None:
+    for entrant in entrants[:: -1 if number % 2 else 1]:  # nobody always runs after the same rival
         if threads == 1:
-            runner.run(lap, warm_up=lap / 2, laps=1)
+            entrant.run(lap, warm_up=lap / 2, laps=1)
         else:  # changing pools is slow: some spin for 0.1 s, and woken threads may share a core for a few ticks
             wait_until_idle()
-            runner.run(lap, warm_up=2 * LAP, laps=HEATS)
+            entrant.run(lap, warm_up=2 * LAP, laps=HEATS)
 
 
-def _finalists(ways: Sequence[_Runner]) -> list[_Runner]:
+def _finalists(ways: Sequence[_Entrant]) -> list[_Entrant]:
     """They start afresh, so that every team's samples come from the same rounds."""
     if len(ways) > 1:
         ways = sorted(ways, key=lambda way: min(way.samples))[:FINALISTS]
         ways = [way for way in ways if min(way.samples) <= QUALIFYING * min(ways[0].samples)]
-    return [_Runner(way.team, way.timer) for way in ways]
+    return [_Entrant(way.team, way.timer) for way in ways]
 
 
 def wait_until_idle(patience: float = 0.5) -> None:
@@ -82,6 +82,6 @@ def wait_until_idle(patience: float = 0.5) -> None:
             return
 
 
-def _timing(samples: Sequence[float]) -> Timing:
+def _timing(samples: Sequence[float]) -> RaceTime:
     low, median, high = statistics.quantiles(samples, n=4, method="inclusive")
-    return Timing(median, (high - low) / 2 / median)
+    return RaceTime(median, (high - low) / 2 / median)

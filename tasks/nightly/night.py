@@ -71,8 +71,9 @@ class Night:
         for result in results:
             if result.champion and time.time() < deadline:
                 known = self.store.baseline(result.champion.task)
-                if known is None or known.measured_at < time.time() - _BASELINE_LIFE:
-                    baseline = measure_baseline(result.workload, result.champion.task)
+                fresh = known and known.measured_at > time.time() - _BASELINE_LIFE
+                if not (known and fresh and known.fingerprint == result.champion.fingerprint):
+                    baseline = measure_baseline(self.store, result.champion)
                     if baseline.peak_gflops or baseline.peak_gbps:  # there is none for another machine's kernel
                         self.store.add_baseline(baseline)
 

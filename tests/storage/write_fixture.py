@@ -63,7 +63,7 @@ def write(folder):
 
     champion = again.champion
     store.pin(champion.task, champion.fingerprint)
-    store.add_baseline(measure_baseline(again.workload, champion.task))
+    store.add_baseline(measure_baseline(store, champion))
     # No regression comes on demand, so this one row is invented.
     earlier = replace(first.champion, seconds=champion.seconds / 2, spread=0.0, host="another")
     store.add_regression(Regression.between(earlier, replace(champion, noisy=False, spread=0.0)))

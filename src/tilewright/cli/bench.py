@@ -106,10 +106,9 @@ def _compare(entry: "Entry", args: argparse.Namespace, seconds: float) -> "Compa
     from tilewright.cli.winners import choose
     from tilewright.kernels.backends.compile import build
     from tilewright.kernels.platform.machine import machine_class
-    from tilewright.storage.records import Baseline
     from tilewright.storage.store import Store, example_sizes
+    from tilewright.tasks.bench.baseline import baseline_of
     from tilewright.tasks.bench.compare import compare
-    from tilewright.tasks.bench.peers import NUMPY
 
     chosen = choose(entry, args)
     if chosen.champion is None:
@@ -117,14 +116,8 @@ def _compare(entry: "Entry", args: argparse.Namespace, seconds: float) -> "Compa
     if entry.cold:
         say(f"warning: {entry.workload.name} is tuned for cold caches, but races with warm ones")
     result = compare(build(chosen.schedule, chosen.threads, chosen.target), seconds)
-    task = chosen.champion and chosen.champion.task
-    if task and not task.cold and (task.machine, task.sizes) == (machine_class().key, example_sizes(entry.workload)):
-        baseline = Baseline(
-            task=task,
-            numpy_seconds=result.peers[NUMPY].seconds if NUMPY in result.peers else None,
-            peak_gflops=result.peak_gflops,
-            peak_gbps=result.peak_gbps,
-        )
+    champion, here = chosen.champion, (machine_class().key, example_sizes(entry.workload))
+    if champion and not champion.task.cold and (champion.task.machine, champion.task.sizes) == here:
         with suppress(OSError, InputError):  # a read-only store only misses a figure in its report
-            Store(args.store).add_baseline(baseline)
+            Store(args.store).add_baseline(baseline_of(champion, result))
     return result

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from tilewright.cli import flags
 from tilewright.cli.failures import say
-from tilewright.kernels.errors import InputError
+from tilewright.kernels.errors import InputError, ScheduleError
 
 if TYPE_CHECKING:
     from tilewright.storage.store import Store
@@ -58,15 +58,15 @@ def _measure_missing_baselines(store: "Store") -> None:
         FROM best ANTI JOIN baselines USING ({TASK_SQL})
         WHERE machine = ? AND threads <= ? ORDER BY measured_at DESC
     """
-    tasks = [CHAMPIONS.decode(row).task for row in store.rows(query, machine_class().key, usable_cores())]
-    if tasks:
-        say(f"timing NumPy and this machine's peak for {count(len(tasks), 'winner')}")
+    champions = [CHAMPIONS.decode(row) for row in store.rows(query, machine_class().key, usable_cores())]
+    if champions:
+        say(f"timing NumPy and this machine's peak for {count(len(champions), 'winner')}")
     deadline = time.monotonic() + _MEASURING_SECONDS
-    for task in tasks:
+    for champion in champions:
         if time.monotonic() > deadline:
             say("leaving the rest to the next report")
             return
         try:
-            store.add_baseline(measure_baseline(store.workload(task), task))
-        except (InputError, OSError) as error:
-            say(f"warning: no yardsticks for {task.workload}: {error}")
+            store.add_baseline(measure_baseline(store, champion))
+        except (InputError, OSError, RuntimeError, ScheduleError) as error:
+            say(f"warning: no yardsticks for {champion.task.workload}: {error}")

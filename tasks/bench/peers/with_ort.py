@@ -13,7 +13,7 @@ from tilewright.kernels.runtime.arrays import Array
 from tilewright.tasks.bench.peers import Call, Problem
 
 
-class _Graph:
+class _OnnxBuilder:
     """Builds one ONNX graph, whose output is the last node's. An array among a node's inputs is a literal."""
 
     def __init__(self, opset: int = 20) -> None:
@@ -47,8 +47,8 @@ def _run(session: Call, out: Array) -> Array:
     return out
 
 
-def _graphs(problem: Problem, inputs: list[str]) -> Iterator[_Graph]:
-    p, x, graph = problem.parameters, inputs[0], _Graph()
+def _graphs(problem: Problem, inputs: list[str]) -> Iterator[_OnnxBuilder]:
+    p, x, graph = problem.parameters, inputs[0], _OnnxBuilder()
     match problem.operator:
         case "matmul" | "batch_matmul":
             graph.node("MatMul", *inputs)
@@ -78,8 +78,8 @@ def _graphs(problem: Problem, inputs: list[str]) -> Iterator[_Graph]:
     yield graph
 
 
-def _dense(activation: str, x: str, weights: str, bias: str) -> Iterator[_Graph]:
-    whole, split = _Graph(), _Graph()
+def _dense(activation: str, x: str, weights: str, bias: str) -> Iterator[_OnnxBuilder]:
+    whole, split = _OnnxBuilder(), _OnnxBuilder()
     results = (
         whole.node("Gemm", x, weights, bias, transB=1),
         split.node("Add", split.node("MatMul", x, split.node("Transpose", weights)), bias),
@@ -89,7 +89,7 @@ def _dense(activation: str, x: str, weights: str, bias: str) -> Iterator[_Graph]
             graph.node(activation.capitalize(), result)
         yield graph
     if activation == "gelu":
-        fused = _Graph()
+        fused = _OnnxBuilder()
         fused.node("BiasGelu", fused.node("Gemm", x, weights, transB=1), bias, domain="com.microsoft")
         yield fused
 
@@ -99,35 +99,37 @@ def _window(problem: Problem) -> dict[str, list[int]]:
     return {"kernel_shape": [p["kernel"]] * 2, "strides": [p["stride"]] * 2, "pads": [p["pad"]] * 4}
 
 
-def _convolve(graph: _Graph, problem: Problem, *inputs: str) -> str:
+def _convolve(graph: _OnnxBuilder, problem: Problem, *inputs: str) -> str:
     p = problem.parameters
     return graph.node("Conv", *inputs, group=p["groups"], dilations=[p["dilation"]] * 2, **_window(problem))
 
 
-def _conv2d_bn_relu(problem: Problem, x: str, weights: str, bias: str, scale: str, offset: str) -> Iterator[_Graph]:
-    folded = _Graph()
+def _conv2d_bn_relu(
+    problem: Problem, x: str, weights: str, bias: str, scale: str, offset: str
+) -> Iterator[_OnnxBuilder]:
+    folded = _OnnxBuilder()
     scaled = folded.node("Mul", weights, folded.node("Unsqueeze", scale, np.array([1, 2, 3])))
     shift = folded.node("Add", folded.node("Mul", bias, scale), offset)
     folded.node("Relu", _convolve(folded, problem, x, scaled, shift))
     yield folded
-    plain = _Graph()
+    plain = _OnnxBuilder()
     gain, shift = (plain.node("Unsqueeze", vector, np.array([1, 2])) for vector in (scale, offset))
     plain.node("Relu", plain.node("Add", plain.node("Mul", _convolve(plain, problem, x, weights, bias), gain), shift))
     yield plain
 
 
-def _attention(problem: Problem, q: str, k: str, v: str) -> Iterator[_Graph]:
-    graph = _Graph()
+def _attention(problem: Problem, q: str, k: str, v: str) -> Iterator[_OnnxBuilder]:
+    graph = _OnnxBuilder()
     scores = graph.node("MatMul", q, graph.node("Transpose", k, perm=[0, 2, 1]))
     scale = np.array(problem.parameters["dim"] ** -0.5, problem.out.dtype)
     graph.node("MatMul", graph.node("Softmax", graph.node("Mul", scores, scale)), v)
     yield graph
-    fused, batch = _Graph(opset=23), np.array([0])
+    fused, batch = _OnnxBuilder(opset=23), np.array([0])
     fused.node("Squeeze", fused.node("Attention", *(fused.node("Unsqueeze", each, batch) for each in (q, k, v))), batch)
     yield fused
 
 
-def _session(graph: _Graph, problem: Problem) -> tuple[Any, Any]:
+def _session(graph: _OnnxBuilder, problem: Problem) -> tuple[Any, Any]:
     def declare(name: str, array: Array) -> Any:
         return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
 

@@ -10,17 +10,15 @@ from tilewright.cli import main
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.ops.catalog import OPERATORS
 from tilewright.kernels.ops.specs import spec_of
-from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.arrays import address_of, aligned_empty
 from tilewright.kernels.runtime.stopwatch import Stopwatch
 from tilewright.kernels.target import host_target
-from tilewright.storage.store import task_of
 from tilewright.tasks.bench import ceilings
 from tilewright.tasks.bench.baseline import measure_baseline
 from tilewright.tasks.bench.compare import PEER_ERROR, Comparison, WrongOutputError, compare
 from tilewright.tasks.bench.peers import NUMPY, ORT_CONST, TORCH, Problem, load_peer, missing_packages, with_numpy
-from tilewright.tasks.bench.race import Timing, race
+from tilewright.tasks.bench.race import RaceTime, race
 from tilewright.tasks.bench.table import tabulate, verdict
 
 SPECS = [
@@ -91,8 +89,8 @@ def test_the_bandwidth_probe_writes_the_bytes_that_it_claims(streams, past_cache
 
 def test_each_row_is_held_against_the_ceiling_that_binds_and_the_best_peer():
     def comparison(name, flops, **peers):
-        timings = {peer: Timing(seconds, 0) for peer, seconds in peers.items()}
-        return Comparison(name, 1, False, flops, 10**9, Timing(1.0, 0.02), timings, 100.0, 4.0, ())
+        timings = {peer: RaceTime(seconds, 0) for peer, seconds in peers.items()}
+        return Comparison(name, 1, False, flops, 10**9, RaceTime(1.0, 0.02), timings, 100.0, 4.0, ())
 
     results = [comparison("dense", 8e10, NumPy=4.0, ORT=2.0), comparison("copy", 0, NumPy=0.5), comparison("own", 0)]
     headings, rows = tabulate(results)
@@ -148,9 +146,19 @@ def test_the_command_follows_a_suite_and_names_what_it_cannot_race_as_the_suite_
     assert main(["bench", str(tmp_path / "remote.toml")]) == 2
 
 
-def test_a_baseline_holds_what_can_be_measured_here():
-    workload = tw.workload(SPECS[0])
-    warm, cold = (task_of(workload, host_target(), machine_class(), 1, cold=cold) for cold in (False, True))
-    baseline = measure_baseline(workload, warm)
-    assert min(baseline.numpy_seconds, baseline.peak_gflops, baseline.peak_gbps) > 0
-    assert measure_baseline(workload, cold).numpy_seconds is None
+def test_a_baseline_times_the_winner_in_the_same_race_whatever_its_stored_time():
+    workload, store = tw.workload(SPECS[0]), tw.Store()
+    schedule = default_schedule(workload, host_target(), 1)
+    warm, cold = (crown(store, workload, schedule, seconds=1e-12, cold=cold) for cold in (False, True))
+    baseline = measure_baseline(store, warm)
+    assert baseline.fingerprint == warm.fingerprint and min(baseline.seconds, baseline.numpy_seconds) > 1e-9
+    assert workload.flops / baseline.seconds / 1e9 < baseline.peak_gflops and baseline.peak_gbps > 0
+    assert measure_baseline(store, cold).numpy_seconds is None
+
+
+def test_a_ceiling_is_the_fastest_call_however_many_are_disturbed():
+    times = iter([4.0, 4.0, 2.0, 4.0, 5.0])
+    probe = ceilings.Probe([lambda: next(times)], work=100e9)
+    for _ in range(5):
+        probe.calls[0]()
+    assert probe.giga_rate == 50
