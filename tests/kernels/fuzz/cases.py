@@ -1,28 +1,25 @@
 """One seed is one case: a workload and a schedule, whose kernel must match NumPy and stay within its buffers."""
 
 import json
-import multiprocessing
-import signal
-import traceback
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
 from contextlib import nullcontext
 from dataclasses import replace
 from random import Random
 from unittest.mock import patch
 
+import numpy as np
+
 import tilewright as tw
+from tests.kernels.fuzz.data import awkward
 from tests.kernels.fuzz.graphs import random_operator, random_sizes, random_workload
 from tests.kernels.fuzz.harness import guarded_call
 from tests.kernels.fuzz.schedules import random_schedule
+from tilewright.analysis import ComputeDAG
 from tilewright.kernels.backends.compile import compile_schedule
 from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.lower import summation
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import host_target, resolve_target
 
-_SECONDS_PER_CASE = 120
 RUNNABLE = [t for t in map(resolve_target, ("native", "native", "x86-64-v3", "x86-64")) if t.runs_on(host_target())]
 
 
@@ -38,6 +35,11 @@ def draw_case(seed):
     if rng.random() < 0.25:
         return rng, default_schedule(workload, target, threads)
     return rng, derive(workload, target, threads, seed=seed, rewrites=True)
+
+
+def show_case(seed):
+    _, schedule = draw_case(seed)
+    print(ComputeDAG(schedule.mod), schedule.trace.simplified(), schedule, sep="\n\n", flush=True)
 
 
 def small_blocks():
@@ -65,34 +67,15 @@ def check_case(seed):
             assert mismatch is None, f"at sizes {sized.sizes}, {mismatch}"
         mismatch = reference.check(tw.Kernel(workload, compiled, threads=2)(*reference.inputs), compiled.extra_error)
         assert mismatch is None, f"on real threads, {mismatch}"
+        if seed % 2 and not compiled.extra_error:
+            _check_on_awkward_data(compiled, sized, reference.inputs, seed)
 
 
-def failures(seeds, prepare=None):
-    """Each failing seed with its cause. Cases run in another process, which calls `prepare` first, and may die."""
-    pool = None
-    try:
-        for seed in seeds:
-            pool = pool or ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare)
-            try:
-                cause = pool.submit(_cause_of_failure, seed).result()
-            except BrokenProcessPool:
-                pool.shutdown()
-                cause, pool = "the process crashed or hung", None
-            if cause:
-                yield seed, cause
-    finally:
-        if pool:
-            pool.shutdown()
-
-
-def _cause_of_failure(seed):
-    signal.alarm(_SECONDS_PER_CASE)
-    warnings.filterwarnings("ignore", "on random inputs")  # now and then a random graph is all rounding noise
-    try:
-        check_case(seed)
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        return f"{type(error).__name__} in {place.name}: {str(error).partition(chr(10))[0]}"
-    finally:
-        signal.alarm(0)
-    return None
+def _check_on_awkward_data(compiled, workload, suitable, seed):
+    numbers = np.random.default_rng(seed)
+    inputs = [
+        array if tensor.name.startswith("at") else awkward(numbers, array.shape, array.dtype)
+        for tensor, array in zip(workload.inputs, suitable, strict=True)
+    ]
+    mismatch = Reference(workload, inputs).check(guarded_call(compiled, workload, inputs, False))
+    assert mismatch is None, f"on awkward data at sizes {workload.sizes}, {mismatch}"

@@ -116,7 +116,7 @@ def _data(rng, shape, dtype):
     return np.where(rng.random(shape) < 0.04, rng.choice(np.array(rare, dtype), shape), common)
 
 
-def check_conditionals(seed):
+def check_case(seed):
     rng, numbers = Random(seed), np.random.default_rng(seed)
     dtype, shape = rng.choice([*INTEGERS, "float32", "float64"]), (rng.choice(EXTENTS[:6]), rng.choice(EXTENTS))
     symbolic = rng.random() < 0.25

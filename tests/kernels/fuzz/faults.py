@@ -1,7 +1,8 @@
 """Faults to plant in the compiler, each of a kind that compilers really have, to show that the fuzzer finds them."""
 
-from tilewright.kernels.codegen import functions, memory
-from tilewright.kernels.lower import partition, reduction, scratch
+from tilewright.kernels.codegen import builder, functions, memory
+from tilewright.kernels.lower import partition, reduction, scratch, summation
+from tilewright.kernels.space import derivation
 
 
 def tail_loads_are_not_masked():
@@ -21,9 +22,25 @@ def scratch_is_reused_too_soon():
     functions.lay_out = lambda buffers: scratch.lay_out([each._replace(last=each.last - 1) for each in buffers])
 
 
-FAULTS = [
-    tail_loads_are_not_masked,
-    every_reduction_starts_from_zero,
-    a_partitioned_loop_starts_late,
-    scratch_is_reused_too_soon,
-]
+def long_sums_are_not_cut_into_blocks():
+    summation.REGISTER_BLOCK = summation.MEMORY_BLOCK = 1 << 40
+
+
+def division_multiplies_by_the_reciprocal():
+    builder.Value.__truediv__ = lambda self, other: self * self.like(1.0).instruction("fdiv", other)
+
+
+def winograd_is_offered_unasked():
+    derivation.Derivation.rewrites = property(lambda self: True, lambda self, value: None)
+
+
+# Each with the generator that must find it.
+FAULTS = {
+    tail_loads_are_not_masked: "graphs",
+    every_reduction_starts_from_zero: "graphs",
+    a_partitioned_loop_starts_late: "graphs",
+    scratch_is_reused_too_soon: "graphs",
+    long_sums_are_not_cut_into_blocks: "exactness",
+    division_multiplies_by_the_reciprocal: "exactness",
+    winograd_is_offered_unasked: "exactness",
+}

@@ -77,7 +77,7 @@ def _expression(rng, x, i):
     return result
 
 
-def check_reductions(seed):
+def check_case(seed):
     x = _Value(tw.placeholder(N, "int64"), np.random.default_rng(seed).integers(-2, N + 1, N))
     made = []
 

@@ -1,15 +1,20 @@
 import pytest
 
-from tests.kernels.fuzz.cases import failures
 from tests.kernels.fuzz.faults import FAULTS
+from tests.kernels.fuzz.hunt import failures
 
-SEEDS = range(200)
-
-
-def test_random_programs_match_numpy_and_stay_within_their_buffers():
-    assert list(failures(SEEDS)) == []
+QUICK = {"graphs": 150, "conditionals": 20, "reductions": 60, "exactness": 70}
 
 
-@pytest.mark.parametrize("plant", FAULTS)
-def test_a_planted_fault_is_found(plant):
-    assert next(failures(SEEDS, plant), None) is not None
+def first_cases(generator):
+    return [(generator, seed) for seed in range(QUICK[generator])]
+
+
+@pytest.mark.parametrize("generator", QUICK)
+def test_random_programs_are_right_and_stay_within_their_buffers(generator):
+    assert list(failures(first_cases(generator))) == []
+
+
+@pytest.mark.parametrize(("plant", "generator"), FAULTS.items())
+def test_a_planted_fault_is_found(plant, generator):
+    assert next(failures(first_cases(generator), prepare=plant), None) is not None

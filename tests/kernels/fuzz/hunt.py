@@ -1,0 +1,62 @@
+"""Runs the generators' cases in other processes, which may die or hang."""
+
+import multiprocessing
+import signal
+import traceback
+import warnings
+from concurrent.futures import FIRST_COMPLETED, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from importlib import import_module
+
+# Each module's `check_case(seed)` raises if its program is wrong. It may also have `show_case(seed)`, which prints it.
+GENERATORS = {
+    "graphs": "tests.kernels.fuzz.cases",
+    "conditionals": "tests.kernels.fuzz.conditionals",
+    "reductions": "tests.kernels.fuzz.reductions",
+    "exactness": "tests.kernels.fuzz.exactness",
+    "gpu": "tests.kernels.gpu.fuzzing",
+}
+
+_SECONDS_PER_CASE = 300
+
+
+def failures(cases, processes=1, prepare=None):
+    """Each failing `(generator, seed)` with its cause. Every process calls `prepare` first."""
+
+    def new_pool():  # one for each process, since a death breaks a whole pool
+        return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), prepare)
+
+    cases, idle, running = iter(cases), [new_pool() for _ in range(processes)], {}
+    try:
+        while True:
+            while idle and (case := next(cases, None)):
+                pool = idle.pop()
+                running[pool.submit(_cause_of_failure, *case)] = case, pool
+            if not running:
+                return
+            for future in wait(running, return_when=FIRST_COMPLETED).done:
+                case, pool = running.pop(future)
+                try:
+                    cause = future.result()
+                except BrokenProcessPool:
+                    pool.shutdown()
+                    cause, pool = "the process crashed or hung", new_pool()
+                idle.append(pool)
+                if cause:
+                    yield case, cause
+    finally:
+        for pool in [*idle, *(pool for _, pool in running.values())]:
+            pool.shutdown()
+
+
+def _cause_of_failure(generator, seed):
+    signal.alarm(_SECONDS_PER_CASE)
+    warnings.filterwarnings("ignore", "on random inputs")  # now and then a random graph is all rounding noise
+    try:
+        import_module(GENERATORS[generator]).check_case(seed)
+    except BaseException as error:  # pytest's own failures are no `Exception`
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        return f"{type(error).__name__} in {place.name}: {' '.join(str(error).split())[:300]}"
+    finally:
+        signal.alarm(0)
+    return None
