@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from tilewright.kernels.target import Target
 
-CODEGEN_VERSION = 1  # raise it when the same trace compiles to code of another speed: stored timings then only guide
+CODEGEN_VERSION = 2  # a test has it raised when a trace compiles to other code: stored timings then only guide
 
 
 @dataclass(frozen=True, slots=True)

@@ -225,7 +225,7 @@ def _expand_power(node: Binary) -> Expr:
     if exponent is None or (is_float(dtype) and (not abs(exponent) <= _LARGEST_EXPANDED_POWER or exponent * 2 % 1)):
         return node
     one = _normalize_node(Const(1.0 if is_float(dtype) else 1, dtype))
-    if exponent % 1 and exponent != 0.5:  # NumPy too takes a plain root for 0.5, but otherwise -0 and -inf count as +
+    if exponent % 1:  # to `pow`, unlike `sqrt`, -0 and -inf count as positive
         zero, lowest = (Binary("==", base, Const(value, dtype), BOOL) for value in (0.0, -np.inf))
         base = Select(Binary("|", zero, lowest, BOOL), Unary("abs", base, dtype), base, dtype)
     factors: list[Expr] = [Unary("sqrt", base, dtype)] if exponent % 1 else []

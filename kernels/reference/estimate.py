@@ -1,7 +1,7 @@
 """Running error analysis: each operation yields its value in float64, and how far a correct kernel may be from it.
 
-The bounds hold whether or not the kernel fuses a multiply with an add, or multiplies by a reciprocal. Integers and
-conditions are exact, unless they hang on a float so near a threshold that rounding decides: then they are unknown.
+The bounds hold whether or not the kernel fuses a multiply with an add. Whole numbers that come to a whole number are
+exact. So are integers and conditions, unless rounding decides them: then they are unknown.
 NumPy's warnings must be off in the caller, for infinities and NaN are ordinary values here.
 """
 
@@ -18,11 +18,17 @@ from tilewright.kernels.expr.nodes import MATH_FUNCTIONS
 FUNCTION_ULPS = 8  # allowed for exp, log, tanh, erf, sin and cos
 POWER_ULPS = 16  # allowed for `**`, which may be expanded into products
 
+
+def _power(base: Any, exponent: Any) -> Any:
+    """C's `pow`. NumPy's takes a square root for a lone exponent of 0.5, which differs at -inf."""
+    return np.power(np.where((exponent == 0.5) & (base == -np.inf), -base, base), exponent)
+
+
 _erf = np.vectorize(math.erf, otypes=[np.float64])
 _UNARY: dict[str, Callable[[Any], Any]] = {"-": np.negative, "~": np.logical_not, "abs": np.abs, "sqrt": np.sqrt}
 _UNARY |= {name: _erf if name == "erf" else getattr(np, name) for name in MATH_FUNCTIONS}
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
-    **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": np.power},
+    **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": _power},
     **{"//": np.floor_divide, "%": np.mod, "&": np.logical_and, "|": np.logical_or},
     **{"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal, "==": np.equal, "!=": np.not_equal},
     **{"min": np.minimum, "max": np.maximum},
@@ -66,7 +72,9 @@ def unary(op: str, x: Estimate, dtype: str) -> Estimate:
     if op in ("-", "~", "abs"):
         return Estimate(value, x.error)
     size, ulp = np.abs(value), 2 * rounding_unit(dtype)
-    error = size * (ulp * (2 if op == "sqrt" else FUNCTION_ULPS))
+    error = size * (ulp * (1 if op == "sqrt" else FUNCTION_ULPS))
+    if op == "sqrt":
+        error = _unless_whole(error, value, dtype, [x])
     if op == "exp":
         error = error + np.minimum(size, np.finfo(dtype).tiny)
     elif op in ("sin", "cos"):  # near a zero, reducing the argument leaves an absolute error
@@ -94,7 +102,8 @@ def binary(op: str, a: Estimate, b: Estimate, operand_dtype: str) -> Estimate:
         # The very rounding is known. Where there is none, as in `i * 0.5`, a cast or a comparison stays exact.
         error = np.abs(value.astype(np.float32) - value)
         return settled(value, error, operand_dtype, []) if error.any() else Estimate(value)
-    return settled(value, _arithmetic_error(op, a, b, np.abs(value), operand_dtype), operand_dtype, [a, b])
+    error = _unless_whole(_arithmetic_error(op, a, b, np.abs(value), operand_dtype), value, operand_dtype, [a, b])
+    return settled(value, error, operand_dtype, [a, b])
 
 
 def cast(x: Estimate, source: str, dtype: str) -> Estimate:
@@ -139,6 +148,23 @@ def settled(value: Any, error: Any, dtype: str, operands: Sequence[Estimate]) ->
     return Estimate(np.where(beyond, value * np.inf, value), error)
 
 
+def is_whole(x: Estimate) -> bool:
+    """Whether it holds nothing but exact whole numbers. The first element nearly always settles that."""
+    return not np.any(x.bound) and all(np.array_equal(part, np.rint(part)) for part in (x.value.flat[:1], x.value))
+
+
+def largest_whole(dtype: str) -> float:
+    """Below this, every whole number has a float of its own."""
+    return 1 / DTYPES[dtype].rounding_unit
+
+
+def _unless_whole(error: Any, value: Any, dtype: str, operands: Sequence[Estimate]) -> Any:
+    """No error is allowed in 82 / 41, since a cast or a comparison would turn the least into a wrong integer."""
+    if not all(map(is_whole, operands)):
+        return error
+    return np.where((value == np.rint(value)) & (np.abs(value) < largest_whole(dtype)), 0.0, error)
+
+
 def _known_unless(unknown: Any, value: Any) -> Estimate:
     return Estimate(value, np.where(unknown, np.inf, 0.0) if unknown.any() else None)
 
@@ -163,7 +189,7 @@ def _arithmetic_error(op: str, a: Estimate, b: Estimate, size: Any, dtype: str) 
     if op == "*":
         return size * ulp + underflow + (left * b.bound + (right + b.bound) * a.bound)
     if op == "/":
-        return size * (2 * ulp) + underflow + (a.bound + size * b.bound) / np.maximum(right - b.bound, 0)
+        return size * ulp + underflow + (a.bound + size * b.bound) / np.maximum(right - b.bound, 0)
     return underflow + _power_error(a, b, size, ulp)
 
 

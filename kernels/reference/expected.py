@@ -1,6 +1,6 @@
 """One output's expected values with the band that each may lie in, and the comparison against it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -28,22 +28,33 @@ class Expected:
         dtype: str,
         sample: tuple[Array, ...] | None,
         values: Array,
-        tolerance: Array | None,
+        error: Array | None,
     ) -> "Expected":
-        """Rounding is monotonic, so rounding the band to `dtype` excludes no result that lay inside it."""
+        """For an error that the reference derived."""
         with np.errstate(all="ignore"):
             rounded = np.array(values, dtype, order="C")
-            if tolerance is None:
-                return cls(name, shape, sample, rounded, rounded, rounded)
-            low, high = _band(values, tolerance, rounded)
+            low, high = (rounded, rounded) if error is None else _band(values, error, rounded)
         return cls(name, shape, sample, rounded, low, high)
+
+    def tolerating(self, rtol: float, atol: float) -> "Expected":
+        """With the user's tolerance in place of the band, and nothing on top of it."""
+        values = self.values
+        with np.errstate(all="ignore"):
+            slack = atol + rtol * np.abs(np.where(np.isfinite(values), values, 0), dtype=np.float64)
+            if values.dtype.kind != "f":
+                low, high = _integer_band(values, slack)
+                return replace(self, low=low, high=high)
+            low, high = (np.array(values + side * slack, values.dtype) for side in (-1, 1))
+            low = np.where(values.astype(np.float64) - low > slack, np.nextafter(low, values), low)
+            high = np.where(high - values.astype(np.float64) > slack, np.nextafter(high, values), high)
+        return replace(self, low=low, high=high)
 
     def widened(self, extra_error: float) -> "Expected":
         """Allows `extra_error` times the largest finite magnitude of the output, on top of each tolerance."""
         if self.values.dtype.kind != "f":
             return self
         extra = extra_error * float(np.max(np.abs(self.values), where=np.isfinite(self.values), initial=0))
-        return Expected(self.name, self.shape, self.sample, self.values, self.low - extra, self.high + extra)
+        return replace(self, low=self.low - extra, high=self.high + extra)
 
     def mismatch(self, output: Array) -> str | None:
         """Where and how `output` differs, or None if it does not."""
@@ -65,15 +76,22 @@ class Expected:
         )
 
 
-def _band(values: Array, tolerance: Array, rounded: Array) -> tuple[Array, Array]:
+def _band(values: Array, error: Array, rounded: Array) -> tuple[Array, Array]:
+    """Rounding is monotonic, so rounding the band to the output's type excludes no result that lay inside it."""
     dtype = rounded.dtype
-    if dtype.kind == "f":
-        tolerance = tolerance + np.finfo(dtype).tiny  # a denormal may be flushed to zero
-        low, high = np.array(values - tolerance, dtype, order="C"), np.array(values + tolerance, dtype, order="C")
-        unbounded = np.broadcast_to(np.isinf(tolerance), low.shape)
-        low[unbounded], high[unbounded] = -np.inf, np.inf
-        return low, high
-    limits = np.iinfo(dtype)
-    may_wrap = (tolerance > 0) & ((values - tolerance < limits.min) | (values + tolerance > limits.max))
-    steps = np.where(may_wrap, 0, tolerance).astype(dtype)
-    return np.where(may_wrap, limits.min, rounded - steps), np.where(may_wrap, limits.max, rounded + steps)
+    if dtype.kind != "f":
+        return _integer_band(rounded, error)
+    error = error + np.finfo(dtype).tiny  # a denormal may be flushed to zero
+    low, high = np.array(values - error, dtype, order="C"), np.array(values + error, dtype, order="C")
+    unbounded = np.broadcast_to(np.isinf(error), low.shape)
+    low[unbounded], high[unbounded] = -np.inf, np.inf
+    return low, high
+
+
+def _integer_band(values: Array, slack: Array) -> tuple[Array, Array]:
+    """It stops at the ends of the type. Unsigned arithmetic measures the way there without overflow."""
+    least, most = (0, 1) if values.dtype == bool else (np.iinfo(values.dtype).min, np.iinfo(values.dtype).max)
+    start = values.astype(np.uint64)
+    steps = np.where(slack < 2.0**64, np.asarray(slack).astype(np.uint64), np.uint64(2**64 - 1))
+    down, up = np.minimum(steps, start - np.uint64(least % 2**64)), np.minimum(steps, np.uint64(most) - start)
+    return np.asarray(start - down).astype(values.dtype), np.asarray(start + up).astype(values.dtype)

@@ -1,44 +1,56 @@
 """Inputs for a workload: random ones that suit its expression, or the user's own."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from itertools import product
-from math import prod
+from math import inf, prod
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.dtypes import is_float, is_unsigned
-from tilewright.kernels.expr.nodes import Binary, Const, Expr, Read, Select, Tensor, Unary
+from tilewright.kernels.expr.nodes import COMPARISONS, Binary, Cast, Const, Expr, Read, Select, Tensor, Unary
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.reference.expected import Array
 
-Span = tuple[float, float]  # the least and the greatest value of an input
-
 _PERIOD = 4_194_301  # a larger input repeats; the period is prime so that no stride or tile size hides behind it
 _SMALL = 1 / 16
 _INDEX_SPANS = ((0, 1.0), (1, 1.0), (0, 0.5), (1, 0.5), (0, 0.0))  # the least index, and the share of the extent
+_TAME_INTEGER = 1023
+_CAST_REACH, _TIE_REACH, _MOST_REACH = 100.0, 4.0, 2.0**20
+
+
+class _Use(NamedTuple):
+    """What becomes of a value, which decides what is worth drawing for it."""
+
+    positive: bool = False  # it reaches a logarithm, root, divisor or index
+    tame: bool = False  # it is an integer that reaches a float or a sum of products, where a huge one hides the rest
+    reach: float = 0.0  # it is a float on which a cast or a comparison hangs, at up to this magnitude
+    extent: float = inf  # it is an integer that reaches an index into so many elements
+
+    def __or__(self, other: "_Use") -> "_Use":
+        reach, extent = max(self.reach, other.reach), min(self.extent, other.extent)
+        return _Use(self.positive or other.positive, self.tame or other.tame, reach, extent)
+
+
+class _Range(NamedTuple):
+    least: float
+    most: float
+    style: Literal["even", "spread", "indices"]  # "spread": over all magnitudes, with whole numbers and ties
 
 
 def random_inputs(workload: Workload, seed: int) -> Iterator[list[Array]]:
-    """Sets of inputs, the most searching first: mixed signs, then positive where a domain asks for it, then small."""
-    restricted, extents = _roles(workload)
-    tried = set()
-    for scale, positive, (least, share) in product((1, _SMALL), (False, True), _INDEX_SPANS):
-        spans = tuple(
-            (least, max(least, min(int(share * (extents[tensor] - 1)), np.iinfo(tensor.dtype).max)))
-            if tensor in extents
-            else _span(tensor.dtype, scale, positive and tensor in restricted)
-            for tensor in workload.inputs
-        )
-        if spans not in tried:
-            tried.add(spans)
+    """Sets of inputs, the most searching first: wide, then within 1, then small; each of mixed signs, then positive."""
+    uses, tried = _uses(workload), set()
+    for scale, positive, indices in product((inf, 1, _SMALL), (False, True), _INDEX_SPANS):
+        ranges = tuple(_range(x.dtype, uses[x], scale, positive, indices) for x in workload.inputs)
+        if ranges not in tried:
+            tried.add(ranges)
             rng = np.random.default_rng(seed)
-            yield [
-                _draw(rng, workload.shape_of(tensor), tensor.dtype, span, tensor in extents)
-                for tensor, span in zip(workload.inputs, spans, strict=True)
-            ]
+            yield [_draw(rng, workload.shape_of(x), x.dtype, r) for x, r in zip(workload.inputs, ranges, strict=True)]
 
 
 def checked_arrays(workload: Workload, tensors: Sequence[Tensor], given: Sequence[ArrayLike], role: str) -> list[Array]:
@@ -63,61 +75,77 @@ def checked_arrays(workload: Workload, tensors: Sequence[Tensor], given: Sequenc
     return arrays
 
 
-def _span(dtype: str, scale: float, positive: bool) -> Span:
+def _range(dtype: str, use: _Use, scale: float, positive: bool, indices: tuple[int, float]) -> _Range:
+    positive &= use.positive
     if is_float(dtype):
-        return scale * (_SMALL if positive else -1), scale
-    highest = int(scale * min(np.iinfo(dtype).max, 1023))
-    return 1 if positive else 0 if is_unsigned(dtype) else -highest - 1, highest
+        if scale == inf and use.reach:
+            return _Range(_SMALL if positive else -use.reach, use.reach, "spread")
+        return _Range(min(scale, 1) * (_SMALL if positive else -1), min(scale, 1), "even")
+    most = np.iinfo(dtype).max
+    if use.extent < inf:
+        least, share = indices
+        return _Range(least, max(least, min(int(share * (use.extent - 1)), most)), "indices")
+    if scale < inf or use.tame:
+        most = int(min(scale, 1) * min(most, _TAME_INTEGER))
+    return _Range(1, most, "even") if positive else _Range(0 if is_unsigned(dtype) else -most - 1, most, "spread")
 
 
-def _draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, span: Span, indices: bool) -> Array:
-    count = min(prod(shape), _PERIOD)
+def _draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, within: _Range) -> Array:
+    count, (least, most, style) = min(prod(shape), _PERIOD), within
     values: Array
     if is_float(dtype):
-        values = rng.uniform(*span, count)
+        values = rng.uniform(least, most, count)
+        if style == "spread":
+            values *= most ** -rng.random(count)
+            values = np.where(rng.random(count) < 0.25, np.ceil(values), values)
     else:
-        values = rng.integers(int(span[0]), int(span[1]), count, endpoint=True)
-        if not indices and span[0] <= 0:  # small values too, for masks and labels
-            values >>= rng.integers(8, size=count, dtype=np.int8)
+        values = rng.integers(int(least), int(most), count, dtype, endpoint=True)
+        if style == "spread":  # small values too, for masks and labels
+            values >>= rng.integers(max(8, int(most).bit_length()), size=count).astype(dtype)
     array = np.resize(values.astype(dtype), shape)
-    if indices:  # a sample of the outputs holds both ends, so it meets the extremes
-        array.flat[0], array.flat[-1] = span
+    if style == "indices":  # a sample of the outputs holds both ends, so it meets the extremes
+        array.flat[0], array.flat[-1] = least, most
     return array
 
 
-def _roles(workload: Workload) -> tuple[set[Tensor], dict[Tensor, int]]:
-    """The tensors that reach a logarithm, root, divisor or index; and for integers that reach an index, its extent."""
-    restricted: set[Expr | Tensor] = set()
-    extents: dict[Expr | Tensor, int] = {}
-
-    def inherit(user: Expr | Tensor, source: Expr | Tensor) -> None:
-        if user in restricted:
-            restricted.add(source)
-        if user in extents and not is_float(source.dtype):
-            extents[source] = min(extents[user], extents.get(source, extents[user]))
-
+def _uses(workload: Workload) -> dict[Expr | Tensor, _Use]:
+    """Walks from the outputs to the inputs."""
+    uses = defaultdict[Expr | Tensor, _Use](_Use)
     for tensor in reversed(workload.tensors):
         if tensor.body is None:
             continue
-        inherit(tensor, tensor.body)
+        use = uses[tensor]
+        if tensor.reducer == "sum":  # which outgrows its terms by itself
+            use = use._replace(reach=0.0, tame=use.tame or isinstance(tensor.body, Binary))
+        uses[tensor.body] |= use
         for node in reversed(postorder(tensor.body)):
-            operands = children(node)
-            match node:
-                case Read():
-                    inherit(node, node.tensor)
-                    restricted.update(operands)
-                    for index, extent in zip(operands, workload.shape_of(node.tensor), strict=True):
-                        extents[index] = min(extent, extents.get(index, extent))
-                    continue
-                case Select():
-                    operands = operands[1:]
-                case Unary(op="log" | "sqrt"):
-                    restricted.add(node.operand)
-                case Binary(op="/" | "//" | "%"):
-                    restricted.add(node.right)
-                case Binary(op="**") if not (isinstance(node.right, Const) and node.right.value % 1 == 0):
-                    restricted.add(node.left)
-            for operand in operands:
-                inherit(node, operand)
-    inputs = workload.inputs
-    return {x for x in inputs if x in restricted}, {x: extents[x] for x in inputs if x in extents}
+            for source, passed in _passed_on(node, uses[node], workload):
+                uses[source] |= passed._replace(extent=inf) if is_float(source.dtype) else passed
+    return uses
+
+
+def _passed_on(node: Expr, use: _Use, workload: Workload) -> Iterator[tuple[Expr | Tensor, _Use]]:
+    operands = children(node)
+    match node:
+        case Read():
+            yield node.tensor, use
+            for index, extent in zip(operands, workload.shape_of(node.tensor), strict=True):
+                yield index, _Use(positive=True, extent=extent)
+            return
+        case Select():
+            operands = operands[1:]
+        case Cast() if is_float(node.dtype):
+            use = use._replace(tame=True)
+        case Cast() if is_float(node.operand.dtype):
+            use |= _Use(reach=min(_CAST_REACH, use.extent))
+        case Unary(op="log" | "sqrt"):
+            use = use._replace(positive=True)
+        case Binary(op="/" | "//" | "%"):
+            yield node.right, _Use(positive=True)
+        case Binary(op="**") if not (isinstance(node.right, Const) and node.right.value % 1 == 0):
+            yield node.left, _Use(positive=True)
+        case Binary() if node.op in (*COMPARISONS, "min", "max") and is_float(node.left.dtype):
+            limits = [abs(x.value) for x in operands if isinstance(x, Const) and 1 <= abs(x.value) <= _MOST_REACH]
+            if limits or node.op in COMPARISONS:
+                use |= _Use(reach=max([_TIE_REACH, *(4 * limit for limit in limits)]))
+    yield from ((operand, use) for operand in operands)

@@ -1,4 +1,4 @@
-"""Reductions, block by block, and the error that any order of summation may leave."""
+"""Reductions, block by block, and the error that summing in blocks may leave."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -7,10 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.expr.dtypes import is_float
-from tilewright.kernels.reference.estimate import Estimate, rounding_unit, settled
+from tilewright.kernels.expr.dtypes import SUM_BLOCK, is_float
+from tilewright.kernels.reference.estimate import Estimate, is_whole, largest_whole, rounding_unit, settled
 
 Block = tuple[Sequence[Estimate], tuple[int, ...]]  # the factors of the terms, and the block's reduced extents
+
+_SHORT_SUM, _LONG_RUN = 8192, 256  # beyond so many terms, the error allowed is that of so many additions in a row
 
 
 @dataclass(frozen=True)
@@ -41,11 +43,12 @@ def reduce_blocks(reducer: str, dtype: str, blocks: Iterable[Block], length: int
 
 def _float_sum(dtype: str, blocks: Iterable[Block], length: int) -> Estimate:
     """Each addition rounds a partial sum. Those roundings may all lean one way over the part of the terms that does
-    not cancel, which gives `length * |sum|`; over the rest they add up like a random walk. The worst case,
-    `length * magnitude`, would hide a dropped term in a long sum of mixed signs.
+    not cancel, which gives `run * |sum|` for a run of additions; over the rest they add up like a random walk. The
+    worst case, `run * magnitude`, would hide a dropped term in a long sum of mixed signs.
     """
-    total, products = _Sum(), 0
+    total, products, whole = _Sum(), 0, True
     for factors, extents in blocks:
+        whole = whole and all(map(is_whole, factors))
         sizes = [np.abs(factor.value) for factor in factors]
         inherited = total.inherited
         for place, factor in enumerate(factors):
@@ -54,9 +57,12 @@ def _float_sum(dtype: str, blocks: Iterable[Block], length: int) -> Estimate:
                 inherited = inherited + _contraction([*larger, factor.error, *sizes[place + 1 :]], extents)
         value = total.value + _contraction([factor.value for factor in factors], extents)
         total, products = _Sum(value, total.magnitude + _contraction(sizes, extents), inherited), len(factors) - 1
-    rounding = length * np.abs(total.value) + (math.sqrt(length) + 2 * products) * total.magnitude
+    run = length if dtype == "float64" else min(length, SUM_BLOCK) if length <= _SHORT_SUM else _LONG_RUN
+    rounding = run * np.abs(total.value) + (math.sqrt(run) + 2 * products) * total.magnitude
     underflow = np.minimum(total.magnitude, length * np.finfo(dtype).tiny)
     error = total.inherited + rounding_unit(dtype) * rounding + underflow
+    if whole:
+        error = np.where(total.magnitude < largest_whole(dtype), 0.0, error)
     may_overflow = (total.magnitude > np.finfo(dtype).max) & np.isfinite(total.value)
     unknown = may_overflow | ~np.isfinite(total.inherited)
     doubt = Estimate(0.0, np.where(unknown, np.inf, 0.0))

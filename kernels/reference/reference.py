@@ -56,13 +56,18 @@ class Reference:
         self.inputs = evaluation.inputs
         if callable(outputs):
             outputs = outputs(*(array.copy() for array in self.inputs))
-        self.expected = _expectations(evaluation, outputs, rtol, atol)
+        self.expected = _expectations(evaluation, outputs)
+        self._derived = rtol is None and atol is None
+        if not self._derived:
+            self.expected = tuple(each.tolerating(rtol or 0.0, atol or 0.0) for each in self.expected)
 
     def check(self, outputs: Array | Sequence[Array], extra_error: float = 0.0) -> str | None:
         """None if `outputs` are right, else one line on where they are not.
 
         `extra_error` is the bound that an algebraic rewrite declares, as a share of an output's largest magnitude.
+        It adds to a derived tolerance, never to the user's.
         """
+        extra_error = extra_error if self._derived else 0.0
         arrays = [np.asarray(outputs)] if isinstance(outputs, np.ndarray | np.generic) else outputs
         if len(arrays) != len(self.expected):
             return f"there are {len(arrays)} outputs, not {len(self.expected)}"
@@ -106,9 +111,7 @@ def _on_suitable_inputs(plan: Plan, seed: int) -> Evaluation:
     return best
 
 
-def _expectations(
-    evaluation: Evaluation, outputs: Outputs | None, rtol: float | None, atol: float | None
-) -> tuple[Expected, ...]:
+def _expectations(evaluation: Evaluation, outputs: Outputs | None) -> tuple[Expected, ...]:
     workload = evaluation.plan.workload
     given = None
     if outputs is not None:
@@ -120,9 +123,6 @@ def _expectations(
         if given is not None:
             values = given[position] if sample is None else given[position][np.ix_(*sample)]
             tolerance = None if tolerance is None else 2 * tolerance  # the user's result is rounded as a kernel's is
-        if rtol is not None or atol is not None:
-            finite = np.where(np.isfinite(values), values, 0).astype(np.float64)
-            tolerance = (atol or 0.0) + (rtol or 0.0) * np.abs(finite)
         shape = workload.shape_of(tensor)
         expectations.append(Expected.within(tensor.name, shape, tensor.dtype, sample, values, tolerance))
     return tuple(expectations)

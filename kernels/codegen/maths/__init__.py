@@ -23,4 +23,4 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
 }
 
 # Bounds on the error, in units in the last place of the result, for float32 and float64 alike.
-ERROR_ULPS = {"exp": 3.0, "log": 2.0, "tanh": 3.0, "erf": 3.0, "sin": 3.0, "cos": 3.0, "pow": 2.0}
+ERROR_ULPS = {"exp": 3.0, "log": 2.0, "tanh": 3.0, "erf": 3.0, "sin": 3.0, "cos": 3.0, "pow": 1.0}

@@ -22,9 +22,7 @@ def exp(x: Value, tail: Value | None = None) -> Value:
     lowest = form.bias + headroom
     x = at_most(at_least(x, -lowest * math.log(2)), (form.bias + 2) * math.log(2))
     rounded = x.fma(1 / math.log(2), form.rounder + lowest)
-    n = rounded - (form.rounder + lowest)
-    r = n.fma(-form.ln2[1], n.fma(-form.ln2[0], x))
-    scaled = polynomial(r if tail is None else r + tail, [c * 2.0**-headroom for c in (1.0, *EXP[x.dtype])])
+    scaled = _exp_of_rest(x, tail, rounded - (form.rounder + lowest), 2.0**-headroom)
     exponent = bits(rounded) << form.mantissa
     fitting = exponent.intrinsic("umin", 2 * form.bias << form.mantissa)
     significand = (bits(scaled) + (exponent - fitting)).bitcast(x.dtype)
@@ -36,12 +34,22 @@ def _exp_by_scaling(x: Value, tail: Value | None) -> Value:
     form, builder = FORMATS[x.dtype], x.builder
     x = at_most(at_least(x, -(form.bias + form.mantissa + 2) * math.log(2)), (form.bias + 2) * math.log(2))
     n = x.fma(1 / math.log(2), form.rounder) - form.rounder
-    r = n.fma(-form.ln2[1], n.fma(-form.ln2[0], x))
-    near_one = polynomial(r if tail is None else r + tail, (1.0, *EXP[x.dtype]))
+    near_one = _exp_of_rest(x, tail, n, 1.0)
     kind, flags = ("ps", "int16") if x.dtype == "float32" else ("pd", "int8")
     every_lane, current_rounding = builder.constant(-1, flags), builder.constant(4, "int32")
     arguments = (near_one, n, near_one, every_lane, current_rounding)
     return builder.call(f"llvm.x86.avx512.mask.scalef.{kind}.512", x.dtype, x.lanes, *arguments)
+
+
+def _exp_of_rest(x: Value, tail: Value | None, n: Value, scale: float) -> Value:
+    """`scale` times exp(x - n ln 2). With a tail it rounds only once, so a power that has an exact value gets it."""
+    ln2_high, ln2_low = FORMATS[x.dtype].ln2
+    high = n.fma(-ln2_high, x)
+    if tail is None:
+        return polynomial(n.fma(-ln2_low, high), [c * scale for c in (1.0, *EXP[x.dtype])])
+    low = n.fma(-ln2_low, tail)
+    r, leading = high + low, high + 1.0
+    return (leading + (r * r).fma(polynomial(r, EXPM1[x.dtype]), high - (leading - 1.0) + low)) * scale
 
 
 def tanh(x: Value) -> Value:

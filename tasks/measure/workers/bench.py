@@ -28,9 +28,12 @@ class Bench:
     def check_results(self, results: Sequence[Bytes], extra_error: float) -> None:
         """`results` are the bytes of the outputs, which were poisoned before the call."""
         outputs: list[NDArray[Any]] = []
-        for (name, shape, dtype), raw in zip(self.tensors[self.first_output :], results, strict=True):
+        listed = zip(self.tensors[self.first_output :], results, self._reference.expected, strict=True)
+        for (name, shape, dtype), raw, expected in listed:
             # The reference of a large workload knows only a sample of the output; poison shows everywhere.
-            if dtype.kind == "f" and (bits := raw.view(f"u{dtype.itemsize}")).max() == np.iinfo(bits.dtype).max:
+            bits = raw.view(f"u{dtype.itemsize}")
+            poisoned = dtype.kind == "f" and bits.max(initial=0) == np.iinfo(bits.dtype).max
+            if poisoned and not np.isnan(expected.values).any():  # a NaN that is due may have the same bits
                 index = ", ".join(map(str, np.unravel_index(bits.argmax(), shape)))
                 message = f"{name}[{index}] was never written, or was computed from memory that was never written"
                 raise CandidateError(MeasureErrorNo.WRONG_ANSWER, message)

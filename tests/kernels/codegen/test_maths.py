@@ -125,6 +125,16 @@ def test_pow_has_numpys_signs_and_special_cases(dtype):
     assert_same_special_values(evaluate("pow", x, y), expected)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_whole_powers_and_roots_are_exact(dtype, target):
+    triples = [(x, y, x**y) for y in range(54) for x in range(2, 3000) if x**y <= 2 / np.finfo(dtype).eps.item()]
+    x, y, exact = np.array(triples, dtype).T
+
+    np.testing.assert_array_equal(evaluate("pow", x, y, target), exact)
+    np.testing.assert_array_equal(evaluate("pow", x * x, np.full_like(x, 0.5), target), x)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", ["sin", "cos"])
 def test_angles_next_to_a_zero_keep_their_digits(name, dtype):

@@ -55,6 +55,17 @@ def test_integers_wrap_and_divide_as_numpys_do(function, dtype):
     assert_computes(mapped(function, dtype, dtype, n=len(left)), function, [left, right])
 
 
+@pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5, 0, 3, -3])
+def test_a_power_means_the_same_whether_its_exponent_is_a_number_or_data(exponent):
+    base = np.array([-np.inf, -0.0, 0.0, 4.0, -4.0, np.inf, np.nan], "float32")
+    x, y = tw.placeholder(7), tw.placeholder(())
+    powers = [tw.compute(7, lambda i, e=e: x[i] ** e) for e in (exponent, y)]
+    results = np.array(tw.build(tw.Workload([x, y], powers))(base, exponent))
+
+    np.testing.assert_array_equal(*results)
+    np.testing.assert_array_equal(*np.signbit(results) & ~np.isnan(results))
+
+
 def test_numbers_stand_on_either_side():
     def formula(x):
         return (2 - x) * (3 / (x * x + 1)) + 2**x - np.float32(0.5) * x

@@ -35,18 +35,50 @@ def test_the_exp_of_a_reordered_sum_passes_and_any_dropped_term_fails():
     assert all(reference.check(np.exp(np.delete(terms, dropped, 1).sum(1))) for dropped in range(100))
 
 
-def test_a_deep_product_of_mixed_signs_passes_in_any_order_but_not_without_a_term():
+def test_a_deep_product_of_mixed_signs_passes_in_blocks_but_not_without_a_term():
     reference = Reference(tw.workload("matmul:m=8,n=8,k=65536"))
     a, b = reference.inputs
+    blocks = reordered_sums((a[:, None, :] * b.T).reshape(8, 8, -1, 256))
 
-    assert [reference.check(total) for total in reordered_sums(a[:, None, :] * b.T)] == [None] * 5
+    assert [reference.check(each.sum(-1, float).astype("float32")) for each in blocks] == [None] * 5
     assert reference.check(a[:, 1:] @ b[1:]) is not None
 
 
-def test_a_long_sum_whose_roundings_all_lean_one_way_passes():
-    terms = np.full((1, 1 << 18), 0.1, "float32")
-    reference = Reference(tw.workload(f"row_sum:rows=1,cols={1 << 18}"), [terms])
-    assert [reference.check(total) for total in reordered_sums(terms)] == [None] * 5
+@pytest.mark.parametrize("term", [0.1, 1 / 3, 255.0])
+def test_a_long_sum_of_equal_terms_passes_in_blocks_but_not_with_drift(term):
+    terms = np.full((1, 1 << 20), term, "float32")
+    reference = Reference(tw.workload(f"row_sum:rows=1,cols={1 << 20}"), [terms])
+    in_blocks = terms.reshape(1, -1, 256).cumsum(-1)[..., -1].sum(-1, float).astype("float32")
+
+    assert reference.check(in_blocks) is None
+    assert reference.check(terms.cumsum(-1)[:, -1]) is not None
+    assert reference.check(in_blocks * np.float32(1 + 3e-5)) is not None
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_whole_numbers_are_held_to_the_last_bit(dtype):
+    x, k = tw.placeholder((3, 2), dtype), tw.reduce_axis(2)
+    rows = tw.compute(3, lambda i: (tw.sqrt(tw.sum(x[i, k], k) ** 2) / 41).astype("int64"))
+    reference = Reference(tw.Workload([x], [rows]), [[[40, 1], [41, 41], [100, 64]]])
+
+    assert reference.check(np.array([1, 2, 4])) is None
+    assert reference.check(np.array([0, 1, 3])) is not None  # what multiplying by the reciprocal gives
+
+
+@pytest.mark.parametrize(
+    ("dtype", "right", "wrong"),
+    [
+        ("float32", lambda x: x.astype("int32"), lambda x: (x * 0).astype("int32")),
+        ("float32", lambda x: tw.minimum(x, 6), lambda x: x),
+        ("float32", lambda x: (x >= 2).astype("int8"), lambda x: (x > 2).astype("int8")),
+        ("int32", lambda x: x // 3, lambda x: (x.astype("int16") // 3).astype("int32")),
+        ("uint32", lambda x: x // 3, lambda x: (x.astype("int32") // 3).astype("uint32")),
+    ],
+)
+def test_random_inputs_show_a_fault_in_a_cast_a_limit_or_the_high_bits(dtype, right, wrong):
+    x = tw.placeholder(1000, dtype)
+    reference = Reference(tw.Workload([x], [ops.elementwise(right, x)]))
+    assert reference.check(wrong(*reference.inputs)) is not None
 
 
 def test_float64_is_held_to_float64():
@@ -152,6 +184,18 @@ def test_the_users_outputs_replace_the_expression():
 def test_the_users_tolerance_replaces_the_derived_one():
     reference = Reference(mapped(lambda x: x + 0, 2), [[100.0, 0.0]], rtol=0.01, atol=0.5)
     assert [reference.check(np.array(y, "float32")) is None for y in ([101.4, 0.4], [100, 0.6])] == [True, False]
+
+
+def test_the_users_tolerance_is_never_widened():
+    floats = Reference(mapped(lambda x: x + 0, 2), [[1e9, 1.0]], rtol=1e-4)
+    assert floats.check(np.array([1e9, 1.001], "float32"), extra_error=1e-5) is not None
+
+    under_a_bit = Reference(mapped(lambda x: x + 0, 2), [[1.0, 0.0]], rtol=1e-7)
+    for wrong in ([1 + 2.0**-23, 0], [1, 1e-39]):
+        assert under_a_bit.check(np.array(wrong, "float32")) is not None
+
+    ends = Reference(mapped(lambda x: x.astype("uint8"), 2), [[0.0, 255.0]], atol=1)
+    assert [ends.check(np.uint8(y)) is None for y in ([1, 254], [2, 255], [0, 0])] == [True, False, False]
 
 
 @pytest.mark.parametrize(
