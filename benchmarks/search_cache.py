@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import tilewright as tw
 from tilewright.measure import BuildResult, MeasureInput, MeasureResult
-from tilewright.tasks.measure.stages import ProgramBuilder, ProgramRunner
+from tilewright.tasks.measure.measurer import ProgramBuilder, ProgramRunner
 
 
 class CachedDevice(ProgramBuilder, ProgramRunner):

@@ -6,10 +6,15 @@ from typing import TYPE_CHECKING
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.tasks.measure.builder import LocalBuilder
 from tilewright.tasks.measure.health import MeasurementError
-from tilewright.tasks.measure.measurer import MeasureCallback, ProgramMeasurer, PythonBasedMeasureCallback
+from tilewright.tasks.measure.measurer import (
+    MeasureCallback,
+    ProgramBuilder,
+    ProgramMeasurer,
+    ProgramRunner,
+    PythonBasedMeasureCallback,
+)
 from tilewright.tasks.measure.records import BuildResult, MeasureInput, MeasureResult, MeasureTask
 from tilewright.tasks.measure.runner import LocalRunner
-from tilewright.tasks.measure.stages import ProgramBuilder, ProgramRunner
 
 if TYPE_CHECKING:
     from tilewright.tasks.measure.remote.builder import RPCBuilder

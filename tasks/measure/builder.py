@@ -14,8 +14,8 @@ from tilewright.kernels.platform.cores import available_memory, usable_cores
 from tilewright.kernels.platform.timing_lock import between_timings
 from tilewright.tasks.measure.files import save_built
 from tilewright.tasks.measure.jobs import BuildJob, Built
+from tilewright.tasks.measure.measurer import ProgramBuilder, check_timeout, print_marks
 from tilewright.tasks.measure.records import BuildResult, CandidateError, MeasureInput, blamed_on
-from tilewright.tasks.measure.stages import ProgramBuilder, check_timeout, print_marks
 from tilewright.tasks.measure.workers.process import START_LIMIT, Worker, WorkerDiedError
 
 BUILDS_PER_WORKER = 1000  # LLVM keeps some memory from every compile

@@ -30,7 +30,7 @@ class MeasurementError(RuntimeError):
 def explain_failures(results: Sequence[MeasureResult]) -> str:
     """One line on results that all failed: the commonest cause, an example of it, and the remedy."""
     code, count = Counter(MeasureErrorNo(result.error_no) for result in results).most_common(1)[0]
-    example = next(result.error_msg for result in results if result.error_no == code).partition("\n")[0].rstrip(".")
+    example = next(result.first_line for result in results if result.error_no == code).rstrip(".")
     cause = code.name.lower().replace("_", " ")
     return f"every candidate failed, {count} of {len(results)} with error {code} ({cause}): {example}. {REMEDIES[code]}"
 

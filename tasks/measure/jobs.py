@@ -1,20 +1,14 @@
-"""Work as it travels to a worker process or a remote device: plain data, with nothing of the search in it."""
+"""A build as it travels to a worker and back: plain data, with nothing of the search in it."""
 
-import hashlib
-import math
-import pickle
-from dataclasses import dataclass
+import json
+import zlib
+from dataclasses import dataclass, fields
 from typing import Any, Self
-from weakref import WeakKeyDictionary
 
-import numpy as np
-
-from tilewright.kernels.backends import backend_of
-from tilewright.kernels.platform.timing_lock import between_timings
-from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target
-from tilewright.tasks.measure.records import MeasureInput, MeasureTask
+from tilewright.tasks.measure.records import MeasureInput
 
 
 @dataclass(frozen=True, slots=True)
@@ -43,46 +37,20 @@ class Built:
     time_cost: float
 
 
-@dataclass(frozen=True, slots=True)
-class Assignment:
-    """What a device needs to know of a task. Equal tasks have equal tokens, in any process."""
-
-    token: str
-    name: str
-    workload: str  # JSON
-    threads: int
-    flops: float
-    tensor_bytes: int
-    reference: bytes | None  # pickled, if the user had a say in it; else the worker makes it
-    native: str = "native"  # names its back end
+def pack(compiled: Compiled) -> bytes:
+    """The content of a built file: one line of JSON on how to call the kernel, then its object code."""
+    header = {field.name: getattr(compiled, field.name) for field in fields(compiled)}
+    header |= {"target": compiled.target.to_json(), "object_code": zlib.crc32(compiled.object_code)}
+    return json.dumps(header).encode() + b"\n" + compiled.object_code
 
 
-_assignments: WeakKeyDictionary[MeasureTask, Assignment] = WeakKeyDictionary()
-
-
-def assignment_of(task: MeasureTask) -> Assignment:
-    """Raises `InputError` if the user's inputs, reference or tolerance do not fit the workload."""
-    if task not in _assignments:
-        reference, native = _users_reference(task), backend_of(task.target).native
-        token = hashlib.sha256(f"{task.expression} {task.threads} {native}".encode())
-        token.update(reference or b"")
-        size = sum(math.prod(tensor.shape) * np.dtype(tensor.dtype).itemsize for tensor in task.args)
-        _assignments[task] = Assignment(
-            token.hexdigest(),
-            task.workload.name,
-            task.expression,
-            task.threads,
-            task.flop_count,
-            size,
-            reference,
-            native,
-        )
-    return _assignments[task]
-
-
-def _users_reference(task: MeasureTask) -> bytes | None:
-    """Made here, so that the user's function need not travel and its exceptions reach the user."""
-    if task.inputs is None and task.reference is None and task.rtol is None and task.atol is None:
-        return None
-    with between_timings():
-        return pickle.dumps(Reference(task.workload, task.inputs, task.reference, rtol=task.rtol, atol=task.atol))
+def unpack(content: bytes) -> Compiled:
+    """Raises `ValueError` unless `content` is what `pack` made."""
+    line, _, object_code = content.partition(b"\n")
+    header = json.loads(line)
+    if not isinstance(header, dict) or header.get("object_code") != zlib.crc32(object_code):
+        raise ValueError("the file is damaged")
+    header.update(
+        target=Target.from_json(header["target"]), prepared=tuple(header["prepared"]), object_code=object_code
+    )
+    return Compiled(**header)

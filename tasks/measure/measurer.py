@@ -1,4 +1,7 @@
-"""Building and running in batches, with a tally of the best and of the failures."""
+"""Builders, runners, and the measurer that pairs them.
+
+A candidate that fails, crashes or hangs becomes an error code, never an exception.
+"""
 
 import math
 import statistics
@@ -7,18 +10,88 @@ import warnings
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, Self
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
-from tilewright.tasks.measure.records import MeasureInput, MeasureResult, MeasureTask
-from tilewright.tasks.measure.stages import Closing, ProgramBuilder, ProgramRunner
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.trace import Trace
+from tilewright.tasks.measure.device import Device, local_device
+from tilewright.tasks.measure.records import BuildResult, MeasureInput, MeasureResult, MeasureTask
+
+MAX_TIMEOUT = 1_000_000  # seconds; `poll` takes little more
 
 
-class MeasureCallback(ABC):
+class Closing:
+    """Holds processes or connections until `close`, the end of a `with` block, or garbage collection."""
+
+    def close(self) -> None:
+        """Gives back whatever is held."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class ProgramBuilder(Closing, ABC):
+    n_parallel: int = 1
+
     @abstractmethod
+    def build(self, inputs: Sequence[MeasureInput], verbose: int = 1) -> list[BuildResult]:
+        """One result per input, in order."""
+
+
+class ProgramRunner(Closing, ABC):
+    @property
+    def device(self) -> Device:
+        """Where kernels run, and so what to compile them for."""
+        return local_device()
+
+    @abstractmethod
+    def run(
+        self, inputs: Sequence[MeasureInput], build_results: Sequence[BuildResult], verbose: int = 1
+    ) -> list[MeasureResult]:
+        """One result per input, in order. Deletes the built files."""
+
+    def compare(self, inputs: Sequence[MeasureInput], build_results: Sequence[BuildResult]) -> list[MeasureResult]:
+        """Like `run`, for rival kernels of one task. Our runners time them in turns, in one fresh process."""
+        return self.run(inputs, build_results, verbose=0)
+
+    def hurry(self) -> None:
+        """From now on comparisons should be short, as time is."""
+
+
+def check_timeout(timeout: float | None) -> float | None:
+    if timeout is not None and not 0 < timeout <= MAX_TIMEOUT:
+        raise InputError(f"a timeout must be above 0 and at most {MAX_TIMEOUT} seconds, not {timeout}")
+    return timeout
+
+
+def print_marks(verb: str, results: Sequence[BuildResult] | Sequence[MeasureResult], verbose: int) -> None:
+    """One character per candidate on stderr: a dot, or its error code."""
+    if verbose:
+        print(verb, "".join(str(int(result.error_no) or ".") for result in results), file=sys.stderr)
+
+
+class MeasureCallback:
+    """Hears of each measured batch. A measurer calls `callback`, and a task scheduler `apply`."""
+
     def callback(self, policy: Any, inputs: Sequence[MeasureInput], results: Sequence[MeasureResult]) -> None:
-        """Called after each batch."""
+        raise NotImplementedError(f"{type(self).__name__} must implement callback, or apply for a task scheduler")
+
+    def apply(
+        self,
+        scheduler: Any,
+        task_id: int,
+        candidates: Sequence[Any],
+        builder_results: Sequence[BuildResult],
+        runner_results: Sequence[MeasureResult],
+    ) -> None:
+        task = scheduler.tasks[task_id]
+        inputs = [MeasureInput(task.measure_task, candidate.sch) for candidate in candidates]
+        self.callback(task.search_strategy, inputs, runner_results)
 
 
 class PythonBasedMeasureCallback(MeasureCallback):
@@ -69,6 +142,11 @@ class ProgramMeasurer(Closing):
     def silent_measure(self, task: MeasureTask, inputs: Sequence[MeasureInput]) -> list[MeasureResult]:
         """Builds and runs, and keeps no tally."""
         return self.runner.run(inputs, self.builder.build(inputs, 0), 0)
+
+    def compare(self, task: MeasureTask, rivals: Sequence[Schedule | Trace]) -> list[MeasureResult]:
+        """Builds and checks the rivals, and times them side by side."""
+        inputs = [MeasureInput(task, rival) for rival in rivals]
+        return self.runner.compare(inputs, self.builder.build(inputs, 0))
 
     def measure(
         self, task: MeasureTask, policy: Any, inputs: Sequence[MeasureInput], batch_size: int = -1

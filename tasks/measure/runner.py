@@ -12,13 +12,12 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.timing_lock import timing_alone
 from tilewright.tasks.measure.files import remove_file
-from tilewright.tasks.measure.jobs import Assignment, assignment_of
-from tilewright.tasks.measure.records import BuildResult, MeasureInput, MeasureResult
+from tilewright.tasks.measure.measurer import ProgramRunner, check_timeout, print_marks
+from tilewright.tasks.measure.records import BuildResult, MeasureInput, MeasureResult, MeasureTask
 from tilewright.tasks.measure.sampling import Timing
-from tilewright.tasks.measure.stages import ProgramRunner, check_timeout, print_marks
-from tilewright.tasks.measure.station import Station
+from tilewright.tasks.measure.timing_process import TimingProcess
 
-RunJob: TypeAlias = tuple[Assignment, bytes]
+RunJob: TypeAlias = tuple[MeasureTask, bytes]
 
 
 class JobRunner(ProgramRunner):
@@ -35,7 +34,7 @@ class JobRunner(ProgramRunner):
     def _run_jobs(self, jobs: list[RunJob]) -> list[MeasureResult]: ...
 
     @abstractmethod
-    def _compare_kernels(self, assignment: Assignment, kernels: list[bytes]) -> list[MeasureResult]: ...
+    def _compare_kernels(self, task: MeasureTask, kernels: list[bytes]) -> list[MeasureResult]: ...
 
     def run(
         self, inputs: Sequence[MeasureInput], build_results: Sequence[BuildResult], verbose: int = 1
@@ -49,8 +48,11 @@ class JobRunner(ProgramRunner):
     def compare(self, inputs: Sequence[MeasureInput], build_results: Sequence[BuildResult]) -> list[MeasureResult]:
         return _with_built_files(inputs, build_results, self._compare_jobs)
 
+    def hurry(self) -> None:
+        self.timing = replace(self.timing, hurried=True)
+
     def _compare_jobs(self, jobs: list[RunJob]) -> list[MeasureResult]:
-        if len({assignment.token for assignment, _ in jobs}) > 1:
+        if len({task.token for task, _ in jobs}) > 1:
             raise InputError("only kernels of one task can be compared")
         return self._compare_kernels(jobs[0][0], [kernel for _, kernel in jobs])
 
@@ -75,21 +77,21 @@ class LocalRunner(JobRunner):
     ) -> None:
         timing = Timing(number, repeat, min_repeat_ms, enable_cpu_cache_flush, adaptive)
         super().__init__(timeout, timing, cooldown_interval)
-        self._station = Station()
+        self._process = TimingProcess()
 
     def close(self) -> None:
-        self._station.close()
+        self._process.close()
 
     def _run_jobs(self, jobs: list[RunJob]) -> list[MeasureResult]:
         results = []
         with timing_alone():  # for the whole batch, or each candidate would wait for another run's builds
-            for assignment, kernel in jobs:
-                results.append(self._station.measure(assignment, kernel, self.timing, self.timeout))
+            for task, kernel in jobs:
+                results.append(self._process.measure(task, kernel, self.timing, self.timeout))
                 time.sleep(self.cooldown_interval)
         return results
 
-    def _compare_kernels(self, assignment: Assignment, kernels: list[bytes]) -> list[MeasureResult]:
-        return self._station.compare(assignment, kernels, self.timing, self.timeout)
+    def _compare_kernels(self, task: MeasureTask, kernels: list[bytes]) -> list[MeasureResult]:
+        return self._process.compare(task, kernels, self.timing, self.timeout)
 
 
 def _with_built_files(
@@ -104,9 +106,9 @@ def _with_built_files(
             if built.error_no:
                 results[position] = MeasureResult.failure(built.error_no, built.error_msg, 0.0)
                 continue
-            assignment = assignment_of(candidate.task)
+            _ = candidate.task.token  # raises for a user's inputs or reference that do not fit
             try:
-                jobs[position] = assignment, Path(built.filename).read_bytes()
+                jobs[position] = candidate.task, Path(built.filename).read_bytes()
             except OSError as error:
                 message = f"the built file cannot be read: {error}"
                 results[position] = MeasureResult.failure(MeasureErrorNo.COMPILE_DEVICE, message, 0.0)

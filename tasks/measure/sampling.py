@@ -1,9 +1,16 @@
-"""How many calls a kernel gets, and which of them count. Nothing here depends on the kind of device."""
+"""How many calls a kernel gets, which of them count, and how they are corrected for drift, on any kind of device.
+
+Clocks, heat and a virtual machine's neighbours change how fast everything runs, from one moment to the next and by more
+than good schedules differ. A control kernel of the same workload, timed in turns with the candidate on the same buffers
+and threads, feels that as the candidate does; a fixed loop would miss what happens to memory.
+"""
 
 import math
 import statistics
 import time
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
 from tilewright.kernels.errors import InputError
@@ -17,6 +24,11 @@ SAMPLING_SECONDS = 0.25  # for all of a candidate's repeats
 SETTLING, SETTLING_SECONDS = 100, 0.05  # the most samples, and time, for finding a new control's usual time
 LONG_CALL = 1.0  # seconds; a first call this long is as good as a later one
 MAX_LOST = 0.03  # the share of a sample that other processes may have taken
+OVERTAKEN = 0.85  # times the control's time: a faster candidate takes its place
+RECENT = 32  # trials, whose median drift counts as lasting
+# Kernels suffer unequally in a slow spell. Correcting one in full would make leaders of those that suffer least.
+SPELL_TRUST = 0.8  # the power of any drift beyond the lasting one that is corrected, given many readings
+REPEATABLE = 1.02  # two quiet timings of one kernel differ by about this factor
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +43,7 @@ class Timing:
     min_repeat_ms: float
     cold: bool
     adaptive: bool
+    hurried: bool = False  # whether comparisons are cut short
 
     def __post_init__(self) -> None:
         if self.number < 1 or self.repeat < 1 or not 0 <= self.min_repeat_ms < math.inf:
@@ -74,8 +87,16 @@ class Samples(NamedTuple):
     drift: float = 1.0  # their median over what it would usually be
     readings: int = 0  # of the control, which told that
 
+    @property
+    def seconds(self) -> float:
+        return statistics.median(self.costs)
 
-class Sampler:
+    @property
+    def corrected(self) -> float:
+        return self.seconds / self.drift
+
+
+class LapTimer:
     """Takes samples of one kernel. Once `number` has grown, it stays."""
 
     def __init__(self, kernel: Loaded, timing: Timing) -> None:
@@ -122,9 +143,9 @@ def sample(
 ) -> Samples:
     """Checks and times a kernel. Adaptive timing holds it against the task's `best` and keeps within `time_limit`."""
     first = kernel.check()
-    sampler = Sampler(kernel, timing)
+    timer = LapTimer(kernel, timing)
     if not timing.adaptive:
-        laps = [sampler.take() for _ in range(timing.repeat)]
+        laps = [timer.take() for _ in range(timing.repeat)]
         return Samples([lap.seconds for lap in laps], mostly_disturbed(laps))
     if not timing.cold and first.seconds > min(LONG_CALL, time_limit / 4):
         return Samples([first.net], first.disturbed)
@@ -137,9 +158,9 @@ def sample(
         if dropped.noisy or slowdown > HOPELESS * dropped.drift:
             return dropped
     if control is None:
-        return _sample_alone(sampler, budget)
+        return _sample_alone(timer, budget)
     warm_up = control.usual < fetching and first.seconds < time_limit / 8
-    return _sample_in_turns(sampler, control, first.net, best, budget, warm_up)
+    return _sample_in_turns(timer, control, first.net, best, budget, warm_up)
 
 
 def mostly_disturbed(laps: list[Lap]) -> bool:
@@ -148,17 +169,15 @@ def mostly_disturbed(laps: list[Lap]) -> bool:
 
 def _read_control(first: Lap, control: Control, timing: Timing) -> Samples:
     """Tells a slow kernel from a slow machine."""
-    reading = Sampler(control.kernel, timing).take()
+    reading = LapTimer(control.kernel, timing).take()
     return Samples([first.net], first.disturbed or reading.disturbed, reading.net / control.usual, 1)
 
 
-def _sample_alone(sampler: Sampler, budget: float) -> Samples:
+def _sample_alone(timer: LapTimer, budget: float) -> Samples:
     """Runs on for a while, to see the machine in a better moment too: this kernel may become the control."""
-    laps, repeat = [sampler.take()], sampler.timing.repeat
-    while sampler.spent < budget and (
-        len(laps) < repeat or (sampler.spent < SETTLING_SECONDS and len(laps) < SETTLING)
-    ):
-        laps.append(sampler.take())
+    laps, repeat = [timer.take()], timer.timing.repeat
+    while timer.spent < budget and (len(laps) < repeat or (timer.spent < SETTLING_SECONDS and len(laps) < SETTLING)):
+        laps.append(timer.take())
     clean = [lap.net for lap in laps if not lap.disturbed]
     costs = clean or [lap.net for lap in laps]
     usual = sorted(costs)[len(costs) // 4]  # a machine is often slower than usual, and never faster
@@ -166,14 +185,14 @@ def _sample_alone(sampler: Sampler, budget: float) -> Samples:
 
 
 def _sample_in_turns(
-    sampler: Sampler, control: Control, previous: float, best: float, budget: float, warm_up: bool
+    timer: LapTimer, control: Control, previous: float, best: float, budget: float, warm_up: bool
 ) -> Samples:
     """Each sample is corrected by one of the control, taken right after it."""
-    beside = Sampler(control.kernel, sampler.timing)
+    beside = LapTimer(control.kernel, timer.timing)
     clean: list[_Turn] = []
     disturbed: list[_Turn] = []
-    while sampler.spent + beside.spent < budget and max(len(clean), len(disturbed)) < sampler.timing.repeat:
-        lap, reading = sampler.take(warm_up), beside.take(warm_up)
+    while timer.spent + beside.spent < budget and max(len(clean), len(disturbed)) < timer.timing.repeat:
+        lap, reading = timer.take(warm_up), beside.take(warm_up)
         turn = _Turn(lap.net, lap.net * control.usual / reading.net)
         if lap.disturbed or reading.disturbed:
             disturbed.append(turn)
@@ -187,3 +206,39 @@ def _sample_in_turns(
         previous = lap.net
     costs, corrected = zip(*(clean or disturbed), strict=True)
     return Samples(list(costs), not clean, statistics.median(costs) / statistics.median_low(corrected), len(costs))
+
+
+@dataclass(slots=True)
+class DriftTracker:
+    """What a machine has seen of one task. Times are corrected for drift."""
+
+    best: float = math.inf
+    control: bytes | None = None
+    usual: float = math.inf  # the control's time
+    drifts: deque[float] = field(default_factory=lambda: deque([1.0], maxlen=RECENT))
+
+    def measure(self, kernel: bytes, take: Callable[[], Samples]) -> Samples:
+        """Samples with the drift that they should be corrected by. A lead that only it gives must show twice."""
+        samples = self._believed(take())
+        if self._leads_only_if_corrected(samples):
+            again = self._believed(take())
+            doubtful = self._leads_only_if_corrected(again)
+            samples = max(samples, again, key=lambda each: each.corrected) if doubtful else again
+        self.best = min(self.best, samples.corrected)
+        # Such a lead may still be luck, and each handover on its strength would lower the scale for good.
+        overtakes = max(samples.corrected, samples.seconds) < OVERTAKEN * self.usual and not samples.noisy
+        if self.control is None or overtakes:
+            self.control, self.usual = kernel, samples.corrected
+        return samples
+
+    def _leads_only_if_corrected(self, samples: Samples) -> bool:
+        return samples.corrected < self.best < samples.seconds / REPEATABLE
+
+    def _believed(self, samples: Samples) -> Samples:
+        if not samples.readings:
+            return samples
+        if not samples.noisy:
+            self.drifts.append(samples.drift)
+        lasting = statistics.median_low(self.drifts)
+        trust = 0 if samples.noisy else SPELL_TRUST * (1 - 1 / samples.readings)
+        return samples._replace(drift=min(samples.drift, lasting * math.pow(samples.drift / lasting, trust)))

@@ -3,9 +3,8 @@
 from typing import Any
 
 from tilewright.tasks.measure.builder import LocalBuilder
-from tilewright.tasks.measure.measurer import ProgramMeasurer
+from tilewright.tasks.measure.measurer import ProgramBuilder, ProgramMeasurer, ProgramRunner
 from tilewright.tasks.measure.runner import LocalRunner
-from tilewright.tasks.measure.stages import ProgramBuilder, ProgramRunner
 
 
 def open_measurer(

@@ -3,60 +3,26 @@
 import math
 import statistics
 from collections.abc import Sequence
-from dataclasses import dataclass
 from operator import truediv
 
 from tilewright.tasks.measure.health import MeasurementError, explain_failures
-from tilewright.tasks.measure.records import MeasureInput, MeasureResult
-from tilewright.tasks.measure.stages import ProgramBuilder, ProgramRunner
+from tilewright.tasks.measure.records import MeasureResult
 
 MIN_MARGIN = 0.01  # two loads of one object differ by about this much
 
 
-@dataclass(frozen=True, slots=True)
-class Verdict:
-    """`results` holds one result per rival, in order, and `winner` is a position in it."""
+def choose_winner(results: Sequence[MeasureResult], *, default: int | None, champion: int | None) -> int:
+    """The position of the champion, or else the default, unless a rival leads it by more than the noise.
 
-    results: list[MeasureResult]
-    winner: int
-
-    @property
-    def result(self) -> MeasureResult:
-        return self.results[self.winner]
-
-    @property
-    def seconds(self) -> float:
-        return _seconds(self.result)
-
-
-def confirm(
-    rivals: Sequence[MeasureInput],
-    builder: ProgramBuilder,
-    runner: ProgramRunner,
-    *,
-    default: int | None = None,
-    champion: int | None = None,
-) -> Verdict:
-    """Rebuilds, checks and re-times `rivals` side by side. `default` and `champion` are positions, and may be equal.
-
-    A stored champion is rebuilt from its trace like the rest, so an upgrade that breaks or slows it unseats it.
     Raises `MeasurementError` if no rival works.
     """
-    results = runner.compare(rivals, builder.build(rivals, verbose=0))
-    return Verdict(results, choose_winner(results, default=default, champion=champion))
-
-
-def choose_winner(results: Sequence[MeasureResult], *, default: int | None, champion: int | None) -> int:
-    """The fastest rival, unless it leads the holder by less than the noise. Never one slower than the default."""
-    seconds = {position: _seconds(result) for position, result in enumerate(results) if result.ok}
-    if not seconds:
+    order = standings(results)
+    if not order:
         raise MeasurementError(explain_failures(results))
-    limit = seconds.get(default, math.inf) if default is not None else math.inf
-    fastest = next(position for position in standings(results) if seconds[position] <= limit)
-    for holder in (champion, default):
-        if holder is not None and holder in seconds and seconds[holder] <= limit:
-            return fastest if _clearly_faster(results[fastest], results[holder]) else holder
-    return fastest
+    holder = next((position for position in order if position == champion), None)
+    if default in order and (holder is None or clearly_faster(results[default], results[holder])):
+        holder = default
+    return order[0] if holder is None or clearly_faster(results[order[0]], results[holder]) else holder
 
 
 def standings(results: Sequence[MeasureResult]) -> list[int]:
@@ -66,11 +32,7 @@ def standings(results: Sequence[MeasureResult]) -> list[int]:
     return sorted(costs, key=lambda position: statistics.median(map(truediv, costs[position], rounds)))
 
 
-def _seconds(result: MeasureResult) -> float:
-    return result.seconds or math.inf
-
-
-def _clearly_faster(challenger: MeasureResult, holder: MeasureResult) -> bool:
+def clearly_faster(challenger: MeasureResult, holder: MeasureResult) -> bool:
     """Compares round by round: rivals ran back to back, so whatever slowed a whole round cancels out."""
     leads = [math.log(held / cost) for held, cost in zip(holder.costs, challenger.costs, strict=False)]
     lead = statistics.median(leads)

@@ -97,7 +97,7 @@ def examine(patient: Patient, champion: Champion | None, store: Store, run: str,
     for _ in range(ATTEMPTS):
         (result,) = patient.measurer.runner.compare(inputs, patient.measurer.builder.build(inputs, verbose=0))
         if not result.ok:
-            return Checkup(task, "broken", result.error_msg.partition("\n")[0], stored)
+            return Checkup(task, "broken", result.first_line, stored)
         timings.append(_retimed(champion, patient, result, run))
         if timings[-1].seconds <= stored * (1 + tolerance) and not timings[-1].noisy:
             break

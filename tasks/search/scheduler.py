@@ -7,8 +7,8 @@ from functools import partial
 
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.timing_lock import between_timings
+from tilewright.tasks.measure.measurer import ProgramBuilder, ProgramRunner
 from tilewright.tasks.measure.records import BuildResult, MeasureInput, MeasureResult
-from tilewright.tasks.measure.stages import ProgramBuilder, ProgramRunner
 from tilewright.tasks.search.callbacks import MeasureCallback
 from tilewright.tasks.search.candidate import MeasureCandidate, RunnerResult
 from tilewright.tasks.search.context import TuneContext

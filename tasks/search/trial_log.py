@@ -89,7 +89,7 @@ class TrialLog:
             trace=json.dumps(record.trace.as_json(), separators=(",", ":")),
             fingerprint=record.fingerprint,
             error_no=int(result.error_no),
-            error_msg=result.error_msg,
+            error_msg=result.error_msg or "",
             run_secs=tuple(record.run_secs or ()),
             seconds=record.seconds,
             drift=result.drift,

@@ -9,8 +9,8 @@ from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.storage.records import Champion, Measured
 from tilewright.tasks.measure.measurer import ProgramMeasurer
 from tilewright.tasks.measure.records import MeasureInput
-from tilewright.tasks.measure.station import RACE_ROUNDS, RACE_SAMPLE_MS, RACE_SECONDS
-from tilewright.tasks.measure.winner import confirm, standings
+from tilewright.tasks.measure.timing_process import RACE_ROUNDS, RACE_SAMPLE_MS, RACE_SECONDS
+from tilewright.tasks.measure.winner import choose_winner, standings
 from tilewright.tasks.search.candidate import Decisions
 from tilewright.tasks.search.context import TuneContext
 from tilewright.tasks.search.trial_log import TrialLog
@@ -64,11 +64,10 @@ def crown(
     if not rivals:
         raise ValueError(f"the space's default is invalid ({plain and plain.error}), and nothing else was measured")
 
-    inputs = [MeasureInput(context.measure_task, rival.sch) for rival in rivals.values()]
-    verdict = confirm(inputs, measurer.builder, measurer.runner, default=default, champion=champion)
-    held = pinned and champion is not None and verdict.results[champion].ok
-    winner = champion if held and champion is not None else verdict.winner
-    (fingerprint, rival), result = list(rivals.items())[winner], verdict.results[winner]
+    results = measurer.compare(context.measure_task, [rival.sch for rival in rivals.values()])
+    held = pinned and champion is not None and results[champion].ok
+    winner = champion if held and champion is not None else choose_winner(results, default=default, champion=champion)
+    (fingerprint, rival), result = list(rivals.items())[winner], results[winner]
     record = Champion(
         task=log.task,
         run=log.author.run,
@@ -80,8 +79,8 @@ def crown(
         seconds=result.seconds or 0.0,
         spread=result.spread,
         noisy=noisy or result.noisy,
-        default_seconds=None if default is None else verdict.results[default].seconds,
-        previous_seconds=None if champion is None else verdict.results[champion].seconds,
+        default_seconds=None if default is None else results[default].seconds,
+        previous_seconds=None if champion is None else results[champion].seconds,
     )
     record = replace(record, host=result.device.host) if result.device else record
     log.store.add_champion(record)

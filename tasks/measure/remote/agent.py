@@ -5,26 +5,24 @@ from functools import cache
 
 from tilewright.kernels.platform.timing_lock import timing_alone
 from tilewright.tasks.measure.builder import LocalBuilder
-from tilewright.tasks.measure.jobs import Assignment, BuildJob, Built
-from tilewright.tasks.measure.records import MeasureResult
+from tilewright.tasks.measure.jobs import BuildJob, Built
+from tilewright.tasks.measure.records import MeasureResult, MeasureTask
 from tilewright.tasks.measure.sampling import Timing
-from tilewright.tasks.measure.station import Station
+from tilewright.tasks.measure.timing_process import TimingProcess
 
-_station = cache(Station)
+_process = cache(TimingProcess)
 _builder = cache(LocalBuilder)
 
 
-def measure(
-    assignment: Assignment, kernel: bytes, timing: Timing, timeout: float | None, cooldown: float
-) -> MeasureResult:
+def measure(task: MeasureTask, kernel: bytes, timing: Timing, timeout: float | None, cooldown: float) -> MeasureResult:
     with timing_alone():
-        result = _station().measure(assignment, kernel, timing, timeout)
+        result = _process().measure(task, kernel, timing, timeout)
         time.sleep(cooldown)
     return result
 
 
-def compare(assignment: Assignment, kernels: list[bytes], timing: Timing, timeout: float | None) -> list[MeasureResult]:
-    return _station().compare(assignment, kernels, timing, timeout)
+def compare(task: MeasureTask, kernels: list[bytes], timing: Timing, timeout: float | None) -> list[MeasureResult]:
+    return _process().compare(task, kernels, timing, timeout)
 
 
 def build(jobs: list[BuildJob]) -> list[Built]:

@@ -7,8 +7,7 @@ from distributed import Security
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.tasks.measure.device import Device
-from tilewright.tasks.measure.jobs import Assignment
-from tilewright.tasks.measure.records import MeasureResult
+from tilewright.tasks.measure.records import MeasureResult, MeasureTask
 from tilewright.tasks.measure.remote import agent
 from tilewright.tasks.measure.remote.address import scheduler_address
 from tilewright.tasks.measure.remote.fleet import Fleet, Lost
@@ -62,9 +61,9 @@ class RPCRunner(JobRunner):
         outcomes = self._fleet.call_all(calls, self.n_parallel)
         return [_failure(outcome) if isinstance(outcome, Lost) else outcome for outcome in outcomes]
 
-    def _compare_kernels(self, assignment: Assignment, kernels: list[bytes]) -> list[MeasureResult]:
+    def _compare_kernels(self, task: MeasureTask, kernels: list[bytes]) -> list[MeasureResult]:
         """One call, so one machine. A whole search rests on it, so a lost one is repeated on another."""
-        call = partial(agent.compare, assignment, kernels, self.timing, self.timeout)
+        call = partial(agent.compare, task, kernels, self.timing, self.timeout)
         (outcome,) = self._fleet.call_all([call], 1)
         if isinstance(outcome, Lost):
             (outcome,) = self._fleet.call_all([call], 1)

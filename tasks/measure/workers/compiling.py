@@ -3,21 +3,16 @@
 import pickle
 import sys
 from collections.abc import Callable
-from functools import lru_cache
 
 from tilewright.kernels.backends.compile import compile_schedule
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import ScheduleError
-from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target
-from tilewright.tasks.measure.jobs import BuildJob
-from tilewright.tasks.measure.packing import pack
-from tilewright.tasks.measure.records import CandidateError, blamed_on
-
-_workload = lru_cache(maxsize=64)(Workload.from_json)
+from tilewright.tasks.measure.jobs import BuildJob, pack
+from tilewright.tasks.measure.records import CandidateError, blamed_on, workload_from_json
 
 
 class Compiler:
@@ -31,7 +26,7 @@ class Compiler:
 
     def build(self, job: BuildJob) -> bytes:
         with blamed_on(MeasureErrorNo.INSTANTIATION_ERROR, "the schedule cannot be applied"):
-            schedule = Schedule(_workload(job.workload))
+            schedule = Schedule(workload_from_json(job.workload))
             Trace.apply_json_to_schedule(job.trace, schedule)
         with blamed_on(MeasureErrorNo.COMPILE_HOST, "compiling failed"):
             try:

@@ -7,34 +7,55 @@ placed as NumPy places them, so that the stored time is the one that users will 
 import math
 import time
 from collections.abc import Sequence
+from ctypes import CFUNCTYPE, c_void_p
+from functools import cache
 
 import numpy as np
 
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.lower.buffers import CACHE_LINE
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.guarded import POISON, GuardedMemory
 from tilewright.kernels.platform.interference import seconds_kept_waiting
 from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.runtime.loader import LoadedCode, load_ir
 from tilewright.kernels.runtime.stopwatch import Reserve, Stopwatch
-from tilewright.tasks.measure.packing import unpack
-from tilewright.tasks.measure.records import CandidateError, blamed_on
+from tilewright.kernels.target import host_target
+from tilewright.tasks.measure.jobs import unpack
+from tilewright.tasks.measure.records import CandidateError, MeasureTask, blamed_on
 from tilewright.tasks.measure.sampling import Lap
 from tilewright.tasks.measure.workers.bench import Bench, Bytes, poison_for
-from tilewright.tasks.measure.workers.eviction import evict
 
 NUMPY_OFFSET = 16  # large arrays begin this far into a cache line, after malloc's header
 WAKING = 5e-5  # seconds that a thread waits for even an idle core
+
+# By architecture: write one line back and drop it; wait for that to finish.
+_FLUSH = {"x86_64": ("clflush ($0)", "mfence"), "aarch64": ("dc civac, $0", "dsb ish")}
+
+_EVICT = """
+define void @evict(ptr %begin, ptr %end) {{
+entry:
+  br label %line
+line:
+  %at = phi ptr [ %begin, %entry ], [ %next, %line ]
+  call void asm sideeffect "{0}", "r,~{{memory}}"(ptr %at)
+  %next = getelementptr i8, ptr %at, i64 64
+  %more = icmp ult ptr %next, %end
+  br i1 %more, label %line, label %done
+done:
+  call void asm sideeffect "{1}", "~{{memory}}"()
+  ret void
+}}
+"""
 
 
 class CpuBench(Bench):
     """One task's arguments and reference."""
 
-    def __init__(self, workload: Workload, threads: int, reference: Reference) -> None:
-        super().__init__(workload, reference)
-        self.threads = threads
+    def __init__(self, task: MeasureTask, reference: Reference) -> None:
+        super().__init__(task.workload, reference)
+        self.threads = task.threads
         self.guarded = [GuardedMemory(math.prod(shape) * dtype.itemsize) for _, shape, dtype in self.tensors]
         for memory, array in zip(self.guarded, reference.inputs, strict=False):
             memory.bytes[:] = array.reshape(-1).view(np.uint8)
@@ -91,7 +112,7 @@ class CpuKernel:
 
     def evict(self) -> None:
         for argument in self._for_timing()[1][1:]:
-            evict(argument.ctypes.data, argument.size)
+            _evict(argument.ctypes.data, argument.size)
 
     def check_as_timed(self) -> None:
         self._bench.poison_outputs(self._bench.timed)
@@ -165,3 +186,14 @@ def _placed_copy(content: Bytes) -> Bytes:
     copy = _placed(content.size, NUMPY_OFFSET)
     copy[:] = content
     return copy
+
+
+def _evict(address: int, size: int) -> None:
+    """Empties every core's caches of it. Streaming through a large buffer would reach only our own."""
+    if size:
+        CFUNCTYPE(None, c_void_p, c_void_p)(_eviction_code()["evict"])(address - address % 64, address + size)
+
+
+@cache
+def _eviction_code() -> LoadedCode:
+    return load_ir(_EVICT.format(*_FLUSH[host_target().architecture]), ["evict"])

@@ -13,7 +13,6 @@ from tilewright.kernels.backends.gpu.runtime.program import GpuProgram
 from tilewright.kernels.backends.gpu.runtime.stopwatch import GpuStopwatch
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.cuda import CudaError, call
 from tilewright.kernels.platform.guarded import POISON
@@ -21,8 +20,8 @@ from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.arrays import input_array
 from tilewright.kernels.runtime.native import raise_for_status
 from tilewright.kernels.target import host_gpu
-from tilewright.tasks.measure.packing import unpack
-from tilewright.tasks.measure.records import CandidateError, blamed_on
+from tilewright.tasks.measure.jobs import unpack
+from tilewright.tasks.measure.records import CandidateError, MeasureTask, blamed_on
 from tilewright.tasks.measure.sampling import Lap
 from tilewright.tasks.measure.workers.bench import Bench, poison_for
 
@@ -30,7 +29,8 @@ FENCE = 4096  # bytes
 
 
 class GpuBench(Bench):
-    def __init__(self, workload: Workload, reference: Reference) -> None:
+    def __init__(self, task: MeasureTask, reference: Reference) -> None:
+        workload = task.workload
         super().__init__(workload, reference)
         try:
             with current():

@@ -11,7 +11,7 @@ from typing import IO, Any
 
 from tilewright.kernels.platform.lifeline import describe_exit
 from tilewright.tasks.measure.files import file_prefix
-from tilewright.tasks.measure.stages import MAX_TIMEOUT
+from tilewright.tasks.measure.measurer import MAX_TIMEOUT
 
 START_LIMIT = 120.0  # seconds; importing NumPy from a cold network disk is slow
 

@@ -1,22 +1,22 @@
 """What a timing worker does. It keeps each task's arguments and reference from one candidate to the next."""
 
 import pickle
+from collections.abc import Callable
 
-from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.backends import backend_of
 from tilewright.kernels.platform.core_kinds import allowed_cores, stay_on_one_kind
 from tilewright.kernels.platform.cores import available_memory
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.native import runtime
-from tilewright.tasks.measure.jobs import Assignment
-from tilewright.tasks.measure.sampling import Control, Lap, Loaded, Sampler, Samples, Timing, sample
+from tilewright.tasks.measure.records import COPIES, MeasureTask
+from tilewright.tasks.measure.sampling import Control, Lap, LapTimer, Loaded, Samples, Timing, sample
 from tilewright.tasks.measure.workers.cpu import CpuBench, CpuKernel
 from tilewright.tasks.measure.workers.gpu import GpuBench, GpuCandidate
 
-COPIES = 3  # of the tensors: one to check on, one to time on, and room for the reference and scratch
 KEPT_TASKS = 32
 KEPT_BYTES = 512 << 20  # of other tasks' tensors
 WARM_UP_BELOW = 0.02  # seconds; a longer call hardly feels what ran before it
+_BENCHES: dict[str, Callable[[MeasureTask, Reference], CpuBench | GpuBench]] = {"native": CpuBench, "cuda": GpuBench}
 
 
 class Timer:
@@ -26,19 +26,19 @@ class Timer:
         self._cores = allowed_cores()
         self._benches: dict[str, tuple[CpuBench | GpuBench, int]] = {}  # with their sizes, least recently used first
         self._control: Loaded | None = None
-        self._entrants: dict[int, tuple[CpuKernel | GpuCandidate, Sampler, bool]] = {}
+        self._entrants: dict[int, tuple[CpuKernel | GpuCandidate, LapTimer, bool]] = {}
         runtime()  # now, while the first batch builds
 
-    def select(self, assignment: Assignment) -> None:
-        """Makes `assignment` the task that the following kernels belong to."""
-        stay_on_one_kind(self._cores, assignment.threads)
+    def select(self, task: MeasureTask) -> None:
+        """Makes `task` the one that the following kernels belong to."""
+        stay_on_one_kind(self._cores, task.threads)
         vars(self).pop("_bench", None)
         self._control = None
-        kept = self._benches.pop(assignment.token, None)
-        room = min(KEPT_BYTES, available_memory() // (4 * COPIES) - assignment.tensor_bytes)
+        kept = self._benches.pop(task.token, None)
+        room = min(KEPT_BYTES, available_memory() // (4 * COPIES) - task.tensor_bytes)
         while self._benches and (len(self._benches) >= KEPT_TASKS or sum(n for _, n in self._benches.values()) > room):
             del self._benches[next(iter(self._benches))]
-        self._bench, _ = self._benches[assignment.token] = kept or (_set_up(assignment), assignment.tensor_bytes)
+        self._bench, _ = self._benches[task.token] = kept or (_set_up(task), task.tensor_bytes)
 
     def keep_as_control(self, kernel: bytes) -> None:
         self._control = None  # its memory is free for the next
@@ -54,12 +54,12 @@ class Timer:
         """Checks a kernel and keeps it for a race. Returns about how long one turn of it takes."""
         loaded = self._bench.load(kernel)
         seconds = loaded.check().seconds
-        self._entrants[entrant] = loaded, Sampler(loaded, timing), seconds < WARM_UP_BELOW
+        self._entrants[entrant] = loaded, LapTimer(loaded, timing), seconds < WARM_UP_BELOW
         return max(seconds, timing.min_repeat_ms / 1e3)
 
     def turn(self, entrant: int) -> Lap:
-        _, sampler, warm_up = self._entrants[entrant]
-        return sampler.take(warm_up)
+        _, timer, warm_up = self._entrants[entrant]
+        return timer.take(warm_up)
 
     def move_arguments(self) -> None:
         self._bench.move_arguments()
@@ -69,17 +69,7 @@ class Timer:
         self._entrants.pop(entrant)[0].check_as_timed()
 
 
-def _set_up(assignment: Assignment) -> CpuBench | GpuBench:
-    needed, available = COPIES * assignment.tensor_bytes, available_memory()
-    if needed > available:
-        raise InputError(
-            f"timing {assignment.name} needs {needed / 2**30:.1f} GiB of memory and {available / 2**30:.1f} GiB is "
-            "available: tune a smaller shape, or on a larger machine"
-        )
-    workload = Workload.from_json(assignment.workload)
-    reference = Reference(workload) if assignment.reference is None else pickle.loads(assignment.reference)
-    return (
-        GpuBench(workload, reference)
-        if assignment.native == "cuda"
-        else CpuBench(workload, assignment.threads, reference)
-    )
+def _set_up(task: MeasureTask) -> CpuBench | GpuBench:
+    task.require_memory()
+    reference = Reference(task.workload) if task.pickled_reference is None else pickle.loads(task.pickled_reference)
+    return _BENCHES[backend_of(task.target).native](task, reference)

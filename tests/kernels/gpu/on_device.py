@@ -22,7 +22,7 @@ from tilewright.kernels.platform.cuda import call
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import resolve_target
 from tilewright.measure import LocalBuilder, LocalRunner, MeasureErrorNo, MeasureInput, MeasureTask
-from tilewright.tasks.measure.packing import pack, unpack
+from tilewright.tasks.measure.jobs import pack, unpack
 
 NON_BLOCKING = 1
 _held = []

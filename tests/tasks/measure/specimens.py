@@ -11,7 +11,7 @@ from tilewright.kernels.codegen.llvm import compile_ir
 from tilewright.kernels.target import host_target
 from tilewright.measure import BuildResult, MeasureInput, MeasureTask
 from tilewright.tasks.measure.files import save_built
-from tilewright.tasks.measure.packing import pack
+from tilewright.tasks.measure.jobs import pack
 
 N = 61
 PATIENCE = 120  # seconds; tests wait for events, and a busy machine must not fail them

@@ -43,7 +43,7 @@ def test_every_order_of_summing_passes_the_check(measurer, workload):
 
     results = measurer.silent_measure(task, candidates(task, draws=5))
 
-    assert {result.error_msg for result in results} == {""}
+    assert {result.error_msg for result in results} == {None}
 
 
 def test_a_dropped_term_does_not(measurer):

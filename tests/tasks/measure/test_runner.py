@@ -32,8 +32,7 @@ from tests.tasks.measure.specimens import (
 )
 from tilewright.kernels.target import host_target, resolve_target
 from tilewright.measure import BuildResult, LocalRunner, MeasureErrorNo, MeasureTask
-from tilewright.tasks.measure import station
-from tilewright.tasks.measure.jobs import assignment_of
+from tilewright.tasks.measure import timing_process
 from tilewright.tasks.measure.workers.process import Worker
 
 E = MeasureErrorNo
@@ -50,7 +49,7 @@ def test_a_correct_kernel_gets_one_cost_per_repeat_and_names_its_machine(runner)
 
     (result,) = runner.run([candidate()], [build])
 
-    assert (result.error_no, result.error_msg, len(result.costs)) == (E.NO_ERROR, "", 2)
+    assert (result.error_no, result.error_msg, len(result.costs)) == (E.NO_ERROR, None, 2)
     assert min(result.costs) >= 0.002
     assert result.all_cost >= 5.0 + 7 * 0.002
     assert before <= result.timestamp <= time.time()
@@ -227,7 +226,7 @@ def test_two_runners_on_one_machine_never_time_at_once(runner, tmp_path):
 def test_a_worker_is_replaced_before_it_bloats(runner, monkeypatch):
     run(runner, kernel())
     before = children(os.getpid())
-    monkeypatch.setattr(station, "CALLS_PER_WORKER", 2)
+    monkeypatch.setattr(timing_process, "CALLS_PER_WORKER", 2)
 
     assert codes(run(runner, kernel())) == [E.NO_ERROR]
 
@@ -271,7 +270,7 @@ def test_tuning_drops_a_slow_kernel_after_one_call_and_times_a_contender_in_turn
 def test_a_control_that_no_longer_works_costs_no_candidate_its_trial():
     with LocalRunner(None, 1, 3, 0, adaptive=True) as runner:
         run(runner, kernel())
-        history = runner._station._history(assignment_of(candidate().task).token, False)
-        history.control = Path(built(kernel(SEGFAULT)).filename).read_bytes()
+        tracker = runner._process._tracker(candidate().task.token, False)
+        tracker.control = Path(built(kernel(SEGFAULT)).filename).read_bytes()
 
         assert codes(run(runner, kernel(), kernel())) == [E.NO_ERROR] * 2

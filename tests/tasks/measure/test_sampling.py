@@ -5,10 +5,10 @@ from itertools import chain, repeat
 
 import pytest
 
-from tilewright.tasks.measure.drift import RECENT, History
-from tilewright.tasks.measure.jobs import Assignment
-from tilewright.tasks.measure.sampling import SETTLING, Control, Lap, Samples, Timing, sample
-from tilewright.tasks.measure.station import run_limit
+import tilewright as tw
+from tilewright.measure import MeasureTask
+from tilewright.tasks.measure.sampling import RECENT, SETTLING, Control, DriftTracker, Lap, Samples, Timing, sample
+from tilewright.tasks.measure.timing_process import run_limit
 
 TUNING = Timing(number=1, repeat=7, min_repeat_ms=1, cold=False, adaptive=True)
 
@@ -129,9 +129,9 @@ def test_a_slow_spell_that_the_control_feels_too_is_corrected_sample_by_sample()
 
 
 def test_the_first_kernels_usual_time_is_that_of_its_better_moments():
-    kernel, history = with_laps(0.003, chain([0.002] * 10, repeat(0.003))), History()
-    history.add(b"first", sample(kernel, TUNING, math.inf, 10))
-    assert (history.control, history.usual) == (b"first", pytest.approx(0.002))
+    kernel, tracker = with_laps(0.003, chain([0.002] * 10, repeat(0.003))), DriftTracker()
+    tracker.measure(b"first", lambda: sample(kernel, TUNING, math.inf, 10))
+    assert (tracker.control, tracker.usual) == (b"first", pytest.approx(0.002))
 
 
 @pytest.mark.parametrize(
@@ -144,28 +144,44 @@ def test_the_first_kernels_usual_time_is_that_of_its_better_moments():
     ],
 )
 def test_only_a_kernel_that_is_much_faster_beyond_doubt_becomes_the_control(samples, control):
-    history = History()
-    history.add(b"first", Samples([1.0], False))
-    history.add(b"second", samples)
-    assert history.control == control
+    tracker = DriftTracker()
+    tracker.measure(b"first", lambda: Samples([1.0], False))
+    tracker.measure(b"second", lambda: samples)
+    assert tracker.control == control
 
 
 def test_a_slow_spell_is_corrected_in_part_and_a_lasting_slowdown_in_full():
-    history, slow = History(), Samples([1.5], False, drift=1.5, readings=7)
+    tracker, slow = DriftTracker(), Samples([1.5], False, drift=1.5, readings=7)
     for _ in range(RECENT):
-        history.add(b"early", Samples([1.0], False, readings=7))
+        tracker.measure(b"early", lambda: Samples([1.0], False, readings=7))
 
-    drifts = [history.add(b"late", slow).drift for _ in range(RECENT)]
+    drifts = [tracker.measure(b"late", lambda: slow).drift for _ in range(RECENT)]
 
     assert 1.25 < drifts[0] < 1.4 and drifts[-1] == 1.5
 
 
 @pytest.mark.parametrize(("noisy", "readings"), [(True, 7), (False, 1)])
 def test_a_control_that_stalled_makes_no_leader(noisy, readings):
-    history = History()
-    history.add(b"first", Samples([1.0], False))
-    history.add(b"second", Samples([1.1], noisy, drift=3.5, readings=readings))
-    assert history.best == 1
+    tracker = DriftTracker()
+    tracker.measure(b"first", lambda: Samples([1.0], False))
+    tracker.measure(b"second", lambda: Samples([1.1], noisy, drift=3.5, readings=readings))
+    assert tracker.best == 1
+
+
+@pytest.mark.parametrize(
+    ("second_timing", "best"),
+    [
+        (Samples([1.1], False), 1.0),  # it was luck
+        (Samples([0.8], False), 0.8),  # the spell is over, and the lead is real
+        (Samples([1.35], False, drift=1.5), 0.9),
+    ],
+)
+def test_a_lead_that_only_the_correction_gives_is_timed_again(second_timing, best):
+    tracker, timings = DriftTracker(), [Samples([1.2], False, drift=1.7), second_timing]
+    tracker.measure(b"first", lambda: Samples([1.0], False))
+
+    assert tracker.measure(b"second", lambda: timings.pop(0)) == second_timing
+    assert tracker.best == pytest.approx(best)
 
 
 def test_a_machine_that_has_become_three_times_slower_drops_only_slow_kernels():
@@ -182,7 +198,7 @@ def test_the_control_never_takes_a_kernel_over_its_time_limit(seconds, usual):
 
 
 def test_the_run_limit_grows_with_the_workload_and_tightens_once_a_good_kernel_is_known():
-    tiny, large = (Assignment("", "", "", 1, flops, size, None) for flops, size in [(1e3, 1e3), (43e9, 3e8)])
+    tiny, large = (MeasureTask(tw.workload(f"matmul:m={n},n={n},k={n}")) for n in (8, 2780))
 
     assert run_limit(tiny, TUNING) < 10
     assert run_limit(large, TUNING) > 2 * 43  # two calls of scalar code

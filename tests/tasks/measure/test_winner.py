@@ -4,10 +4,10 @@ import pytest
 import tilewright as tw
 from tests.tasks.measure.specimens import codes
 from tilewright.kernels.backends.derive import default_schedule
-from tilewright.measure import MeasureErrorNo, MeasureInput, MeasurementError, MeasureResult, MeasureTask
+from tilewright.measure import MeasureErrorNo, MeasurementError, MeasureResult, MeasureTask
 from tilewright.tasks.measure.health import HOPELESS_AFTER, REMEDIES, Health
 from tilewright.tasks.measure.setup import open_measurer
-from tilewright.tasks.measure.winner import choose_winner, confirm
+from tilewright.tasks.measure.winner import choose_winner
 
 E = MeasureErrorNo
 
@@ -26,7 +26,7 @@ def failed(code, message="it broke"):
         (1.0, 0.8, 0.7, "finalist"),
         (1.0, 0.8, 0.797, "champion"),  # a lead within the noise
         (1.0, 0.8, 0.9, "champion"),
-        (1.0, 1.005, 1.2, "default"),  # never slower than the default, by however little
+        (1.0, 1.005, 1.2, "champion"),
         (1.0, 1.2, 0.997, "default"),
         (1.0, None, 0.9, "finalist"),  # the champion no longer builds
         (None, 1.0, 0.999, "champion"),
@@ -59,6 +59,14 @@ def test_a_rival_that_one_slow_spell_missed_does_not_hide_the_one_that_leads_in_
     assert choose_winner([timed(machine), timed(lucky), timed(0.9 * machine)], default=0, champion=None) == 2
 
 
+def test_a_champion_that_leads_the_default_in_all_rounds_but_one_stays_though_its_median_is_higher():
+    default = np.array([1.0] * 15 + [1.1] + [2.0] * 14)
+    champion = np.where(np.arange(30) == 0, 3, 0.97 * default)
+
+    assert np.median(champion) > np.median(default)
+    assert choose_winner([timed(default), timed(champion)], default=0, champion=1) == 1
+
+
 def test_no_working_rival_is_an_error_with_a_remedy():
     with pytest.raises(MeasurementError, match="--build-timeout"):
         choose_winner([failed(E.BUILD_TIMEOUT)], default=0, champion=None)
@@ -68,20 +76,21 @@ def test_confirming_rebuilds_from_traces_and_drops_a_champion_that_no_longer_app
     task = MeasureTask(tw.workload("matmul:m=48,n=48,k=48"), threads=1)
     default = default_schedule(task.workload, task.target, 1)
     stale = default_schedule(tw.workload("softmax:rows=8,cols=32"), task.target, 1).trace
-    rivals = [MeasureInput(task, state) for state in (tw.Schedule(task.workload), default.trace, stale)]
 
     with open_measurer() as measurer:
-        verdict = confirm(rivals, measurer.builder, measurer.runner, default=1, champion=2)
+        results = measurer.compare(task, [tw.Schedule(task.workload), default.trace, stale])
+        measurer.runner.hurry()
+        (hurried,) = measurer.compare(task, [default])
 
-    assert codes(verdict.results) == [E.NO_ERROR, E.NO_ERROR, E.INSTANTIATION_ERROR]
-    assert verdict.seconds == verdict.result.seconds <= verdict.results[1].seconds
-    assert len(verdict.result.costs) >= 5
+    assert codes(results) == [E.NO_ERROR, E.NO_ERROR, E.INSTANTIATION_ERROR]
+    assert choose_winner(results, default=1, champion=2) == 1
+    assert 5 <= len(hurried.costs) <= 9 < len(results[1].costs)
 
 
-def test_the_stored_figure_is_the_median_corrected_for_drift_and_outliers_leave_the_spread_alone():
+def test_a_time_is_the_median_as_measured_and_outliers_leave_the_spread_alone():
     result = timed([1.98, 2.0, 2.02, 2.0, 50.0], drift=1.25)
 
-    assert result.seconds == 1.6
+    assert (result.seconds, result.corrected_seconds, result.error_msg) == (2.0, 1.6, None)
     assert result.spread == pytest.approx(0.014826)
 
 

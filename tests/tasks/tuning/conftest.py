@@ -7,9 +7,8 @@ import pytest
 import tilewright as tw
 from tests.tasks.search.spaces import bowl, branching, matmul
 from tilewright.kernels.outcomes import MeasureErrorNo
-from tilewright.tasks.measure.measurer import ProgramMeasurer
+from tilewright.tasks.measure.measurer import ProgramBuilder, ProgramMeasurer, ProgramRunner
 from tilewright.tasks.measure.records import BuildResult, MeasureResult
-from tilewright.tasks.measure.stages import ProgramBuilder, ProgramRunner
 from tilewright.tasks.tuning import lane
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.run import tune_jobs
