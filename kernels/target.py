@@ -18,6 +18,8 @@ from tilewright.kernels.platform.machine import MachineClass, machine_class
 X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 NVPTX = "nvptx64-nvidia-cuda"
 KIB, MIB = 1 << 10, 1 << 20
+CACHE_LINE = 64  # bytes
+SHORT_STRIDE = 4  # elements, up to which whole loads and shuffles beat a gather
 
 # Code uses these features and no others, so a target runs wherever they are present, whatever the CPU's name.
 _V2 = ("popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")

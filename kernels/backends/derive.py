@@ -7,8 +7,8 @@ from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.forking import no_fork
 from tilewright.kernels.schedule.choice import Chooser, following
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.space.derivation import Derivation
 from tilewright.kernels.space.order import RULES, Rule
+from tilewright.kernels.space.site import Derivation
 from tilewright.kernels.target import Target
 
 

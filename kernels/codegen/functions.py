@@ -17,7 +17,7 @@ from tilewright.kernels.codegen.statements import Writer
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import Affine
-from tilewright.kernels.lower.ir import For, Program, Routine
+from tilewright.kernels.lower.ir import For, LoopProgram, Routine
 from tilewright.kernels.lower.scratch import lay_out
 from tilewright.kernels.target import Target
 
@@ -25,7 +25,7 @@ OUT_OF_MEMORY, GATHER_OUT_OF_RANGE = 1, 2
 
 
 class Module:
-    def __init__(self, program: Program, target: Target, symbol: str) -> None:
+    def __init__(self, program: LoopProgram, target: Target, symbol: str) -> None:
         self.program, self.target = program, target
         self.declarations: dict[str, str] = {}
         self.functions: list[str] = []

@@ -13,7 +13,7 @@ from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Load, Var
 from tilewright.kernels.index.affine import Affine
-from tilewright.kernels.lower.buffers import CACHE_LINE
+from tilewright.kernels.target import CACHE_LINE, SHORT_STRIDE
 
 # The masks under which a load is made at other values of an unrolled counter, if all of them are static.
 MasksAt: TypeAlias = Callable[[Var, range], tuple[Mask, ...] | None]
@@ -70,7 +70,7 @@ class Memory:
         if self._strided and any(key[0] is buffer for key in self._strided):
             self._flush_strided()
         position = self._frame.locate(load.index)
-        crosses_rows = gathered is None and abs(position.stride or 0) > strided.SHORT_STRIDE
+        crosses_rows = gathered is None and abs(position.stride or 0) > SHORT_STRIDE
         if crosses_rows and (turned := self._read_transposed(load, position, masks_at)):
             return turned  # not remembered under `mask`, which may have more lanes than were loaded
         key = (buffer, self._versions[buffer], position, gathered, mask)
@@ -118,7 +118,7 @@ class Memory:
                 return access.load(source, pointer, only)
             if stride == 1:
                 return access.load(source, pointer, mask)
-            if abs(stride) <= strided.SHORT_STRIDE:
+            if abs(stride) <= SHORT_STRIDE:
                 return strided.load_short_stride(source, pointer, stride, mask)
         if stride:
             pointer = strided.lane_pointers(pointer, source.dtype, stride, mask.lanes)

@@ -10,7 +10,19 @@ from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import Affine
-from tilewright.kernels.lower.ir import REGISTER, STATIC, Arm, Body, Cases, For, If, Prefetch, Store, Tile, statements
+from tilewright.kernels.lower.ir import (
+    REGISTER,
+    STATIC,
+    Arm,
+    Body,
+    BufferStore,
+    Cases,
+    For,
+    If,
+    Prefetch,
+    Tile,
+    statements,
+)
 from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED
 
 
@@ -25,7 +37,7 @@ class Writer:
     def write(self, body: Body) -> None:
         for statement in body:
             match statement:
-                case Store(buffer, index, expr, stream):
+                case BufferStore(buffer, index, expr, stream):
                     value = self.evaluator.evaluate(expr)
                     if buffer.scope == REGISTER:
                         self.memory.write_register(buffer, index, value)
@@ -142,4 +154,4 @@ class Writer:
 
 
 def _written(body: Body) -> set[Buffer]:
-    return {statement.buffer for statement in statements(body) if isinstance(statement, Store)}
+    return {statement.buffer for statement in statements(body) if isinstance(statement, BufferStore)}

@@ -6,8 +6,7 @@ from tilewright.kernels.codegen.access import Source, advanced, load, store
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.shuffles import concatenated, transposed_blocks
-
-SHORT_STRIDE = 4
+from tilewright.kernels.target import SHORT_STRIDE
 
 
 def lane_pointers(pointer: Value, dtype: str, stride: int, lanes: int) -> Value:

@@ -14,7 +14,7 @@ from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.index.affine import product
 from tilewright.kernels.runtime.program import ALIGNMENT, block_offsets, entry_symbols
-from tilewright.kernels.runtime.shapes import doubtful_extents
+from tilewright.kernels.runtime.signature import doubtful_extents
 
 
 def wrappers_ir(kernel: ExportedKernel, prefix: str) -> str:

@@ -10,11 +10,10 @@ from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, affine, pro
 from tilewright.kernels.index.spans import Span
 from tilewright.kernels.schedule.regions import Nests, finished_box
 from tilewright.kernels.schedule.state import PARALLEL, Loop, Stage
+from tilewright.kernels.target import CACHE_LINE
 
-CACHE_LINE = 64
 
-
-class Layout(NamedTuple):
+class BufferLayout(NamedTuple):
     """Row-major over `box`, from the element `base` on."""
 
     buffer: Buffer
@@ -45,7 +44,7 @@ class Layout(NamedTuple):
         return strides[: len(self.box)]
 
 
-def plan_layouts(nests: Nests) -> dict[Tensor, Layout]:
+def plan_layouts(nests: Nests) -> dict[Tensor, BufferLayout]:
     """For every tensor that reaches memory."""
     layouts = {}
     for stage in nests.graph.stages:
@@ -60,7 +59,7 @@ def plan_layouts(nests: Nests) -> dict[Tensor, Layout]:
     return layouts
 
 
-def whole_layout(tensor: Tensor, scope: str) -> Layout:
+def whole_layout(tensor: Tensor, scope: str) -> BufferLayout:
     return _layout(tensor, _whole(tensor), scope, per_thread=False)
 
 
@@ -96,5 +95,5 @@ def _whole(tensor: Tensor) -> tuple[Span, ...]:
     return tuple(Span(ZERO, extent) for extent in tensor.extents)
 
 
-def _layout(tensor: Tensor, box: tuple[Span, ...], scope: str, per_thread: bool) -> Layout:
-    return Layout(Buffer(tensor.name, tensor.dtype, product(span.extent for span in box), scope), box, per_thread)
+def _layout(tensor: Tensor, box: tuple[Span, ...], scope: str, per_thread: bool) -> BufferLayout:
+    return BufferLayout(Buffer(tensor.name, tensor.dtype, product(span.extent for span in box), scope), box, per_thread)

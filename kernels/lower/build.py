@@ -5,22 +5,22 @@ from collections.abc import Callable, Mapping, Sequence
 from tilewright.kernels.expr.nodes import Buffer, Tensor
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.lower.buffers import Layout, live_part, plan_layouts
-from tilewright.kernels.lower.ir import Body, Program, Routine, Scratch, Tile, stores
+from tilewright.kernels.lower.buffers import BufferLayout, live_part, plan_layouts
+from tilewright.kernels.lower.ir import Body, LoopProgram, Routine, Scratch, Tile, stores
 from tilewright.kernels.lower.levels import Level, looped
-from tilewright.kernels.lower.reduction import Reduction
+from tilewright.kernels.lower.reduction import ReductionTile
 from tilewright.kernels.lower.statements import Iteration, guarded
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import Nest, Nests
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import Block, Stage
 from tilewright.kernels.target import Target
 
 
-def build_loops(schedule: Schedule, target: Target) -> Program:
-    nests = Nests(graph := Graph(schedule.stages))
+def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
+    nests = Nests(graph := StageGraph(schedule.stages))
     members, layouts = nests_by_root(nests), plan_layouts(nests)
-    temporaries: list[Layout] = []
+    temporaries: list[BufferLayout] = []
 
     def step(root: Block) -> Body:
         return _nest_loops(nests, graph.by_block[root], layouts, target, temporaries)
@@ -40,12 +40,12 @@ def nests_by_root(nests: Nests) -> dict[Block, list[Nest]]:
 
 def assemble(
     workload: Workload,
-    graph: Graph,
+    graph: StageGraph,
     members: Mapping[Block, list[Nest]],
-    layouts: Mapping[Tensor, Layout],
+    layouts: Mapping[Tensor, BufferLayout],
     step: Callable[[Block], Body],
-    temporaries: Sequence[Layout] = (),
-) -> Program:
+    temporaries: Sequence[BufferLayout] = (),
+) -> LoopProgram:
     """`step` writes a root's loops, and may add to the `temporaries`, which hold no tensor and last for one step."""
     early = _constant_roots(workload, graph, members)
     late = [block for block in members if block not in early]
@@ -63,11 +63,11 @@ def assemble(
             )
         return Routine(steps, scratch)
 
-    return Program(arguments, prepared, workload.size_vars, routine(early), routine(late))
+    return LoopProgram(arguments, prepared, workload.size_vars, routine(early), routine(late))
 
 
 def _nest_loops(
-    nests: Nests, stage: Stage, layouts: Mapping[Tensor, Layout], target: Target, temporaries: list[Layout]
+    nests: Nests, stage: Stage, layouts: Mapping[Tensor, BufferLayout], target: Target, temporaries: list[BufferLayout]
 ) -> Body:
     def placed(level: Level, placement: str) -> Body:
         guests = nests.graph.placed_at(level.loop, placement) if level.loop in hosting else []
@@ -79,7 +79,7 @@ def _nest_loops(
     # The tile is the innermost levels that are static or reduce, and that host no other stage.
     outside = [level.loop in hosting or not (level.static or level.reduces) for level in levels]
     start = max((place + 1 for place, is_outside in enumerate(outside) if is_outside), default=0)
-    reduction = Reduction(iteration, start) if stage.reducer else None
+    reduction = ReductionTile(iteration, start) if stage.reducer else None
     if reduction:
         guards, body = reduction.element_guards, reduction.tile()
         if reduction.carry.needed:
@@ -103,7 +103,7 @@ def _nest_loops(
     return body
 
 
-def _constant_roots(workload: Workload, graph: Graph, members: Mapping[Block, list[Nest]]) -> list[Block]:
+def _constant_roots(workload: Workload, graph: StageGraph, members: Mapping[Block, list[Nest]]) -> list[Block]:
     """The root stages whose nests give the same result in every call."""
     known = {workload.inputs[position] for position in workload.constants}
     if not known:
@@ -124,7 +124,9 @@ def _is_symbolic(nest: Nest) -> bool:
     return any(extent.terms for extent in extents) or any(var.kind == "size" for var in used)
 
 
-def _scratch(steps: list[list[Nest]], layouts: Mapping[Tensor, Layout], given: set[Buffer]) -> tuple[Scratch, ...]:
+def _scratch(
+    steps: list[list[Nest]], layouts: Mapping[Tensor, BufferLayout], given: set[Buffer]
+) -> tuple[Scratch, ...]:
     last_read = {t: step for step, nests in enumerate(steps) for nest in nests for t in nest.graph.sources(nest.stage)}
     return tuple(
         Scratch(layout.buffer, layout.per_thread, step, last_read.get(nest.result, step))

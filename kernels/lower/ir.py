@@ -30,7 +30,7 @@ class For:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
-class Store:
+class BufferStore:
     """Lanes that an enclosing `If` has switched off are left alone, except in a register, where they become junk."""
 
     buffer: Buffer
@@ -85,7 +85,7 @@ class Cases:
     otherwise: Body = ()
 
 
-Statement: TypeAlias = For | Store | Prefetch | If | Tile | Cases | Barrier
+Statement: TypeAlias = For | BufferStore | Prefetch | If | Tile | Cases | Barrier
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -107,7 +107,7 @@ class Routine:
 
 
 @dataclass(frozen=True, slots=True)
-class Program:
+class LoopProgram:
     """`prepare` reads only constant inputs, and fills the `prepared` buffers once for any number of calls of `run`."""
 
     arguments: tuple[Buffer, ...]  # inputs, then outputs
@@ -146,8 +146,8 @@ def statements(body: Body) -> Iterator[Statement]:
             yield from statements(inner)
 
 
-def stores(body: Body) -> Iterator[Store]:
-    return (statement for statement in statements(body) if isinstance(statement, Store))
+def stores(body: Body) -> Iterator[BufferStore]:
+    return (statement for statement in statements(body) if isinstance(statement, BufferStore))
 
 
 def loaded_buffers(body: Body) -> Iterator[Buffer]:

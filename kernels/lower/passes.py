@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tilewright.kernels.lower.build import build_loops
-from tilewright.kernels.lower.ir import Body, Program, Routine
+from tilewright.kernels.lower.ir import Body, LoopProgram, Routine
 from tilewright.kernels.lower.partition import partition_loops
 from tilewright.kernels.lower.specialize import specialize_tiles
 from tilewright.kernels.platform.forking import no_fork
@@ -22,14 +22,11 @@ PASSES: tuple[Pass, ...] = (
 )
 
 
-def lower(schedule: Schedule, target: Target, observe: Callable[[str, Program], None] | None = None) -> Program:
-    """Builds the loop program, showing it to `observe` after each pass."""
+def lower(schedule: Schedule, target: Target) -> LoopProgram:
     with no_fork:
         program = build_loops(schedule, target)
     for run_pass in PASSES:
         program = replace(program, prepare=_apply(run_pass, program.prepare), run=_apply(run_pass, program.run))
-        if observe is not None:
-            observe(run_pass.__name__, program)
     return program
 
 

@@ -22,7 +22,7 @@ from tilewright.kernels.lower.summation import Carry, in_blocks
 from tilewright.kernels.schedule.state import VECTORIZED
 
 
-class Reduction:
+class ReductionTile:
     """The levels from `start` on make up the tile; `outside` are the reducing ones above it."""
 
     def __init__(self, iteration: Iteration, start: int) -> None:

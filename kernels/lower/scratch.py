@@ -6,18 +6,18 @@ from typing import NamedTuple
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import ZERO, Affine, ceil_div, maximum
-from tilewright.kernels.lower.buffers import CACHE_LINE
 from tilewright.kernels.lower.ir import Scratch
+from tilewright.kernels.target import CACHE_LINE
 
 
-class Block(NamedTuple):
+class ScratchLayout(NamedTuple):
     """In bytes."""
 
     offsets: dict[Buffer, Affine]
     size: Affine
 
 
-def lay_out(buffers: Sequence[Scratch]) -> Block:
+def lay_out(buffers: Sequence[Scratch]) -> ScratchLayout:
     places: list[list[Scratch]] = []
     sizes: list[Affine] = []
     for scratch in sorted(buffers, key=lambda each: each.first):
@@ -34,4 +34,4 @@ def lay_out(buffers: Sequence[Scratch]) -> Block:
     for place, size in zip(places, sizes, strict=True):
         offsets.update({scratch.buffer: end for scratch in place})
         end += size
-    return Block(offsets, end)
+    return ScratchLayout(offsets, end)

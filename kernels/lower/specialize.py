@@ -10,15 +10,31 @@ for j.outer in range(3):                         for j.outer in range(3):
 """
 
 from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
+from math import gcd
 from typing import TypeAlias
 
-from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Holds, Index, Load, Unary, Var
-from tilewright.kernels.expr.walk import postorder
-from tilewright.kernels.index.affine import Affine, Atom, floor_bound
-from tilewright.kernels.lower.ir import Arm, Body, Cases, For, If, Store, Tile, bodies, statements, with_bodies
-from tilewright.kernels.lower.narrowing import Narrowing, position_in
+from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Expr, Holds, Index, Load, Unary, Var
+from tilewright.kernels.expr.normal import FALSE, TRUE, fold, holds
+from tilewright.kernels.expr.walk import postorder, rewrite
+from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine, floor_bound, recombine
+from tilewright.kernels.lower.ir import (
+    Arm,
+    Body,
+    BufferStore,
+    Cases,
+    For,
+    If,
+    Prefetch,
+    Statement,
+    Tile,
+    bodies,
+    statements,
+    when,
+    with_bodies,
+)
 from tilewright.kernels.schedule.state import UNROLLED
 
 _CODE_BUDGET = 16_000  # expression nodes in all versions of one tile, which bounds the time to compile
@@ -49,7 +65,7 @@ def _versions(body: Body, around: tuple[Var, ...], known: Ranges, budget: float)
     nested = any(isinstance(statement, Tile) for statement in inside)
     tests: dict[Affine, list[tuple[int, Affine]]] = {}
     for value in dict.fromkeys(_tested_values(body)):
-        position, scale, rest = position_in(value, inner)
+        position, scale, rest = _position_in(value, inner)
         # The tail of a reduction is left to the tile inside it, which is far smaller.
         if position.terms and not (nested and all(var.kind != "spatial" for var in value.variables)):
             tests.setdefault(position, []).append((scale, rest))
@@ -105,8 +121,8 @@ def _ranges(lo: float, hi: float, tests: list[tuple[int, Affine]]) -> list[tuple
 
 def _tested_values(body: Body) -> Iterator[Affine]:
     for statement in statements(body):
-        if isinstance(statement, Store | If):
-            for node in postorder(statement.value if isinstance(statement, Store) else statement.condition):
+        if isinstance(statement, BufferStore | If):
+            for node in postorder(statement.value if isinstance(statement, BufferStore) else statement.condition):
                 if isinstance(node, Holds):
                     yield node.value
                 if isinstance(node, Holds | Index | Load):
@@ -126,7 +142,7 @@ def _clamps(value: Affine) -> Iterator[Affine]:
 def _size(body: Body) -> float:
     total = 0.0
     for statement in body:
-        if isinstance(statement, Store):
+        if isinstance(statement, BufferStore):
             for node in postorder(statement.value):
                 total += _SIZES.get(node.op, 1) if isinstance(node, Unary | Binary) else 1
         copies = statement.stop.hi if isinstance(statement, For) and statement.kind == UNROLLED else 1
@@ -137,3 +153,76 @@ def _size(body: Body) -> float:
 def _without_tiles(body: Body) -> Body:
     parts = (_without_tiles(s.body) if isinstance(s, Tile) else with_bodies(s, _without_tiles) for s in body)
     return tuple(statement for part in parts for statement in part)
+
+
+def _position_in(value: Affine, inner: Set[Var]) -> tuple[Affine, int, Affine]:
+    """`(position, scale, rest)`, with `value = position * scale + rest` and only `rest` changing inside the tile.
+
+    Positions are in lowest terms with a fixed sign, so that both edges of one axis share theirs.
+    """
+    moving, fixed = value.partition(inner)
+    weights = [weight for _, weight in sorted(fixed.terms.items(), key=lambda term: repr(term[0]))]
+    scale = gcd(*weights) * (1 if weights and weights[0] > 0 else -1)
+    return Affine({atom: weight // scale for atom, weight in fixed.terms.items()}), scale, moving + fixed.offset
+
+
+@dataclass(frozen=True, slots=True)
+class Narrowing:
+    """Simplifies a tile whose loops count `inner`, given that `lo <= position <= hi`."""
+
+    position: Affine
+    lo: float
+    hi: float
+    inner: Set[Var]
+
+    def body(self, body: Body) -> Body:
+        return tuple(new for statement in body for new in self._statement(statement))
+
+    def _statement(self, statement: Statement) -> Body:
+        match statement:
+            case BufferStore(buffer, index, value, stream):
+                return (BufferStore(buffer, self._index(index), rewrite(value, self._node), stream),)
+            case Prefetch(buffer, index, write, soon):
+                return (Prefetch(buffer, self._index(index), write, soon),)
+            case If():
+                condition = rewrite(statement.condition, self._node)
+                body = () if condition is FALSE else self.body(statement.body)
+                return when(condition, body, self.body(statement.otherwise))
+        return with_bodies(statement, self.body)
+
+    def _node(self, node: Expr) -> Expr:
+        match node:
+            case Holds():
+                return self._holds(self._index(node.value))
+            case Index():
+                return Index(self._index(node.value))
+            case Load():
+                return Load(node.buffer, self._index(node.index), node.gathered)
+        return fold(node)
+
+    def _holds(self, value: Affine) -> Expr:
+        position, scale, rest = _position_in(value, self.inner)
+        if position != self.position:
+            return holds(value)
+        if self.lo == self.hi:
+            return holds(rest + scale * int(self.lo))
+        least, most = sorted((scale * self.lo, scale * self.hi))
+        return TRUE if least + rest.lo >= 0 else FALSE if most + rest.hi < 0 else holds(value)
+
+    def _index(self, value: Affine) -> Affine:
+        """Drops the clamps that are decided, and the position itself if it is one counter with one value."""
+        if self.lo == self.hi and (var := self.position.as_var()):
+            return value.substitute({var: affine(int(self.lo))})
+        narrowed = value
+        for atom, weight in value.terms.items():
+            if isinstance(atom, Atom) and (simpler := self._atom(atom)) is not None:
+                narrowed += (simpler - affine(atom)) * weight
+        return narrowed if narrowed is value else recombine(narrowed)
+
+    def _atom(self, atom: Atom) -> Affine | None:
+        left, right = self._index(atom.left), self._index(atom.right)
+        if atom.op in ("min", "max"):
+            for small, large in ((left, right), (right, left)):
+                if self._holds(large - small) is TRUE:
+                    return small if atom.op == "min" else large
+        return None if left is atom.left and right is atom.right else OPERATIONS[atom.op](left, right)

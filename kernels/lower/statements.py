@@ -6,8 +6,8 @@ from tilewright.kernels.expr.nodes import Buffer, Expr, Index, Load, Read, Tenso
 from tilewright.kernels.expr.normal import all_of, holds, substitute
 from tilewright.kernels.expr.walk import postorder, rewrite
 from tilewright.kernels.index.affine import ZERO, Affine, affine, product
-from tilewright.kernels.lower.buffers import Layout
-from tilewright.kernels.lower.ir import LOCAL, REGISTER, Body, Prefetch, Store, when
+from tilewright.kernels.lower.buffers import BufferLayout
+from tilewright.kernels.lower.ir import LOCAL, REGISTER, Body, BufferStore, Prefetch, when
 from tilewright.kernels.lower.levels import Level, plan_levels
 from tilewright.kernels.schedule.iteration import counter_value
 from tilewright.kernels.schedule.regions import Nest
@@ -15,7 +15,7 @@ from tilewright.kernels.target import Target
 
 
 class Iteration:
-    def __init__(self, nest: Nest, layouts: Mapping[Tensor, Layout], target: Target) -> None:
+    def __init__(self, nest: Nest, layouts: Mapping[Tensor, BufferLayout], target: Target) -> None:
         self.nest, self._layouts = nest, layouts
         self.levels, self._values, self.guards = plan_levels(nest, target)
         layout = layouts[nest.result]
@@ -26,7 +26,7 @@ class Iteration:
         """Stores the stage's finished `value`, after any epilogue."""
         if self.nest.epilogue is not None:
             value = self._flattened(self.nest.epilogue, value)
-        return (Store(self.element.buffer, self.element.index, value, bool(self.nest.stage.hints.get("stream"))),)
+        return (BufferStore(self.element.buffer, self.element.index, value, bool(self.nest.stage.hints.get("stream"))),)
 
     def prefetches(self, of_result: bool) -> Body:
         """Those for the stage's result, or all the others."""
@@ -71,7 +71,7 @@ def tile_buffer(name: str, dtype: str, levels: Sequence[Level]) -> Load:
 
 
 def assign(element: Load, value: Expr) -> Body:
-    return (Store(element.buffer, element.index, value),)
+    return (BufferStore(element.buffer, element.index, value),)
 
 
 def guarded(guards: Sequence[Affine], body: Body) -> Body:

@@ -18,7 +18,7 @@ from tilewright.kernels.lower.ir import SERIAL, Body, For, when
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.statements import assign
 from tilewright.kernels.schedule.iteration import counter_value
-from tilewright.kernels.schedule.state import Stage
+from tilewright.kernels.schedule.state import Role, Stage
 
 # Equal terms, the worst kind, leave a relative error of at most 2.3e-8 for each float32 addition in a row.
 REGISTER_BLOCK, MEMORY_BLOCK = 256, 128
@@ -32,7 +32,7 @@ def needs_blocks(stage: Stage, chain: Affine, block: int) -> Expr:
     if stage.reducer != "sum" or not is_float(stage.tensor.dtype):
         return FALSE
     terms = product(axis.extent or ONE for axis in stage.reduce_axes)
-    part = stage.origin.startswith("factor")  # of a sum that may be long
+    part = stage.role is Role.PARTIAL  # of a sum that may be long
     short = FALSE if part else all_of(holds(-terms + _SHORT_SUM), holds(-chain + SUM_BLOCK))
     return all_of(holds(chain - block - 1), negate(short))
 

@@ -10,9 +10,8 @@ from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.runtime.arrays import Array, address_of, aligned_empty, input_array, is_plain, output_array
 from tilewright.kernels.runtime.native import raise_for_status, runtime
-from tilewright.kernels.runtime.program import Program, block_offsets
-from tilewright.kernels.runtime.shapes import Sizes, solve_sizes
-from tilewright.kernels.runtime.signature import Signature
+from tilewright.kernels.runtime.program import LoadedKernel, block_offsets
+from tilewright.kernels.runtime.signature import Signature, Sizes, solve_sizes
 
 KEPT_SCRATCH = 32 << 20  # an arena larger than this is freed when a kernel is dropped
 
@@ -33,7 +32,9 @@ class KernelRecord(Structure):
 class Binding(Signature):
     """A program with its thread count and any bound constants. Nothing that a call depends on ever changes."""
 
-    def __init__(self, workload: Workload, program: Program, threads: int, constants: Mapping[Tensor, Array]) -> None:
+    def __init__(
+        self, workload: Workload, program: LoadedKernel, threads: int, constants: Mapping[Tensor, Array]
+    ) -> None:
         self.runtime = runtime()
         self.runtime.respect_limits()
         super().__init__(workload, {tensor: array.shape for tensor, array in constants.items()})

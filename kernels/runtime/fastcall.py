@@ -16,7 +16,7 @@ from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.runtime.binding import Binding
 from tilewright.kernels.runtime.loader import load_ir
 from tilewright.kernels.runtime.native import Runtime, keep_forever, raise_for_status
-from tilewright.kernels.runtime.shapes import doubtful_extents
+from tilewright.kernels.runtime.signature import doubtful_extents
 from tilewright.kernels.runtime.source import read_ir
 
 # Up to this many loop iterations, some tens of microseconds, a call keeps the GIL: if another thread took it

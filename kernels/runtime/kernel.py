@@ -11,7 +11,7 @@ from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.runtime.arrays import ArgumentError, Array, aligned_copy, input_array
 from tilewright.kernels.runtime.binding import Binding
 from tilewright.kernels.runtime.fastcall import entry_point
-from tilewright.kernels.runtime.program import Program
+from tilewright.kernels.runtime.program import LoadedKernel
 from tilewright.kernels.runtime.signature import names
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ class Kernel:
     __call__: Callable[..., Any]
 
     def __init__(self, workload: Workload, compiled: Compiled, threads: int | None = None) -> None:
-        self._attach(Binding(workload, Program(compiled), thread_count(threads), {}))
+        self._attach(Binding(workload, LoadedKernel(compiled), thread_count(threads), {}))
 
     @property
     def workload(self) -> Workload:

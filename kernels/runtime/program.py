@@ -22,7 +22,7 @@ ALIGNMENT = 64
 _UNUSED_IMPORTS = {"pthread_atfork": ctypes.cast(ctypes.CDLL(None).abort, ctypes.c_void_p).value or 0}
 
 
-class Program:
+class LoadedKernel:
     """`run` and `prepare` are addresses, the latter 0 if nothing is packed."""
 
     def __init__(self, compiled: Compiled) -> None:

@@ -7,7 +7,7 @@ from ctypes import CFUNCTYPE, byref, c_int64, c_void_p
 from typing import TYPE_CHECKING, TypeAlias
 
 from tilewright.kernels.runtime.native import raise_for_status, runtime
-from tilewright.kernels.runtime.program import Program
+from tilewright.kernels.runtime.program import LoadedKernel
 
 if TYPE_CHECKING:
     from tilewright.kernels.codegen.compiled import Compiled
@@ -25,7 +25,7 @@ class Stopwatch:
     """
 
     def __init__(self, compiled: Compiled, pointers: Sequence[int], sizes: Sequence[int], threads: int) -> None:
-        self._program = Program(compiled)
+        self._program = LoadedKernel(compiled)
         self._arguments = threads, (c_void_p * len(pointers))(*pointers), (c_int64 * len(sizes))(*sizes)
         self._runtime = runtime()
         self._runtime.respect_limits()

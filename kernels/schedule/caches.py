@@ -8,7 +8,7 @@ from tilewright.kernels.index.affine import ONE, affine
 from tilewright.kernels.schedule.fingerprint import loop_lineage
 from tilewright.kernels.schedule.iteration import loop_extents, loop_values, new_counter, root_values
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
-from tilewright.kernels.schedule.state import SCOPES, Block, Loop, Stage, Stages, new_stage, updated, with_body
+from tilewright.kernels.schedule.state import SCOPES, Block, Loop, Role, Stage, Stages, new_stage, updated, with_body
 
 
 def cache_read(stages: Stages, block: Block, source: Tensor, scope: str) -> tuple[Stages, Block]:
@@ -50,7 +50,7 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
     positions = loop_values(stage, extents)
     redirected = replace(stage.body, {read: element(packed.tensor, *(positions[loop] for loop in kept))})
     lineage = loop_lineage(stage)
-    packed = packed._replace(scope=scope, origin=f"pack {access} {[lineage[loop] for loop in kept]}")
+    packed = packed._replace(scope=scope, role=Role.PACKED, variant=f"{access} {[lineage[loop] for loop in kept]}")
     return updated(stages, with_body(stage, redirected), before=(packed,)), packed.block
 
 
@@ -98,7 +98,7 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
     )
     lineage = loop_lineage(stage)
     partial = partial._replace(
-        origin=f"factor {place} {lineage[loop]} {[lineage[k] for k in stage.loops if k.reduces]}"
+        role=Role.PARTIAL, variant=f"{place} {lineage[loop]} {[lineage[k] for k in stage.loops if k.reduces]}"
     )
     across = Var(loop.name, extents[loop], "reduce")
     total = element(partial.tensor, *tensor.axes[:place], across, *tensor.axes[place:])

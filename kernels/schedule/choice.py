@@ -14,6 +14,8 @@ class Choice(NamedTuple):
     default: Any
     ordered: bool = False
     weights: tuple[float, ...] | None = None  # of a random draw; None means uniform
+    meaning: str = ""
+    unit: str = ""
 
 
 Chooser: TypeAlias = Callable[[Choice], Any]

@@ -11,7 +11,7 @@ from tilewright.kernels.index.affine import affine
 from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages
 
 
-class Graph:
+class StageGraph:
     """Answers questions about one state. Everything costly is worked out on first use."""
 
     def __init__(self, stages: Stages) -> None:

@@ -6,7 +6,7 @@ from graphlib import CycleError
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Index
 from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED, Stage, Stages
 
@@ -25,7 +25,7 @@ def _faults(stages: Stages, local: bool) -> Iterator[ScheduleError]:
     placed = [stage for stage in stages if stage.at or stage.host]
     if not placed or (local and not any(stage.placement == "after" for stage in placed)):
         return
-    graph = Graph(stages)
+    graph = StageGraph(stages)
     for check in (_cycle_faults, _nesting_faults):
         for stage in placed:
             yield from check(graph, stage)
@@ -56,7 +56,7 @@ def _own_faults(stage: Stage) -> Iterator[ScheduleError]:
             )
 
 
-def _cycle_faults(graph: Graph, stage: Stage) -> Iterator[ScheduleError]:
+def _cycle_faults(graph: StageGraph, stage: Stage) -> Iterator[ScheduleError]:
     current, steps = stage, 0
     while current.at is not None and steps <= len(graph.stages):
         current, steps = graph.by_block[current.at.block], steps + 1
@@ -64,7 +64,7 @@ def _cycle_faults(graph: Graph, stage: Stage) -> Iterator[ScheduleError]:
         yield ScheduleError(f"stage {stage.name} would run inside itself", "Choose a loop of one of its consumers.")
 
 
-def _nesting_faults(graph: Graph, stage: Stage) -> Iterator[ScheduleError]:
+def _nesting_faults(graph: StageGraph, stage: Stage) -> Iterator[ScheduleError]:
     if stage.host is not None:
         host = graph.by_block[stage.host]
         if host.tensor not in graph.own_sources(stage) or graph.readers(host.tensor):
@@ -95,7 +95,7 @@ def _nesting_faults(graph: Graph, stage: Stage) -> Iterator[ScheduleError]:
                 )
 
 
-def _follower_faults(graph: Graph, stage: Stage) -> Iterator[ScheduleError]:
+def _follower_faults(graph: StageGraph, stage: Stage) -> Iterator[ScheduleError]:
     assert stage.at is not None
     producer = graph.by_block[stage.at.block]
     tensor = graph.result(producer).tensor

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from tilewright.kernels.index.affine import Affine, affine, ceil_div
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import loop_extents
 from tilewright.kernels.schedule.refusals import names, owner_of, refusal
 from tilewright.kernels.schedule.regions import Nests
@@ -26,7 +26,7 @@ _MAX_FACTOR = 2**48
 
 
 def extents_of(stages: Stages, stage: Stage) -> dict[Loop, Affine]:
-    return loop_extents(stage) if stage.at is None else Nests(Graph(stages))[stage.block].extents
+    return loop_extents(stage) if stage.at is None else Nests(StageGraph(stages))[stage.block].extents
 
 
 def split(stages: Stages, loop: Loop, factors: Sequence[int | None]) -> tuple[Stages, tuple[Loop, ...]]:

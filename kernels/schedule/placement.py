@@ -3,7 +3,7 @@
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Index, Read, Tensor, Var
 from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.legality import find_fault
 from tilewright.kernels.schedule.refusals import computed_stage, names, owner_of, refusal
 from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages, stage_of, updated
@@ -14,7 +14,7 @@ ROOT, INLINE = -1, -2
 def compute_at(stages: Stages, block: Block, loop: Loop) -> Stages:
     stage = _movable(stages, block)
     owner_of(stages, loop, "compute a stage at")
-    if Graph(stages).result(stage).is_output:
+    if StageGraph(stages).result(stage).is_output:
         remedy = "Leave it at the root, or cache_write it and move the cached stage."
         raise refusal(stages, "move", block, "it is an output, which is stored whole", remedy)
     placed = updated(stages, stage._replace(placement="before", at=loop))
@@ -45,7 +45,7 @@ def compute_inline(stages: Stages, block: Block) -> Stages:
 
 def reverse_compute_inline(stages: Stages, block: Block, producer: Block | None = None) -> Stages:
     stage = _dissolvable(stages, block)
-    graph = Graph(stages)
+    graph = StageGraph(stages)
     sources = [graph.by_tensor[tensor] for tensor in graph.own_sources(stage)]
     hosts = [source for source in sources if source.has_nest and producer in (None, source.block)]
     fitting = [host for host in hosts if can_host(graph, host, stage)]
@@ -55,7 +55,7 @@ def reverse_compute_inline(stages: Stages, block: Block, producer: Block | None 
     return updated(stages, stage._replace(placement="epilogue", at=None, host=fitting[-1].block))
 
 
-def can_host(graph: Graph, host: Stage, epilogue: Stage) -> bool:
+def can_host(graph: StageGraph, host: Stage, epilogue: Stage) -> bool:
     """Whether `epilogue` can run inside the store of `host`, whose own tensor then never reaches memory."""
     return (
         host.has_nest
@@ -85,12 +85,12 @@ def compute_locations(stages: Stages, block: Block) -> dict[int, Stages]:
 
 def consumer_loops(stages: Stages, block: Block) -> tuple[Loop, ...]:
     """The loops around the body of the block's last consumer, outermost first."""
-    graph = Graph(compute_root(stages, block))
+    graph = StageGraph(compute_root(stages, block))
     consumers = graph.consumers(graph.by_block[block])
     return graph.enclosing(consumers[-1]) + consumers[-1].loops if consumers else ()
 
 
-def _axes_read(graph: Graph, reader: Stage, tensor: Tensor) -> list[Var | None] | None:
+def _axes_read(graph: StageGraph, reader: Stage, tensor: Tensor) -> list[Var | None] | None:
     """The axes with which `reader` indexes `tensor`, if it always uses the same ones."""
     found = {_axes_of(read, reader) for read in reads(graph.body(reader)) if read.tensor is tensor}
     return list(found.pop()) if len(found) == 1 else None

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from tilewright.kernels.expr.nodes import COMBINER, Binary
 from tilewright.kernels.expr.normal import element
 from tilewright.kernels.expr.printing import format_condition, format_expr
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import Nest, Nests
 from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED, Block, Loop, Stages
 
@@ -14,7 +14,7 @@ _INDENT = "  "
 
 def format_stages(stages: Stages, only: Block | None = None, here: Loop | None = None) -> str:
     """Every nest, or only the one in which a block runs, with an arrow at the loop `here`."""
-    graph = Graph(stages)
+    graph = StageGraph(stages)
     nests = Nests(graph)
     roots = graph.root_order() if only is None else [graph.outermost(graph.producer(graph.by_block[only].tensor))]
     return "\n".join(line for root in roots if root.has_nest for line in _lines(nests, nests[root.block], 0, here))

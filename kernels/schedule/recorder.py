@@ -110,6 +110,8 @@ class Recorder:
         default: Any = None,
         ordered: bool = False,
         weights: Sequence[float] | None = None,
+        meaning: str = "",
+        unit: str = "",
     ) -> Any:
         """A named decision, as a plain value that Python may branch on. The trace holds only what follows from it."""
         listed = tuple(options)
@@ -119,9 +121,8 @@ class Recorder:
         while unique in self.decisions:
             repeats += 1
             unique = f"{name}#{repeats}"
-        choice = Choice(
-            unique, listed, default if default in listed else listed[0], ordered, tuple(weights) if weights else None
-        )
+        usual = default if default in listed else listed[0]
+        choice = Choice(unique, listed, usual, ordered, tuple(weights) if weights else None, meaning, unit)
         self.decisions[unique] = (self._chooser or drawing(self._random()))(choice)
         self.choices.append(choice)
         return self.decisions[unique]

@@ -12,7 +12,7 @@ from tilewright.kernels.expr.normal import substitute
 from tilewright.kernels.expr.walk import allow_recursion, reads, replace
 from tilewright.kernels.index.affine import ZERO, Affine, Var, product
 from tilewright.kernels.index.spans import Span, cover, sweep
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import (
     all_values,
     loop_extents,
@@ -20,14 +20,14 @@ from tilewright.kernels.schedule.iteration import (
     new_counter,
     root_values,
 )
-from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages
+from tilewright.kernels.schedule.state import Block, Loop, Role, Stage, Stages
 
 
 @dataclass(frozen=True, eq=False)
 class Nest:
     """A stage's loops with their extents. Each time control reaches it, it computes `region` of `result`."""
 
-    graph: Graph
+    graph: StageGraph
     stage: Stage
     outer: dict[Loop, Var]  # the counters of the enclosing loops, outermost first
     region: tuple[Span, ...]
@@ -80,7 +80,7 @@ class Nest:
     def _indexed_by_loops(self, body: Expr) -> Expr:
         """Indexes packed copies by the loops themselves: the way to the axes and back does not always simplify."""
         caches = [self.graph.by_tensor[tensor] for tensor in self.stage.sources]
-        packed = {cache.tensor for cache in caches if cache.origin.startswith("pack")}
+        packed = {cache.tensor for cache in caches if cache.role is Role.PACKED}
         if not packed or self.stage.at is not None:
             return body
         values = all_values(self.stage, self.extents, self.counters)
@@ -99,7 +99,7 @@ class Nest:
         return {counter for counter, mark in marks.items() if mark.startswith(("threadIdx", "vthread"))}
 
 
-def is_cooperative(graph: Graph, stage: Stage) -> bool:
+def is_cooperative(graph: StageGraph, stage: Stage) -> bool:
     """Whether the stage computes one region for all the threads of a block, wherever among their loops it is placed."""
     return stage.placement == "before" and "shared" in (stage.scope, graph.result(stage).scope)
 
@@ -116,14 +116,14 @@ def footprint(accesses: list[tuple[Read, Set[Var]]]) -> tuple[Span, ...]:
 
 def loop_nests(stages: Stages) -> list[Nest]:
     """The nest of every stage that has one, producers first."""
-    nests = Nests(Graph(stages))
+    nests = Nests(StageGraph(stages))
     return [nests[stage.block] for stage in reversed(stages) if stage.has_nest][::-1]
 
 
 class Nests:
     """The nests of one state, by block, each worked out on first use."""
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: StageGraph) -> None:
         self.graph = graph
         self._known: dict[Block, Nest] = {}
         allow_recursion(len(graph.stages))  # a placed stage asks for the nests of its consumers
@@ -164,7 +164,7 @@ class Nests:
             nest = self[consumer.block]
             # A packed copy keeps the padding of the loops that it was made for.
             running = nest.inside(stage.at) | (nest.threads() if is_cooperative(self.graph, stage) else set())
-            found, running = (nest.reads, running) if stage.origin else nest.exact_reads(running)
+            found, running = (nest.reads, running) if stage.role else nest.exact_reads(running)
             accesses += [(read, running) for read in found if read.tensor is tensor]
         return footprint(accesses) if accesses else None
 

@@ -14,7 +14,7 @@ from tilewright.kernels.schedule.tilings import draw_perfect_tile, repair_perfec
 from tilewright.kernels.schedule.trace import Handle
 
 
-class Sampler(Recorder):
+class ScheduleSampler(Recorder):
     def sample_perfect_tile(
         self,
         loop: Handle,

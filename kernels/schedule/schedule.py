@@ -6,10 +6,10 @@ from typing import Any
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.schedule import caches, loops, placement, winograd
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
-from tilewright.kernels.schedule.sampling import Sampler
-from tilewright.kernels.schedule.state import Block, Loop, Prefetch, stage_of, updated
+from tilewright.kernels.schedule.sampling import ScheduleSampler
+from tilewright.kernels.schedule.state import Block, Loop, PrefetchHint, stage_of, updated
 from tilewright.kernels.schedule.trace import Handle
 
 HINTS = {
@@ -20,7 +20,7 @@ HINTS = {
 }
 
 
-class Schedule(Sampler):
+class Schedule(ScheduleSampler):
     """How a workload's loops are arranged. Calls take and return handles, and are logged in `.trace`."""
 
     def split(self, loop: Handle, factors: Sequence[Handle | int | None]) -> list[Any]:
@@ -200,7 +200,7 @@ class Schedule(Sampler):
         naming an output of the shape of something that the block touches prefetches the same elements of that.
         """
         found, ahead = self._block(block), self._loop(loop)
-        stage, graph = computed_stage(self.stages, found, "prefetch for"), Graph(self.stages)
+        stage, graph = computed_stage(self.stages, found, "prefetch for"), StageGraph(self.stages)
         if ahead not in stage.loops + graph.enclosing(stage):
             raise refusal(
                 self.stages, "prefetch along", ahead, f"it is not around {found.name}", "Choose a loop that is."
@@ -209,7 +209,7 @@ class Schedule(Sampler):
         shapes = {tensor.extents for tensor in own}
         tensors = (*own, *(out for out in self.mod.outputs if out not in own and out.extents in shapes))
         position = self._source_position(found, source, tensors)
-        added = Prefetch(tensors[position], ahead, self._integer(distance))
+        added = PrefetchHint(tensors[position], ahead, self._integer(distance))
         self.stages = updated(self.stages, stage._replace(prefetches=(*stage.prefetches, added)))
         self._record("prefetch", [block, position, loop, _logged(distance)], {}, [])
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -19,6 +20,14 @@ SCOPES = ("global", "shared", "local")
 
 # `before` and `after` are places in the body of the loop `Stage.at`; an epilogue runs inside its producer's store.
 Placement: TypeAlias = Literal["root", "inline", "before", "after", "epilogue"]
+
+
+class Role(StrEnum):
+    """Of a stage that a primitive has laid out for a purpose. Stored fingerprints cover the values."""
+
+    PACKED = "pack"
+    PARTIAL = "factor"
+    WINOGRAD = "winograd"
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -70,7 +79,7 @@ class Fuse(NamedTuple):
         return (self.fused,)
 
 
-class Prefetch(NamedTuple):
+class PrefetchHint(NamedTuple):
     """Fetch what the stage will read of `tensor`, or write to it, `distance` iterations of `loop` later."""
 
     tensor: Tensor
@@ -100,8 +109,9 @@ class Stage(NamedTuple):
     host: Block | None = None  # the stage that an epilogue belongs to
     scope: str = "global"
     init_at: Loop | None = None  # the reduction's start is written by a nest of its own, just before this loop
-    prefetches: tuple[Prefetch, ...] = ()
-    origin: str = ""  # for a stage that a primitive added: how it was made, in words that ignore names
+    prefetches: tuple[PrefetchHint, ...] = ()
+    role: Role | None = None
+    variant: str = ""  # tells stages of one role apart in a fingerprint, and so ignores names
     hints: Mapping[str, Any] = MappingProxyType({})
 
     @property

@@ -5,12 +5,10 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from tilewright.kernels.errors import InputError, ScheduleError
-
-if TYPE_CHECKING:
-    from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.expr.workload import Workload
 
 FORMAT = 1
 
@@ -41,6 +39,12 @@ class Instruction:
     outputs: tuple[Handle, ...]
 
 
+class _Replayer(Protocol):
+    """A `Schedule`, which has a method for each of `KINDS`."""
+
+    mod: Workload
+
+
 class Trace:
     def __init__(self, insts: Iterable[Instruction] = (), decisions: Mapping[Instruction, Any] | None = None) -> None:
         self.insts = list(insts)
@@ -51,7 +55,7 @@ class Trace:
         """The names of the algebraic rewrites that it applies, sorted."""
         return tuple(sorted({str(name) for inst in self.insts if inst.kind == "rewrite" for name in inst.inputs[1:2]}))
 
-    def apply_to_schedule(self, sch: Schedule, remove_postproc: bool = False) -> None:
+    def apply_to_schedule(self, sch: _Replayer, remove_postproc: bool = False) -> None:
         """Replays the calls on `sch`, drawing afresh where a decision is missing."""
         replayed: dict[Handle, Any] = {}
         for inst in self._instructions(remove_postproc):
@@ -104,7 +108,7 @@ class Trace:
             raise InputError(f"this is not a trace ({error!r}): pass what Trace.as_json returned") from None
 
     @staticmethod
-    def apply_json_to_schedule(json: Any, sch: Schedule) -> None:
+    def apply_json_to_schedule(json: Any, sch: _Replayer) -> None:
         trace = Trace.from_json(json)
         try:
             trace.apply_to_schedule(sch)

@@ -18,7 +18,7 @@ from tilewright.kernels.expr.normal import all_of, element, fold, holds, share_e
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.index.affine import ZERO, Affine, affine, ceil_div
 from tilewright.kernels.schedule.caches import derived_stage, restarted
-from tilewright.kernels.schedule.state import Stage, Stages, updated
+from tilewright.kernels.schedule.state import Role, Stage, Stages, updated
 
 # For each tile size, the points besides 0 and infinity at which the polynomials are evaluated, each with its negative.
 # Points near 1 keep the rounding small.
@@ -77,7 +77,7 @@ def winograd(stages: Stages, stage: Stage, conv: Convolution, tile: int) -> tupl
 
     def add(name: str, axes: Sequence[Var], body: Expr, reducer: Reducer | None = None, *over: Var) -> Tensor:
         made = derived_stage(stages, f"{stage.name}.{name}", tuple(axes), share_equal_nodes(body), reducer, over)
-        added.append(made._replace(origin=f"winograd {tile} {name}"))
+        added.append(made._replace(role=Role.WINOGRAD, variant=f"{tile} {name}"))
         return made.tensor
 
     n, c, yx = fresh(*conv.batch), fresh(*conv.channels), new("yx", [count * tile + 2 for count in counts])
@@ -115,7 +115,7 @@ def winograd(stages: Stages, stage: Stage, conv: Convolution, tile: int) -> tupl
 
 def added_error(stages: Stages) -> float:
     """The bound on what the rewrites in `stages` add to an output's error, as a share of its largest magnitude."""
-    products = [stage for stage in stages if stage.reducer and stage.origin.startswith("winograd")]
+    products = [stage for stage in stages if stage.reducer and stage.role is Role.WINOGRAD]
     return sum(_ERROR_EPSILONS * float(np.finfo(stage.tensor.dtype).eps) for stage in products)
 
 

@@ -2,10 +2,10 @@
 
 from functools import lru_cache
 
-from tilewright.kernels.codegen.strided import SHORT_STRIDE
 from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Cast, Expr, Unary
 from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.space.site import Site
+from tilewright.kernels.target import SHORT_STRIDE
 
 LATENCY = 4  # of the addition that each step of a reduction waits for
 

@@ -10,10 +10,9 @@ from math import prod
 
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.space.costs import LATENCY, operations
-from tilewright.kernels.space.endings import mark_tile, prefetch_large_inputs
+from tilewright.kernels.space.marks import mark_tile, parallelize, prefetch_large_inputs, threads_for
 from tilewright.kernels.space.register_tile import DotForm
 from tilewright.kernels.space.site import present
-from tilewright.kernels.space.threads import share, threads_for
 
 _PREFETCH_BYTES = (0, 512, 1024, 2048, 4096)
 
@@ -41,7 +40,7 @@ def tile_dot_products(form: DotForm, cycles: float) -> None:
     steps, lanes = site.split(vector, width)
     others = [axis for axis in site.reducing if axis is not vector]
     site.arrange([axis.loop for axis in present(*batch, *outer, *others, steps, *inner, lanes)])
-    share(site, [*batch, *outer], threads)
+    parallelize(site, [*batch, *outer], threads)
     mark_tile(site, inner, lanes)
     if steps:
         prefetch_large_inputs(site, steps, width, _PREFETCH_BYTES)

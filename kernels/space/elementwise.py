@@ -4,10 +4,15 @@ from math import prod
 
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.space.costs import moves, operations, stage_cycles
-from tilewright.kernels.space.endings import mark_tile, prefetch_large_inputs, stream_large_output
-from tilewright.kernels.space.site import Axis, Site, present
+from tilewright.kernels.space.marks import (
+    mark_tile,
+    parallelize,
+    prefetch_large_inputs,
+    stream_large_output,
+    threads_for,
+)
+from tilewright.kernels.space.site import LoopAxis, Site, present
 from tilewright.kernels.space.strides import tested_variables
-from tilewright.kernels.space.threads import share, threads_for
 
 _MOST_CASES = 64
 _MOST_OPERATIONS = 400  # in the unrolled part
@@ -36,7 +41,7 @@ def tile_elementwise(site: Site) -> None:
     order = present(*outer, steps, *site.reducing, *cases, rows, lanes)
     site.arrange([axis.loop for axis in order], only_if_needed=[*site.axes[:-1], *present(steps, lanes)] == order)
     shared = outer if prod(axis.extent for axis in outer) >= 4 * threads else present(*outer, steps)
-    left = share(site, shared, threads)
+    left = parallelize(site, shared, threads)
     mark_tile(site, present(*window, *cases, rows), lanes)
     if lanes:
         stream_large_output(site)
@@ -44,7 +49,7 @@ def tile_elementwise(site: Site) -> None:
         prefetch_large_inputs(site, steps, lanes.extent, _PREFETCH_BYTES)
 
 
-def _unrolled_window(site: Site, work: int) -> list[Axis]:
+def _unrolled_window(site: Site, work: int) -> list[LoopAxis]:
     window = site.reducing if all(axis.exact for axis in site.reducing) else []
     while window and prod(axis.extent for axis in window) * work > _MOST_OPERATIONS:
         window = window[1:]
@@ -52,7 +57,7 @@ def _unrolled_window(site: Site, work: int) -> list[Axis]:
     return [] if window and irregular and not site.choose("unroll", (False, True), False) else window
 
 
-def _tile_shape(site: Site, vector: Axis, row: Axis | None, work: int) -> tuple[int, int]:
+def _tile_shape(site: Site, vector: LoopAxis, row: LoopAxis | None, work: int) -> tuple[int, int]:
     """How many vectors, and how many rows, are computed together."""
     room = max(_MOST_OPERATIONS // work, 2 if not site.reducing and work < 4 * _MOST_OPERATIONS else 1)
     available = ceil_div(vector.extent, site.lanes)
@@ -69,10 +74,10 @@ def _tile_shape(site: Site, vector: Axis, row: Axis | None, work: int) -> tuple[
     return vectors, site.choose("rows", range(1, max(1, most) + 1), min(4, 8 // vectors) if shares else 1)
 
 
-def vector_axis(site: Site) -> Axis:
+def vector_axis(site: Site) -> LoopAxis:
     """The one along which the accesses are cheapest, counting the lanes that a short axis leaves empty."""
 
-    def cost(axis: Axis) -> float:
+    def cost(axis: LoopAxis) -> float:
         others = [other.var for other in site.spatial if other is not axis and not site.reducing]
         total = operations(site.body) * prod(each.extent for each in site.reducing) + 0.0
         for weight, access in [(1.5, site.output), *((1, access) for access in site.inputs)]:
@@ -83,14 +88,14 @@ def vector_axis(site: Site) -> Axis:
     return min(reversed(site.spatial), key=lambda axis: (axis in cases, cost(axis)))
 
 
-def case_axes(site: Site) -> list[Axis]:
+def case_axes(site: Site) -> list[LoopAxis]:
     """Short axes that only pick among formulas on the same reads. Unrolled, they share the reads and test nothing."""
     tested = tested_variables(site.body)
     cases = [a for a in site.spatial if a.exact and a.var in tested and not any(i.uses(a.var) for i in site.inputs)]
     return cases if site.inputs and prod(axis.extent for axis in cases) <= _MOST_CASES else []
 
 
-def _rows_overlap(site: Site, row: Axis) -> bool:
+def _rows_overlap(site: Site, row: LoopAxis) -> bool:
     """Whether neighbouring rows read some of the same elements."""
     moving = [access for access in site.inputs if access.uses(row.var)]
     in_window = any(access.stride(axis.var) not in (0, 1) for access in moving for axis in site.reducing)

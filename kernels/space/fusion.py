@@ -6,23 +6,111 @@ for i, j: y[i, j] = ...                  for i in block, j: e[i, j] = ...
                                          for i.inner, j: y[i, j] = ...
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from math import prod
+from typing import NamedTuple
 
-from tilewright.kernels.expr.nodes import Var
+from tilewright.kernels.expr.nodes import Index, Read, Var
+from tilewright.kernels.expr.normal import index_variables
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
-from tilewright.kernels.schedule.state import Stage
-from tilewright.kernels.space.contraction import is_contraction
+from tilewright.kernels.schedule.graph import StageGraph
+from tilewright.kernels.schedule.state import Block, Stage, position_of
+from tilewright.kernels.schedule.tilings import even_blocks, ladder, largest_within
 from tilewright.kernels.space.costs import operations
-from tilewright.kernels.space.derivation import Derivation
-from tilewright.kernels.space.groups import Group, group_of
-from tilewright.kernels.space.site import Axis, Site, present
-from tilewright.kernels.space.sizes import even_blocks, ladder, largest_within
-from tilewright.kernels.space.threads import share, threads_for
+from tilewright.kernels.space.marks import parallelize, threads_for
+from tilewright.kernels.space.reductions import is_contraction
+from tilewright.kernels.space.site import Derivation, LoopAxis, Site, present
 
+_WIDEST_OVERLAP = 1 << 10
+_MOST_MEMBERS = 32  # each one's region follows from all the later ones', so a group costs the square of its size
 _LEAST_REUSE = 32
 _ROWS_PER_OVERLAP = 8
+
+
+class ProducerGroup(NamedTuple):
+    """A row is one step of the innermost shared axis."""
+
+    members: list[Stage]  # consumers first
+    row_bytes: float  # what they and the stage write
+    overlap: float  # how many rows two neighbouring blocks both compute
+    blocked: dict[Block, Var]  # each stage's counterpart of that axis
+
+
+class _Alignment(NamedTuple):
+    """How a stage follows the shared axes."""
+
+    axes: Sequence[Var]
+    steps: int  # of its last axis, in a row
+    overlap: float
+
+
+def group_of(
+    derivation: Derivation, root: Stage, shared: Sequence[Var], admits: Callable[[Stage], bool]
+) -> ProducerGroup:
+    """The producers that can be computed a block at a time, in step with the `shared` axes of `root`."""
+    graph, aligned, members = derivation.graph, {root.block: _Alignment(shared, 1, 0)}, list[Stage]()
+    for result in reversed(graph.stages[: position_of(graph.stages, graph.result(root).block)]):
+        if len(members) == _MOST_MEMBERS:
+            break
+        readers, stage = graph.readers(result.tensor), graph.producer(result.tensor)
+        if not readers or not all(reader.block in aligned for reader in readers) or result.is_output:
+            continue
+        if not stage.has_nest or derivation.site(stage).finished or derivation.site(stage).outer:
+            continue
+        uses = [(aligned[r.block], read) for r in readers for read in _reads(graph, r) if read.tensor is result.tensor]
+        alignment = _align(stage, uses) if uses else None  # inlining can fold a read away
+        if alignment is None or derivation.is_constant(result.tensor) or not admits(stage):
+            continue
+        last = stage.tensor.axes[-1]
+        cuts_vectors = (
+            last in alignment.axes and stage.tensor.ndim > len(shared) and shared[-1] is not root.tensor.axes[-1]
+        )
+        if not cuts_vectors and _reads_in_step(graph, stage, alignment.axes):
+            aligned[stage.block] = alignment
+            members.append(stage)
+    rows = derivation.points(shared)
+    written = sum(derivation.bytes(stage.tensor) for stage in (root, *members))
+    blocked = {block: alignment.axes[-1] for block, alignment in aligned.items()}
+    return ProducerGroup(members, written / rows, max(alignment.overlap for alignment in aligned.values()), blocked)
+
+
+def _align(stage: Stage, uses: list[tuple[_Alignment, Read]]) -> _Alignment | None:
+    """None unless each shared axis walks along one dimension, the same in every read, and only the last overlaps."""
+    axes, steps, width = [], 1, 0.0
+    for place in range(len(uses[0][0].axes)):
+        walks = [_walk(read, alignment.axes[place]) for alignment, read in uses]
+        known = [walk for walk in walks if walk is not None]
+        if width or len(known) < len(walks) or len({walk[:2] for walk in known}) > 1:
+            return None
+        dimension, steps = known[0][:2]
+        width = max(0, max(walk[3] for walk in known) - min(walk[2] for walk in known) + 1 - steps)
+        axes.append(stage.tensor.axes[dimension])
+    if len(set(axes)) < len(axes) or width > min(axes[-1].hi / 2, _WIDEST_OVERLAP):
+        return None
+    steps *= max(alignment.steps for alignment, _ in uses)
+    return _Alignment(axes, steps, width / steps + max(alignment.overlap for alignment, _ in uses))
+
+
+def _walk(read: Read, var: Var) -> tuple[int, int, float, float] | None:
+    """The one dimension of the read that advances with `var`, its step, and the range of the rest of its index."""
+    values = [index.value if isinstance(index, Index) else None for index in read.indices]
+    moving = [(dimension, value) for dimension, value in enumerate(values) if value is None or var in value.variables]
+    if len(moving) != 1 or (value := moving[0][1]) is None or (step := value.stride(var) or 0) <= 0:
+        return None
+    rest = value.partition([var])[1]
+    return moving[0][0], step, rest.lo, rest.hi
+
+
+def _reads_in_step(graph: StageGraph, stage: Stage, axes: Sequence[Var]) -> bool:
+    """Whether a block reads only its part of some input. If not, blocks would lose what the steps have in common."""
+    used = index_variables(index for read in _reads(graph, stage) for index in read.indices)
+    return not used or used.issuperset(axes)
+
+
+def _reads(graph: StageGraph, stage: Stage) -> list[Read]:
+    parts = (graph.body(stage), graph.epilogue(stage))
+    return [read for part in parts if part is not None for read in reads(part)]
 
 
 def fuse_blocks(site: Site) -> None:
@@ -48,7 +136,7 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
         return []
     # `site.axes` would fix the stage's extents, and a stage that fuses nothing may yet be moved itself.
     variables = [axis.var for axis in site.spatial] if site.outer else [a for a in site.stage.tensor.axes if a.hi > 0]
-    groups: dict[int, Group] = {}
+    groups: dict[int, ProducerGroup] = {}
     for depth in range(1, len(variables) + 1):
         group = group_of(derivation, site.stage, variables[:depth], admits)
         if not group.members or (
@@ -71,7 +159,7 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     if not (taken := present(*shared[:-1], outer)):
         return []
     site.arrange([axis.loop for axis in (*taken, *site.axes)], only_if_needed=True)
-    site.outer += share(site, taken, threads, whole=True)
+    site.outer += parallelize(site, taken, threads, whole=True)
     for member in group.members:
         site.sch.compute_at(derivation.site(member).block, site.outer[-1])
     if not heavy:
@@ -79,12 +167,12 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     return group.members
 
 
-def _room(site: Site, group: Group, heavy: bool) -> float:
+def _room(site: Site, group: ProducerGroup, heavy: bool) -> float:
     """The bytes that one block should write."""
     return site.target.l2 / 2 if heavy else site.target.l2 / 4 if group.overlap else site.target.l1 / 2
 
 
-def _usual_depth(site: Site, variables: list[Var], groups: dict[int, Group], threads: int, heavy: bool) -> int:
+def _usual_depth(site: Site, variables: list[Var], groups: dict[int, ProducerGroup], threads: int, heavy: bool) -> int:
     """As few shared axes as make a block fit, so long as no producer drops out and every thread gets a block."""
     extents = [site.derivation.points([var]) for var in variables]
     whole_rows = len(variables) - (site.stage.reducer is None and len(variables) > 1)
@@ -100,7 +188,9 @@ def _usual_depth(site: Site, variables: list[Var], groups: dict[int, Group], thr
     return min(even, default=max(usable, default=0))
 
 
-def _block_sizes(site: Site, shared: list[Axis], group: Group, threads: int, heavy: bool) -> tuple[list[int], int]:
+def _block_sizes(
+    site: Site, shared: list[LoopAxis], group: ProducerGroup, threads: int, heavy: bool
+) -> tuple[list[int], int]:
     """The rows that a block may have, and the default."""
     extent, jobs = shared[-1].extent, prod(axis.extent for axis in shared[:-1])
     least = _least_rows(site.derivation, [site.stage, *group.members], group) if heavy else 1
@@ -112,7 +202,7 @@ def _block_sizes(site: Site, shared: list[Axis], group: Group, threads: int, hea
     return sizes, 1 if heavy and least == 1 else largest_within(exact or even or sizes[:1], wanted)
 
 
-def _least_rows(derivation: Derivation, stages: list[Stage], group: Group) -> float:
+def _least_rows(derivation: Derivation, stages: list[Stage], group: ProducerGroup) -> float:
     """Each block reads again the operands that do not follow it, which must be small beside its work."""
     least = 1.0
     for stage in stages:

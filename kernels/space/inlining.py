@@ -7,8 +7,7 @@ from tilewright.kernels.schedule.graph import instantiate
 from tilewright.kernels.schedule.placement import can_host
 from tilewright.kernels.schedule.state import Stage
 from tilewright.kernels.space.costs import operations
-from tilewright.kernels.space.derivation import Derivation, Use
-from tilewright.kernels.space.site import Site
+from tilewright.kernels.space.site import Derivation, Site, Use
 
 _MOST_USES = 32  # beyond which inlining only bloats the code
 _COST_OF_STORING = 4  # in operations
@@ -18,7 +17,7 @@ _HEAVY_REUSE = 100
 def inline_cheap_stages(site: Site) -> None:
     """Inlines a stage unless recomputing it costs more than storing it. Where that is close, the search decides."""
     stage, derivation = site.stage, site.derivation
-    if stage.reducer or stage.is_output or stage.body is None or stage.origin:
+    if stage.reducer or stage.is_output or stage.body is None or stage.role:
         return  # a stage that a primitive added is there to be stored
     uses = _uses(derivation, stage.tensor)
     if len(uses) > _MOST_USES:
@@ -77,7 +76,7 @@ def _shares_reads(derivation: Derivation, use: Use) -> bool:
 
 def _hides_a_transpose(derivation: Derivation, stage: Stage, repeats: float) -> bool:
     """Whether the stage copies out what a rewrite has left in a layout of its own, for a reader that reads it often."""
-    return repeats > _HEAVY_REUSE and any(derivation.graph.by_tensor[tensor].origin for tensor in stage.sources)
+    return repeats > _HEAVY_REUSE and any(derivation.graph.by_tensor[tensor].role for tensor in stage.sources)
 
 
 def _finishes_a_reduction(derivation: Derivation, stage: Stage) -> bool:

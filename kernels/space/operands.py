@@ -8,7 +8,7 @@ from tilewright.kernels.schedule.graph import instantiate
 from tilewright.kernels.schedule.trace import Handle
 from tilewright.kernels.space.costs import moves, operations
 from tilewright.kernels.space.site import Site
-from tilewright.kernels.space.strides import Access
+from tilewright.kernels.space.strides import StridedAccess
 
 
 class Operand(NamedTuple):
@@ -16,7 +16,7 @@ class Operand(NamedTuple):
 
     tensor: Tensor
     number: int  # among the stage's reads of the tensor
-    accesses: list[Access]
+    accesses: list[StridedAccess]
     variables: frozenset[Var]
     packable: bool
     constant: bool

@@ -3,13 +3,12 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
-from tilewright.kernels.space.contraction import tile_reduction
 from tilewright.kernels.space.elementwise import tile_elementwise
 from tilewright.kernels.space.fusion import fuse_blocks, fuse_rows
 from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
+from tilewright.kernels.space.reductions import split_reduction, tile_reduction
 from tilewright.kernels.space.rewrites import rewrite_convolution
 from tilewright.kernels.space.site import Site
-from tilewright.kernels.space.split_reduction import split_reduction
 from tilewright.kernels.space.transpose import tile_transpose
 
 Rule: TypeAlias = Callable[[Site], None]

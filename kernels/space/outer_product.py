@@ -13,14 +13,12 @@ from math import prod
 
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.index.affine import ceil_div
-from tilewright.kernels.schedule.tilings import divisors
+from tilewright.kernels.schedule.tilings import divisors, even_blocks, largest_within
 from tilewright.kernels.schedule.trace import Handle
-from tilewright.kernels.space.endings import mark_tile
+from tilewright.kernels.space.marks import mark_tile, parallelize, threads_for
 from tilewright.kernels.space.operands import Operand, pack
-from tilewright.kernels.space.register_tile import Form
-from tilewright.kernels.space.site import Axis, Site, present
-from tilewright.kernels.space.sizes import even_blocks, largest_within
-from tilewright.kernels.space.threads import share, threads_for
+from tilewright.kernels.space.register_tile import OuterForm
+from tilewright.kernels.space.site import LoopAxis, Site, present
 
 _LONGEST_DEPTH = 768  # steps between two visits to a result; more gain nothing, and leave the block too narrow
 _STREAMING_DEPTH = 16  # rows of an operand that the hardware can prefetch at one time
@@ -28,7 +26,7 @@ _STRAGGLING = 0.05  # of a job, by which the last thread is expected to end afte
 _MOST_COPIES = 200  # of the body, in the unrolled part
 
 
-def tile_outer_products(form: Form, cycles: float) -> None:
+def tile_outer_products(form: OuterForm, cycles: float) -> None:
     site, sch = form.site, form.site.sch
     threads = threads_for(site, cycles)
     vectors = site.choose("vectors", range(1, form.most_vectors() + 1), form.best_vectors())
@@ -56,7 +54,7 @@ def tile_outer_products(form: Form, cycles: float) -> None:
     row_blocks, row_loops = _block_rows(site, row_loops, height)
     if row_blocks and depth_blocks:
         sch.reorder(row_blocks.loop, depth_blocks.loop)
-    jobs = share(site, present(*batch, column_blocks, row_blocks), threads, whole=True)
+    jobs = parallelize(site, present(*batch, column_blocks, row_blocks), threads, whole=True)
     above = [*site.outer, *jobs, *(axis.loop for axis in present(depth_blocks))] or _enclosing_loop(site)
     for copy in packed if packing == "local" else ():
         if above:
@@ -69,7 +67,7 @@ def tile_outer_products(form: Form, cycles: float) -> None:
         _prefetch(form, packed, innermost)
 
 
-def _choose_packing(form: Form, rows: int) -> str:
+def _choose_packing(form: OuterForm, rows: int) -> str:
     """`local` copies each block just before its use, and `whole` the whole operand first: once, if it is constant."""
     if not form.packable:
         return "none"
@@ -88,7 +86,7 @@ def _choose_packing(form: Form, rows: int) -> str:
     return choice
 
 
-def _rows_to_pack(form: Form, vectors: int) -> list[Operand]:
+def _rows_to_pack(form: OuterForm, vectors: int) -> list[Operand]:
     """The operand that is broadcast, if it is to be copied whole. That pays where each step reads a new cache line."""
     site, row, step = form.site, form.row, form.site.reducing[-1].var
     found = [
@@ -104,7 +102,7 @@ def _rows_to_pack(form: Form, vectors: int) -> list[Operand]:
     return found if site.choose("pack_rows", (False, True), across) else []
 
 
-def _choose_depth(form: Form, packing: str) -> int:
+def _choose_depth(form: OuterForm, packing: str) -> int:
     """How many steps of the outermost reduction axis make a block."""
     site = form.site
     first, inner = site.reducing[0], prod(axis.extent for axis in site.reducing[1:])
@@ -125,12 +123,12 @@ def _choose_depth(form: Form, packing: str) -> int:
 
 
 def _choose_block(
-    form: Form,
+    form: OuterForm,
     packing: str,
     threads: int,
-    batch: list[Axis],
-    panels: Axis | None,
-    row_loops: list[Axis],
+    batch: list[LoopAxis],
+    panels: LoopAxis | None,
+    row_loops: list[LoopAxis],
     panel_bytes: int,
     accumulators: int,
 ) -> tuple[int, int]:
@@ -156,7 +154,7 @@ def _choose_block(
     return width, site.choose("height", heights, min(heights[::-1], key=lambda height: cycles(width, height)))
 
 
-def _block_rows(site: Site, row_loops: list[Axis], height: int) -> tuple[Axis | None, list[Axis]]:
+def _block_rows(site: Site, row_loops: list[LoopAxis], height: int) -> tuple[LoopAxis | None, list[LoopAxis]]:
     """The loop over blocks of `height` tiles, which may span several axes, and the loops within a block."""
     if not row_loops or height >= prod(axis.extent for axis in row_loops):
         return None, row_loops
@@ -164,7 +162,7 @@ def _block_rows(site: Site, row_loops: list[Axis], height: int) -> tuple[Axis | 
     below = prod(axis.extent for axis in rest)
     if rest and (height % below or not all(axis.exact for axis in rest)):
         loop = site.sch.fuse(*(axis.loop for axis in row_loops))
-        first, rest, below = Axis(loop, first.var, first.extent * below, all(a.exact for a in row_loops)), [], 1
+        first, rest, below = LoopAxis(loop, first.var, first.extent * below, all(a.exact for a in row_loops)), [], 1
     blocks, within = site.split(first, height // below)
     return blocks, present(within, *rest)
 
@@ -175,7 +173,7 @@ def _enclosing_loop(site: Site) -> list[Handle]:
     return [] if at is None else site.derivation.site(site.derivation.graph.by_block[at.block]).outer[-1:]
 
 
-def _unroll_steps(site: Site, reducing: list[Axis], accumulators: int, transposes: bool) -> Axis | None:
+def _unroll_steps(site: Site, reducing: list[LoopAxis], accumulators: int, transposes: bool) -> LoopAxis | None:
     """Returns the innermost loop that is left."""
     if not reducing:
         return None
@@ -193,7 +191,7 @@ def _unroll_steps(site: Site, reducing: list[Axis], accumulators: int, transpose
     return next(reversed(present(*reducing[:-1], outer)), None)
 
 
-def _prefetch(form: Form, packed: list[Handle], innermost: Axis) -> None:
+def _prefetch(form: OuterForm, packed: list[Handle], innermost: LoopAxis) -> None:
     site = form.site
     if site.output.bytes > site.target.l2 / 2 and site.choose("prefetch_result", (False, True), True):
         site.sch.prefetch(site.block, site.derivation.graph.result(site.stage).tensor, innermost.loop, 0)

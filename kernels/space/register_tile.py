@@ -9,8 +9,8 @@ from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.space.costs import LATENCY, moves, operations
 from tilewright.kernels.space.operands import Operand
-from tilewright.kernels.space.site import Axis, Site
-from tilewright.kernels.space.strides import Access
+from tilewright.kernels.space.site import LoopAxis, Site
+from tilewright.kernels.space.strides import StridedAccess
 
 _MOST_VECTORS = 8
 _MOST_ROWS = 16
@@ -26,10 +26,10 @@ class _Load(NamedTuple):
     cost: float
 
 
-class Form:
+class OuterForm:
     """The tiles whose lanes run over the spatial axis `vector`. Their rows share the loads of the vectors."""
 
-    def __init__(self, site: Site, operands: list[Operand], vector: Axis) -> None:
+    def __init__(self, site: Site, operands: list[Operand], vector: LoopAxis) -> None:
         self.site, self.operands, self.vector = site, operands, vector
         reducing = [axis.var for axis in site.reducing]
         self.vector_operands = [o for o in operands if vector.var in o.variables and o.variables.intersection(reducing)]
@@ -104,10 +104,10 @@ class DotForm(NamedTuple):
 
     site: Site
     operands: list[Operand]
-    vector: Axis
+    vector: LoopAxis
 
     @property
-    def tiled(self) -> list[Axis]:
+    def tiled(self) -> list[LoopAxis]:
         """The axes along which an operand is read again, or else the last, for the sake of independent sums."""
         reread = [axis for axis in self.site.spatial if any(axis.var not in o.variables for o in self.operands)]
         return (reread or self.site.spatial[-1:])[-2:]
@@ -135,7 +135,7 @@ class DotForm(NamedTuple):
         return results * (steps * (max(1, operations(site.body), loads) / 2 + 0.15 * loads) + finish)
 
 
-def _rows_without_conflict(access: Access, row: Axis | None) -> int:
+def _rows_without_conflict(access: StridedAccess, row: LoopAxis | None) -> int:
     """Rows that are a multiple of a page apart fall into one set of the first-level cache, which has few ways."""
     step = ((access.stride(row.var) or 0) if row else 0) * DTYPES[access.tensor.dtype].bytes
     return _WAYS * _PAGE // gcd(step, _PAGE) if step else _MOST_ROWS

@@ -1,27 +1,33 @@
-"""What a rule sees of one stage: its loops that are still free, how they walk through memory, and its decisions."""
+"""What rules work on: a `Site` for each stage, with its free loops and its decisions, in one `Derivation`."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from functools import cached_property
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property, lru_cache
 from math import prod
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright.kernels.expr.nodes import Expr, Var
+from tilewright.kernels.analysis.access import AccessAnalyzer
+from tilewright.kernels.expr.dtypes import DTYPES
+from tilewright.kernels.expr.nodes import Expr, Tensor, Var
 from tilewright.kernels.expr.normal import element, substitute
 from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.index.affine import Affine, affine, ceil_div
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.index.affine import ONE, Affine, affine, ceil_div
 from tilewright.kernels.schedule.choice import nearest
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.loops import extents_of
+from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import Block, Stage, position_of, stage_of
 from tilewright.kernels.schedule.trace import Handle
-from tilewright.kernels.space.strides import Access, access_of, divisors_in, tested_variables
+from tilewright.kernels.space.decisions import meaning_of
+from tilewright.kernels.space.strides import StridedAccess, access_of, divisors_in, tested_variables
+from tilewright.kernels.target import Target
 
-if TYPE_CHECKING:
-    from tilewright.kernels.space.derivation import Derivation
+_ASSUMED_SIZE = 256  # of a symbolic extent that has no example
 
 
-class Axis(NamedTuple):
+class LoopAxis(NamedTuple):
     """A loop that no rule has dealt with. A symbolic `extent` is given at its example size, and is not `exact`."""
 
     loop: Handle
@@ -66,10 +72,13 @@ class Site:
             default = nearest(listed, default) if ordered else listed[0]
         if len(listed) == 1 or self.label is None:
             return default
-        return self.sch.choose(f"{self.label}.{name}", listed, default=default, ordered=ordered)
+        meaning, unit = meaning_of(name)
+        return self.sch.choose(
+            f"{self.label}.{name}", listed, default=default, ordered=ordered, meaning=meaning, unit=unit
+        )
 
     @cached_property
-    def axes(self) -> list[Axis]:
+    def axes(self) -> list[LoopAxis]:
         """The free loops that run more than once, spatial ones first."""
         stage, axes = self.stage, []
         extents, variables = extents_of(self.sch.stages, stage), stage.all_axes
@@ -77,15 +86,15 @@ class Site:
             if extents[root].constant == 1:
                 self._idle.append(loop)
             else:
-                axes.append(Axis(loop, var, self.derivation.example(extents[root]), not extents[root].terms))
+                axes.append(LoopAxis(loop, var, self.derivation.example(extents[root]), not extents[root].terms))
         return axes
 
     @property
-    def spatial(self) -> list[Axis]:
+    def spatial(self) -> list[LoopAxis]:
         return [axis for axis in self.axes if not axis.reduces]
 
     @property
-    def reducing(self) -> list[Axis]:
+    def reducing(self) -> list[LoopAxis]:
         return [axis for axis in self.axes if axis.reduces]
 
     @property
@@ -101,19 +110,19 @@ class Site:
         return self.derivation.graph.epilogue(self.stage)
 
     @cached_property
-    def inputs(self) -> list[Access]:
+    def inputs(self) -> list[StridedAccess]:
         """The reads of the body, with inlined stages expanded."""
         return self.accesses(self.body)
 
     @cached_property
-    def output(self) -> Access:
+    def output(self) -> StridedAccess:
         return self.accesses(element(self.stage.tensor, *self.stage.tensor.axes))[0]
 
     @cached_property
     def lanes(self) -> int:
         return self.target.lanes(self.stage.tensor.dtype, (read.dtype for read in reads(self.body)))
 
-    def accesses(self, expr: Expr) -> list[Access]:
+    def accesses(self, expr: Expr) -> list[StridedAccess]:
         expr = substitute(expr, self._values) if self._values else expr
         return [access_of(read, self.derivation.example) for read in reads(expr)]
 
@@ -141,14 +150,16 @@ class Site:
                     self.arrange([axis.loop for axis in self.axes], only_if_needed=True)
                     self.blocked_variables |= {inner.var} if outer.var in self.blocked_variables else set()
                     fused = self.sch.fuse(outer.loop, inner.loop)
-                    self.axes[place : place + 2] = [Axis(fused, inner.var, outer.extent * inner.extent, outer.exact)]
+                    self.axes[place : place + 2] = [
+                        LoopAxis(fused, inner.var, outer.extent * inner.extent, outer.exact)
+                    ]
 
-    def split(self, axis: Axis, size: int) -> tuple[Axis | None, Axis | None]:
+    def split(self, axis: LoopAxis, size: int) -> tuple[LoopAxis | None, LoopAxis | None]:
         """The loop over blocks of `size`, and that within a block. Neither is made if it would run once."""
         if size <= 1 or (axis.exact and size >= axis.extent):
             return (axis, None) if size <= 1 else (None, axis)
         outer, inner = self.sch.split(axis.loop, [None, size])
-        return Axis(outer, axis.var, ceil_div(axis.extent, size), axis.exact), Axis(inner, axis.var, size, True)
+        return LoopAxis(outer, axis.var, ceil_div(axis.extent, size), axis.exact), LoopAxis(inner, axis.var, size, True)
 
     def arrange(self, loops: Sequence[Handle], only_if_needed: bool = False) -> None:
         """Puts all the free loops in this order."""
@@ -156,7 +167,7 @@ class Site:
             self.sch.reorder(*self._idle, *loops)
         self._idle = []
 
-    def _divide(self, axis: Axis, divisor: int) -> None:
+    def _divide(self, axis: LoopAxis, divisor: int) -> None:
         outer, inner = self.split(axis, divisor)
         if outer and inner:
             parts = [part._replace(var=Var(axis.var.name, part.extent, axis.var.kind)) for part in (outer, inner)]
@@ -167,5 +178,76 @@ class Site:
             self.__dict__.pop("output", None)
 
 
-def present(*axes: Axis | None) -> list[Axis]:
+def present(*axes: LoopAxis | None) -> list[LoopAxis]:
     return [axis for axis in axes if axis is not None]
+
+
+class Use(NamedTuple):
+    """One read of a tensor by the nest of `host`, perhaps by way of inlined stages."""
+
+    host: Stage
+    indices: tuple[Expr, ...]
+
+
+class Derivation:
+    def __init__(self, sch: Schedule, target: Target, threads: int, rewrites: bool = False) -> None:
+        self.sch, self.target, self.threads, self.rewrites = sch, target, threads, rewrites
+        self.analyzer = _analyzer(sch.mod)  # of the workload as written
+        self.uses: dict[Tensor, list[Use]] = {}
+        self.fused_rows: set[Block] = set()
+        self._graph = StageGraph(sch.stages)
+        self._constant: dict[Tensor, bool] = {}
+        self._sites: dict[Block, Site] = {}
+        for position, stage in enumerate(sch.stages):
+            self.name(stage.block, f"s{position}")
+
+    @property
+    def graph(self) -> StageGraph:
+        if self._graph.stages is not self.sch.stages:
+            self._graph = StageGraph(self.sch.stages)
+        return self._graph
+
+    def name(self, block: Block, label: str | None) -> Site:
+        """Starts the stage's site afresh. Its decisions will be called `LABEL.NAME`."""
+        self._sites[block] = Site(self, block, label)
+        return self._sites[block]
+
+    def site(self, stage: Stage) -> Site:
+        return self._sites.get(stage.block) or self.name(stage.block, None)
+
+    def open_sites(self) -> Iterator[Site]:
+        """The stages that have loops still to arrange, consumers first."""
+        for block in [stage.block for stage in reversed(self.sch.stages) if stage.has_nest]:
+            stage = self.graph.by_block.get(block)
+            if stage is not None and stage.has_nest and not self.site(stage).finished:
+                yield self.site(stage)
+
+    def example(self, extent: Affine) -> int:
+        if not extent.terms:
+            return extent.offset
+        sizes = self.sch.mod.sizes
+        return max(1, int(extent.evaluate({var: sizes.get(var.name, _ASSUMED_SIZE) for var in extent.variables})))
+
+    def points(self, axes: Iterable[Var]) -> int:
+        """How many values the axes take together, at the example sizes."""
+        return prod(self.example(axis.extent or ONE) for axis in axes)
+
+    def elements(self, tensor: Tensor) -> int:
+        return prod(map(self.example, tensor.extents))
+
+    def bytes(self, tensor: Tensor) -> int:
+        return self.elements(tensor) * DTYPES[tensor.dtype].bytes
+
+    def is_constant(self, tensor: Tensor) -> bool:
+        """Whether the tensor follows from the constant inputs alone, and so is computed before any call."""
+        if tensor not in self._constant:  # no primitive changes the answer, but some add tensors
+            given = {self.sch.mod.inputs[position] for position in self.sch.mod.constants}
+            for stage in self.sch.stages:
+                derived = stage.body is not None and not stage.is_output and all(map(self._constant.get, stage.sources))
+                self._constant[stage.tensor] = bool(given) and (derived or stage.tensor in given)
+        return self._constant[tensor]
+
+
+@lru_cache(maxsize=64)
+def _analyzer(workload: Workload) -> AccessAnalyzer:
+    return AccessAnalyzer(workload.tensors)

@@ -10,7 +10,7 @@ from tilewright.kernels.expr.walk import children, free_variables, postorder
 from tilewright.kernels.index.affine import ZERO, Affine, Atom, recombine
 
 
-class Access(NamedTuple):
+class StridedAccess(NamedTuple):
     """`strides` has the axes that the address depends on, in elements; None where the step is not constant."""
 
     tensor: Tensor
@@ -26,7 +26,7 @@ class Access(NamedTuple):
         return any(var in self.strides for var in variables)
 
 
-def access_of(read: Read, example: Callable[[Affine], int]) -> Access:
+def access_of(read: Read, example: Callable[[Affine], int]) -> StridedAccess:
     flat, size = ZERO, 1
     gathered: set[Var] = set()
     for index, extent in zip(read.indices[::-1], read.tensor.extents[::-1], strict=True):
@@ -39,10 +39,10 @@ def access_of(read: Read, example: Callable[[Affine], int]) -> Access:
     steady = _unclamped(flat)
     strides = {var: steady.stride(var) for var in flat.variables} | dict.fromkeys(gathered)
     regular = not gathered and not any(isinstance(atom, Atom) for atom in flat.terms)
-    return Access(read.tensor, flat, strides, regular, size * DTYPES[read.dtype].bytes)
+    return StridedAccess(read.tensor, flat, strides, regular, size * DTYPES[read.dtype].bytes)
 
 
-def divisors_in(accesses: Iterable[Access]) -> dict[Var, int]:
+def divisors_in(accesses: Iterable[StridedAccess]) -> dict[Var, int]:
     """For each axis that an address divides by a constant, one such constant."""
     return {
         var: atom.right.offset

@@ -1,12 +1,10 @@
 """Transposes, and the packing copies that turn their operand."""
 
-from tilewright.kernels.codegen.strided import SHORT_STRIDE
-from tilewright.kernels.lower.buffers import CACHE_LINE
 from tilewright.kernels.space.costs import operations, stage_cycles
 from tilewright.kernels.space.elementwise import case_axes, vector_axis
-from tilewright.kernels.space.endings import mark_tile, stream_large_output
+from tilewright.kernels.space.marks import mark_tile, parallelize, stream_large_output, threads_for
 from tilewright.kernels.space.site import Site, present
-from tilewright.kernels.space.threads import share, threads_for
+from tilewright.kernels.target import CACHE_LINE, SHORT_STRIDE
 
 _MOST_OPERATIONS = 48  # with more, moving the elements is not what takes the time
 _LARGEST_BLOCK = 256  # elements along either side
@@ -43,7 +41,7 @@ def tile_transpose(site: Site) -> None:
     follows_reads = site.choose("follow", ("reads", "writes"), "reads" if packs else "writes") == "reads"
     middle = present(vectors, row_tiles) if follows_reads else present(row_tiles, vectors)
     site.arrange([axis.loop for axis in present(*outer, *middle, rows, lanes)])
-    share(site, outer or middle, threads)
+    parallelize(site, outer or middle, threads)
     mark_tile(site, present(rows), lanes)
     if lanes:
         stream_large_output(site)

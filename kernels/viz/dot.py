@@ -1,11 +1,16 @@
-"""Writing DOT. Each statement takes one line, and whatever a user named stays text."""
+"""Writing and drawing DOT. Each statement takes one line, and whatever a user named stays text."""
 
 import html
+import shutil
+import subprocess
 from collections.abc import Iterable
+
+from tilewright.kernels.errors import InputError
 
 _LINE_LENGTH = 30
 _FONT = "Helvetica"
 GREY = "#F2F2F2"
+FORMATS = ("svg", "png", "pdf")
 
 
 def digraph(name: str, direction: str, statements: Iterable[str]) -> str:
@@ -49,3 +54,16 @@ def wrapped(text: str) -> str:
 
 def _block(header: str, statements: Iterable[str]) -> list[str]:
     return [f"{header} {{", *(f"  {statement}" for statement in statements), "}"]
+
+
+def render(dot: str, format: str = "svg") -> bytes:
+    """The picture of a view's DOT text, as the contents of an SVG, PNG or PDF file."""
+    if format not in FORMATS:
+        raise InputError(f"cannot draw {format!r} pictures: use {', '.join(FORMATS)}")
+    program = shutil.which("dot")
+    if program is None:
+        raise InputError("drawing needs Graphviz: install it (apt install graphviz), or ask for DOT text instead")
+    drawn = subprocess.run([program, f"-T{format}"], input=dot.encode(), capture_output=True)
+    if drawn.returncode:
+        raise OSError(f"Graphviz failed: {' '.join(drawn.stderr.decode(errors='replace').split())[:300]}")
+    return drawn.stdout

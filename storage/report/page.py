@@ -12,8 +12,8 @@ import jinja2
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.version import __version__
-from tilewright.kernels.viz.render import render
-from tilewright.kernels.viz.tree import tree_dot
+from tilewright.kernels.viz.dot import render
+from tilewright.kernels.viz.views import tree_dot
 from tilewright.storage.files import atomically
 from tilewright.storage.replay import replay
 from tilewright.storage.report import charts, data

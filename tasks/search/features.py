@@ -15,11 +15,10 @@ from tilewright.kernels.backends import backend_of
 from tilewright.kernels.expr.nodes import Index, Tensor
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import Affine, Var
-from tilewright.kernels.lower.buffers import CACHE_LINE
 from tilewright.kernels.schedule.regions import Nest, loop_nests
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED
-from tilewright.kernels.target import Target
+from tilewright.kernels.target import CACHE_LINE, Target
 
 _FAR = 1 << 20  # the stride of an index that is not linear
 

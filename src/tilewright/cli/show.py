@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tilewright.kernels.viz.render import render
+    from tilewright.kernels.viz.dot import render
 
     suffix = args.output.suffix.lower() if args.output else ".dot"
     _check_form(args.form, suffix)
@@ -68,9 +68,7 @@ def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
 
 def _text(form: str, sch: "Schedule", target: "Target") -> str:
     from tilewright.kernels.backends.compile import emit_assembly, emit_llvm
-    from tilewright.kernels.viz.dataflow import dataflow_dot
-    from tilewright.kernels.viz.itervars import itervars_dot
-    from tilewright.kernels.viz.tree import tree_dot
+    from tilewright.kernels.viz.views import dataflow_dot, itervars_dot, tree_dot
 
     if form in ("llvm", "asm", "ptx"):
         return emit_llvm(sch, target) if form == "llvm" else emit_assembly(sch, target)

@@ -14,14 +14,13 @@ import numpy as np
 
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.lower.buffers import CACHE_LINE
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.guarded import POISON, GuardedMemory
 from tilewright.kernels.platform.interference import seconds_kept_waiting
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.loader import LoadedCode, load_ir
 from tilewright.kernels.runtime.stopwatch import Reserve, Stopwatch
-from tilewright.kernels.target import host_target
+from tilewright.kernels.target import CACHE_LINE, host_target
 from tilewright.tasks.measure.jobs import unpack
 from tilewright.tasks.measure.records import CandidateError, MeasureTask, blamed_on
 from tilewright.tasks.measure.sampling import Lap

@@ -2,7 +2,7 @@
 
 from tilewright.kernels.codegen import builder, functions, memory
 from tilewright.kernels.lower import partition, reduction, scratch, summation
-from tilewright.kernels.space import derivation
+from tilewright.kernels.space import site
 
 
 def tail_loads_are_not_masked():
@@ -31,7 +31,7 @@ def division_multiplies_by_the_reciprocal():
 
 
 def winograd_is_offered_unasked():
-    derivation.Derivation.rewrites = property(lambda self: True, lambda self, value: None)
+    site.Derivation.rewrites = property(lambda self: True, lambda self, value: None)
 
 
 # Each with the generator that must find it.

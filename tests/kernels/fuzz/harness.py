@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from tilewright.kernels.platform.guarded import POISON, GuardedMemory
-from tilewright.kernels.runtime.program import ALIGNMENT, Program
+from tilewright.kernels.runtime.program import ALIGNMENT, LoadedKernel
 
 _POINTER, _INTEGER = ctypes.c_void_p, ctypes.c_int64
 _ENTRY = ctypes.CFUNCTYPE(ctypes.c_int32, _POINTER, _POINTER, _POINTER)
@@ -48,7 +48,7 @@ def guarded_call(compiled, workload, inputs, guard_the_start):
     buffers = (_POINTER * len(held))(*(memory.address for memory in held))
     sizes = (_INTEGER * len(workload.size_vars))(*(workload.sizes[size.name] for size in workload.size_vars))
     context = _Context(_RESERVE(lambda _, size: allocate(size, ALIGNMENT).address), _FORK(fork), _WORKERS)
-    program = Program(compiled)
+    program = LoadedKernel(compiled)
     for entry in filter(None, (program.prepare, program.run)):
         status = _ENTRY(entry)(buffers, sizes, ctypes.byref(context))
         assert status == 0, f"the kernel returned the status {status}"

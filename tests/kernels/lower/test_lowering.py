@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.kernels.lower.printing import format_program
 from tilewright import ops
 from tilewright.kernels.lower.passes import lower
-from tilewright.kernels.lower.printing import format_program
 from tilewright.kernels.lower.scratch import lay_out
 from tilewright.kernels.target import resolve_target
 
@@ -128,17 +128,6 @@ def test_only_what_follows_from_constants_alone_is_prepared():
     assert [buffer.name for buffer in program.prepared] == ["kept"]
     assert [scratch.buffer.name for scratch in program.prepare.scratch] == ["squared"]
     assert [scratch.buffer.name for scratch in program.run.scratch] == ["scaled"]
-
-
-def test_an_observer_sees_the_program_after_each_pass():
-    x = tw.placeholder(10, name="X")
-    sch, (i,) = scheduled(ops.relu(x), x)
-    sch.vectorize(sch.split(i, [None, 4])[1])
-    seen = {}
-
-    lower(sch, AVX2, lambda name, program: seen.update({name: format_program(program)}))
-
-    assert "case" in seen["specialize_tiles"] and "case" not in seen["partition_loops"]
 
 
 def test_a_buffer_of_one_tile_is_cleared_for_each_tile_wherever_the_reduction_is_decomposed():

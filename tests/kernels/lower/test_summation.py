@@ -4,10 +4,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.kernels.lower.printing import format_program
 from tilewright import ops
 from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.lower.passes import lower
-from tilewright.kernels.lower.printing import format_program
 from tilewright.kernels.target import host_target
 
 TERM = np.float32(0.7)

@@ -171,6 +171,8 @@ def test_random_points_of_the_space_match_numpy(spec):
     reference = Reference(workload)
     for seed in range(4):
         sch = tw.Schedule(workload)
-        derive(workload, host_target(), 1 + seed % 2, seed=seed).trace.apply_to_schedule(sch)
+        derived = derive(workload, host_target(), 1 + seed % 2, seed=seed)
+        derived.trace.apply_to_schedule(sch)
 
+        assert [choice.name for choice in derived.choices if not choice.meaning] == []
         assert reference.check(tw.build(sch, threads=2)(*reference.inputs)) is None, seed

@@ -13,13 +13,13 @@ from tilewright.kernels.codegen.llvm import assemble_ir
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import ONE
-from tilewright.kernels.lower.ir import GLOBAL, LOCAL, SHARED, Body, Program, Routine, loaded_buffers, stores
+from tilewright.kernels.lower.ir import GLOBAL, LOCAL, SHARED, Body, LoopProgram, Routine, loaded_buffers, stores
 from tilewright.kernels.lower.scratch import lay_out
 from tilewright.kernels.target import Target
 
 
 class GpuModule:
-    def __init__(self, program: Program, target: Target, symbol: str) -> None:
+    def __init__(self, program: LoopProgram, target: Target, symbol: str) -> None:
         self.program, self._target = program, target
         self._declarations: dict[str, str] = {}
         self._definitions: list[str] = []

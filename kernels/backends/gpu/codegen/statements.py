@@ -10,7 +10,7 @@ from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.statements import Writer
 from tilewright.kernels.expr.dtypes import INDEX
 from tilewright.kernels.expr.nodes import Buffer
-from tilewright.kernels.lower.ir import Barrier, Body, For, If, Store
+from tilewright.kernels.lower.ir import Barrier, Body, BufferStore, For, If
 
 
 class ThreadWriter(Writer):
@@ -32,7 +32,7 @@ class ThreadWriter(Writer):
 
     def _if(self, statement: If) -> None:
         """A guard round stores is a mask, never a branch: straight code lets loads overlap, and stages share them."""
-        if statement.otherwise or not all(isinstance(inner, Store) for inner in statement.body):
+        if statement.otherwise or not all(isinstance(inner, BufferStore) for inner in statement.body):
             return super()._if(statement)
         mask, _, path = self.evaluator.context
         mask = mask.both(self.evaluator.decide(statement.condition))

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright.kernels.expr.nodes import Buffer
-from tilewright.kernels.lower.ir import GLOBAL, SHARED, Barrier, Body, For, Store, loaded_buffers, stores
+from tilewright.kernels.lower.ir import GLOBAL, SHARED, Barrier, Body, BufferStore, For, loaded_buffers, stores
 
 
 class _Accesses(NamedTuple):
@@ -21,12 +21,12 @@ class _Accesses(NamedTuple):
         return _Accesses(self.read | other.read, self.written | other.written)
 
 
-def place_barriers(body: Body, ahead: Set[Store]) -> Body:
+def place_barriers(body: Body, ahead: Set[BufferStore]) -> Body:
     """The stores in `ahead` fill the idle half of a double buffer, so they need not wait for its readers."""
     return _place(body, _Accesses(), ahead)[0]
 
 
-def _place(body: Body, pending: _Accesses, ahead: Set[Store]) -> tuple[Body, _Accesses]:
+def _place(body: Body, pending: _Accesses, ahead: Set[BufferStore]) -> tuple[Body, _Accesses]:
     """`pending` is what has happened since the last barrier."""
     result: Body = ()
     for statement in body:

@@ -12,20 +12,20 @@ from tilewright.kernels.backends.gpu.lower.share import Share, own_loops
 from tilewright.kernels.backends.gpu.lower.spreading import spread_unscheduled
 from tilewright.kernels.backends.gpu.lower.storage import double_buffered_along, layout_of
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.lower.buffers import Layout, whole_layout
+from tilewright.kernels.lower.buffers import BufferLayout, whole_layout
 from tilewright.kernels.lower.build import assemble, nests_by_root
-from tilewright.kernels.lower.ir import GLOBAL, Body, Program, Store
+from tilewright.kernels.lower.ir import GLOBAL, Body, BufferStore, LoopProgram
 from tilewright.kernels.lower.levels import Level, looped
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import Block, Stage
 from tilewright.kernels.target import Target
 
 
-def lower_for_gpu(schedule: Schedule, target: Target) -> Program:
+def lower_for_gpu(schedule: Schedule, target: Target) -> LoopProgram:
     """Each step is one launch. Raises `ScheduleError` for a schedule that a GPU cannot run."""
-    nests = Nests(Graph(spread_unscheduled(schedule.stages)))
+    nests = Nests(StageGraph(spread_unscheduled(schedule.stages)))
     members = nests_by_root(nests)
     launches = {root: Launch(group) for root, group in members.items()}
     layouts = {tensor: whole_layout(tensor, GLOBAL) for tensor in schedule.mod.inputs}
@@ -46,9 +46,9 @@ def lower_for_gpu(schedule: Schedule, target: Target) -> Program:
 class _Kernel:
     nests: Nests
     launch: Launch
-    layouts: Mapping[Tensor, Layout]
+    layouts: Mapping[Tensor, BufferLayout]
     target: Target
-    ahead: set[Store] = field(default_factory=set)
+    ahead: set[BufferStore] = field(default_factory=set)
 
     def nest(self, stage: Stage) -> Body:
         share = self._share(stage)

@@ -15,7 +15,7 @@ from tilewright.kernels.expr.dtypes import identity
 from tilewright.kernels.expr.nodes import COMBINER, Binary, Buffer, Const, Expr, Load, Select, Unary
 from tilewright.kernels.expr.normal import all_of, fold, holds
 from tilewright.kernels.index.affine import Var, affine
-from tilewright.kernels.lower.ir import ACROSS, SERIAL, SHARED, Body, Store, when
+from tilewright.kernels.lower.ir import ACROSS, SERIAL, SHARED, Body, BufferStore, when
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.statements import assign, guarded, tile_buffer
 from tilewright.kernels.schedule.iteration import counter_value
@@ -99,7 +99,9 @@ class Reduction:
             return ()
         size = total.buffer.size * (share.launch.size // width)
         board = Buffer(f"{share.nest.stage.name}.exchange", self._dtype, size, SHARED)
-        post = looped(self._spatial, guarded(leaders, (Store(board, posted, total),)) + assign(total, self._identity))
+        post = looped(
+            self._spatial, guarded(leaders, (BufferStore(board, posted, total),)) + assign(total, self._identity)
+        )
         return post + looped(levels[::-1] + self._spatial, assign(total, self._combine(total, Load(board, read))))
 
     def _combine(self, left: Expr, right: Expr) -> Expr:

@@ -7,8 +7,8 @@ from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Expr, Tensor
 from tilewright.kernels.expr.normal import substitute
 from tilewright.kernels.index.affine import Var, affine
-from tilewright.kernels.lower.buffers import Layout
-from tilewright.kernels.lower.ir import LOCAL, SERIAL, Body, Store
+from tilewright.kernels.lower.buffers import BufferLayout
+from tilewright.kernels.lower.ir import LOCAL, SERIAL, Body, BufferStore
 from tilewright.kernels.lower.levels import Level
 from tilewright.kernels.lower.statements import Iteration, guarded, involving
 from tilewright.kernels.schedule.regions import Nest
@@ -21,7 +21,7 @@ ELSEWHERE = "elsewhere"  # the kind of a level that is a place for other stages,
 class Share:
     """`across` are the thread axes that the stage reduces over. All expressions are in terms of thread coordinates."""
 
-    def __init__(self, nest: Nest, launch: Launch, layouts: Mapping[Tensor, Layout], target: Target) -> None:
+    def __init__(self, nest: Nest, launch: Launch, layouts: Mapping[Tensor, BufferLayout], target: Target) -> None:
         self.nest, self.launch, self.layout = nest, launch, layouts[nest.result]
         self._iteration = iteration = Iteration(nest, layouts, target)
         self.hosting = {stage.at for stage in nest.graph.stages if stage.at is not None}
@@ -44,12 +44,12 @@ class Share:
         alike = [thread for axis, thread in launch.threads.items() if axis not in counters or axis in self.across]
         self.store_guards = self.element_guards + [-affine(t) for t in alike if self.layout.buffer.scope != LOCAL]
 
-    def store(self, value: Expr) -> Store:
+    def store(self, value: Expr) -> BufferStore:
         """Of the finished `value`, after any epilogue."""
         (store,) = self._iteration.finish(value)
-        assert isinstance(store, Store)
+        assert isinstance(store, BufferStore)
         values = self.launch.values
-        return Store(store.buffer, store.index.substitute(values), substitute(store.value, values))
+        return BufferStore(store.buffer, store.index.substitute(values), substitute(store.value, values))
 
     def finish(self, value: Expr) -> Body:
         return guarded(self.store_guards, (self.store(value),))

@@ -4,7 +4,7 @@ from math import prod
 
 from tilewright.kernels.backends.gpu.lower.launch import THREAD_AXES
 from tilewright.kernels.schedule import loops
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import is_cooperative
 from tilewright.kernels.schedule.state import Stage, Stages
 
@@ -13,7 +13,7 @@ _THREADS = 128
 
 def spread_unscheduled(stages: Stages) -> Stages:
     """A root stage gets a thread for each element, and a shared cache is fetched by all the threads of its block."""
-    graph = Graph(stages)
+    graph = StageGraph(stages)
     hosts = {stage.at.block for stage in stages if stage.at}
     untouched = [
         stage
@@ -29,7 +29,7 @@ def spread_unscheduled(stages: Stages) -> Stages:
     return stages
 
 
-def _block_of(graph: Graph, guest: Stage) -> dict[str, int]:
+def _block_of(graph: StageGraph, guest: Stage) -> dict[str, int]:
     sizes: dict[str, int] = {}
     for stage in graph.stages:
         if stage.has_nest and stage.marks and graph.outermost(stage) is graph.outermost(guest):

@@ -7,13 +7,13 @@ from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import ONE, ZERO, Var, affine, ceil_div, product
 from tilewright.kernels.index.spans import Span
-from tilewright.kernels.lower.buffers import Layout, live_part, whole_layout
+from tilewright.kernels.lower.buffers import BufferLayout, live_part, whole_layout
 from tilewright.kernels.lower.ir import GLOBAL, LOCAL, SHARED
 from tilewright.kernels.schedule.regions import Nest, Nests, is_cooperative
 from tilewright.kernels.schedule.state import UNROLLED
 
 
-def layout_of(nests: Nests, nest: Nest, launch: Launch) -> Layout:
+def layout_of(nests: Nests, nest: Nest, launch: Launch) -> BufferLayout:
     """Threads and virtual threads are alive at once, so each one that has a box of its own gets room for it."""
     _check_followers(nest, launch)
     tensor, (box, loops) = nest.result, live_part(nests, nest.stage)
@@ -32,7 +32,9 @@ def layout_of(nests: Nests, nest: Nest, launch: Launch) -> Layout:
     if shared and copies > 1:
         unit = ALIGNMENT // DTYPES[tensor.dtype].bytes
         size = ceil_div(size, unit) * unit
-    return Layout(Buffer(tensor.name, tensor.dtype, size * copies, SHARED if shared else LOCAL), box, base=copy * size)
+    return BufferLayout(
+        Buffer(tensor.name, tensor.dtype, size * copies, SHARED if shared else LOCAL), box, base=copy * size
+    )
 
 
 def double_buffered_along(nest: Nest) -> Var | None:

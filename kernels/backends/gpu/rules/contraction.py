@@ -15,9 +15,9 @@ from tilewright.kernels.backends.gpu.rules.threads import count, fused, powers_o
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Read
 from tilewright.kernels.schedule.trace import Handle
-from tilewright.kernels.space.contraction import is_contraction
-from tilewright.kernels.space.site import Axis, Site
-from tilewright.kernels.space.strides import Access
+from tilewright.kernels.space.reductions import is_contraction
+from tilewright.kernels.space.site import LoopAxis, Site
+from tilewright.kernels.space.strides import StridedAccess
 
 _TILES = ((128, 128), (64, 128), (64, 64), (32, 64), (32, 32))  # of a block, from the most efficient
 _PADDING = 4  # elements, which keeps the rows of a copy aligned
@@ -81,10 +81,10 @@ def tile_contraction(site: Site) -> None:
     site.finished = True
 
 
-def _rows_and_columns(site: Site, operands: list[Access]) -> tuple[list[Axis], list[Axis]] | None:
+def _rows_and_columns(site: Site, operands: list[StridedAccess]) -> tuple[list[LoopAxis], list[LoopAxis]] | None:
     """The axes that one operand follows and another does not, and the reverse. The columns lie last in the result."""
 
-    def own(first: Access, second: Access) -> list[Axis]:
+    def own(first: StridedAccess, second: StridedAccess) -> list[LoopAxis]:
         return _flattenable([axis for axis in site.spatial if first.uses(axis.var) and not second.uses(axis.var)])
 
     pairs = [(own(first, second), own(second, first)) for first in operands for second in operands]
@@ -92,12 +92,12 @@ def _rows_and_columns(site: Site, operands: list[Access]) -> tuple[list[Axis], l
     return max(pairs, key=lambda pair: count(pair[0]) * count(pair[1]), default=None)
 
 
-def _flattenable(axes: list[Axis]) -> list[Axis]:
+def _flattenable(axes: list[LoopAxis]) -> list[LoopAxis]:
     """The last of `axes` that can be fused with no division by a symbolic extent."""
     return axes[max((place for place, axis in enumerate(axes) if not axis.exact), default=0) :]
 
 
-def _choose_sides(site: Site, rows: list[Axis], columns: list[Axis], batch: int) -> tuple[_Side, _Side]:
+def _choose_sides(site: Site, rows: list[LoopAxis], columns: list[LoopAxis], batch: int) -> tuple[_Side, _Side]:
     m, n = count(rows), count(columns)
 
     def blocks(tile: tuple[int, int]) -> int:
@@ -116,7 +116,7 @@ def _choose_side(site: Site, name: str, extent: int, size: int) -> _Side:
     return _Side(site.choose(f"{name}.virtual", powers_of_two(1, most), max(1, own // 4)), threads, inner)
 
 
-def _choose_step(site: Site, depth: list[Axis], tall: _Side, wide: _Side) -> int:
+def _choose_step(site: Site, depth: list[LoopAxis], tall: _Side, wide: _Side) -> int:
     """How much of the reduction is cached at a time. A step that divides it needs no tail."""
     extent, usual = count(depth), 8 if tall.size + wide.size > 128 else 16
     exact = all(axis.exact for axis in depth)

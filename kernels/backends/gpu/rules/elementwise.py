@@ -5,7 +5,7 @@ from tilewright.kernels.backends.gpu.rules.staging import direct_reads, fetch_to
 from tilewright.kernels.backends.gpu.rules.threads import BLOCK, choose_lanes, count, deal_columns, fused, powers_of_two
 from tilewright.kernels.expr.nodes import Read
 from tilewright.kernels.schedule.graph import instantiate
-from tilewright.kernels.space.site import Axis, Site
+from tilewright.kernels.space.site import LoopAxis, Site
 
 _LEAST_SIDE = 8  # of a tile that is worth turning in shared memory
 _UNROLLED_TERMS = 64
@@ -28,7 +28,7 @@ def tile_transpose(site: Site) -> None:
     cache = pack_shared(site, read, "tile")
     block = sch.fuse(*others, i_outer, j_outer)
     sch.bind(block, "blockIdx.x")
-    deal_columns(site, [Axis(i, down.var, side, True), Axis(j, along.var, side, True)], threads, 1)
+    deal_columns(site, [LoopAxis(i, down.var, side, True), LoopAxis(j, along.var, side, True)], threads, 1)
     if cache:
         sch.compute_at(cache.block, block)
         fetch_together(cache, threads, 1)
@@ -58,7 +58,7 @@ def spread_elements(site: Site) -> None:
         sch.annotate(site.block, "unroll", _UNROLLED_TERMS // steps)
 
 
-def _crossing_axis(site: Site, read: Read) -> Axis | None:
+def _crossing_axis(site: Site, read: Read) -> LoopAxis | None:
     """The axis along which the read is contiguous, if that is not the result's."""
     if len(site.axes) < 2 or site.axes[-1].extent < _LEAST_SIDE:
         return None

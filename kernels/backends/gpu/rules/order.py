@@ -12,7 +12,7 @@ from tilewright.kernels.space.site import Site
 def inline_rearrangements(site: Site) -> None:
     """Padding and the like cost only a test of indices, which is less than a kernel and a trip through memory."""
     stage = site.stage
-    if stage.reducer or stage.is_output or stage.body is None or stage.origin or operations(stage.body):
+    if stage.reducer or stage.is_output or stage.body is None or stage.role or operations(stage.body):
         return
     inputs_only = all(site.derivation.graph.by_tensor[source].body is None for source in stage.sources)
     readers = site.derivation.graph.consumers(stage)

@@ -12,7 +12,7 @@ from tilewright.kernels.backends.gpu.rules.threads import (
     powers_of_two,
 )
 from tilewright.kernels.schedule.tilings import divisors
-from tilewright.kernels.space.contraction import is_contraction
+from tilewright.kernels.space.reductions import is_contraction
 from tilewright.kernels.space.site import Site
 
 _LEAST_TERMS = 8  # that threads may share

@@ -15,11 +15,10 @@ from tilewright.kernels.backends.gpu.rules.threads import (
 )
 from tilewright.kernels.expr.nodes import Index, Read, Var
 from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.schedule.graph import Graph
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.state import Block, Stage
-from tilewright.kernels.space.contraction import is_contraction
-from tilewright.kernels.space.derivation import Derivation
-from tilewright.kernels.space.site import Site
+from tilewright.kernels.space.reductions import is_contraction
+from tilewright.kernels.space.site import Derivation, Site
 
 _LONGEST_ROW = 1 << 16
 _MOST_REPEATS = 4  # of a stage that is computed again wherever it is read
@@ -99,5 +98,5 @@ def _row_of(producer: Stage, read: Read, row: Sequence[Var]) -> tuple[Var, ...] 
     return tuple(producer.tensor.axes[indices.index(var)] for var in row)
 
 
-def _reads(graph: Graph, stage: Stage) -> list[Read]:
+def _reads(graph: StageGraph, stage: Stage) -> list[Read]:
     return [read for part in (graph.body(stage), graph.epilogue(stage)) if part is not None for read in reads(part)]

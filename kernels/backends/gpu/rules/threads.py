@@ -5,7 +5,7 @@ from math import gcd, prod
 
 from tilewright.kernels.backends.gpu.hardware import MOST_THREADS, WARP
 from tilewright.kernels.schedule.trace import Handle
-from tilewright.kernels.space.site import Axis, Site
+from tilewright.kernels.space.site import LoopAxis, Site
 
 BLOCK = 256  # threads, where nothing speaks for another number
 _WIDEST = 4  # lanes
@@ -17,7 +17,7 @@ def powers_of_two(least: int, most: int) -> list[int]:
     return [1 << shift for shift in range(least.bit_length() - 1, max(most - 1, least - 1).bit_length() + 1)]
 
 
-def count(axes: Sequence[Axis]) -> int:
+def count(axes: Sequence[LoopAxis]) -> int:
     return prod(axis.extent for axis in axes)
 
 
@@ -26,7 +26,7 @@ def fused(site: Site, loops: Sequence[Handle]) -> Handle:
     return loop
 
 
-def choose_lanes(site: Site, name: str, axis: Axis) -> int:
+def choose_lanes(site: Site, name: str, axis: LoopAxis) -> int:
     """Whole vectors along `axis`, since only those are known to be aligned."""
     widest = min(site.lanes, _WIDEST)
     if len(site.axes) > 1:
@@ -46,7 +46,7 @@ def choose_row_threads(site: Site, name: str, vectors: int, rows: int) -> tuple[
     return across, site.choose(f"{name}.rows", heights, max(1, BLOCK // 2 // across))
 
 
-def deal_rows(site: Site, rows: Sequence[Axis], height: int) -> Handle:
+def deal_rows(site: Site, rows: Sequence[LoopAxis], height: int) -> Handle:
     """Gives each block `height` of the `rows`, which must be the outermost loops. Returns the loop over those."""
     block, row = site.sch.split(fused(site, [axis.loop for axis in rows]), [None, height])
     site.sch.bind(block, "blockIdx.x")
@@ -55,7 +55,7 @@ def deal_rows(site: Site, rows: Sequence[Axis], height: int) -> Handle:
     return loop
 
 
-def deal_columns(site: Site, columns: Sequence[Axis], threads: int, lanes: int) -> None:
+def deal_columns(site: Site, columns: Sequence[LoopAxis], threads: int, lanes: int) -> None:
     """Neighbouring threads take neighbouring vectors, so that their accesses coalesce."""
     sch = site.sch
     steps, thread, vector = sch.split(fused(site, [axis.loop for axis in columns]), [None, threads, lanes])

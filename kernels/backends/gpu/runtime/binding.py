@@ -17,8 +17,7 @@ from tilewright.kernels.platform.cuda import call
 from tilewright.kernels.runtime.arrays import Array, input_array, output_array
 from tilewright.kernels.runtime.native import raise_for_status
 from tilewright.kernels.runtime.program import block_offsets
-from tilewright.kernels.runtime.shapes import Sizes, solve_sizes
-from tilewright.kernels.runtime.signature import Signature
+from tilewright.kernels.runtime.signature import Signature, Sizes, solve_sizes
 
 Argument = DeviceArray | Array
 

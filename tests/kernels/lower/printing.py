@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 
 from tilewright.kernels.expr.printing import format_expr
-from tilewright.kernels.lower.ir import SERIAL, Barrier, Body, Cases, For, If, Prefetch, Program, Store, Tile
+from tilewright.kernels.lower.ir import SERIAL, Barrier, Body, BufferStore, Cases, For, If, LoopProgram, Prefetch, Tile
 
 
-def format_program(program: Program) -> str:
+def format_program(program: LoopProgram) -> str:
     return "\n".join(line for step in (*program.prepare.steps, *program.run.steps) for line in _lines(step, ""))
 
 
@@ -21,7 +21,7 @@ def _lines(body: Body, indent: str) -> Iterator[str]:
             case For(var, start, stop, kind, inner):
                 bounds = f"{stop}" if start.constant == 0 else f"{start}, {stop}"
                 yield from block(f"for {var} in {'range' if kind == SERIAL else kind}({bounds})", inner)
-            case Store(buffer, index, value):
+            case BufferStore(buffer, index, value):
                 yield f"{indent}{buffer.name}[{index}] = {format_expr(value)}"
             case Prefetch(buffer, index):
                 yield f"{indent}prefetch {buffer.name}[{index}]"

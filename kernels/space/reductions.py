@@ -1,21 +1,25 @@
-"""Reductions: a register tile, with cache blocks and packing above it. Matrix products and convolutions come here."""
+"""Reductions: parts for the threads, and the choice of a register tile. Matrix products and convolutions come here."""
 
 from math import prod
 
-from tilewright.kernels.codegen.strided import SHORT_STRIDE
 from tilewright.kernels.expr.nodes import Index
 from tilewright.kernels.expr.normal import index_variables
 from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.state import Stage
-from tilewright.kernels.space.derivation import Derivation
+from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.space.dot_product import tile_dot_products
 from tilewright.kernels.space.operands import operands_of
 from tilewright.kernels.space.outer_product import tile_outer_products
-from tilewright.kernels.space.register_tile import DotForm, Form
-from tilewright.kernels.space.site import Site
+from tilewright.kernels.space.register_tile import DotForm, OuterForm
+from tilewright.kernels.space.site import Derivation, Site
+from tilewright.kernels.target import SHORT_STRIDE
 
 _LARGEST_WINDOW = 64
 _WORTH_TRYING = 2.5  # how much slower than the best a form may be estimated, and still be offered
+_LEAST_STEPS = 1 << 16
+_LEAST_STEPS_PER_PART = 256
+_RESULTS_PER_TILE = 256
 
 
 def is_contraction(derivation: Derivation, stage: Stage) -> bool:
@@ -47,16 +51,39 @@ def tile_reduction(site: Site) -> None:
     if small and last and not contracts and all(abs(a.stride(last[0].var) or 0) <= SHORT_STRIDE for a in site.inputs):
         return
     operands = operands_of(site)
-    forms: dict[str, Form | DotForm] = {}
+    forms: dict[str, OuterForm | DotForm] = {}
     for place, axis in enumerate(site.axes):
         name = f"{'dot' if axis.reduces else 'outer'}{len(site.axes) - place}"
-        forms[name] = DotForm(site, operands, axis) if axis.reduces else Form(site, operands, axis)
+        forms[name] = DotForm(site, operands, axis) if axis.reduces else OuterForm(site, operands, axis)
     cycles = {name: form.cycles() for name, form in forms.items()}
     best = min(cycles, key=cycles.__getitem__)
     name = site.choose("form", [name for name in forms if cycles[name] <= _WORTH_TRYING * cycles[best]], best)
     site.label = site.label and f"{site.label}.{name}"  # sizes that suit one form say nothing about another
     form = forms[name]
-    if isinstance(form, Form):
+    if isinstance(form, OuterForm):
         tile_outer_products(form, cycles[name])
     else:
         tile_dot_products(form, cycles[name])
+
+
+def split_reduction(site: Site) -> None:
+    """Gives threads parts of a long reduction that has too few results to share out."""
+    stage, derivation = site.stage, site.derivation
+    results, terms = derivation.points(stage.tensor.axes), derivation.points(stage.reduce_axes)
+    tiled = len(stage.sources) > 1  # one register tile then takes many results
+    if site.threads == 1 or not stage.reducer or results > site.threads * (_RESULTS_PER_TILE if tiled else 4):
+        return
+    if results * terms < _LEAST_STEPS or terms < site.threads * _LEAST_STEPS_PER_PART:
+        return
+    few = results < 2 * site.threads or (tiled and terms > 64 * results)
+    if not site.choose("split", (False, True), few):
+        return
+    axis = next((axis for axis in site.reducing if axis.extent >= site.threads), site.reducing[0])
+    step = ceil_div(axis.extent, site.threads)
+    if axis.exact:  # whole parts need no guard
+        step = next((d for d in reversed(divisors(axis.extent)) if step / 4 < d <= step), step)
+    parts, _ = site.split(axis, step)
+    if parts is not None:
+        partial = site.sch.get(site.sch.rfactor(parts.loop))
+        derivation.name(partial.block, site.label and f"{site.label}.parts")
+        derivation.name(site.identity, None)

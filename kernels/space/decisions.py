@@ -1,0 +1,37 @@
+"""What the rules' decisions mean, for whoever reads a stored trial."""
+
+from string import digits
+
+# By a decision's own name, less any number at its end: its meaning, and the unit of its value.
+_MEANINGS = {
+    "winograd": ("the side of Winograd's output tile, or 0 for none", "elements"),
+    "split": ("whether threads take parts of the reduction", ""),
+    "inline": ("whether the stage is recomputed wherever it is read", ""),
+    "parallel": ("whether threads share the stage", ""),
+    "blocks.parallel": ("whether threads share the fused blocks", ""),
+    "blocks.depth": ("the leading axes that a chain of products is fused over", "axes"),
+    "blocks.size": ("the height of a fused block", "rows"),
+    "rows.parallel": ("whether threads share the fused rows", ""),
+    "rows.depth": ("the leading axes that producers are fused over", "axes"),
+    "rows.size": ("the rows that fused stages compute at a time", "rows"),
+    "rows.prefetch": ("which stage fetches the next rows: 1 is the busiest, 0 none", ""),
+    "rows.claim": ("whether the output's next rows are fetched too", ""),
+    "form": ("the axis, counted from the last, that the lanes run along: a spatial (outer) or a reduced one (dot)", ""),
+    "vectors": ("the width of the register tile", "vectors"),
+    "rows": ("the height of the register tile", "rows"),
+    "pack": ("how the vector operand is copied: not at all, block by block, or whole", ""),
+    "pack_rows": ("whether the broadcast operand is copied too", ""),
+    "depth": ("the length of a cache block along the reduction", "steps"),
+    "width": ("the width of a cache block", "tiles"),
+    "height": ("the height of a cache block", "tiles"),
+    "unroll": ("how far the innermost reduction loop is unrolled", ""),
+    "prefetch": ("how far ahead inputs are fetched, in steps of a product and else in bytes; 0 is off", ""),
+    "prefetch_result": ("whether a tile's results are fetched before they are written", ""),
+    "stream": ("whether results are written past the caches", ""),
+    "side": ("the side of the square that is transposed at a time", "elements"),
+    "follow": ("whether a transpose walks in the order of its reads or of its writes", ""),
+}
+
+
+def meaning_of(name: str) -> tuple[str, str]:
+    return _MEANINGS.get(name.rstrip(digits), ("", ""))
