@@ -23,7 +23,7 @@ def python(program, tmp_path_factory):
     subprocess.run([program("cc", "gcc"), "-shared", "-fPIC", source, "-o", folder / "libcuda.so.1"], check=True)
 
     def run(*arguments, status=0, **variables):
-        found = {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": "0"}
+        found = {"LD_LIBRARY_PATH": str(folder), "PYTHONPATH": f"{ROOT}/src:{ROOT}", "CUDA_VISIBLE_DEVICES": "0"}
         environment = os.environ | found | variables
         done = subprocess.run([sys.executable, *map(str, arguments)], env=environment, capture_output=True, text=True)
         assert done.returncode == status, done.stdout + done.stderr
