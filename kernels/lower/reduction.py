@@ -63,12 +63,10 @@ class ReductionTile:
         value = fold(Select(all_of(*map(holds, of_lanes)), value, accumulator, self._dtype))
         step = self._iteration.prefetches(of_result=False) + assign(accumulator, value)
         step = guarded([*self.element_guards, *of_vectors], step)
-
-        def loops(levels: Sequence[Level]) -> Body:
-            start = max((place + 1 for place, level in enumerate(levels) if not level.static), default=0)
-            return looped(levels[:start], (Tile(looped(levels[start:], step)),))
-
-        return in_blocks(self._iteration.nest.stage, self._inside, accumulator, loops)
+        levels = self._inside
+        start = max((place + 1 for place, level in enumerate(levels) if not level.static), default=0)
+        body = looped(levels[:start], (Tile(looped(levels[start:], step)),))
+        return in_blocks(self._iteration.nest.stage, levels, accumulator, body)
 
     def _write_back(self, total: Load, spatial: list[Level]) -> Body:
         element, counters = self._iteration.element, [affine(level.var) for level in self._outside]

@@ -14,7 +14,7 @@ from tilewright.kernels.expr.dtypes import SUM_BLOCK, is_float
 from tilewright.kernels.expr.nodes import Binary, Buffer, Const, Expr, Load
 from tilewright.kernels.expr.normal import FALSE, all_of, cast, holds, negate
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var, affine, ceil_div, minimum, product
-from tilewright.kernels.lower.ir import SERIAL, Body, For, when
+from tilewright.kernels.lower.ir import LOCAL, SERIAL, Body, For, when, with_bodies
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.statements import assign
 from tilewright.kernels.schedule.iteration import counter_value
@@ -25,6 +25,7 @@ REGISTER_BLOCK, MEMORY_BLOCK = 256, 128
 _SHORT_SUM = 8192  # terms, up to which `SUM_BLOCK` additions in a row are allowed
 
 _WIDE = "float64"
+_FEW_REGISTERS = 16
 
 
 def needs_blocks(stage: Stage, chain: Affine, block: int) -> Expr:
@@ -37,30 +38,47 @@ def needs_blocks(stage: Stage, chain: Affine, block: int) -> Expr:
     return all_of(holds(chain - block - 1), negate(short))
 
 
-def in_blocks(stage: Stage, levels: Sequence[Level], total: Load, loops: Callable[[Sequence[Level]], Body]) -> Body:
-    """`loops(levels)`, which add to the cleared registers `total`, in blocks if they are long."""
+def in_blocks(stage: Stage, levels: Sequence[Level], total: Load, body: Body, on_gpu: bool = False) -> Body:
+    """`body`, the loops of `levels` that add to the cleared registers `total`, in blocks if they are long.
+
+    A GPU's float64 may be 64 times slower, so there a few blocks are added in their own type. Its registers are scarce,
+    so a tile's blocks are added in memory; and its barriers cannot stand in a branch, so there is no second copy.
+    """
     own = [level for level in levels if level.var in total.index.variables]  # each iteration has an accumulator
     adding = [level for level in levels if level.reduces and level not in own]
+    chain = product(level.extent for level in adding)
     cut, below = None, ONE
     for level in reversed(adding):
         if not level.static and (below * level.extent).hi > REGISTER_BLOCK:
             cut = level
             break
         below *= level.extent
-    needed = needs_blocks(stage, product(level.extent for level in adding), REGISTER_BLOCK)
+    needed = needs_blocks(stage, chain, REGISTER_BLOCK)
     if cut is None or needed is FALSE:
-        return loops(levels)
+        return body
 
-    place, steps = levels.index(cut), max(1, REGISTER_BLOCK // int(below.hi))
-    wide = Load(Buffer(f"{stage.name}.wide", _WIDE, total.buffer.size, total.buffer.scope), total.index)
-    block = Var(f"{cut.var.name}.block", ceil_div(cut.extent, steps), "reduce")
+    counter, steps = cut.var, max(1, REGISTER_BLOCK // int(below.hi))
+    dtype = total.dtype if on_gpu and chain.hi <= REGISTER_BLOCK * MEMORY_BLOCK else _WIDE
+    scope = LOCAL if on_gpu and total.buffer.size.hi > _FEW_REGISTERS else total.buffer.scope
+    wide = Load(Buffer(f"{stage.name}.wide", dtype, total.buffer.size, scope), total.index)
+    block = Var(f"{counter.name}.block", ceil_div(cut.extent, steps), "reduce")
     start = counter_value(block) * steps
-    inner = [level for level in own if levels.index(level) > place]
-    body: Body = (For(cut.var, start, minimum(start + steps, cut.extent), SERIAL, loops(levels[place + 1 :])),)
-    body += looped(inner, assign(wide, _added(wide, total)) + assign(total, Const(0.0, total.dtype)))
-    body = looped([*levels[:place], Level(block, SERIAL, None)], body)
-    body = looped(own, assign(wide, Const(0.0, _WIDE))) + body + looped(own, assign(total, cast(wide, total.dtype)))
-    return when(needed, body, loops(levels))
+    inner = [level for level in own if levels.index(level) > levels.index(cut)]
+    close = looped(inner, assign(wide, _added(wide, total)) + assign(total, Const(0.0, total.dtype)))
+
+    def blocked(statements: Body) -> Body:
+        result: Body = ()
+        for each in statements:
+            if isinstance(each, For) and each.var is counter:
+                part = For(counter, start, minimum(start + steps, each.stop), SERIAL, each.body)
+                result += looped([Level(block, SERIAL, None)], (part, *close))
+            else:
+                result += with_bodies(each, blocked)
+        return result
+
+    summed = looped(own, assign(wide, Const(0.0, dtype))) + blocked(body)
+    summed += looped(own, assign(total, cast(wide, total.dtype)))
+    return summed if on_gpu else when(needed, summed, body)
 
 
 class Carry:
@@ -87,4 +105,4 @@ class Carry:
 
 
 def _added(wide: Load, total: Load) -> Expr:
-    return Binary("+", wide, cast(total, _WIDE), _WIDE)
+    return Binary("+", wide, cast(total, wide.dtype), wide.dtype)

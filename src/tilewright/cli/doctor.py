@@ -4,6 +4,7 @@ import argparse
 import platform
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
 from importlib import import_module
 from importlib.util import find_spec
 
@@ -17,6 +18,7 @@ PROGRAMS = {
     "dot": "show draws no SVG or PNG; install Graphviz",
 }
 TUNING_PACKAGES = ("duckdb", "pyarrow", "optuna", "lightgbm", "prefect")
+TEST_KERNEL = "matmul:m=128,n=128,k=128"
 STEADY = 0.05
 
 
@@ -31,13 +33,14 @@ def run(args: argparse.Namespace) -> int:
     noise = noise_sources()  # before our own work shows in the load
     _section("Machine", list(_machine()))
     problems = list(_problems(args.store))
-    try:
-        timing, unsteady = _trial_timing()
-    except (RuntimeError, ValueError, OSError) as error:
-        problems.append(f"a test kernel cannot be timed: {error}")
-    else:
-        _section("Test kernel", [timing])
-        noise += unsteady
+    for target in _targets():
+        try:
+            timing, unsteady = _trial_timing(target)
+        except (RuntimeError, ValueError, OSError) as error:
+            problems.append(f"a test kernel for {target} cannot be timed: {error}")
+        else:
+            _section("Test kernel", [timing])
+            noise += unsteady
     _section("Missing (optional)", list(_missing()) or ["nothing"])
     _section("Noise", noise or ["none found"])
     _section("Problems", problems or ["none"])
@@ -96,21 +99,32 @@ def _missing() -> Iterator[str]:
             yield f"{program}: {consequence}"
 
 
-def _trial_timing() -> tuple[str, list[str]]:
+def _targets() -> Iterator[str]:
+    from tilewright.kernels.platform.cuda import NoGpuError
+    from tilewright.kernels.target import host_gpu
+
+    yield "native"
+    with suppress(NoGpuError):
+        yield host_gpu()[0].name
+
+
+def _trial_timing(target: str) -> tuple[str, list[str]]:
     """Builds, checks and times a small matmul for a second, as tuning would."""
     from tilewright.kernels.backends.derive import default_schedule
     from tilewright.kernels.ops.specs import workload
+    from tilewright.kernels.target import resolve_target
     from tilewright.measure import LocalBuilder, LocalRunner, MeasureInput, MeasureTask, ProgramMeasurer
 
-    task = MeasureTask(workload("matmul:m=128,n=128,k=128"), threads=1)
+    task = MeasureTask(workload(TEST_KERNEL), resolve_target(target), threads=1)
     candidate = MeasureInput(task, default_schedule(task.workload, task.target, task.threads))
     with ProgramMeasurer(LocalBuilder(None, 1), LocalRunner(None, repeat=50, min_repeat_ms=20)) as measurer:
         (result,) = measurer.silent_measure(task, [candidate])
     if result.seconds is None:
         raise RuntimeError(result.error_msg)
+    where = "one thread" if target == "native" else target
     rate = task.flop_count / result.seconds / 1e9
     unsteady = result.noisy or result.spread > STEADY
     return (
-        f"{task.workload.name} on one thread: {rate:.1f} GFLOP/s, correct, spread {result.spread:.1%}",
+        f"{task.workload.name} on {where}: {rate:.1f} GFLOP/s, correct, spread {result.spread:.1%}",
         ["the test kernel was disturbed: kernels within its spread cannot be told apart"] if unsteady else [],
     )

@@ -22,7 +22,7 @@ def using_threads(threads: int) -> Iterator[None]:
 
 
 def calls(problem: Problem) -> Iterator[Call]:
-    inputs, out, p = [torch.from_numpy(x) for x in problem.inputs], torch.from_numpy(problem.out), problem.parameters
+    inputs, out, p = [torch.as_tensor(x) for x in problem.inputs], torch.as_tensor(problem.out), problem.parameters
     x = inputs[0]
     match problem.operator, inputs:
         case "matmul", [a, b]:

@@ -39,8 +39,9 @@ class _Refusal(Exception):
     pass
 
 
-def address_of(name):
-    return ctypes.cast(_functions[name], c_void_p).value if name in _functions else 0
+def address_of(name, version):
+    """A driver has no function in the form of a later version of CUDA."""
+    return ctypes.cast(_functions[name], c_void_p).value if name in _functions and version <= VERSION else 0
 
 
 def _exported(*types, needs_context=True):
@@ -189,6 +190,7 @@ def cuModuleUnload(module):
 @_exported(OUT, c_size_t)
 def cuMemAlloc(out, size):
     _require(size, INVALID_VALUE)
+    _require(not captures, CAPTURE_UNSUPPORTED)
     _require(size <= LARGEST_ALLOCATION, OUT_OF_MEMORY)
     out[0] = memory.allocate(size).start
 
@@ -197,6 +199,18 @@ def cuMemAlloc(out, size):
 def cuMemFree(address):
     _require(address in memory.regions, INVALID_VALUE)
     memory.free(address)
+
+
+@_exported(OUT, c_size_t, HANDLE)
+def cuMemAllocAsync(out, size, stream):
+    _require(stream in captures, INVALID_VALUE)  # only a graph's memory is emulated, and that keeps its address
+    out[0] = memory.allocate(size).start
+
+
+@_exported(HANDLE, HANDLE)
+def cuMemFreeAsync(address, stream):
+    size = len(memory.regions[address].bytes)
+    _enqueue(stream, lambda: memory.view(address, size).fill(0xFF))
 
 
 @_exported(OUT, c_int, HANDLE)
@@ -288,6 +302,11 @@ def cuEventDestroy(event):
 def cuStreamBeginCapture(stream, mode):
     _require(stream > LEGACY_STREAM and stream not in captures, CAPTURE_UNSUPPORTED)
     captures[stream] = []
+
+
+@_exported(HANDLE, POINTER(c_int))
+def cuStreamIsCapturing(stream, out):
+    out[0] = stream in captures
 
 
 @_exported(HANDLE, OUT)

@@ -1,7 +1,5 @@
-"""Random graphs and schedules on the emulated GPU. For more: `python -m tests.kernels.gpu.fuzzing FIRST COUNT`."""
+"""Random graphs and schedules on the emulated GPU."""
 
-import sys
-import traceback
 import warnings
 from contextlib import suppress
 from math import prod
@@ -10,7 +8,7 @@ from random import Random
 import tilewright as tw
 from tests.kernels.fuzz.graphs import random_operator, random_sizes, random_workload
 from tests.kernels.fuzz.schedules import random_schedule
-from tests.kernels.gpu.harness import HOPPER, TURING, assert_matches_numpy
+from tests.kernels.gpu.harness import BLACKWELL, HOPPER, TURING, assert_matches_numpy
 from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.backends.gpu.lower.build import lower_for_gpu
 from tilewright.kernels.lower.ir import SERIAL, For, bodies
@@ -22,7 +20,7 @@ _MOST_STEPS = 1500  # of one thread, since the emulator gains only from having m
 def draw_case(seed):
     """By turns the default schedule, a point of the rules' space, and primitives applied at random."""
     rng = Random(seed)
-    target = rng.choice([HOPPER, HOPPER, TURING])
+    target = rng.choice([HOPPER, BLACKWELL, TURING])
     while True:
         workload = random_operator(rng) if rng.random() < 0.35 else random_workload(rng)
         if seed % 3 == 0:
@@ -71,16 +69,3 @@ def _steps(program):
         return sum(prod([n, max(1, sum(map(of, bodies(s))))]) for s, n in zip(body, trips, strict=True))
 
     return sum(map(of, program.prepare.steps + program.run.steps))
-
-
-if __name__ == "__main__":
-    first, count = map(int, sys.argv[1:])
-    failed = 0
-    for seed in range(first, first + count):
-        try:
-            check_case(seed)
-        except Exception as error:
-            failed += 1
-            place = traceback.extract_tb(error.__traceback__)[-1].name
-            print(f"seed {seed}: {type(error).__name__} in {place}: {str(error).partition(chr(10))[0]}", flush=True)
-    sys.exit(bool(failed))

@@ -12,7 +12,7 @@ from tilewright.kernels.backends.gpu.plan import Plan, evaluate
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import resolve_target
 
-HOPPER, TURING = resolve_target("cuda:sm_90"), resolve_target("cuda:sm_75")
+TURING, HOPPER, BLACKWELL = (resolve_target(f"cuda:sm_{capability}") for capability in (75, 90, 100))
 
 
 def emulate(compiled, workload, inputs):

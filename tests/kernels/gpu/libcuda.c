@@ -16,7 +16,7 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
     }
     int lock = PyGILState_Ensure();
     void *module = PyImport_ImportModule("tests.kernels.gpu.fake_driver");
-    void *address = module ? PyObject_CallMethod(module, "address_of", "s", name) : 0;
+    void *address = module ? PyObject_CallMethod(module, "address_of", "si", name, version) : 0;
     if (!address) PyErr_Print();
     *function = address ? PyLong_AsVoidPtr(address) : 0;
     PyGILState_Release(lock);

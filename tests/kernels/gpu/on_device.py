@@ -3,6 +3,7 @@
 They use no pytest, which a GPU's machine may lack.
 """
 
+import os
 import pickle
 import re
 import warnings
@@ -18,7 +19,7 @@ from tests.kernels.gpu.fuzzing import draw_case
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.backends.gpu.runtime.arrays import download, upload
 from tilewright.kernels.backends.gpu.runtime.context import DeviceMemory, current, hold
-from tilewright.kernels.platform.cuda import call
+from tilewright.kernels.platform.cuda import api, call
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import resolve_target
 from tilewright.measure import LocalBuilder, LocalRunner, MeasureErrorNo, MeasureInput, MeasureTask
@@ -92,6 +93,35 @@ def arrays_on_the_gpu_follow_their_streams():
         np.testing.assert_array_equal(out.get(), x - x.sum(0))
     kernel(given := ForeignArray(x, first), out=given)
     np.testing.assert_array_equal(given.get(), x - x.sum(0))
+
+
+def a_first_call_can_be_captured_in_a_graph():
+    kernel, x, stream = tw.build(centring(), target="cuda"), numbers(5, 8), new_stream()
+    given, out = ForeignArray(x, stream), ForeignArray(0 * x, stream)
+    with current():
+        call("cuStreamBeginCapture", stream, api().CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_GLOBAL)
+        kernel(given, out=out)
+        with refused(tw.InputError, "a CUDA graph cannot"):
+            kernel(x, out=out)
+        graph = call("cuGraphInstantiate", call("cuStreamEndCapture", stream), 0)
+        assert not out.get().any()
+        for _ in range(2):
+            call("cuGraphLaunch", graph, stream)
+    np.testing.assert_array_equal(out.get(), x - x.sum(0))
+
+
+def a_forked_child_is_told_to_spawn():
+    kernel, x = tw.build(centring(), target="cuda"), numbers(5, 8)
+    if not (child := os.fork()):
+        try:
+            with refused(tw.InputError, "spawn"):
+                kernel(x)
+            del kernel
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    np.testing.assert_array_equal(kernel(x), x - x.sum(0))
 
 
 def bad_arguments_are_refused():
@@ -188,6 +218,8 @@ def pytorch_tensors_stay_on_the_gpu():
 CHECKS = (
     arrays_in_main_memory_are_copied_both_ways,
     arrays_on_the_gpu_follow_their_streams,
+    a_first_call_can_be_captured_in_a_graph,
+    a_forked_child_is_told_to_spawn,
     bad_arguments_are_refused,
     one_kernel_serves_any_sizes_and_threads,
     constants_are_prepared_once_when_bound,

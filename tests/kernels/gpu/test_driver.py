@@ -34,12 +34,15 @@ def python(program, tmp_path_factory):
 
 def test_the_device_tests_pass_with_few_packages(python, tmp_path):
     absent = ("cloudpickle", "duckdb", "filelock", "lightgbm", "optuna", "platformdirs", "prefect", "pytest", "rich")
+    absent += ("pyarrow", "pydantic", "threadpoolctl", "torch")
     for package in absent:
         (tmp_path / f"{package}.py").write_text(f"raise ImportError('no {package} here')")
 
-    output = python(ROOT / "benchmarks/gpu.py", "--no-benchmark", "--programs", 2, PYTHONPATH=str(tmp_path))
+    output = python(
+        ROOT / "benchmarks/gpu.py", "--programs", 2, "--trials", 2, "row_sum:rows=2,cols=8", PYTHONPATH=str(tmp_path)
+    )
 
-    assert output.count("passed") == 8 and "Emulated GPU, 4 multiprocessors, cuda:sm_90" in output
+    assert output.count("passed") == 10 and "Emulated GPU, 4 multiprocessors, cuda:sm_90" in output
 
 
 TUNING = """
@@ -53,6 +56,7 @@ from tilewright.tasks.tuning.settings import TuneSettings
 
 warnings.simplefilter("error", tw.UntunedWarning)
 workload, x = tw.workload("row_sum:rows=3,cols=40"), np.ones((3, 40), np.float32)
+tw.build(workload, target="cuda")(x)  # on a GPU that takes one process at a time, the worker must still get its turn
 result = tw.tune(workload, trials=3, target="cuda", strategy="descent", store=sys.argv[1])
 assert (result.kernel(x) == 40).all() and (tw.load(workload, target="cuda", store=sys.argv[1])(x) == 40).all()
 assert "threadIdx" in str(result.schedule), "the space must be that of the GPU"
@@ -66,7 +70,7 @@ assert timing_device(Job(workload), TuneSettings(), remote) is remote
 
 
 def test_a_winner_is_stored_under_its_gpu_and_loaded(python, tmp_path):
-    output = python("-c", TUNING, tmp_path / "store")
+    output = python("-c", TUNING, tmp_path / "store", FAKE_EXCLUSIVE_LOCK=str(tmp_path / "context"))
 
     assert output.count("'target': 'cuda:sm_90+") == output.count("'machine': 'emulated-gpu-4c-") == 3
     assert output.count("'threads': 1, 'error_no': 0") == 3
@@ -109,6 +113,17 @@ assert not fake.memory.regions and "module" not in dict(fake.objects.values())
 
 def test_arrays_of_other_libraries_are_checked_and_made_and_nothing_leaks(python):
     python("-c", LIBRARIES)
+
+
+def test_the_doctor_times_a_kernel_on_a_driver_older_than_the_bindings(python, tmp_path):
+    script = """
+from tilewright.cli import doctor, main
+doctor.TEST_KERNEL = "matmul:m=4,n=4,k=4"
+raise SystemExit(main(["doctor"]))
+"""
+    output = python("-c", script, FAKE_CUDA_VERSION="12020", TILEWRIGHT_STORE=str(tmp_path))
+
+    assert "on cuda:sm_90: " in output and output.count("correct") == 2
 
 
 def test_with_no_gpu_one_line_says_so(python):

@@ -4,12 +4,13 @@ import re
 import subprocess
 from contextlib import suppress
 
+import numpy as np
 import pytest
 
 import tilewright as tw
 from tests.kernels.gpu.fuzzing import check_case
-from tests.kernels.gpu.harness import HOPPER, assert_matches_numpy
-from tilewright.kernels.backends.compile import emit_assembly
+from tests.kernels.gpu.harness import BLACKWELL, HOPPER, assert_matches_numpy, emulate
+from tilewright.kernels.backends.compile import compile_schedule, emit_assembly
 from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.backends.gpu.plan import Plan
 from tilewright.kernels.schedule.choice import following
@@ -90,6 +91,24 @@ def test_a_convolution_caches_a_tile_of_each_operand(side):
     ptx = default_ptx(f"conv2d:n=8,c=16,h={side},w={side},f=32,kernel=3,pad=1")
 
     assert sorted(map(int, re.findall(r"\.shared .*\[(\d+)\];", ptx))) == [2 * 16 * 32 * 4, 2 * 16 * 36 * 4]
+
+
+@pytest.mark.parametrize("spec", ["dense:m=8,n=64,k=32,activation=gelu", "layer_norm:rows=8,cols=64"])
+def test_pairs_of_floats_match_numpy(spec):
+    assert "f32x2" in assert_matches_numpy(default_schedule(tw.workload(spec), BLACKWELL, 1), BLACKWELL)
+
+
+@pytest.mark.parametrize("spec", ["row_sum:rows=2,cols=3001", "matmul:m=32,n=32,k=2052"])
+def test_a_thread_adds_up_a_long_sum_in_blocks(spec):
+    """Terms of one vanish beside a first term of 2^24, unless they are gathered apart from it."""
+    workload = tw.workload(spec)
+    alone = {f"s{place}.{name}": value for place in (1, 2) for name, value in [("split", False), ("form", "alone")]}
+    inputs = [np.ones(tensor.shape, np.float32) for tensor in workload.inputs]
+    inputs[0][:, 0] = 2**24
+
+    (result,) = emulate(compile_schedule(derive(workload, HOPPER, 1, following(alone)), HOPPER), workload, inputs)
+
+    assert (abs(result - (2**24 + inputs[0].shape[1] - 1)) <= 258).all()
 
 
 def test_softmax_reads_each_element_once():

@@ -58,7 +58,9 @@ class _Kernel:
             return self._around(levels[:start], looped(own_loops(levels[start:]), share.finish(share.term)))
         start = max(start, reduction.start)
         body = self._around(levels[reduction.start : start], reduction.accumulate(own_loops(levels[start:])))
-        return self._around(levels[: reduction.start], reduction.clear() + body + reduction.finish())
+        return self._around(
+            levels[: reduction.start], reduction.clear() + reduction.in_blocks(body) + reduction.finish()
+        )
 
     def _around(self, levels: list[Level], body: Body) -> Body:
         """`body` inside `levels`, along with the stages that are placed there."""

@@ -18,6 +18,7 @@ from tilewright.kernels.index.affine import Var, affine
 from tilewright.kernels.lower.ir import ACROSS, SERIAL, SHARED, Body, BufferStore, when
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.statements import assign, guarded, tile_buffer
+from tilewright.kernels.lower.summation import in_blocks
 from tilewright.kernels.schedule.iteration import counter_value
 from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED
 
@@ -36,7 +37,7 @@ class Reduction:
         self.start = next(
             (place for place, level in enumerate(levels) if level.reduces and level.var.hi > 0), len(levels)
         )
-        inside = own_loops(levels[self.start :])
+        self._inside = inside = own_loops(levels[self.start :])
         self._spatial = [level for level in inside if not level.reduces]
         self._lanes = [level for level in inside if level.reduces and level.kind == VECTORIZED]
         self._total = tile_buffer(f"{stage.name}.total", self._dtype, self._spatial)
@@ -60,6 +61,10 @@ class Reduction:
         whole = all_of(*(holds(rest + int(moving.lo)) for moving, rest in parts))
         rolled = [level._replace(kind=SERIAL) if level.reduces and level.loop else level for level in levels]
         return when(whole, looped(levels, guarded(share.element_guards, assign(partial, value))), looped(rolled, step))
+
+    def in_blocks(self, body: Body) -> Body:
+        """`body` is all that runs between `clear` and `finish`."""
+        return in_blocks(self._share.nest.stage, self._inside, self._partial, body, on_gpu=True)
 
     def finish(self) -> Body:
         body: Body = ()

@@ -1,7 +1,8 @@
 """A call of a GPU kernel: finds its arguments a place on the GPU, and orders its launches with their owners' work."""
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from tilewright.kernels.backends.gpu.runtime.program import GpuProgram
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.cuda import call
-from tilewright.kernels.runtime.arrays import Array, input_array, output_array
+from tilewright.kernels.runtime.arrays import ArgumentError, Array, input_array, output_array
 from tilewright.kernels.runtime.native import raise_for_status
 from tilewright.kernels.runtime.program import block_offsets
 from tilewright.kernels.runtime.signature import Signature, Sizes, solve_sizes
@@ -54,7 +55,8 @@ class GpuBinding(Signature):
         return out
 
     def _bind(self, given: Mapping[Tensor, Argument], sizes: Sizes) -> None:
-        stream, _ = _choose_stream(list(given.values()))
+        stream, *others = _streams(list(given.values()))
+        _wait_for(others)
         for tensor, array in given.items():
             self.bound[tensor] = DeviceArray(_copied(array, stream, self._kept), array.shape, array.nbytes)
         prepared = [DeviceMemory(size) for size in self.program.compiled.prepared]
@@ -68,15 +70,25 @@ class GpuBinding(Signature):
 
     def _run(self, inputs: Sequence[Argument], outputs: Sequence[Argument], sizes: Sizes) -> None:
         """Whatever the kernel cannot use where it lies goes through a copy on the GPU."""
-        stream, must_wait = _choose_stream([*inputs, *outputs])
+        arrays = [*inputs, *outputs]
+        aliased = [any(_overlap(array, other) for other in inputs) for array in outputs]
+        stream, *others = streams = _streams(arrays)
+        follow = all(isinstance(array, DeviceArray) and array.stream == stream for array in arrays)
+        waits = not follow or any(aliased) or not all(map(_in_place, arrays))
+        if (waits or self.program.plan.gathers) and any(map(_is_capturing, streams)):
+            raise ArgumentError(
+                f"this call of {self.workload.name} must wait for the GPU, which a CUDA graph cannot: capture only "
+                "kernels that do not gather, on aligned arrays of the capturing stream that do not overlap"
+            )
+        _wait_for(others)
         copies: list[DeviceMemory] = []
         places = {tensor: array.address for tensor, array in self.bound.items()}
         for tensor, array in zip(self.inputs, inputs, strict=True):
             places[tensor] = _in_place(array) or _copied(array, stream, copies)
-        results = []
-        for array in outputs:
-            usable = None if any(_overlap(array, other) for other in inputs) else _in_place(array)
-            results.append(usable or _reserved(array, copies))
+        results = [
+            (None if overlaps else _in_place(array)) or _reserved(array, copies)
+            for array, overlaps in zip(outputs, aliased, strict=True)
+        ]
         plan = self.program.plan
         routines = [plan.prepare, plan.run] if self._prepared is None else [plan.run]
         self._launch(routines, [*(places[tensor] for tensor in self.workload.inputs), *results], sizes, stream)
@@ -85,18 +97,15 @@ class GpuBinding(Signature):
                 array[...] = download(result, array.shape, array.dtype.name, stream)
             elif result != array.address:
                 call("cuMemcpyDtoDAsync", array.address, result, array.nbytes, stream)
-        if must_wait or copies:
+        if waits:
             call("cuStreamSynchronize", stream)
 
     def _launch(self, routines: Sequence[Steps], arguments: list[int], sizes: Sizes, stream: int) -> None:
         program, words = self.program, [sizes.get(size, 1) for size in self.workload.size_vars]
         unbound = program.compiled.prepared if self._prepared is None else ()
         *offsets, end = block_offsets([4, program.scratch_bytes(words), *unbound])
-        key = stream, threading.get_ident() if stream == PER_THREAD_STREAM else 0
-        with self._lock:
-            if key not in self._workspaces or self._workspaces[key].size < end:
-                self._workspaces[key] = DeviceMemory(end)
-            status, scratch, *prepared = (self._workspaces[key].address + offset for offset in offsets)
+        with self._lock, self._workspace(end if program.needs_workspace or unbound else 0, stream) as start:
+            status, scratch, *prepared = (start + offset for offset in offsets)
             buffers = arguments + (self._prepared or prepared)
             if program.plan.gathers:
                 call("cuMemsetD8Async", status, 0, 4, stream)
@@ -105,6 +114,22 @@ class GpuBinding(Signature):
                     launch.enqueue(stream)
             if program.plan.gathers:
                 raise_for_status(int(download(status, (), "int32", stream)))
+
+    @contextmanager
+    def _workspace(self, size: int, stream: int) -> Iterator[int]:
+        if not size:
+            yield 0
+        elif _is_capturing(stream):  # a graph must own its memory: it may run on any stream, after ours has grown
+            address = int(call("cuMemAllocAsync", size, stream))
+            try:
+                yield address
+            finally:
+                call("cuMemFreeAsync", address, stream)
+        else:
+            key = stream, threading.get_ident() if stream == PER_THREAD_STREAM else 0
+            if key not in self._workspaces or self._workspaces[key].size < size:
+                self._workspaces[key] = DeviceMemory(size)
+            yield self._workspaces[key].address
 
 
 def _input(given: object, tensor: Tensor) -> Argument:
@@ -115,13 +140,19 @@ def _output(given: object, tensor: Tensor) -> Argument:
     return device_array(given, tensor, "output") or output_array(given, tensor)
 
 
-def _choose_stream(arrays: Sequence[Argument]) -> tuple[int, bool]:
-    """The arrays' own stream, and whether the call must wait for it because some array does not follow it."""
-    named = [array.stream if isinstance(array, DeviceArray) else None for array in arrays]
-    stream, *others = dict.fromkeys(filter(None, named)) or [DEFAULT_STREAM]
-    for other in others:
-        call("cuStreamSynchronize", other)
-    return stream, any(each != stream for each in named)
+def _streams(arrays: Sequence[Argument]) -> list[int]:
+    """Those that the arrays name. The work goes to the first."""
+    named = (array.stream for array in arrays if isinstance(array, DeviceArray))
+    return list(dict.fromkeys(filter(None, named))) or [DEFAULT_STREAM]
+
+
+def _wait_for(streams: Sequence[int]) -> None:
+    for stream in streams:
+        call("cuStreamSynchronize", stream)
+
+
+def _is_capturing(stream: int) -> bool:
+    return stream != DEFAULT_STREAM and bool(call("cuStreamIsCapturing", stream))
 
 
 def _in_place(array: Argument) -> int | None:

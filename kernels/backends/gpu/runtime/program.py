@@ -37,6 +37,7 @@ class GpuProgram:
     def __init__(self, compiled: Compiled) -> None:
         check_runs_on(host_gpu()[0], compiled.target, "cuda")
         self.compiled, self.plan = compiled, Plan.of(compiled.object_code)
+        self.needs_workspace = self.plan.gathers or bool(self.plan.prepare.temporaries or self.plan.run.temporaries)
         module = call("cuModuleLoadData", compiled.object_code + b"\0")
         release_with(self, "cuModuleUnload", module)
         names = [kernel.name for kernel in self.plan.prepare.calls + self.plan.run.calls]

@@ -1,12 +1,14 @@
 """Times launches between two events. They are replayed as a graph, so that Python's pace leaves no gaps."""
 
+import ctypes
 import gc
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from tilewright.kernels.backends.gpu.runtime.context import release_with
 from tilewright.kernels.backends.gpu.runtime.program import Launch
-from tilewright.kernels.platform.cuda import api, call
+from tilewright.kernels.platform.cuda import OLDEST_DRIVER, api, call, check
 
 _CALLS_PER_GRAPH = 128
 
@@ -35,7 +37,7 @@ class GpuStopwatch:
             call("cuStreamSynchronize", self.stream)
         finally:
             api().cuGraphExecDestroy(graph)
-        return float(call("cuEventElapsedTime", start, end)) / 1e3 * number / (replays * calls)
+        return _milliseconds(start, end) / 1e3 * number / (replays * calls)
 
     def _recorded(self, launches: Sequence[Launch]) -> Any:
         collecting = gc.isenabled()
@@ -56,3 +58,16 @@ class GpuStopwatch:
             return call("cuGraphInstantiate", recording, 0)
         finally:
             api().cuGraphDestroy(recording)
+
+
+def _milliseconds(start: Any, end: Any) -> float:
+    elapsed = ctypes.c_float()
+    check("cuEventElapsedTime", _elapsed_time()(ctypes.byref(elapsed), int(start), int(end)))
+    return elapsed.value
+
+
+@cache
+def _elapsed_time() -> Any:
+    """In the form that every driver has: `cuda-bindings` 13 asks for the one of CUDA 12.8."""
+    address = call("cuGetProcAddress", b"cuEventElapsedTime", OLDEST_DRIVER, 0)
+    return ctypes.CFUNCTYPE(ctypes.c_int, *[ctypes.c_void_p] * 3)(int(address))

@@ -1,6 +1,7 @@
 """The instructions that only compute, on arrays with an element for each thread, as the PTX manual defines them."""
 
 import operator
+from functools import partial
 
 import numpy as np
 
@@ -10,7 +11,7 @@ TYPES = {
     for bits in (8, 16, 32, 64)
 }
 TYPES |= {"f32": np.dtype("f4"), "f64": np.dtype("f8"), "pred": np.dtype(bool)}
-U32, S32, PREDICATE = TYPES["u32"], TYPES["s32"], TYPES["pred"]
+U32, U64, S32, PREDICATE = TYPES["u32"], TYPES["u64"], TYPES["s32"], TYPES["pred"]
 
 _PLAIN = {
     "mov": lambda a: a,
@@ -51,6 +52,9 @@ _UNDERSTOOD = {
 
 def semantics(name, modifiers):
     """The instruction's function, the types of its operands, and the type of its result."""
+    if "f32x2" in modifiers:  # from sm_100 on: two floats in each 64-bit register
+        one, operands, _ = semantics(name, tuple(modifier.removesuffix("x2") for modifier in modifiers))
+        return partial(_in_pairs, one), [U64] * len(operands), U64
     types = [TYPES[modifier] for modifier in modifiers if modifier in TYPES]
     own = types[-1]
     if name == "setp" and len(modifiers) == 2:
@@ -86,6 +90,11 @@ def semantics(name, modifiers):
         case "cvt":
             return _conversion(modifiers, types[0], own), [own], types[0]
     raise NotImplementedError(f"the emulator lacks {name}")
+
+
+def _in_pairs(function, *operands):
+    halves = (np.ascontiguousarray(each).view(np.float32).reshape(-1, 2) for each in operands)
+    return function(*halves).view(U64).reshape(-1)
 
 
 def with_carry(name, a, b, carry):

@@ -8,11 +8,10 @@ from functools import cache
 
 import numpy as np
 
-from tests.kernels.gpu.emulator.arithmetic import PREDICATE, TYPES, U32, semantics, with_carry
+from tests.kernels.gpu.emulator.arithmetic import PREDICATE, TYPES, U32, U64, semantics, with_carry
 from tests.kernels.gpu.emulator.memory import Fault, by_region
 
 WARP = 32
-U64 = TYPES["u64"]
 _EVERYONE = slice(None)
 _RUNNING, _AT_SHUFFLE, _AT_BARRIER, _DONE = range(4)
 _semantics = cache(semantics)
