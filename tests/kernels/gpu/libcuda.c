@@ -20,5 +20,6 @@ int cuGetProcAddress_v2(const char *name, void **function, int version, unsigned
     if (!address) PyErr_Print();
     *function = address ? PyLong_AsVoidPtr(address) : 0;
     PyGILState_Release(lock);
+    if (status) *status = !*function;
     return 0;
 }

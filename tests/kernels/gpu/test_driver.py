@@ -96,7 +96,8 @@ class Cupy(ForeignArray):
     pass
 
 streams = types.SimpleNamespace(current_stream=lambda device: types.SimpleNamespace(cuda_stream=own))
-sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, float32="float32", cuda=streams)
+autograd = types.SimpleNamespace(graph=types.SimpleNamespace(increment_version=lambda tensor: None))
+sys.modules["torch"] = types.SimpleNamespace(Tensor=Tensor, float32="float32", cuda=streams, autograd=autograd)
 sys.modules["cupy"] = types.SimpleNamespace(ndarray=Cupy, empty=lambda shape, dtype: Cupy(np.zeros(shape, dtype), own))
 fake = sys.modules["tests.kernels.gpu.fake_driver"]
 for given in (Tensor(x), Cupy(x, own)):
