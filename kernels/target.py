@@ -4,49 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import json
+import os
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
 from functools import cache
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.dtypes import DTYPES, INDEX
 from tilewright.kernels.platform.cuda import NoGpuError, describe_gpu
-from tilewright.kernels.platform.machine import MachineClass, machine_class
+from tilewright.kernels.platform.host import HOSTS, LINUX, MACOS, Host, host_of
+from tilewright.kernels.platform.machine import MachineClass, cache_sizes
+from tilewright.kernels.platform.processors import KIB, MIB, NEON, ONLY_32_BITS, PROCESSORS, V4, Processor
+from tilewright.kernels.platform.topology import fastest_cores
 
-X86, ARM = "x86_64-unknown-linux-gnu", "aarch64-unknown-linux-gnu"
 NVPTX = "nvptx64-nvidia-cuda"
-KIB, MIB = 1 << 10, 1 << 20
 CACHE_LINE = 64  # bytes
 SHORT_STRIDE = 4  # elements, up to which whole loads and shuffles beat a gather
-
-# Code uses these features and no others, so a target runs wherever they are present, whatever the CPU's name.
-_V2 = ("popcnt", "sse3", "sse4.1", "sse4.2", "ssse3")
-_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "fma", "lzcnt")
-_V4 = (*_V3, "avx512bw", "avx512cd", "avx512dq", "avx512f", "avx512vl")
-_NEON = ("neon",)
-
-# LLVM's CPU names, by their features and the caches of one core (L1 data, L2) and of all (L3).
-_FAMILIES = (
-    ("x86-64", (), 32 * KIB, 256 * KIB, 8 * MIB),
-    ("x86-64-v2 nehalem westmere goldmont tremont", _V2, 32 * KIB, 256 * KIB, 8 * MIB),
-    ("sandybridge ivybridge", (*_V2, "avx"), 32 * KIB, 256 * KIB, 8 * MIB),
-    ("x86-64-v3 core-avx2 haswell broadwell skylake", _V3, 32 * KIB, 256 * KIB, 8 * MIB),
-    ("znver1 znver2 znver3", _V3, 32 * KIB, 512 * KIB, 16 * MIB),
-    ("alderlake raptorlake meteorlake arrowlake lunarlake pantherlake", _V3, 48 * KIB, 1280 * KIB, 18 * MIB),
-    ("gracemont sierraforest", _V3, 32 * KIB, MIB, 16 * MIB),
-    ("x86-64-v4 skylake-avx512 cascadelake cooperlake", _V4, 32 * KIB, MIB, 24 * MIB),
-    ("icelake-client rocketlake", _V4, 48 * KIB, 512 * KIB, 8 * MIB),
-    ("icelake-server tigerlake", _V4, 48 * KIB, 1280 * KIB, 24 * MIB),
-    ("sapphirerapids emeraldrapids graniterapids", _V4, 48 * KIB, 2 * MIB, 48 * MIB),
-    ("znver4 znver5", _V4, 32 * KIB, MIB, 32 * MIB),
-    ("cortex-a53 cortex-a55 cortex-a57 cortex-a72", _NEON, 32 * KIB, 256 * KIB, MIB),
-    ("cortex-a76 cortex-a78 cortex-x1 cortex-x2 cortex-x3 cortex-x4", _NEON, 64 * KIB, 512 * KIB, 4 * MIB),
-    ("neoverse-n1 neoverse-n2 neoverse-n3 neoverse-v1 neoverse-v2 neoverse-v3", _NEON, 64 * KIB, MIB, 32 * MIB),
-    ("ampere1 ampere1a", _NEON, 64 * KIB, 2 * MIB, 32 * MIB),
-    ("apple-m1 apple-m2 apple-m3 apple-m4", _NEON, 128 * KIB, 3 * MIB, 12 * MIB),
-)
 
 # A GPU's compute capability: the oldest PTX version that knows it, so that the oldest driver will do.
 PTX_VERSIONS = {75: 70, 80: 70, 86: 71, 87: 74, 89: 78, 90: 78, 100: 86, 120: 87}
@@ -70,6 +45,10 @@ class Target:
         return self.triple.split("-")[0].replace("arm64", "aarch64")
 
     @property
+    def system(self) -> Host:
+        return host_of(self.triple)
+
+    @property
     def subtarget(self) -> tuple[str, str]:
         """LLVM's CPU and features. A CPU is the baseline, so that no instruction can slip in through its name."""
         if self.triple == NVPTX:
@@ -80,8 +59,9 @@ class Target:
 
     @property
     def key(self) -> str:
-        """What records are stored under: the name, and a hash of the architecture and the features."""
-        described = ",".join([self.architecture, *sorted(self.features)])
+        """What records are stored under: the name, and a hash of the architecture, the features and the system."""
+        system = [] if self.system is LINUX else [self.system.name]  # the first stores name none
+        described = ",".join([self.architecture, *sorted(self.features), *system])
         return f"{self.name}+{hashlib.sha256(described.encode()).hexdigest()[:6]}"
 
     def lanes(self, dtype: str, read: Iterable[str] = ()) -> int:
@@ -89,7 +69,12 @@ class Target:
         return self.vector_bytes // max(DTYPES[each].bytes for each in {dtype, *(set(read) - {INDEX})})
 
     def runs_on(self, host: Target) -> bool:
-        return self.architecture == host.architecture and set(self.features) <= set(host.features)
+        alike = (self.architecture, self.system) == (host.architecture, host.system)
+        return alike and set(self.features) <= set(host.features)
+
+    def for_system_of(self, other: Target) -> Target:
+        """Machine code belongs to one system, but a schedule that won under another is as good a choice."""
+        return replace(self, triple=other.triple) if self.architecture == other.architecture else self
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -100,11 +85,12 @@ class Target:
         return Target(**fields | {"features": tuple(fields["features"])})
 
     def __str__(self) -> str:
-        return self.name
+        """As `resolve_target` reads it."""
+        return self.name if self.system is _usual_system(self.name) else f"{self.name}:{self.system.name}"
 
 
 def resolve_target(target: str | Target | None = "native") -> Target:
-    """The description of `native`, of an LLVM CPU name, or of `cuda` or `cuda:sm_NN`."""
+    """The description of `native`, of an LLVM CPU name with perhaps `:linux` or `:macos`, or of `cuda[:sm_NN]`."""
     if isinstance(target, Target):
         return target
     name = str(target or "native").strip().lower()
@@ -112,15 +98,30 @@ def resolve_target(target: str | Target | None = "native") -> Target:
         return host_target()
     if name.startswith("cuda"):
         return _resolve_gpu(name)
-    for names, features, l1, l2, l3 in _FAMILIES:
-        if name in names.split():
-            return _describe(name, ARM if features == _NEON else X86, features, (l1, l2, l3))
-    if name == host_target().name:
-        return host_target()
-    known = ["native", "cuda", *(known for family in _FAMILIES for known in family[0].split())]
-    close = get_close_matches(name, known, n=1)
-    remedy = f"did you mean {close[0]}?" if close else "use native, or a CPU name such as x86-64-v3 or neoverse-n1"
-    raise InputError(f"unknown target {target!r}: {remedy}")
+    name, _, system = name.partition(":")
+    if system and system not in HOSTS:
+        raise InputError(f"unknown system in the target {target!r}: use {' or '.join(HOSTS)}")
+    if name in PROCESSORS:
+        return _describe(name, HOSTS.get(system) or _usual_system(name), PROCESSORS[name])
+    if name in ("native", "generic", (here := host_target()).name):  # LLVM has `generic` for both architectures
+        baseline = PROCESSORS["x86-64" if here.architecture == "x86_64" else "cortex-a53"]
+        found = here if name in ("native", here.name) else _describe(name, here.system, baseline)
+        return replace(found, triple=HOSTS.get(system, here.system).triples[here.architecture])
+    raise InputError(f"unknown target {target!r}: {_remedy(name)}")
+
+
+def _usual_system(name: str) -> Host:
+    return MACOS if name.startswith(("apple-", "cyclone")) else LINUX
+
+
+def _remedy(name: str) -> str:
+    """Only a near miss is mended, and with its architecture named: unrelated CPUs have names that look alike."""
+    general = "use native, or LLVM's name of an x86-64 or AArch64 CPU, such as x86-64-v3 or neoverse-n1"
+    if name in ONLY_32_BITS or name.startswith("pentium"):
+        return f"that CPU runs only 32-bit code; {general}"
+    for close in get_close_matches(name, ["native", "cuda", *PROCESSORS], n=1, cutoff=0.8):
+        return f"did you mean {close}{f' ({PROCESSORS[close].architecture})' if close in PROCESSORS else ''}?"
+    return general
 
 
 @cache
@@ -130,22 +131,24 @@ def host_target() -> Target:
     triple, name = llvm.get_process_triple(), llvm.get_host_cpu_name()
     if triple.startswith("x86_64"):
         present = llvm.get_host_cpu_features()
-        features = tuple(feature for feature in _V4 if present.get(feature))
-        if not set(_V4) <= set(features):
+        architecture, features = "x86_64", tuple(feature for feature in V4 if present.get(feature))
+        if not set(V4) <= set(features):
             features = tuple(feature for feature in features if not feature.startswith("avx512"))
     elif triple.startswith(("aarch64", "arm64")):
-        features = _NEON
+        architecture, features = "aarch64", NEON
     else:
         raise InputError(f"Tilewright generates code for x86-64 and aarch64, and this machine is {triple}")
-    usual = next((family[2:] for family in _FAMILIES if name in family[0].split()), _FAMILIES[0][2:])
-    machine = machine_class()
-    return _describe(name, triple, features, (machine.l1 or usual[0], machine.l2 or usual[1], machine.l3 or usual[2]))
+    core = min(fastest_cores(frozenset(range(os.cpu_count() or 1))))  # core 0 may be an efficiency core
+    usual = PROCESSORS.get(name, PROCESSORS["x86-64"]).caches
+    l1, l2, l3 = (found or size for found, size in zip(cache_sizes(core), usual, strict=True))
+    return _describe(name, host_of(triple), Processor(architecture, features, (l1, l2, l3)))
 
 
-def _describe(name: str, triple: str, features: tuple[str, ...], caches: tuple[int, ...]) -> Target:
+def _describe(name: str, system: Host, processor: Processor) -> Target:
+    architecture, features, caches = processor
     vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if "avx512f" in features or "neon" in features else 16
-    return Target(name, triple, tuple(sorted(features)), vector_bytes, registers, *caches)
+    return Target(name, system.triples[architecture], tuple(sorted(features)), vector_bytes, registers, *caches)
 
 
 def gpu_target(capability: int) -> Target:

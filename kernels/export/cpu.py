@@ -5,6 +5,7 @@ from tilewright.kernels.target import Target
 # @cpu_features puts four registers side by side: CPUID 1 ECX, CPUID 7 EBX, CPUID 0x80000001 ECX, and XCR0, which
 # says whether the operating system saves the wide registers.
 _LEAF_1, _LEAF_7, _EXTENDED, _XCR0 = 0, 32, 64, 96
+_AVX512_STATE = 0b11100000 << _XCR0
 _X86_BITS = {
     "sse3": 1 << _LEAF_1,
     "ssse3": 1 << _LEAF_1 + 9,
@@ -16,7 +17,7 @@ _X86_BITS = {
     "bmi": 1 << _LEAF_7 + 3,
     "avx2": 1 << _LEAF_7 + 5,
     "bmi2": 1 << _LEAF_7 + 8,
-    "avx512f": 1 << _LEAF_7 + 16 | 0b11100000 << _XCR0,
+    "avx512f": 1 << _LEAF_7 + 16 | _AVX512_STATE,
     "avx512dq": 1 << _LEAF_7 + 17,
     "avx512cd": 1 << _LEAF_7 + 28,
     "avx512bw": 1 << _LEAF_7 + 30,
@@ -83,4 +84,5 @@ def cpu_features_ir(target: Target) -> str:
 
 def needed_bits(target: Target) -> int:
     """What `@cpu_features` must have set for the target's code to run."""
-    return sum(_X86_BITS[feature] for feature in target.features) if target.architecture == "x86_64" else 0
+    bits = sum(_X86_BITS[feature] for feature in target.features) if target.architecture == "x86_64" else 0
+    return bits & ~_AVX512_STATE if target.system.lazy_avx512 else bits

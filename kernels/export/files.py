@@ -13,10 +13,13 @@ from typing import Any
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.export.manifest import SUFFIX, Manifest, digest
+from tilewright.kernels.platform.host import HOSTS, Host
 from tilewright.kernels.target import Target, host_target
 
 
-def check_destination(directory: Path, library: str, keys: Mapping[str, str], named: Collection[str]) -> None:
+def check_destination(
+    directory: Path, library: str, system: Host, keys: Mapping[str, str], named: Collection[str]
+) -> None:
     """Refuses to touch a file that is not ours, or to take a workload from a function that the user did not name.
 
     `keys` are the workloads of the new export, by function. The library's own name among `named` stands for them all.
@@ -24,7 +27,7 @@ def check_destination(directory: Path, library: str, keys: Mapping[str, str], na
     if directory.exists() and not directory.is_dir():
         raise InputError(f"{directory} is a file: the export needs a directory")
     earlier = _earlier_manifest(directory, library)
-    for file in (directory / name for name in _file_names(library)):
+    for file in (directory / name for name in _file_names(library, system)):
         if os.path.lexists(file) and not (earlier and _is_as_written(file, earlier)):
             raise InputError(
                 f"{file} is not from an earlier export, or has changed since: move it, or choose another --name"
@@ -39,7 +42,10 @@ def check_destination(directory: Path, library: str, keys: Mapping[str, str], na
 
 def write_files(directory: Path, manifest: Manifest, header: str, object_code: bytes, target: Target) -> list[Path]:
     """Replaces an earlier export only once the new one is complete."""
-    names = _file_names(manifest.library)
+    names = _file_names(manifest.library, target.system)
+    earlier = _earlier_manifest(directory, manifest.library)
+    others = (directory / name for host in HOSTS.values() for name in _file_names(manifest.library, host))
+    written = {file for file in others if earlier and _is_as_written(file, earlier)}
     directory.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=directory.resolve(), prefix=".export") as staging:
         header_file, object_file, shared_file, manifest_file = files = [Path(staging, name) for name in names]
@@ -48,16 +54,14 @@ def write_files(directory: Path, manifest: Manifest, header: str, object_code: b
         _link(object_file, shared_file, target)
         digests = {file.name: digest(file) for file in files if file.exists()}
         manifest_file.write_text(replace(manifest, files=digests).to_json())
-        for file in files:
-            if file.exists():
-                file.replace(directory / file.name)
-            else:
-                (directory / file.name).unlink(missing_ok=True)  # it would be stale
-    return [directory / name for name in names if (directory / name).exists()]
+        made = [file.replace(directory / file.name) for file in files if file.exists()]
+    for stale in written.difference(made):
+        stale.unlink()
+    return made
 
 
-def _file_names(library: str) -> list[str]:
-    return [f"{library}.h", f"{library}.o", f"lib{library}.so", library + SUFFIX]
+def _file_names(library: str, system: Host) -> list[str]:
+    return [f"{library}.h", f"{library}.o", f"lib{library}{system.shared_suffix}", library + SUFFIX]
 
 
 def _earlier_manifest(directory: Path, library: str) -> dict[str, Any] | None:
@@ -85,10 +89,14 @@ def _is_as_written(file: Path, manifest: Mapping[str, Any]) -> bool:
 
 
 def _link(object_file: Path, shared_file: Path, target: Target) -> None:
-    native = target.architecture == host_target().architecture and "linux" in host_target().triple
-    compiler = shlex.split(os.environ.get("CC") or "cc") if native else [f"{target.architecture}-linux-gnu-gcc"]
-    # `nodelete`, because a dlclose would otherwise pull the code from under the workers.
-    options = ["-shared", f"-Wl,-soname,{shared_file.name},-z,nodelete,-z,defs", "-lm", "-lpthread"]
+    if target.triple == host_target().triple:
+        compiler = shlex.split(os.environ.get("CC") or "cc")
+    elif cross := target.system.cross_compiler:
+        compiler = [cross.format(architecture=target.architecture)]
+    else:
+        warnings.warn(f"{shared_file.name} is not made: link {object_file.name} on {target.system.title}", stacklevel=4)
+        return
+    options = [option.format(name=shared_file.name) for option in target.system.link_options]
     try:
         subprocess.run([*compiler, object_file, "-o", shared_file, *options], capture_output=True, check=True)
     except OSError:

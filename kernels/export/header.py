@@ -8,9 +8,9 @@ from tilewright.kernels.export.manifest import ExportedKernel
 from tilewright.kernels.expr.dtypes import DTYPES
 
 _PREAMBLE = """\
-/* {library}: tensor kernels for {architecture} Linux, exported by Tilewright. Generated; do not edit.
+/* {library}: tensor kernels for {architecture} {system.title}, exported by Tilewright. Generated; do not edit.
  *
- * Link with {library}.o -lm -lpthread, or with lib{library}.so.
+ * Link with {library}.o -lm -lpthread, or with lib{library}{system.shared_suffix}.
  *
  * Arrays are contiguous and row-major. They need only the alignment of their element, but are fastest at 64 bytes.
  * An output must not overlap another argument.
@@ -52,7 +52,8 @@ _ENDING = """\
 
 
 def header(library: str, kernels: Sequence[ExportedKernel]) -> str:
-    preamble = _PREAMBLE.format(library=library, architecture=kernels[0].target.architecture)
+    target = kernels[0].target
+    preamble = _PREAMBLE.format(library=library, architecture=target.architecture, system=target.system)
     return "\n".join([preamble, *("\n".join(_declarations(kernel)) + "\n" for kernel in kernels), _ENDING])
 
 

@@ -45,7 +45,8 @@ def write_library(directory: Path, library: str, exports: Sequence[Export], name
     """Returns the files. `named` has the names that the user chose, which may pass from one workload to another."""
     checked_symbol(library)
     _check_targets([export.target for export in exports])
-    check_destination(directory, library, {export.name: export.schedule.mod.key for export in exports}, named)
+    keys = {export.name: export.schedule.mod.key for export in exports}
+    check_destination(directory, library, exports[0].target.system, keys, named)
     modules = list(map(_module, exports))
     kernels = tuple(map(_describe, exports, modules))
     check_distinct([f"{library}_set_threads", f"{library}_shutdown", *(n for k in kernels for n in names_of(k))])
@@ -66,17 +67,16 @@ def _describe(export: Export, module: Module) -> ExportedKernel:
 
 
 def _check_targets(targets: Sequence[Target]) -> None:
-    architectures = sorted({target.architecture for target in targets})
-    if len(architectures) > 1:
-        raise InputError(f"one library cannot hold code for both {' and '.join(architectures)}: choose with --target")
-    if "linux" not in targets[0].triple:
-        raise InputError("exported libraries are for Linux: name a CPU with --target, such as x86-64-v3 or neoverse-n1")
+    machines = sorted({f"{target.architecture} {target.system.title}" for target in targets})
+    if len(machines) > 1:
+        raise InputError(f"one library cannot hold code for both {' and '.join(machines)}: choose with --target")
 
 
 def _compile(library: str, kernels: Sequence[ExportedKernel], modules: Sequence[Module]) -> bytes:
     """llvmlite has no linker, so the parts are joined as IR."""
     target = kernels[0].target
-    start = (Path(__file__).parent / "library.ll").read_text().replace("@LIBRARY", f"@{_PUBLIC}{library}")
+    start = "\n".join((Path(__file__).parent / f"{name}.ll").read_text() for name in ("library", target.system.name))
+    start = start.replace("@LIBRARY", f"@{_PUBLIC}{library}")
     wrappers = [wrappers_ir(kernel, _PUBLIC) for kernel in kernels]
     module = llvm.parse_assembly("\n".join([runtime_ir(target.triple), start, cpu_features_ir(target), *wrappers]))
     for each in modules:

@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from tilewright.kernels.platform.core_kinds import allowed_cores
+
+def allowed_cores() -> set[int]:
+    """Empty where the system has no affinity."""
+    return os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set()
 
 
 def usable_cores(root: Path = Path("/")) -> int:

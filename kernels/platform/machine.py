@@ -10,6 +10,8 @@ from dataclasses import asdict, astuple, dataclass
 from functools import cache
 from pathlib import Path
 
+from tilewright.kernels.platform import host
+
 
 @dataclass(frozen=True, slots=True)
 class MachineClass:
@@ -39,7 +41,7 @@ class MachineClass:
 @cache
 def machine_class(root: Path = Path("/")) -> MachineClass:
     """Describes this machine. Its cores are all that it has: a `taskset` does not make it another machine."""
-    return MachineClass(_cpu_model(root), os.cpu_count() or 1, *_cache_sizes(root))
+    return MachineClass(_cpu_model(root), os.cpu_count() or 1, *cache_sizes(0, root))
 
 
 def _cpu_model(root: Path) -> str:
@@ -52,14 +54,24 @@ def _cpu_model(root: Path) -> str:
         return f"{fields.get('model name', 'x86')} ({fields['cpu family']}/{fields.get('model', '0')})"
     if "CPU part" in fields:
         return f"Arm {fields.get('CPU implementer', '0')} {fields['CPU part']}"
-    return fields.get("model name") or platform.machine()
+    return (
+        fields.get("model name") or host.sysctl("machdep.cpu.brand_string").strip(b"\0").decode() or platform.machine()
+    )
 
 
-def _cache_sizes(root: Path) -> tuple[int, int, int]:
+def cache_sizes(core: int, root: Path = Path("/")) -> tuple[int, int, int]:
+    """The bytes of L1 data, L2 and L3 cache that a core has; 0 where absent or unknown."""
     sizes = {}
-    for index in (root / "sys/devices/system/cpu/cpu0/cache").glob("index*"):
+    for index in (root / f"sys/devices/system/cpu/cpu{core}/cache").glob("index*"):
         with suppress(OSError, ValueError, KeyError):
             kind, level, size = ((index / name).read_text().strip() for name in ("type", "level", "size"))
             if kind != "Instruction":
                 sizes[int(level)] = int(size[:-1]) << {"K": 10, "M": 20}[size[-1:]]
-    return sizes.get(1, 0), sizes.get(2, 0), sizes.get(3, 0)
+    return (sizes.get(1, 0), sizes.get(2, 0), sizes.get(3, 0)) if sizes else _mac_cache_sizes()
+
+
+def _mac_cache_sizes() -> tuple[int, int, int]:
+    """Of a performance core. On Apple silicon a cluster shares its L2, which so plays the part of an L3 too."""
+    level = "hw.perflevel0" if host.sysctl_number("hw.nperflevels") > 1 else "hw"  # `hw` has the least of any core
+    l1, l2, l3 = (host.sysctl_number(f"{level}.{name}cachesize") for name in ("l1d", "l2", "l3"))
+    return (l1, l2, l3) if l3 else (l1, l2 // (host.sysctl_number("hw.perflevel0.cpusperl2") or 1), l2)

@@ -1,10 +1,27 @@
-"""What about this machine makes timings noisy, as far as Linux tells."""
+"""What about this machine makes timings noisy, and how long it has kept us waiting, as far as the system tells."""
 
+import contextlib
+import os
 from collections.abc import Iterator
 from pathlib import Path
 
-from tilewright.kernels.platform.core_kinds import allowed_cores, fastest_cores
-from tilewright.kernels.platform.cores import system_text, usable_cores
+from tilewright.kernels.platform.cores import allowed_cores, system_text, usable_cores
+from tilewright.kernels.platform.topology import timing_cores
+
+_TASKS = "/proc/self/task"
+
+
+def seconds_kept_waiting() -> float:
+    """The time that our threads have spent ready to run but without a core. Always 0 where the system does not say."""
+    nanoseconds = 0
+    with contextlib.suppress(OSError):
+        for thread in os.listdir(_TASKS):
+            descriptor = os.open(f"{_TASKS}/{thread}/schedstat", os.O_RDONLY)
+            try:
+                nanoseconds += int(os.read(descriptor, 128).split()[1])
+            finally:
+                os.close(descriptor)
+    return nanoseconds * 1e-9
 
 
 def noise_sources(root: Path = Path("/")) -> list[str]:
@@ -22,8 +39,8 @@ def _findings(root: Path) -> Iterator[str]:
         yield "turbo boost is on, so the clock follows the temperature: switch it off for the steadiest timings"
     if system_text(cpu / "smt/active") == "1":
         yield "two threads share each core (SMT): try --threads at half the cores too"
-    if fastest_cores(cores, root / "sys/devices") != cores:
-        yield "there are two kinds of core: kernels stay on the fast ones while --threads is at most their number"
+    if (one := timing_cores(1, cores, root)).description:
+        yield f"the cores are not all alike: kernels are timed on {one.description}, if --threads allows"
     if usable_cores(root) < len(cores):
         yield "a CPU quota pauses the container whenever it is used up: prefer whole cores (--cpuset-cpus)"
     if "hypervisor" in system_text(root / "proc/cpuinfo").split():

@@ -37,8 +37,8 @@ class LoadedKernel:
 def check_runs_on(host: Target, target: Target, native: str = "native") -> None:
     if not target.runs_on(host):
         raise InputError(
-            f"code for {target.name} cannot run on this machine ({host.name}): build for the target `{native}`, "
-            "or run it on a machine that has those instructions"
+            f"code for {target.name} under {target.system.title} cannot run on this machine ({host}): build for the "
+            f"target `{native}`, or run it on a machine that has that system and those instructions"
         )
 
 

@@ -2,12 +2,14 @@
 
 from pathlib import Path
 
+from tilewright.kernels.platform.host import host_of
+
 CORE = ("system", "invoke", "scratch", "pool")
 
 
 def runtime_ir(triple: str, *extras: str) -> str:
     """The text of one module: the core of the runtime for `triple`, and the `extras` among the files of `ir/`."""
-    return "\n".join([_prelude(triple), *map(read_ir, (*CORE, *extras))])
+    return "\n".join([_prelude(triple), *map(read_ir, (host_of(triple).name, *CORE, *extras))])
 
 
 def read_ir(name: str) -> str:
@@ -15,16 +17,13 @@ def read_ir(name: str) -> str:
 
 
 def _prelude(triple: str) -> str:
-    """What differs by processor and operating system."""
+    """What differs by processor."""
     if triple.startswith("x86_64"):
         intrinsic, parameter, argument = "llvm.x86.sse2.pause", "", ""
     else:
         intrinsic, parameter, argument = "llvm.aarch64.isb", "i32", "i32 15"  # `yield` is a no-op without SMT
-    monotonic_clock, set_signal_mask = (6, 3) if "apple" in triple else (1, 2)
     return f"""
 target triple = "{triple}"
-@monotonic_clock = internal constant i32 {monotonic_clock}
-@set_signal_mask = internal constant i32 {set_signal_mask}
 declare void @{intrinsic}({parameter})
 define internal void @relax() {{
   call void @{intrinsic}({argument})

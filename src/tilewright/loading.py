@@ -91,7 +91,8 @@ def choose_schedule(
 
 def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tuple[Champion, Target]]:
     """The workload's champions that use no instruction that `target` lacks, the most fitting first."""
-    targets = {row["target"]: Target.from_json(row["target_description"]) for row in scan(store.directory, MACHINES)}
+    described = {row["target"]: row["target_description"] for row in scan(store.directory, MACHINES)}
+    targets = {key: Target.from_json(text).for_system_of(target) for key, text in described.items()}
     found = [(each, targets[each.task.target]) for each in store.champions(workload.key) if each.task.target in targets]
     machine, sizes = _here(target)[1].key, example_sizes(workload)
 

@@ -4,6 +4,7 @@ from tilewright.kernels.backends.compile import build
 from tilewright.kernels.platform.cores import available_memory, usable_cores
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.platform.timing_lock import timing_alone
+from tilewright.kernels.platform.topology import on_timing_cores
 from tilewright.kernels.target import Target
 from tilewright.storage.records import Baseline, Champion
 from tilewright.storage.replay import replay
@@ -24,7 +25,7 @@ def measure_baseline(store: Store, champion: Champion) -> Baseline:
         return Baseline(task=task, fingerprint=champion.fingerprint)
     if task.cold or champion.seconds > LONGEST_CALL:  # a race is with warm caches
         dtype = float_type(workload)
-        with timing_alone():
+        with timing_alone(), on_timing_cores(task.threads):
             peak = peak_gflops(dtype, task.threads) if dtype else None
         return Baseline(task=task, fingerprint=champion.fingerprint, peak_gflops=peak)
     (row, *_) = store.rows("SELECT target_description FROM machines WHERE target = ?", task.target)

@@ -8,6 +8,7 @@ import numpy as np
 
 from tilewright.kernels.ops.specs import spec_of
 from tilewright.kernels.platform.timing_lock import between_timings, timing_alone
+from tilewright.kernels.platform.topology import on_timing_cores, timing_cores
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.arrays import Array, aligned_copy, aligned_empty
 from tilewright.kernels.runtime.kernel import Kernel
@@ -87,8 +88,10 @@ def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS) -> Com
                     notes += [note] if note else []
             probes = {"memory": memory_probe(*traffic(workload), threads)}
             probes |= {"arithmetic": arithmetic_probe(dtype, threads)} if dtype else {}
-        with timing_alone():
+        with timing_alone(), on_timing_cores(threads):
             timings = race(teams | {name: probe.calls for name, probe in probes.items()}, seconds, threads)
+    if where := timing_cores(threads).description:
+        notes.append(f"the race is on {where}")
     timings = {name: timing for name, timing in timings.items() if name not in probes}
     if any(timing.spread > UNSTEADY for timing in timings.values()):
         notes.append(f"the times of {workload.name} scatter widely: race it again on a quiet machine")

@@ -12,6 +12,7 @@ import numpy as np
 from tilewright.kernels.onnx.model import Model
 from tilewright.kernels.onnx.profile import Profile
 from tilewright.kernels.platform.timing_lock import timing_alone
+from tilewright.kernels.platform.topology import on_timing_cores
 from tilewright.kernels.runtime.arrays import Array
 from tilewright.tasks.bench.peers import ORT, load_peer, missing_packages
 from tilewright.tasks.bench.race import race
@@ -64,7 +65,7 @@ def compare_model(
         teams[ORT] = [theirs := partial(session.run, None, dict(inputs))]
         outputs = ours() if len(model.outputs) > 1 else [ours()]
         error = float(np.max([_difference(*pair) for pair in zip(outputs, theirs(), strict=True)]))
-    with timing_alone():
+    with timing_alone(), on_timing_cores(threads):
         profile, times = model.profile(**inputs), race(teams, seconds, threads, lap=0.1)
     return ModelComparison(profile, times["ours"].seconds, times[ORT].seconds if ORT in times else None, error)
 

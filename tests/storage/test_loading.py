@@ -90,6 +90,20 @@ def test_from_a_merged_store_each_machine_takes_only_what_it_can_run_and_prefers
     assert choose_schedule(workload, 1, "znver3", store).target == resolve_target("x86-64-v3")
 
 
+def test_a_winner_from_a_mac_is_compiled_for_the_system_that_asks(store, monkeypatch):
+    """Release 0.1 stored it under the key that it has on Linux, with the Mac's own triple."""
+    mac = replace(host_target(), triple=f"{host_target().architecture}-apple-darwin23.4.0")
+    on_linux = mac.for_system_of(resolve_target("native:linux"))
+    with monkeypatch.context() as patch:
+        patch.setattr(type(mac), "key", on_linux.key)
+        winner = crown(store, scaling(), split_by(scaling(), 4), target=mac, machine=ELSEWHERE)
+
+    assert_doubles(tw.load(scaling(), threads=1, store=store))
+    for system in ("linux", "macos"):
+        chosen = choose_schedule(scaling(), 1, f"native:{system}", store)
+        assert (chosen.champion.fingerprint, chosen.target.system.name) == (winner.fingerprint, system)
+
+
 def test_this_machine_class_beats_a_faster_and_later_one(store):
     own = crown(store, scaling(), split_by(scaling(), 2), 1.0)
     crown(store, scaling(), split_by(scaling(), 3), 0.1, machine=ELSEWHERE)

@@ -1,6 +1,6 @@
 """The limits that all GPUs share."""
 
-from tilewright.kernels.target import KIB
+from tilewright.kernels.platform.processors import KIB
 
 WARP = 32
 ALIGNMENT = 16  # of every buffer in bytes, which is also the widest access

@@ -55,7 +55,8 @@ define internal ptr @allocate(i64 %bytes, ptr %capacity.at) {
   %block.at = alloca ptr
   store i64 0, ptr %capacity.at
   %large = icmp uge i64 %bytes, 131072
-  %unit = select i1 %large, i64 2097152, i64 4096
+  %large.page = load i64, ptr @large_page
+  %unit = select i1 %large, i64 %large.page, i64 4096
   %mask = sub i64 %unit, 1
   %last = or i64 %bytes, %mask
   %capacity = add i64 %last, 1
@@ -70,7 +71,7 @@ allocated:
   store i64 %capacity, ptr %capacity.at
   br i1 %large, label %advise, label %done
 advise:
-  call i32 @madvise(ptr %block, i64 %capacity, i32 14)  ; MADV_HUGEPAGE; a refusal does no harm
+  call void @ask_for_large_pages(ptr %block, i64 %capacity)
   br label %done
 done:
   ret ptr %block

@@ -1,9 +1,7 @@
-; What the runtime needs of the C library. The few things that differ by system (@relax, @monotonic_clock and
-; @set_signal_mask) are defined in source.py.
+; What the runtime needs of the C library. What differs by system is in linux.ll and macos.ll; source.py has @relax.
 
 declare i32 @clock_gettime(i32, ptr)
 declare void @free(ptr)
-declare i32 @madvise(ptr, i64, i32)
 declare i32 @posix_memalign(ptr, i64, i64)
 declare i32 @pthread_cond_init(ptr, ptr)
 declare i32 @pthread_cond_signal(ptr)
@@ -14,7 +12,6 @@ declare i32 @pthread_mutex_init(ptr, ptr)
 declare i32 @pthread_mutex_lock(ptr)
 declare i32 @pthread_mutex_unlock(ptr)
 declare i32 @pthread_sigmask(i32, ptr, ptr)
-declare i32 @sched_yield()
 declare i32 @sigfillset(ptr)
 
 declare i64 @llvm.smax.i64(i64, i64)
@@ -43,7 +40,7 @@ spin:
   call void @relax()
   ret i1 false
 yield:
-  call i32 @sched_yield()
+  call void @offer_core()
   ret i1 true
 }
 

@@ -16,7 +16,7 @@ from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.guarded import POISON, GuardedMemory
-from tilewright.kernels.platform.interference import seconds_kept_waiting
+from tilewright.kernels.platform.noise import seconds_kept_waiting
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.loader import LoadedCode, load_ir
 from tilewright.kernels.runtime.stopwatch import Reserve, Stopwatch

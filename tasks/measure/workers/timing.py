@@ -4,8 +4,8 @@ import pickle
 from collections.abc import Callable
 
 from tilewright.kernels.backends import backend_of
-from tilewright.kernels.platform.core_kinds import allowed_cores, stay_on_one_kind
-from tilewright.kernels.platform.cores import available_memory
+from tilewright.kernels.platform.cores import allowed_cores, available_memory
+from tilewright.kernels.platform.topology import move_to, timing_cores
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.native import runtime
 from tilewright.tasks.measure.records import COPIES, MeasureTask
@@ -31,7 +31,7 @@ class Timer:
 
     def select(self, task: MeasureTask) -> None:
         """Makes `task` the one that the following kernels belong to."""
-        stay_on_one_kind(self._cores, task.threads)
+        move_to(timing_cores(task.threads, self._cores).cores)
         vars(self).pop("_bench", None)
         self._control = None
         kept = self._benches.pop(task.token, None)

@@ -2,9 +2,11 @@ import ctypes
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -15,17 +17,19 @@ import tilewright as tw
 from tests.kernels.targets.workloads import winograd_schedule
 from tests.storage.builders import crown
 from tilewright.cli import main
+from tilewright.kernels.backends.compile import emit_assembly
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.export.library import Export, write_library
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import host_target, resolve_target
 
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="exports are for Linux")
+linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, or tools that only Linux has")
 
 HOST = Path(__file__).with_name("host.c")
 STRICT = ["-O1", "-Wall", "-Wextra", "-Werror", "-pedantic", "-I."]
 OBJECTS = ["model.o", "second.o", "-lm", "-lpthread"]
+SHARED = host_target().system.shared_suffix
 SPEC = "matmul:m=5,n=7,k=3"
 
 
@@ -75,24 +79,28 @@ def test_a_c_program_links_two_libraries_and_gets_right_answers_and_errors(expor
     run(exported, host, "answers")
 
 
+@linux
 def test_the_host_can_cap_and_stop_the_pool_and_fork(exported, host):
     run(exported, host, "pool", str(min(2, usable_cores()) - 1))
 
 
+@linux
 def test_the_pool_respects_affinity(exported, host, program):
     run(exported, program("taskset"), "-c", str(min(os.sched_getaffinity(0))), host, "pool", "0")
 
 
+@linux
 def test_running_out_of_memory_is_an_error_that_passes(exported, host):
     run(exported, host, "memory")
 
 
 def test_cpp_links_the_shared_libraries(exported, program):
-    shared = ["-L.", "-lmodel", "-lsecond", "-Wl,-rpath,$ORIGIN", "-lpthread"]
+    shared = ["-L.", "-lmodel", "-lsecond", f"-Wl,-rpath,{exported}", "-lpthread"]
     run(exported, program("c++"), *STRICT, "-x", "c++", HOST, *shared, "-o", "host++")
     run(exported, "./host++", "answers")
 
 
+@linux
 def test_an_object_defines_only_its_own_names(exported, program):
     symbols = run(exported, program("nm"), "--extern-only", "--defined-only", "--format=just-symbols", "second.o")
     assert symbols.split() == ["second", "second.entry", "second_set_threads", "second_shutdown"]
@@ -105,6 +113,7 @@ def test_an_older_cpu_gets_an_error_not_a_crash(exported, host, program, cpu):
     run(exported, program("qemu-x86_64"), "-cpu", cpu, host, "unsupported")
 
 
+@linux
 def test_a_cross_export_runs_on_aarch64(tmp_path, program):
     compiler, emulator = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64")
     write_both(tmp_path, "neoverse-n1")
@@ -113,6 +122,30 @@ def test_a_cross_export_runs_on_aarch64(tmp_path, program):
     run(tmp_path, emulator, "host", "answers")
     if host_target().architecture != "aarch64":
         with pytest.raises(tw.InputError, match="cannot run on this machine"):
+            tw.load_library(tmp_path)
+
+
+@pytest.mark.parametrize(("target", "architecture"), [("apple-m2", "arm64"), ("x86-64-v4:macos", "x86_64")])
+def test_an_export_for_macos_is_mach_o_that_links_and_leaves_x18_alone(tmp_path, program, target, architecture):
+    linker, objdump = program("ld64.lld", "ld64.lld-14"), program("llvm-objdump")
+    image = tw.workload("conv2d:n=1,c=5,h=9,w=19,f=7,kernel=3,pad=1")  # its loops want every register
+    with warnings.catch_warnings(action="ignore"):  # that only a Mac makes the .dylib
+        write(tmp_path, "model", target, image=image, pick=pick())
+    shutil.copy(HOST.with_name("libSystem.tbd"), tmp_path)
+
+    platform = ["-arch", architecture, "-platform_version", "macos", "11.0", "11.0"]
+    run(tmp_path, linker, "-dylib", *platform, "-fatal_warnings", "model.o", "libSystem.tbd", "-o", "linked.dylib")
+
+    exported = run(tmp_path, objdump, "--macho", "--exports-trie", "linked.dylib").split()
+    assert {"_image", "_pick_bind", "_pick_run", "_model_shutdown"} <= set(exported) and "_tw_call" not in exported
+    code = run(tmp_path, objdump, "--disassemble", "--no-show-raw-insn", "linked.dylib")
+    assert f"mach-o {architecture}" in code.replace("64-bit ", "").replace("x86-64", "x86_64") and "unknown" not in code
+    if architecture == "arm64":
+        assert not re.search(r"\b[xw]18\b", code) and re.search(r"\bfmla", code)
+        on_linux = resolve_target("apple-m2:linux")
+        assert re.search(r"\b[xw]18\b", emit_assembly(default_schedule(image, on_linux, 2), on_linux))
+    if not resolve_target(target).runs_on(host_target()):
+        with pytest.raises(tw.InputError, match="under macOS cannot run on this machine"):
             tw.load_library(tmp_path)
 
 
@@ -162,7 +195,7 @@ def test_the_command_exports_the_stored_winner_with_its_time(tmp_path, capsys, p
     workload = tw.workload(SPEC)
     crown(tw.Store(), workload, default_schedule(workload, host_target(), 1), seconds=2e-6)
     assert main(["export", SPEC, "-o", str(tmp_path), "--name", "product", "--threads", "1"]) == 0
-    files = ["product.h", "product.o", "libproduct.so", "product.manifest.json"]
+    files = ["product.h", "product.o", f"libproduct{SHARED}", "product.manifest.json"]
     assert capsys.readouterr().out.split() == [str(tmp_path / name) for name in files]
     assert sorted(os.listdir(tmp_path)) == sorted(files)
     (kernel,) = json.loads((tmp_path / files[-1]).read_text())["kernels"]
@@ -200,7 +233,7 @@ def test_a_suite_names_kernels_and_constants_and_an_untuned_one_needs_the_flag(t
     assert "--untuned" in capsys.readouterr().err and not Path("out").exists()
     for _ in range(2):
         assert main(["export", "my net.csv", "-o", "out", "--untuned"]) == 0
-    assert "libmy_net.so is not made" in capsys.readouterr().err
+    assert f"libmy_net{SHARED} is not made" in capsys.readouterr().err
     assert list(tw.load_library("out")) == ["project", "my_net_matmul_m2_n2_k2"]
     assert "int project_run(const project_constants *constants, const float *in_A, " in Path("out/my_net.h").read_text()
 
@@ -227,7 +260,7 @@ def test_clashing_names_are_refused(tmp_path):
 
 
 @pytest.mark.parametrize("earlier", ["none", "ours", "another program's"])
-@pytest.mark.parametrize("name", ["second.h", "second.o", "libsecond.so", "second.manifest.json"])
+@pytest.mark.parametrize("name", ["second.h", "second.o", f"libsecond{SHARED}", "second.manifest.json"])
 def test_no_file_of_the_users_is_replaced(exported, tmp_path, name, earlier):
     if earlier == "ours":
         for file in exported.glob("*second*"):

@@ -5,33 +5,8 @@ import time
 
 import pytest
 
-from tilewright.kernels.platform.core_kinds import fastest_cores
-from tilewright.kernels.platform.interference import seconds_kept_waiting
-from tilewright.kernels.platform.noise import noise_sources
-
-
-def lay_out(root, files):
-    for name, text in files.items():
-        (root / name).parent.mkdir(parents=True, exist_ok=True)
-        (root / name).write_text(f"{text}\n")
-    return root
-
-
-ARM = {f"system/cpu/cpu{core}/cpu_capacity": size for core, size in enumerate([446, 446, 1000, 1024])}
-
-
-@pytest.mark.parametrize(
-    ("files", "allowed", "fastest"),
-    [
-        ({"cpu_core/cpus": "0-1,3"}, {0, 1, 2, 3, 4}, {0, 1, 3}),
-        ({"cpu_core/cpus": "0-1"}, {4, 5}, {4, 5}),
-        (ARM, {0, 1, 2, 3}, {2, 3}),
-        (ARM, {0, 1}, {0, 1}),
-        ({}, {0, 1}, {0, 1}),
-    ],
-)
-def test_the_fastest_kind_of_core_among_those_allowed(tmp_path, files, allowed, fastest):
-    assert fastest_cores(allowed, lay_out(tmp_path, files)) == fastest
+from tests.kernels.platform.test_cores import system
+from tilewright.kernels.platform.noise import noise_sources, seconds_kept_waiting
 
 
 @pytest.mark.parametrize(
@@ -46,8 +21,8 @@ def test_the_fastest_kind_of_core_among_those_allowed(tmp_path, files, allowed, 
     ],
 )
 def test_each_source_of_noise_is_named_only_when_present(tmp_path, name, quiet, noisy, words):
-    assert noise_sources(lay_out(tmp_path, {name: quiet})) == []
-    (finding,) = noise_sources(lay_out(tmp_path, {name: noisy}))
+    assert noise_sources(system(tmp_path, {name: str(quiet)})) == []
+    (finding,) = noise_sources(system(tmp_path, {name: str(noisy)}))
     assert words in finding
 
 

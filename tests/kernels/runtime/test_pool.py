@@ -116,7 +116,7 @@ def runtime():
 
 @pytest.fixture
 def pool(runtime):
-    runtime.do("tw_limit_threads", 64)
+    runtime.do("tw_limit_threads", 128)
     yield runtime
     runtime.do("tw_stop_pool")
 
@@ -138,7 +138,7 @@ def asleep(threads):
     return all(Path(f"/proc/self/task/{id}/stat").read_text().rsplit(")")[-1].split()[0] == "S" for id in threads)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3, 7, 64])
+@pytest.mark.parametrize("threads", [1, 2, 3, 7, 64, 128])
 def test_every_job_runs_exactly_once(pool, threads):
     for jobs in (0, 1, 2, 3, 61, 64, 100, 2049, 10007):
         for _ in range(5):
