@@ -272,7 +272,7 @@ def describe(workload: "Workload") -> StoredWorkload:
         workload=workload.name,
         workload_key=workload.key,
         sizes=example_sizes(workload),
-        structure_key=structure_key(workload),
+        structure_key=structure_key(workload.describe()),
         extents=tuple(extent for tensor in workload.tensors for extent in workload.shape_of(tensor)),
         flops=float(workload.flops),
         bytes=workload.bytes_of(*arguments),

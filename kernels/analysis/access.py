@@ -1,4 +1,4 @@
-"""How stages read one another. The space rules decide from these answers what to inline, tile and fuse."""
+"""How stages read one another, as written: the queries of `tilewright.analysis`. Our rules go mainly by strides."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -17,7 +17,7 @@ class Inlining(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Access:
+class ReadPattern:
     """One read. An index is plain if it is a spatial axis of the reader, give or take a constant."""
 
     plain: tuple[int | None, ...]  # for each index, the position of the axis in which it is plain
@@ -32,7 +32,7 @@ class AccessAnalyzer:
 
     def __init__(self, outputs: Iterable[Tensor]) -> None:
         self.ops = tuple(tensors_in_order(outputs))
-        self._accesses: dict[Tensor, dict[Tensor, list[Access]]] = {op: {} for op in self.ops}
+        self._accesses: dict[Tensor, dict[Tensor, list[ReadPattern]]] = {op: {} for op in self.ops}
         self._readers: dict[Tensor, list[Tensor]] = {op: [] for op in self.ops}
         for op in self.ops:
             for read in reads(op.body) if op.body is not None else ():
@@ -40,7 +40,7 @@ class AccessAnalyzer:
             for producer in self._accesses[op]:
                 self._readers[producer].append(op)
 
-    def accesses(self, op: Tensor) -> dict[Tensor, list[Access]]:
+    def accesses(self, op: Tensor) -> dict[Tensor, list[ReadPattern]]:
         """The reads that `op` makes of each producer, in order of first read."""
         return self._accesses[self._known(op)]
 
@@ -108,7 +108,7 @@ class AccessAnalyzer:
             op = reader
         return True
 
-    def _all_accesses(self, op: Tensor) -> Iterator[Access]:
+    def _all_accesses(self, op: Tensor) -> Iterator[ReadPattern]:
         return (access for accesses in self.accesses(op).values() for access in accesses)
 
     def _known(self, op: Tensor) -> Tensor:
@@ -117,7 +117,7 @@ class AccessAnalyzer:
         return op
 
 
-def _access(reader: Tensor, read: Read) -> Access:
+def _access(reader: Tensor, read: Read) -> ReadPattern:
     plain: list[int | None] = []
     simple, variables = True, frozenset[Var]()
     for index in read.indices:
@@ -127,10 +127,10 @@ def _access(reader: Tensor, read: Read) -> Access:
         simple &= plain[-1] is not None or (value is not None and not value.terms)
         variables |= free_variables(index) if value is None else value.variables
     used = [position for position in plain if position is not None]
-    return Access(tuple(plain), simple, used == sorted(set(used)), len(set(used)) == reader.ndim, variables)
+    return ReadPattern(tuple(plain), simple, used == sorted(set(used)), len(set(used)) == reader.ndim, variables)
 
 
-def _common_axes(producer: Tensor, reader: Tensor, accesses: list[Access]) -> int:
+def _common_axes(producer: Tensor, reader: Tensor, accesses: list[ReadPattern]) -> int:
     for place, (theirs, ours) in enumerate(zip(producer.extents, reader.extents, strict=False)):
         if theirs != ours or any(access.plain[place] != place for access in accesses):
             return place

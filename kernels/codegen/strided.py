@@ -5,12 +5,15 @@ from collections.abc import Mapping, Sequence
 from tilewright.kernels.codegen.access import Source, advanced, load, store
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.masks import Mask
-from tilewright.kernels.codegen.shuffles import concatenated, transposed_blocks
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.target import SHORT_STRIDE
 
 
 def lane_pointers(pointer: Value, dtype: str, stride: int, lanes: int) -> Value:
     return advanced(pointer, dtype, pointer.builder.vector([lane * stride for lane in range(lanes)], "int64"))
+
+
+_CHEAP_SHUFFLE_BYTES = 16  # x86 moves elements fastest within each 128 bits
 
 
 def load_short_stride(source: Source, pointer: Value, stride: int, mask: Mask) -> Value:
@@ -24,7 +27,7 @@ def load_short_stride(source: Source, pointer: Value, stride: int, mask: Mask) -
         wanted = mask if mask.full else mask.picked([lane_at.get(start + n) for n in range(lanes)])
         parts.append(load(source, advanced(pointer, source.dtype, start), wanted))
     homes = [(element - first) // lanes for element in lane_at]
-    return concatenated(parts).shuffle([n * lanes + at - starts[n] for n, at in zip(homes, lane_at, strict=True)])
+    return _concatenated(parts).shuffle([n * lanes + at - starts[n] for n, at in zip(homes, lane_at, strict=True)])
 
 
 def load_transposed(source: Source, pointer: Value, stride: int, masks: Sequence[Mask]) -> list[Value]:
@@ -34,7 +37,7 @@ def load_transposed(source: Source, pointer: Value, stride: int, masks: Sequence
         load(source, advanced(pointer, source.dtype, lane * stride), Mask.of([mask.on(lane) for mask in masks]))
         for lane in range(lanes)
     ]
-    return transposed_blocks([concatenated(rows[first::count]) for first in range(count)])
+    return _transposed_blocks([_concatenated(rows[first::count]) for first in range(count)])
 
 
 def store_strided(pointer: Value, stride: int, vectors: Mapping[int, tuple[Value, Mask]], stream: bool) -> None:
@@ -58,7 +61,7 @@ def store_strided(pointer: Value, stride: int, vectors: Mapping[int, tuple[Value
 
 
 def _store_interleaved(pointer: Value, group: list[tuple[Value, Mask]], stream: bool) -> None:
-    joined, lanes = concatenated([value for value, _ in group]), group[0][1].lanes
+    joined, lanes = _concatenated([value for value, _ in group]), group[0][1].lanes
     for start in range(0, lanes * len(group), lanes):
         homes = [divmod(element, len(group)) for element in range(start, start + lanes)]
         value = joined.shuffle([member * lanes + lane for lane, member in homes])
@@ -70,9 +73,44 @@ def _store_transposed(pointer: Value, stride: int, group: list[tuple[Value, Mask
     some, lanes = group[0][0], group[0][1].lanes
     count = 1 << (len(group) - 1).bit_length()
     group = group + [(some.like(0), Mask(lanes, 0))] * (count - len(group))
-    blocks = transposed_blocks([value for value, _ in group])
+    blocks = _transposed_blocks([value for value, _ in group])
     for lane in range(lanes):
         block = lane - lane % count
         row = blocks[lane % count] if count == lanes else blocks[lane % count].shuffle(range(block, block + count))
         wanted = Mask.of([mask.on(lane) for _, mask in group])
         store(row, advanced(pointer, some.dtype, lane * stride), wanted, stream)
+
+
+def _concatenated(parts: Sequence[Value]) -> Value:
+    """Parts of one width, and of more than one lane, joined end to end. The result may have lanes to spare."""
+    while len(parts) > 1:
+        padded = [*parts, parts[-1]]
+        parts = [padded[n].shuffle(range(2 * parts[0].lanes), padded[n + 1]) for n in range(0, len(parts), 2)]
+    return parts[0]
+
+
+def _transposed_blocks(vectors: Sequence[Value]) -> list[Value]:
+    """Seen as the rows of a matrix, `vectors` hold square blocks side by side; this transposes each block.
+
+    Their number is a power of two. For `n` of them, lane `g * n + c` of row `r` becomes lane `g * n + r` of row `c`.
+    """
+    rows, lanes = list(vectors), vectors[0].lanes
+    small = min(len(rows), max(2, _CHEAP_SHUFFLE_BYTES // DTYPES[rows[0].dtype].bytes))
+    half = small // 2
+    zips = [[j - j % small + start + j % small // 2 + j % 2 * lanes for j in range(lanes)] for start in (0, half)]
+    for _ in range(small.bit_length() - 1):
+        rows = [
+            rows[group + n].shuffle(picks, rows[group + n + half])
+            for group in range(0, len(rows), small)
+            for n in range(half)
+            for picks in zips
+        ]
+    distance = small
+    while distance < len(rows):  # then whole small blocks trade places
+        low = [j - distance + lanes if j & distance else j for j in range(lanes)]
+        high = [j + lanes if j & distance else j + distance for j in range(lanes)]
+        rows = [
+            rows[n & ~distance].shuffle(high if n & distance else low, rows[n | distance]) for n in range(len(rows))
+        ]
+        distance *= 2
+    return rows

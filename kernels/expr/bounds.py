@@ -1,4 +1,4 @@
-"""The check, at definition, that no read can leave its tensor."""
+"""The checks that a stage passes when it is defined or loaded: above all, no read can leave its tensor."""
 
 from collections.abc import Iterable
 from functools import cache, lru_cache
@@ -9,10 +9,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
-from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Tensor, Unary
+from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Reducer, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.printing import format_expr
-from tilewright.kernels.expr.walk import Path, free_variables, paths_to_nodes, reads
+from tilewright.kernels.expr.walk import Path, allow_recursion, depth, free_variables, paths_to_nodes, reads
 from tilewright.kernels.index.affine import Affine
 from tilewright.kernels.index.prove import provable
 
@@ -20,9 +20,10 @@ _Cases: TypeAlias = tuple[tuple[Affine, ...], ...]  # in each alternative, the i
 
 _MOST_POINTS_ENUMERATED = 1 << 24
 _MOST_CASES = 64
+MAX_DEPTH = 2000
 
 
-def check_reads(tensor: Tensor) -> None:
+def _check_reads(tensor: Tensor) -> None:
     """Gathered indices are left to the check that the kernel makes when it runs."""
     body = normal_body(tensor)
     paths = paths_to_nodes(body)
@@ -119,3 +120,28 @@ def _values_taken(index: Affine, path: Path) -> np.ndarray | None:
         for condition, truth in related:
             reached &= possible(condition, truth)
         return np.asarray(np.broadcast_to(index.evaluate(grid), reached.shape)[reached])
+
+
+def checked_tensor(
+    name: str, axes: tuple[Var, ...], body: Expr, reducer: Reducer | None = None, reduce_axes: tuple[Var, ...] = ()
+) -> Tensor:
+    """A computed tensor from its parts, once they pass every check."""
+    check_depth(body, name)
+    for stray in free_variables(body) - {*axes, *reduce_axes}:
+        if stray.kind != "size":
+            remedy = f"wrap it in tw.sum(..., axis={stray})" if stray.kind == "reduce" else "use its own axes"
+            raise DefinitionError(f"stage {name} uses the axis {stray}, which it does not run over: {remedy}")
+    extents = tuple(axis.extent for axis in axes if axis.extent is not None)
+    tensor = Tensor(name, extents, body.dtype, axes, body, reducer, reduce_axes)
+    _check_reads(tensor)
+    return tensor
+
+
+def check_depth(body: Expr, name: str) -> None:
+    levels = depth(body)
+    if levels > MAX_DEPTH:
+        raise DefinitionError(
+            f"stage {name} is nested {levels} deep, above the limit of {MAX_DEPTH}: "
+            "use a reduction, or break it into several stages"
+        )
+    allow_recursion(levels)

@@ -6,11 +6,11 @@ from numbers import Integral
 from typing import Any
 
 from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.bounds import check_depth
 from tilewright.kernels.expr.dtypes import BOOL, dtype_name
 from tilewright.kernels.expr.hoisting import Hoister
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.normal import as_affine
-from tilewright.kernels.expr.safety import check_depth
 from tilewright.kernels.expr.terms import Term, as_term, converted
 from tilewright.kernels.index.affine import Affine, affine
 

@@ -10,10 +10,10 @@ from string import ascii_uppercase
 from typing import Any, TypeAlias
 
 from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.bounds import checked_tensor
 from tilewright.kernels.expr.define import placeholder
 from tilewright.kernels.expr.dtypes import promoted
 from tilewright.kernels.expr.nodes import Tensor, Var
-from tilewright.kernels.expr.safety import checked_tensor
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import ONE, Affine

@@ -1,8 +1,8 @@
 """A stage reduces only at its top, so each reduction inside an expression gets a stage of its own."""
 
+from tilewright.kernels.expr.bounds import checked_tensor
 from tilewright.kernels.expr.dtypes import identity
 from tilewright.kernels.expr.nodes import Const, Expr, Read, Reduce, Select, Tensor, Var
-from tilewright.kernels.expr.safety import checked_tensor
 from tilewright.kernels.expr.walk import (
     Path,
     children,

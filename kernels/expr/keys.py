@@ -1,23 +1,20 @@
-"""The hashes that find a workload's records again. Stores outlive releases: change neither without its version."""
+"""The hashes of `Workload.describe()` that find its records. Stores outlive releases, so neither may change."""
 
 import hashlib
 import json
 from typing import Any
 
 from tilewright.kernels.expr.dtypes import INDEX
-from tilewright.kernels.expr.serial import describe
-from tilewright.kernels.expr.workload import Workload
 
 KEY_VERSION = 1
 _KEY_DIGITS = 24
 
 
-def workload_key(workload: Workload) -> str:
+def workload_key(data: dict[str, Any]) -> str:
     """Covers the expression as written, its shapes and types, the call order and which inputs are constant.
 
     It is blind to names, to the example sizes, and to whether equal subexpressions are one Python object or two.
     """
-    data = describe(workload)
     tensors = [
         [t["dtype"], t["shape"], t.get("reducer"), t.get("reduce_shape"), _body(t, numbers=True)]
         for t in data["tensors"]
@@ -25,9 +22,8 @@ def workload_key(workload: Workload) -> str:
     return f"w{KEY_VERSION}-{_digest([tensors, data['inputs'], data['outputs'], data['constants']])}"
 
 
-def structure_key(workload: Workload) -> str:
+def structure_key(data: dict[str, Any]) -> str:
     """Equal for one computation at any size, stride or scale: it is also blind to extents, numbers and constness."""
-    data = describe(workload)
     tensors = [
         [t["dtype"], len(t["shape"]), t.get("reducer"), len(t.get("axes", ())), _body(t, numbers=False)]
         for t in data["tensors"]

@@ -1,12 +1,11 @@
-"""A workload as versioned JSON. Each stage lists its nodes once, operands first, so shared nodes stay shared."""
+"""Tensors as the data of JSON. Each stage lists its nodes once, operands first, so shared nodes stay shared."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.bounds import checked_tensor
 from tilewright.kernels.expr.define import placeholder, reduce_axis, var
 from tilewright.kernels.expr.dtypes import BOOL, INDEX, NUMBERS, is_float
 from tilewright.kernels.expr.nodes import (
@@ -23,13 +22,9 @@ from tilewright.kernels.expr.nodes import (
     Unary,
     Var,
 )
-from tilewright.kernels.expr.safety import checked_tensor
 from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.expr.walk import children, postorder
-from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine
-
-FORMAT_VERSION = 1
 
 _FLOATS = frozenset(filter(is_float, NUMBERS))
 _OPERAND_TYPES = {
@@ -41,44 +36,19 @@ _OPERAND_TYPES = {
 _PREFIX_ONLY = ("~", "abs", "sqrt", *MATH_FUNCTIONS)
 
 
-def workload_to_json(workload: Workload) -> str:
-    return json.dumps(describe(workload), separators=(",", ":"))
+def describe_tensors(tensors: Sequence[Tensor], sizes: Sequence[Var]) -> list[dict[str, Any]]:
+    """A node is `[op, dtype, attribute, *positions of its operands]`."""
+    position = {tensor: place for place, tensor in enumerate(tensors)}
+    return [_describe_tensor(tensor, position, sizes) for tensor in tensors]
 
 
-def describe(workload: Workload) -> dict[str, Any]:
-    """The data of the JSON. A node is `[op, dtype, attribute, *positions of its operands]`."""
-    position = {tensor: place for place, tensor in enumerate(workload.tensors)}
-    return {
-        "version": FORMAT_VERSION,
-        "name": workload.name,
-        "size_vars": [size.name for size in workload.size_vars],
-        "sizes": workload.sizes,
-        "tensors": [_describe_tensor(tensor, position, workload.size_vars) for tensor in workload.tensors],
-        "inputs": [position[tensor] for tensor in workload.inputs],
-        "outputs": [position[tensor] for tensor in workload.outputs],
-        "constants": list(workload.constants),
-    }
-
-
-def workload_from_json(text: str) -> Workload:
-    """Rebuilds a workload, with every check that defining it makes: the text may have been damaged or edited."""
-    try:
-        data = json.loads(text)
-        if data["version"] != FORMAT_VERSION:
-            raise InputError(
-                f"the workload is saved in format {data['version']!r}, but this release reads format "
-                f"{FORMAT_VERSION}: upgrade Tilewright"
-            )
-        sizes = [var(name).node for name in data["size_vars"]]
-        tensors: list[Tensor] = []
-        for entry in data["tensors"]:
-            tensors.append(_tensor(entry, tensors, sizes))
-        inputs, outputs = ([tensors[place] for place in data[role]] for role in ("inputs", "outputs"))
-        return Workload(inputs, outputs, data["name"], constants=data["constants"], sizes=data["sizes"])
-    except InputError:
-        raise
-    except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
-        raise InputError(f"not a saved workload ({type(error).__name__}: {error}); use Workload.to_json") from None
+def parse_tensors(entries: Sequence[Mapping[str, Any]], size_names: Sequence[str]) -> list[Tensor]:
+    """With every check that defining them makes: the data may have been damaged or edited."""
+    sizes = [var(name).node for name in size_names]
+    tensors: list[Tensor] = []
+    for entry in entries:
+        tensors.append(_tensor(entry, tensors, sizes))
+    return tensors
 
 
 def _describe_tensor(tensor: Tensor, position: Mapping[Tensor, int], sizes: Sequence[Var]) -> dict[str, Any]:

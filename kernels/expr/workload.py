@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from math import prod
@@ -10,11 +11,15 @@ from typing import Any
 
 from tilewright.kernels.errors import DefinitionError, InputError
 from tilewright.kernels.expr.dtypes import DTYPES
+from tilewright.kernels.expr.flops import count_flops
+from tilewright.kernels.expr.keys import workload_key
 from tilewright.kernels.expr.nodes import Tensor, Var
+from tilewright.kernels.expr.serial import describe_tensors, parse_tensors
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.expr.walk import free_variables, tensors_in_order
 from tilewright.kernels.index.affine import Affine, product
 
+FORMAT_VERSION = 1
 MAX_STAGES = 2000
 _MAX_TENSOR_BYTES = 2**56
 
@@ -49,16 +54,12 @@ class Workload:
     @cached_property
     def key(self) -> str:
         """A hash of the expression, blind to names, under which its records are stored."""
-        from tilewright.kernels.expr.keys import workload_key
-
-        return workload_key(self)
+        return workload_key(self.describe())
 
     @cached_property
     def flops(self) -> int:
         """The arithmetic operations of one call, at the example sizes."""
-        from tilewright.kernels.analysis.flops import count_flops
-
-        return count_flops(self)
+        return sum(count_flops(tensor, self.value_of) for tensor in self.tensors)
 
     @property
     def missing_sizes(self) -> list[str]:
@@ -93,16 +94,39 @@ class Workload:
             raise InputError(f"in {self.name}, the extent `{extent}` is {value} at {dict(given)}: use larger sizes")
         return value
 
-    def to_json(self) -> str:
-        from tilewright.kernels.expr.serial import workload_to_json
+    def describe(self) -> dict[str, Any]:
+        """The data of the JSON."""
+        return {
+            "version": FORMAT_VERSION,
+            "name": self.name,
+            "size_vars": [size.name for size in self.size_vars],
+            "sizes": self.sizes,
+            "tensors": describe_tensors(self.tensors, self.size_vars),
+            "inputs": list(map(self.tensors.index, self.inputs)),
+            "outputs": list(map(self.tensors.index, self.outputs)),
+            "constants": list(self.constants),
+        }
 
-        return workload_to_json(self)
+    def to_json(self) -> str:
+        return json.dumps(self.describe(), separators=(",", ":"))
 
     @staticmethod
     def from_json(text: str) -> Workload:
-        from tilewright.kernels.expr.serial import workload_from_json
-
-        return workload_from_json(text)
+        try:
+            data = json.loads(text)
+            if data["version"] != FORMAT_VERSION:
+                raise InputError(
+                    f"the workload is saved in format {data['version']!r}, but this release reads format "
+                    f"{FORMAT_VERSION}: upgrade Tilewright"
+                )
+            tensors = parse_tensors(data["tensors"], data["size_vars"])
+            inputs, outputs = ([tensors[place] for place in data[role]] for role in ("inputs", "outputs"))
+            return Workload(inputs, outputs, data["name"], constants=data["constants"], sizes=data["sizes"])
+        except InputError:
+            raise
+        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"not a saved workload ({cause}); use Workload.to_json") from None
 
     def __reduce__(self) -> tuple[Any, tuple[str]]:
         return Workload.from_json, (self.to_json(),)

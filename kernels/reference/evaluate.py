@@ -12,9 +12,9 @@ from tilewright.kernels.expr.nodes import Expr, Select, Tensor
 from tilewright.kernels.expr.printing import format_expr
 from tilewright.kernels.expr.walk import children, inputs_of, postorder
 from tilewright.kernels.reference.estimate import Estimate, carrier
-from tilewright.kernels.reference.plan import Grid, Plan, listed, size
-from tilewright.kernels.reference.points import evaluate_nodes
-from tilewright.kernels.reference.reduce import Block, reduce_blocks
+from tilewright.kernels.reference.formula import evaluate_nodes
+from tilewright.kernels.reference.plan import Grid, SamplePlan, listed, size
+from tilewright.kernels.reference.reduce import BlockOfTerms, reduce_blocks
 
 _ARRAYS_PER_BLOCK = 32  # a body with more nodes than this gets smaller blocks
 
@@ -26,11 +26,11 @@ class GatherError(InputError):
 class Evaluation:
     """`outputs` holds an estimate of each output of the workload, on the plan's sample of it."""
 
-    def __init__(self, plan: Plan, inputs: Sequence[Any]) -> None:
+    def __init__(self, plan: SamplePlan, inputs: Sequence[Any]) -> None:
         self.plan, self.inputs = plan, tuple(inputs)
         workload = plan.workload
         self._stored = {tensor: Estimate(array) for tensor, array in zip(workload.inputs, inputs, strict=True)}
-        kept = [tensor for tensor, grid in plan.grids.items() if size(grid) <= plan.budget.stored]
+        kept = [tensor for tensor, grid in plan.grids.items() if size(grid) <= plan.limits.stored]
         last_use = self._last_uses(kept)
         with np.errstate(all="ignore"):
             for step, tensor in enumerate(kept):
@@ -89,7 +89,7 @@ class Evaluation:
     def _block_shape(
         self, tensor: Tensor, points: Sequence[Any], shape: tuple[int, ...], reduced: tuple[int, ...]
     ) -> list[int]:
-        """Halves the longest side of the largest temporary array until each one fits the budget."""
+        """Halves the longest side of the largest temporary array until each one fits its limit."""
         formula, steps = self.plan.formulas[tensor], [*shape, *reduced]
         spanned = {
             axis: {d for d, n in enumerate(x.shape) if n > 1} for axis, x in zip(tensor.axes, points, strict=True)
@@ -97,7 +97,7 @@ class Evaluation:
         spanned |= {axis: {len(shape) + place} for place, axis in enumerate(tensor.reduce_axes)}
         arrays = [set[int]().union(*(spanned[axis] for axis in formula.axes_of[factor])) for factor in formula.factors]
         arrays.append(set(range(len(shape))))
-        limit = max(1, self.plan.budget.block * _ARRAYS_PER_BLOCK // max(len(formula.nodes), _ARRAYS_PER_BLOCK))
+        limit = max(1, self.plan.limits.block * _ARRAYS_PER_BLOCK // max(len(formula.nodes), _ARRAYS_PER_BLOCK))
         while True:
             largest = max(arrays, key=lambda dimensions: prod(steps[d] for d in dimensions))
             if prod(steps[d] for d in largest) <= limit:
@@ -105,7 +105,7 @@ class Evaluation:
             longest = max(sorted(largest), key=steps.__getitem__)
             steps[longest] = (steps[longest] + 1) // 2
 
-    def _terms(self, tensor: Tensor, points: Sequence[Any], kept: int, spans: Sequence[slice]) -> Block:
+    def _terms(self, tensor: Tensor, points: Sequence[Any], kept: int, spans: Sequence[slice]) -> BlockOfTerms:
         formula, rank = self.plan.formulas[tensor], kept + len(spans)
         reduced = _points(tuple(range(span.start, span.stop) for span in spans))
         axes = {axis: x.reshape(x.shape + (1,) * len(spans)) for axis, x in zip(tensor.axes, points, strict=True)}

@@ -1,14 +1,22 @@
-"""A stage's body as the reference evaluates it: a list of nodes whose last few multiply to one term."""
+"""A stage's body as the user wrote it, evaluated at arrays of points. None of the compiler's passes helps."""
 
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from math import prod
+from typing import Any
 
-from tilewright.kernels.expr.nodes import Binary, Expr, Read, Tensor, Unary, Var
+import numpy as np
+
+from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Read, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.walk import children, nodes_above, postorder
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.reference import estimate
+from tilewright.kernels.reference.estimate import Estimate
 
 _MOST_FACTORS = 8
 _PRODUCTS_PER_STEP = 50  # how many multiply-adds of a matrix product cost as much as one elementwise step
 _STEPS_PER_ERF = 10  # NumPy has none, so it goes through Python
+Reader = Callable[[Tensor, Sequence[Any]], Estimate]
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,3 +58,43 @@ def formula_of(tensor: Tensor) -> Formula:
     factors = factors_of[tensor.body]
     nodes = tuple(dict.fromkeys(node for factor in factors for node in postorder(factor)))
     return Formula(factors, nodes, axes_of, nodes_above(tensor.body, Read))
+
+
+def evaluate_nodes(
+    nodes: Iterable[Expr], axes: Mapping[Var, Any], rank: int, workload: Workload, read: Reader | None = None
+) -> dict[Expr, Estimate]:
+    """`axes` gives each axis an integer array, and every array here has `rank` dimensions, so that all broadcast."""
+    known: dict[Expr, Estimate] = {}
+    for node in nodes:
+        match node:
+            case Const():
+                result = Estimate(np.full((1,) * rank, node.value, estimate.carrier(node.dtype)))
+            case Var():
+                result = Estimate(axes[node] if node in axes else np.full((1,) * rank, workload.sizes[node.name]))
+            case Unary():
+                result = estimate.unary(node.op, known[node.operand], node.dtype)
+            case Binary():
+                result = estimate.binary(node.op, known[node.left], known[node.right], node.left.dtype)
+            case Cast():
+                result = estimate.cast(known[node.operand], node.operand.dtype, node.dtype)
+            case Select():
+                result = estimate.select(known[node.condition], known[node.then], known[node.otherwise])
+            case Read() if read is not None:
+                result = _read(node, [known[index] for index in node.indices], rank, workload, read)
+            case _:
+                raise TypeError(f"the reference cannot evaluate a {type(node).__name__} here")
+        known[node] = result
+    return known
+
+
+def _read(node: Read, indices: Sequence[Estimate], rank: int, workload: Workload, read: Reader) -> Estimate:
+    """Both arms of a conditional are evaluated everywhere, so an index is clamped where its arm is not chosen."""
+    shape = workload.shape_of(node.tensor)
+    result = read(node.tensor, [np.clip(index.value, 0, n - 1) for index, n in zip(indices, shape, strict=True)])
+    if not indices:
+        ones = (1,) * rank
+        return Estimate(
+            np.reshape(result.value, ones), None if result.error is None else np.reshape(result.error, ones)
+        )
+    doubts = [index.error for index in indices if index.error is not None]
+    return Estimate(result.value, sum(doubts, result.bound)) if doubts else result

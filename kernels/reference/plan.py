@@ -10,8 +10,7 @@ import numpy as np
 from tilewright.kernels.expr.nodes import Expr, Read, Tensor, Var
 from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.reference.formula import Formula, formula_of
-from tilewright.kernels.reference.points import evaluate_nodes
+from tilewright.kernels.reference.formula import Formula, evaluate_nodes, formula_of
 
 # For each dimension, the ascending indices to compute. A whole dimension is a range, which may be too long to list.
 Grid = tuple[Any, ...]
@@ -20,7 +19,7 @@ _MOST_INDICES_LISTED = 1 << 22
 
 
 @dataclass(frozen=True)
-class Budget:
+class WorkLimits:
     """What the reference may spend. The defaults come to a few seconds and some hundreds of megabytes."""
 
     work: float = 2e8  # elementwise steps, beyond which the outputs are sampled
@@ -31,9 +30,9 @@ class Budget:
 
 
 @dataclass(frozen=True, eq=False)
-class Plan:
+class SamplePlan:
     workload: Workload
-    budget: Budget
+    limits: WorkLimits
     formulas: Mapping[Tensor, Formula]
     grids: Mapping[Tensor, Grid]  # what is computed of each stage
     samples: Mapping[Tensor, Grid]  # what is checked of each output
@@ -58,20 +57,20 @@ def listed(indices: Any) -> Any:
     return np.arange(indices.start, indices.stop) if isinstance(indices, range) else indices
 
 
-def make_plan(workload: Workload, budget: Budget, seed: int) -> Plan:
+def make_plan(workload: Workload, limits: WorkLimits, seed: int) -> SamplePlan:
     formulas = {tensor: formula_of(tensor) for tensor in workload.tensors if tensor.body is not None}
     whole = {tensor: tuple(map(range, workload.shape_of(tensor))) for tensor in formulas}
-    plan = Plan(workload, budget, formulas, whole, {output: whole[output] for output in workload.outputs})
-    if plan.work() <= budget.work and all(size(whole[output]) <= budget.output for output in workload.outputs):
+    plan = SamplePlan(workload, limits, formulas, whole, {output: whole[output] for output in workload.outputs})
+    if plan.work() <= limits.work and all(size(whole[output]) <= limits.output for output in workload.outputs):
         return plan
 
-    def sampling(count: int) -> Plan:
+    def sampling(count: int) -> SamplePlan:
         rng = np.random.default_rng(seed)
         samples = {output: _sample(workload.shape_of(output), count, rng) for output in workload.outputs}
-        return Plan(workload, budget, formulas, _needed(workload, formulas, samples), samples)
+        return SamplePlan(workload, limits, formulas, _needed(workload, formulas, samples), samples)
 
-    affordable = max(budget.work, 2 * sampling(1).work())  # what a single element costs cannot be saved
-    count = budget.sample
+    affordable = max(limits.work, 2 * sampling(1).work())  # what a single element costs cannot be saved
+    count = limits.sample
     while (plan := sampling(count)).work() > affordable and count > 1:
         count = max(count // 4, 1)
     return plan

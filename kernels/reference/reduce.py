@@ -10,7 +10,7 @@ import numpy as np
 from tilewright.kernels.expr.dtypes import SUM_BLOCK, is_float
 from tilewright.kernels.reference.estimate import Estimate, is_whole, largest_whole, rounding_unit, settled
 
-Block = tuple[Sequence[Estimate], tuple[int, ...]]  # the factors of the terms, and the block's reduced extents
+BlockOfTerms = tuple[Sequence[Estimate], tuple[int, ...]]  # the factors of the terms, and the block's reduced extents
 
 _SHORT_SUM, _LONG_RUN = 8192, 256  # beyond so many terms, the error allowed is that of so many additions in a row
 
@@ -22,7 +22,7 @@ class _Sum:
     inherited: Any = 0.0  # the error that the terms bring with them
 
 
-def reduce_blocks(reducer: str, dtype: str, blocks: Iterable[Block], length: int) -> Estimate:
+def reduce_blocks(reducer: str, dtype: str, blocks: Iterable[BlockOfTerms], length: int) -> Estimate:
     """Reduces `length` terms over the trailing dimensions of each block, and over the blocks."""
     if reducer == "sum" and is_float(dtype):
         return _float_sum(dtype, blocks, length)
@@ -41,7 +41,7 @@ def reduce_blocks(reducer: str, dtype: str, blocks: Iterable[Block], length: int
     return Estimate(value, error)
 
 
-def _float_sum(dtype: str, blocks: Iterable[Block], length: int) -> Estimate:
+def _float_sum(dtype: str, blocks: Iterable[BlockOfTerms], length: int) -> Estimate:
     """Each addition rounds a partial sum. Those roundings may all lean one way over the part of the terms that does
     not cancel, which gives `run * |sum|` for a run of additions; over the rest they add up like a random walk. The
     worst case, `run * magnitude`, would hide a dropped term in a long sum of mixed signs.

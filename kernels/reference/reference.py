@@ -13,7 +13,7 @@ from tilewright.kernels.platform.cores import available_memory
 from tilewright.kernels.reference.evaluate import Evaluation, GatherError
 from tilewright.kernels.reference.expected import Array, Expected
 from tilewright.kernels.reference.inputs import checked_arrays, random_inputs
-from tilewright.kernels.reference.plan import Budget, Plan, make_plan
+from tilewright.kernels.reference.plan import SamplePlan, WorkLimits, make_plan
 
 Outputs = ArrayLike | Sequence[ArrayLike]
 
@@ -40,7 +40,7 @@ class Reference:
         rtol: float | None = None,
         atol: float | None = None,
         seed: int = 0,
-        budget: Budget | None = None,
+        limits: WorkLimits | None = None,
     ) -> None:
         for name, tolerance in (("rtol", rtol), ("atol", atol)):
             if tolerance is not None and not 0 <= tolerance < np.inf:
@@ -48,7 +48,7 @@ class Reference:
         if inputs is None and outputs is not None and not callable(outputs):
             raise InputError("expected outputs need the inputs that they belong to: pass inputs too, or a function")
         _check_memory(workload)
-        plan = make_plan(workload, budget or Budget(), seed)
+        plan = make_plan(workload, limits or WorkLimits(), seed)
         if inputs is None:
             evaluation = _on_suitable_inputs(plan, seed)
         else:
@@ -87,7 +87,7 @@ def _check_memory(workload: Workload) -> None:
         )
 
 
-def _on_suitable_inputs(plan: Plan, seed: int) -> Evaluation:
+def _on_suitable_inputs(plan: SamplePlan, seed: int) -> Evaluation:
     """Tries ranges of random inputs until the outputs are finite: a NaN would pass for almost any kernel."""
     best, best_share = None, -1.0
     for inputs in random_inputs(plan.workload, seed):

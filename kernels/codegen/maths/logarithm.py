@@ -1,11 +1,12 @@
-"""log(x) = n ln 2 + log(1 + f), where log(1 + f) is an odd series in s = f / (2 + f)."""
+"""log(x) = n ln 2 + log(1 + f), where log(1 + f) is an odd series in s = f / (2 + f); and the powers built on it."""
 
 import math
 from fractions import Fraction
 
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.maths.coefficients import LOG, LOG_EXTENDED
-from tilewright.kernels.codegen.maths.floats import FORMATS, bits, exact_fma, polynomial, split
+from tilewright.kernels.codegen.maths.exponential import exp
+from tilewright.kernels.codegen.maths.floats import FORMATS, bits, exact_fma, polynomial, split, times_sign
 
 
 def log(x: Value) -> Value:
@@ -18,7 +19,20 @@ def log(x: Value) -> Value:
     return _with_edges(x, n.fma(ln2_high, n.fma(ln2_low, near_one)))
 
 
-def log_extended(x: Value) -> tuple[Value, Value]:
+def power(x: Value, y: Value) -> Value:
+    """exp(y log |x|), with the signs and special cases of C and NumPy."""
+    x, y = x.builder.align(x, y)
+    size = x.intrinsic("fabs")
+    result = _positive_power(size, y)
+    whole = _is_whole(y)
+    result = (whole & ~_is_whole(y * 0.5)).select(times_sign(result, x), result)
+    result = (x.compare("<", 0.0) & x.compare(">", -math.inf) & ~whole).select(x.like(math.nan), result)
+    one = x.compare("==", 1.0) | y.compare("==", 0.0)
+    one |= size.compare("==", 1.0) & y.intrinsic("fabs").compare("==", math.inf)
+    return one.select(x.like(1.0), result)
+
+
+def _log_extended(x: Value) -> tuple[Value, Value]:
     """log(x) as the sum of two float64s, to about 64 bits. Each `_low` is what rounding took from its namesake."""
     ln2_high, ln2_low = FORMATS[x.dtype].ln2
     n, f = _decompose(x)
@@ -64,3 +78,18 @@ def _decompose(x: Value) -> tuple[Value, Value]:
 def _with_edges(x: Value, result: Value) -> Value:
     not_positive = x.compare("==", 0.0).select(x.like(-math.inf), math.nan)
     return x.compare(">", 0.0).select(x.compare("<", math.inf).select(result, x), not_positive)
+
+
+def _positive_power(x: Value, y: Value) -> Value:
+    """exp magnifies the relative error of its argument by the argument, so that needs more digits than the result."""
+    if x.dtype == "float32":
+        return exp(y.convert("float64") * log(x.convert("float64"))).convert("float32")
+    high, low = _log_extended(x)
+    product = y * high
+    tail = y.fma(low, exact_fma(y, high, -product))
+    in_range = product.intrinsic("fabs").compare("<", 1000.0)  # beyond, the result is 0 or infinite, and the tail junk
+    return exp(product, in_range.select(tail, 0.0))
+
+
+def _is_whole(y: Value) -> Value:
+    return y.intrinsic("trunc").compare("==", y)

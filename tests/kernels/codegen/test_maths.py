@@ -9,11 +9,12 @@ import pytest
 
 from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
 from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir, function_attributes
-from tilewright.kernels.codegen.maths import ERROR_ULPS, FUNCTIONS
+from tilewright.kernels.codegen.maths import FUNCTIONS
 from tilewright.kernels.runtime.loader import LoadedCode
 from tilewright.kernels.target import host_target, resolve_target
 
 DTYPES = ["float32", "float64"]
+ERROR_ULPS = dict.fromkeys(FUNCTIONS, 3) | {"log": 2, "pow": 1}  # as the manual states
 UNARY = [name for name in FUNCTIONS if name != "pow"]
 # The baseline has no fused multiply-add, so it rounds differently.
 TARGETS = ["native", "x86-64"] if host_target().architecture == "x86_64" else ["native"]

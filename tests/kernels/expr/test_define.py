@@ -3,7 +3,7 @@ import pytest
 
 import tilewright as tw
 from tests.kernels.against_numpy import assert_computes
-from tilewright.kernels.expr.safety import MAX_DEPTH
+from tilewright.kernels.expr.bounds import MAX_DEPTH
 from tilewright.kernels.expr.workload import MAX_STAGES
 
 A = tw.placeholder((5, 7), name="A")
@@ -149,4 +149,4 @@ def test_half_powers_of_special_values(exponent):
     result = tw.build(tw.Workload([x], [tw.compute(data.size, lambda i: x[i] ** exponent)]))(data)
 
     with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(result, data**exponent)
+        np.testing.assert_array_equal(result, data ** np.full_like(data, exponent))

@@ -18,7 +18,7 @@ def scaled(name="A", n=8, dtype="float32", factor=2.0, swapped=False, constants=
 @pytest.mark.parametrize("spec", PINNED)
 def test_keys_never_change_since_stores_are_searched_by_them(spec):
     workload = tw.workload(spec)
-    assert [workload.key, structure_key(workload)] == PINNED[spec]
+    assert [workload.key, structure_key(workload.describe())] == PINNED[spec]
 
 
 def test_the_key_is_blind_to_names():
@@ -67,4 +67,5 @@ def test_shapes_types_numbers_call_order_and_constants_all_count():
     ],
 )
 def test_the_structure_key_joins_one_computation_at_all_sizes(first, second, alike):
-    assert (structure_key(tw.workload(first)) == structure_key(tw.workload(second))) == alike
+    keys = [structure_key(tw.workload(spec).describe()) for spec in (first, second)]
+    assert (keys[0] == keys[1]) == alike

@@ -8,7 +8,7 @@ import pytest
 import tilewright as tw
 from tests.kernels.fuzz.graphs import random_workload
 from tilewright import ops
-from tilewright.kernels.reference.plan import Budget
+from tilewright.kernels.reference.plan import WorkLimits
 from tilewright.kernels.reference.reference import Reference
 
 MATMUL = tw.workload("matmul:m=6,n=7,k=9")
@@ -219,17 +219,19 @@ def test_tensors_beyond_the_memory_are_refused_at_once():
         Reference(tw.workload("transpose:rows=10000000,cols=10000000"))
 
 
-@pytest.mark.parametrize("budget", [Budget(block=500), Budget(output=20, sample=20), Budget(work=500, stored=300)])
-def test_blocks_samples_and_recomputing_do_not_change_the_values(budget):
+@pytest.mark.parametrize(
+    "limits", [WorkLimits(block=500), WorkLimits(output=20, sample=20), WorkLimits(work=500, stored=300)]
+)
+def test_blocks_samples_and_recomputing_do_not_change_the_values(limits):
     for seed in range(40):
         workload = random_workload(Random(seed))
         whole = Reference(workload)
-        frugal = Reference(workload, whole.inputs, budget=budget)
+        frugal = Reference(workload, whole.inputs, limits=limits)
         assert frugal.check([expected.values for expected in whole.expected]) is None, seed
 
 
 def test_a_sample_holds_the_corners_and_reports_true_positions():
-    reference = Reference(tw.workload("matmul:m=300,n=200,k=50"), budget=Budget(work=20_000))
+    reference = Reference(tw.workload("matmul:m=300,n=200,k=50"), limits=WorkLimits(work=20_000))
     product = np.matmul(*reference.inputs)
     assert reference.expected[0].values.size < product.size / 4
     assert reference.check(product) is None
@@ -241,7 +243,7 @@ def test_a_huge_intermediate_is_never_held_whole():
     x = tw.placeholder(2000)
     pairs = tw.compute((2000, 2000), lambda i, j: abs(x[i] - x[j]))
     tracemalloc.start()
-    reference = Reference(tw.Workload([x], [ops.sum(pairs)]), budget=Budget(stored=1 << 16, block=1 << 15))
+    reference = Reference(tw.Workload([x], [ops.sum(pairs)]), limits=WorkLimits(stored=1 << 16, block=1 << 15))
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
 

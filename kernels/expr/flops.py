@@ -1,20 +1,22 @@
 """The operation count behind every GFLOP/s figure. It is that of the expression as written, whatever the schedule."""
 
+from collections.abc import Callable
 from math import prod
 
 from tilewright.kernels.expr.dtypes import INDEX
 from tilewright.kernels.expr.nodes import Binary, Expr, Read, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import share_equal_nodes
 from tilewright.kernels.expr.walk import children, nodes_above, postorder
-from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.index.affine import Affine
 
 
-def count_flops(workload: Workload) -> int:
-    """Arithmetic, functions, `max`, `min` and comparisons on values, at the workload's example sizes."""
-    return sum(_points(workload, tensor) * operations_per_point(tensor) for tensor in workload.tensors)
+def count_flops(tensor: Tensor, value_of: Callable[[Affine], int]) -> int:
+    """Arithmetic, functions, `max`, `min` and comparisons on values."""
+    points = prod(value_of(axis.extent) for axis in (*tensor.axes, *tensor.reduce_axes) if axis.extent)
+    return points * _operations_per_point(tensor)
 
 
-def operations_per_point(tensor: Tensor) -> int:
+def _operations_per_point(tensor: Tensor) -> int:
     """Equal subexpressions count once, a conditional counts its dearer arm, and a reduction step adds one."""
     if tensor.body is None:
         return 0
@@ -34,7 +36,3 @@ def operations_per_point(tensor: Tensor) -> int:
             on_values = node in from_data or (node in varying and operands[0].dtype != INDEX)
             counted[node] |= on_values << place
     return counted[body].bit_count() + bool(tensor.reduce_axes)
-
-
-def _points(workload: Workload, tensor: Tensor) -> int:
-    return prod(workload.value_of(axis.extent) for axis in (*tensor.axes, *tensor.reduce_axes) if axis.extent)
