@@ -4,7 +4,6 @@ import glob
 import os
 import re
 import tempfile
-import uuid
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import ExitStack, suppress
@@ -26,23 +25,34 @@ Files = Mapping[Table[Any], Sequence[Path]]
 _MISTAKES = (duckdb.ParserException, duckdb.BinderException, duckdb.CatalogException, duckdb.PermissionException)
 
 
-def read(directory: Directory, names: Iterable[str], action: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
-    """Runs `action` with the named views in place, and again if a file was compacted away or proves damaged."""
+def read(
+    directory: Directory, names: Iterable[str], action: Callable[[duckdb.DuckDBPyConnection], T], listed: bool = False
+) -> T:
+    """Runs `action` with the named views in place, and again if a file was compacted away.
+
+    DuckDB verifies no checksums, so that is done first. `listed` makes the other views too, for `SHOW TABLES`.
+    """
     views = _with_dependencies(names)
     tables = [table for table in TABLES if f"stored_{table.name}" in views]
-    files = {table: directory.files(table) for table in tables}
+    files = {table: _sound(directory, table, directory.files(table)) for table in tables}
+    unread: Files = {table: [] for table in TABLES if listed}
+    views = _with_dependencies(_views()) if listed else views
     with ExitStack() as cleanup:
         while True:
             try:
-                return _interruptibly(partial(_with_views, action, files, views))
+                return _interruptibly(partial(_with_views, action, {**unread, **files}, views))
             except _MISTAKES:
                 raise
-            except (duckdb.Error, UnicodeDecodeError) as error:
-                if not _blame_files(directory, files, str(error)):
+            except duckdb.Error:
+                if all(os.path.lexists(path) for paths in files.values() for path in paths):
                     raise
             # Working on copies this time, a slow query cannot lose to one compaction after another.
             folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="tilewright-")))
-            files = {table: directory.snapshot(table, folder) for table in tables}
+            files = {table: _sound(directory, table, directory.snapshot(table, folder)) for table in tables}
+
+
+def _sound(directory: Directory, table: Table[Any], paths: Sequence[Path]) -> list[Path]:
+    return [path for path in paths if directory.check(table, path)]
 
 
 def fetch(directory: Directory, query: str, parameters: Sequence[Any] = ()) -> list[dict[str, Any]]:
@@ -61,8 +71,10 @@ def fetch_read_only(directory: Directory, query: str) -> pa.Table:
 
     # The connection's settings would still let COPY write into the store. `query` takes only a pure SELECT.
     statement = f"FROM query({_literal(query)})"
+    words = set(re.findall(r"\w+", query.lower()))
+    names = _views() if words & {"query", "query_table"} else words  # those two take names that are computed
     try:
-        return read(directory, _views(), lambda connection: connection.sql(statement).to_arrow_table())
+        return read(directory, names, lambda connection: connection.sql(statement).to_arrow_table(), listed=True)
     except duckdb.Error as error:
         raise InputError(_explain(error)) from None
 
@@ -89,9 +101,12 @@ def _interruptibly(action: Callable[[duckdb.DuckDBPyConnection], T]) -> T:
         "autoinstall_known_extensions": False,
         "autoload_known_extensions": False,
         "python_enable_replacements": False,
-        "temp_directory": str(Path(tempfile.gettempdir(), f"tilewright-{uuid.uuid4().hex}")),
     }
-    with duckdb.connect(config=config) as connection, ThreadPoolExecutor(1) as pool:
+    with (
+        tempfile.TemporaryDirectory(prefix="tilewright-") as spill,  # only its owner can read it
+        duckdb.connect(config=config | {"temp_directory": spill}) as connection,
+        ThreadPoolExecutor(1) as pool,
+    ):
         outcome = pool.submit(action, connection)
         try:
             while not outcome.done():
@@ -130,15 +145,6 @@ def _explain(error: duckdb.Error) -> str:
     return cause
 
 
-def _blame_files(directory: Directory, files: Files, message: str) -> bool:
-    """Whether a failed query deserves another try, with the files as they now are."""
-    if not all(os.path.lexists(path) for paths in files.values() for path in paths):
-        return True
-    suspects = [(table, path) for table in files for path in directory.files(table)]
-    named = [(table, path) for table, path in suspects if path.name in message]
-    return sum(directory.set_aside_if_damaged(table, path) for table, path in named or suspects) > 0
-
-
 @cache
 def _views() -> dict[str, str]:
     """Each view's definition, by name, in the order of creation."""
@@ -170,8 +176,9 @@ def _definitions(patterns: Mapping[Table[Any], Sequence[str]], views: set[str]) 
 
 def _rows_once(table: Table[Any], patterns: Sequence[str]) -> str:
     """A query for a table's rows. During a compaction a batch stands in two files, and is read from the first."""
+    columns = {name: kind.sql for name, kind in table.columns.items()}
     if not patterns:
-        return f"SELECT {', '.join(f'NULL::{kind} AS {name}' for name, kind in table.columns.items())} WHERE false"
+        return f"SELECT {', '.join(f'NULL::{kind} AS {name}' for name, kind in columns.items())} WHERE false"
 
     def scan(columns: Mapping[str, str]) -> str:
         # With the schema given, no file is opened before it is read, and columns that an old one lacks are NULL.
@@ -182,7 +189,7 @@ def _rows_once(table: Table[Any], patterns: Sequence[str]) -> str:
         return f"read_parquet([{paths}], hive_partitioning = false, schema = MAP {{{schema}}})"
 
     return (
-        f"SELECT rows.* FROM {scan(table.columns)} rows\n"
+        f"SELECT rows.* FROM {scan(columns)} rows\n"
         f"SEMI JOIN (SELECT {table.identity} AS id, min(filename) AS file "
         f"FROM {scan({table.identity: 'VARCHAR'})} GROUP BY id) first\n"
         f"ON rows.{table.identity} = first.id AND rows.filename = first.file"

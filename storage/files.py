@@ -3,10 +3,13 @@
 import json
 import os
 import shutil
+import stat
 import uuid
 import warnings
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -19,8 +22,9 @@ from tilewright.storage.tables import Table, digest
 FORMAT = 1
 MARKER = "format.json"
 FULL_ROWS = 50_000  # a file of this many rows is never rewritten, which bounds a compaction's time and memory
-UNREADABLE = (OSError, ValueError, KeyError, pa.ArrowException)
+READ_ERRORS = (OSError, ValueError, KeyError, pa.ArrowException)
 _JOINED, _FULL = "joined-", "-full"
+_SEAL = b"tilewright crc32"
 
 
 class StoreWarning(UserWarning):
@@ -32,18 +36,25 @@ class Directory:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.damaged: set[Path] = set()
+        self.skipped: dict[Path, str] = {}  # the files that are left out, each with what is wrong
         if path.is_file():
             raise InputError(f"the store {path} is a file; name a directory")
         self._check_format()
 
     def files(self, table: Table[Any]) -> list[Path]:
-        """The table's files, less those found damaged. Together they hold every row at least once."""
+        """The table's files, less the skipped ones. Together they hold every row at least once."""
         names = self._names(table)
         # A listing that races a compaction may miss both the new file and those it replaces. The next one would show.
         while _joined(again := self._names(table)) != _joined(names):
             names = again
-        return [path for name in names if (path := self.path / table.name / name) not in self.damaged]
+        return [path for name in names if (path := self.path / table.name / name) not in self.skipped]
+
+    def each_file(self, table: Table[Any]) -> Iterator[Path]:
+        """The table's files, and then those that have appeared meanwhile: a compaction may take one away unread."""
+        seen: set[Path] = set()
+        while paths := [path for path in self.files(table) if path not in seen]:
+            seen.update(paths)
+            yield from paths
 
     def snapshot(self, table: Table[Any], folder: Path) -> list[Path]:
         """Files that no compaction can take away: the full ones, and copies in `folder` of the others."""
@@ -64,15 +75,22 @@ class Directory:
         content = [rows[table.identity][0].as_py(), rows[table.identity][-1].as_py(), len(rows)]
         name = digest(content if slot is None else slot)
         while (path := self._path(table, name, len(rows))).exists():
-            if find_damage(table, path) is None:
+            if find_fault(table, path) is None:
                 return
             name = digest(name)
-        self._create(path, rows)
+        self._create(table, path, rows)
 
-    def write_joined(self, table: Table[Any], rows: pa.Table) -> None:
+    def write_joined(self, table: Table[Any], rows: pa.Table, mode: int | None = None) -> None:
         """Adds a file with the rows of several others, sorted so that a look-up can skip most of it."""
         ordered = rows.sort_by([(column, "ascending") for column in table.order])
-        self._create(self._path(table, f"{_JOINED}{uuid.uuid4().hex}", len(rows)), ordered)
+        self._create(table, self._path(table, f"{_JOINED}{uuid.uuid4().hex}", len(rows)), ordered, mode)
+
+    def last_revision(self, table: Table[Any]) -> int:
+        last = 0
+        for path in self.each_file(table):
+            with suppress(*READ_ERRORS):
+                last = max(last, _last_revision(path, _version_of(path)))
+        return last
 
     def require_store(self) -> None:
         if not (self.path / MARKER).exists():
@@ -85,26 +103,26 @@ class Directory:
         if not os.access(nearest, os.W_OK | os.X_OK):
             raise InputError(f"cannot write to the store {self.path}: make {nearest} writable, or name another store")
 
-    def set_aside_if_damaged(self, table: Table[Any], path: Path) -> bool:
-        """Checks a file, and if it is damaged warns and leaves it out from now on. The file itself stays."""
-        damage = find_damage(table, path)
-        if damage is not None:
-            self.damaged.add(path)
-            message = f"skipping the damaged file {path}: {damage}. Restore it, or remove it to end this warning"
-            warnings.warn(message, StoreWarning, stacklevel=2)
-        return damage is not None
+    def check(self, table: Table[Any], path: Path, thoroughly: bool = False) -> bool:
+        """Whether a file is sound. If not, it warns and leaves the file out from now on. The file itself stays."""
+        if (fault := find_fault(table, path, thoroughly)) is not None:
+            self.skipped[path] = fault
+            warnings.warn(f"skipping {path}, which {fault}", StoreWarning, stacklevel=2)
+        return fault is None
 
     def _path(self, table: Table[Any], name: str, rows: int) -> Path:
         return self.path / table.name / f"{name}{_FULL if fills_a_file(rows) else ''}.parquet"
 
-    def _create(self, path: Path, rows: pa.Table) -> None:
+    def _create(self, table: Table[Any], path: Path, rows: pa.Table, mode: int | None = None) -> None:
         self.require_writable()
         path.parent.mkdir(parents=True, exist_ok=True)
         if not (self.path / MARKER).exists():
             with atomically(self.path / MARKER) as marker:
                 marker.write(json.dumps({"format": FORMAT}).encode() + b"\n")
-        with atomically(path) as file:
-            pq.write_table(rows, file, row_group_size=4096, compression="zstd", write_page_checksum=True)
+        content = pa.BufferOutputStream()
+        pq.write_table(rows, content, row_group_size=4096, compression="zstd", write_page_checksum=True)
+        with atomically(path, mode) as file:
+            file.write(_sealed(table, content.getvalue().to_pybytes()))
 
     def _names(self, table: Table[Any]) -> list[str]:
         try:
@@ -138,20 +156,72 @@ def is_full(path: Path) -> bool:
     return path.stem.endswith(_FULL)
 
 
-def find_damage(table: Table[Any], path: Path) -> str | None:
-    """Reads a whole file against its checksums, and says what is wrong with it. One that has gone is not damaged."""
+def find_fault(table: Table[Any], path: Path, thoroughly: bool = False) -> str | None:
+    """What is wrong with a file, and the remedy. One that has gone has no fault: a compaction has taken it.
+
+    A process reads each file once, unless it is asked to look `thoroughly`, which also decodes every value.
+    """
     try:
-        with path.open("rb") as file:
-            parquet = pq.ParquetFile(file, page_checksum_verification=True)
-            if not {table.identity, *table.order} <= set(parquet.schema_arrow.names):
-                return f"it does not hold {table.name}"
-            for batch in parquet.iter_batches(batch_size=4096, use_threads=False):
-                batch.validate(full=True)
+        damage = _damage(table, path, True) if thoroughly else _known_damage(table, path, _version_of(path))
     except FileNotFoundError:
-        return "it is a link to nothing" if path.is_symlink() else None
-    except UNREADABLE as error:
+        return "is a link to nothing; restore its target" if path.is_symlink() else None
+    except OSError as error:
+        return f"cannot be opened ({error.strerror}); its rows count again once it can"
+    return damage and f"is damaged ({damage}); remove it and merge a backup"
+
+
+def _version_of(path: Path) -> object:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+@lru_cache(maxsize=2**16)
+def _known_damage(table: Table[Any], path: Path, version: object) -> str | None:
+    return _damage(table, path, False)
+
+
+@lru_cache(maxsize=2**16)
+def _last_revision(path: Path, version: object) -> int:
+    with path.open("rb") as file:
+        revisions = pq.ParquetFile(file, page_checksum_verification=True).read(["revision"], use_threads=False)
+    return int(max(revisions["revision"].to_pylist(), default=0))
+
+
+def _damage(table: Table[Any], path: Path, decode: bool) -> str | None:
+    content = path.read_bytes()
+    end = _footer_start(content)
+    start = end - len(_SEAL) - 4
+    if start > 0 and content.startswith(_SEAL, start):
+        if content[end - 4 : end] != _checksum(table, memoryview(content)[:start], memoryview(content)[end:]):
+            return "its checksum does not match"
+        if not decode:
+            return None
+    try:  # without a seal, only the pages have checksums
+        parquet = pq.ParquetFile(pa.BufferReader(content), page_checksum_verification=True)
+        if not {table.identity, *table.order} <= set(parquet.schema_arrow.names):
+            return f"it does not hold {table.name}"
+        for batch in parquet.iter_batches(batch_size=4096, use_threads=False):
+            batch.validate(full=True)
+    except READ_ERRORS as error:
         return str(error).partition("\n")[0].partition(". ")[0].rstrip(".")
     return None
+
+
+def _sealed(table: Table[Any], content: bytes) -> bytes:
+    """With a checksum of the whole file in front of its footer, where no Parquet reader looks.
+
+    Parquet's own checksums leave out the names and statistics in the footer, and take a decoding to verify.
+    """
+    data, footer = memoryview(content)[: _footer_start(content)], memoryview(content)[_footer_start(content) :]
+    return b"".join([data, _SEAL, _checksum(table, data, footer), footer])
+
+
+def _footer_start(content: bytes) -> int:
+    return len(content) - 8 - int.from_bytes(content[-8:-4], "little")
+
+
+def _checksum(table: Table[Any], data: memoryview, footer: memoryview) -> bytes:
+    return zlib.crc32(footer, zlib.crc32(data, zlib.crc32(table.name.encode()))).to_bytes(4, "little")
 
 
 def _joined(names: list[str]) -> list[str]:
@@ -159,11 +229,16 @@ def _joined(names: list[str]) -> list[str]:
 
 
 @contextmanager
-def atomically(path: Path) -> Iterator[BinaryIO]:
-    """A file that takes its name only once it is whole and on the disk."""
+def atomically(path: Path, mode: int | None = None) -> Iterator[BinaryIO]:
+    """A file that takes its name only once it is whole and on the disk. It keeps the mode of one that it replaces."""
+    if mode is None and path.exists():
+        mode = stat.S_IMODE(path.stat().st_mode)
     temporary = path.with_name(f"{path.name}.{uuid.uuid4().hex[:12]}.tmp")
     try:
-        with temporary.open("xb") as file:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode or 0o666)) as file:
+            if mode is not None:
+                with suppress(PermissionError):  # on a disk that has no modes
+                    temporary.chmod(mode)
             yield file
             file.flush()
             os.fsync(file.fileno())

@@ -1,43 +1,65 @@
 """Finds a workload's winners with Arrow alone. Starting DuckDB would take as long as all the rest of `tw.load`.
 
-`winners` must agree with the view `best`, and a test holds the two together.
+`TaskHistory.champion` must agree with the view `best`, and a test holds the two together.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import pyarrow.parquet as pq
 
-from tilewright.storage.files import UNREADABLE, Directory
+from tilewright.storage.files import READ_ERRORS, Directory
 from tilewright.storage.records import Champion, task_identity
 from tilewright.storage.tables import CHAMPIONS, PINS, Table
 
 Row = dict[str, Any]
 
 
-def winners(directory: Directory, workload_key: str) -> list[tuple[Champion, bool]]:
-    """The champion of each of a workload's tasks, and whether it is pinned."""
+@dataclass(frozen=True)
+class TaskHistory:
+    """One task's rows of `champions`, newest first. They are decoded only when asked for."""
+
+    rows: list[Row]
+    pin: str | None
+
+    @property
+    def pinned(self) -> bool:
+        return any(row["fingerprint"] == self.pin for row in self.rows)
+
+    @property
+    def champion(self) -> Champion | None:
+        return next(self.winners(), None)
+
+    def winners(self) -> Iterator[Champion]:
+        """Each program that has won, as last timed: the pinned one, then the latest first."""
+        pinned = [row for row in self.rows if row["fingerprint"] == self.pin]
+        return _each_program(pinned + [row for row in self.rows if row.get("merged") != "challenger"])
+
+    def unraced(self) -> Iterator[Champion]:
+        """What merges have brought since the last race here, and that race's winner."""
+        raced = next((place for place, row in enumerate(self.rows) if not row.get("merged")), len(self.rows))
+        return _each_program(self.rows[: raced + 1])
+
+
+def histories(directory: Directory, workload_key: str) -> list[TaskHistory]:
     pins = {task_identity(row): row["fingerprint"] for row in sorted(scan(directory, PINS, workload_key), key=_age)}
-
-    def is_pinned(row: Row) -> bool:
-        return bool(pins.get(task_identity(row)) == row["fingerprint"])
-
-    rows = sorted(scan(directory, CHAMPIONS, workload_key), key=lambda row: (is_pinned(row), _age(row)))
-    return [(CHAMPIONS.decode(row), is_pinned(row)) for row in {task_identity(row): row for row in rows}.values()]
+    tasks = defaultdict(list)
+    for row in sorted(scan(directory, CHAMPIONS, workload_key), key=_age, reverse=True):
+        tasks[task_identity(row)].append(row)
+    return [TaskHistory(rows, pins.get(task)) for task, rows in tasks.items()]
 
 
 def scan(directory: Directory, table: Table[Any], workload_key: str | None = None) -> list[Row]:
     """A table's rows, or those of one workload. During a compaction some may come twice."""
     rows: list[Row] = []
-    seen: set[Path] = set()
-    while paths := [path for path in directory.files(table) if path not in seen]:
-        seen.update(paths)
-        for path in paths:
-            try:
-                rows += list(_read(table, path, workload_key))
-            except UNREADABLE:
-                directory.set_aside_if_damaged(table, path)  # or else it was compacted, as the next listing shows
+    for path in directory.each_file(table):
+        try:
+            rows += list(_read(table, path, workload_key))
+        except READ_ERRORS:
+            directory.check(table, path, thoroughly=True)  # or else it was compacted, as the next listing shows
     return rows
 
 
@@ -51,6 +73,14 @@ def _read(table: Table[Any], path: Path, workload_key: str | None) -> Iterator[R
                 rows = parquet.read_row_group(group, use_threads=False)
                 span = rows.slice(wanted[0], wanted[-1] + 1 - wanted[0]).to_pylist()  # compaction has put them together
                 yield from (span[position - wanted[0]] for position in wanted)
+
+
+def _each_program(rows: list[Row]) -> Iterator[Champion]:
+    seen = set()
+    for row in rows:
+        if row["fingerprint"] not in seen:
+            seen.add(row["fingerprint"])
+            yield CHAMPIONS.decode(row)
 
 
 def _age(row: Row) -> tuple[int, str]:

@@ -1,10 +1,12 @@
-"""Compacting and merging stores, with no locks and no clocks.
+"""Compacting and checking a store, with no locks and no clocks.
 
-One rule keeps it safe beside readers, writers and itself: a file is removed only by a process that has already put
-all its rows into a new file, or found them in a full one, which nobody removes. Readers count a batch once.
+One rule keeps compaction safe beside readers, writers and itself: a file is removed only by a process that has
+already put all its rows into a new file, or found them in a full one, which nobody removes. Readers count a batch once.
 """
 
-from collections.abc import Iterable, Iterator, Sequence
+import stat
+import warnings
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,9 +15,11 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tilewright.storage.files import UNREADABLE, Directory, fills_a_file, find_damage, is_full
+from tilewright.storage.files import READ_ERRORS, Directory, StoreWarning, fills_a_file, find_fault, is_full
+from tilewright.storage.records import TASK_SQL
+from tilewright.storage.replay import replay
 from tilewright.storage.store import Store
-from tilewright.storage.tables import TABLES, Table, digest
+from tilewright.storage.tables import TABLES, Table
 
 
 @dataclass(frozen=True)
@@ -32,30 +36,14 @@ def compact(store: Store, min_files: int = 2) -> Compaction:
         small = [path for path in paths if not is_full(path)]
         if len(small) < min_files:
             continue
-        for group, rows in _groups(directory, table, small):
+        for group, mode, rows in read_groups(directory, table, small):
             if new := without_rows_of(filter(is_full, paths), table, rows):
-                directory.write_joined(table, new)
+                directory.write_joined(table, new, mode)
                 written += 1
             for path in group:
                 path.unlink(missing_ok=True)
             removed += len(group)
     return Compaction(removed, written)
-
-
-def merge(store: Store, source: Store) -> dict[str, int]:
-    """Copies what `source` has and `store` lacks, and counts the new rows of each table. `source` is only read."""
-    source.directory.require_store()
-    renamed, added = _clashing_runs(store, source), {}
-    for table in TABLES:
-        added[table.name] = 0
-        seen: set[Path] = set()
-        while paths := [path for path in source.directory.files(table) if path not in seen]:  # it may be compacting
-            seen.update(paths)
-            for _, rows in _groups(source.directory, table, paths):
-                if new := without_rows_of(store.directory.files(table), table, rows):
-                    store.directory.write_joined(table, _with_runs_renamed(new, renamed))
-                    added[table.name] += len(new)
-    return added
 
 
 def without_rows_of(paths: Iterable[Path], table: Table[Any], rows: pa.Table) -> pa.Table:
@@ -64,54 +52,78 @@ def without_rows_of(paths: Iterable[Path], table: Table[Any], rows: pa.Table) ->
         try:
             with path.open("rb") as file:
                 held = pq.ParquetFile(file).read([table.identity])[table.identity]
-        except UNREADABLE:
+        except READ_ERRORS:
             continue
         known = pc.is_in(rows[table.identity], held.combine_chunks())
-        if pc.any(known).as_py() and find_damage(table, path) is None:
+        if pc.any(known).as_py() and find_fault(table, path) is None:
             rows = rows.filter(pc.invert(known))
     return rows
 
 
-def _groups(directory: Directory, table: Table[Any], paths: Sequence[Path]) -> Iterator[tuple[list[Path], pa.Table]]:
-    """Reads the sound files among `paths`, about one full file's worth at a time, each batch once."""
+def read_groups(
+    directory: Directory, table: Table[Any], paths: Iterable[Path]
+) -> Iterator[tuple[list[Path], int, pa.Table]]:
+    """The sound files among `paths`, about one full file's worth at a time, with their rows, each batch once.
+
+    The mode that comes with them permits only what every one of them does.
+    """
     parts: dict[Path, pa.Table] = {}
     seen: set[str] = set()
-    count = 0
+    count, mode = 0, 0o777
+
+    def group() -> tuple[list[Path], int, pa.Table]:  # columns that a later release has added are carried along
+        return list(parts), mode, pa.concat_tables(parts.values(), promote_options="permissive")
+
     for path in paths:
-        rows = _read(directory, table, path)
-        if rows is not None:
-            batches = set(pc.unique(rows[table.identity]).to_pylist())
-            if repeated := batches & seen:
-                rows = rows.filter(pc.invert(pc.is_in(rows[table.identity], pa.array(repeated))))
-            parts[path], count = rows, count + len(rows)
-            seen |= batches
-        if parts and (fills_a_file(count) or path == paths[-1]):
-            # Columns that a later release has added are carried along.
-            yield list(parts), pa.concat_tables(parts.values(), promote_options="permissive")
-            parts, seen, count = {}, set(), 0
+        if not directory.check(table, path):
+            continue
+        try:
+            with path.open("rb") as file:
+                rows = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
+            mode &= stat.S_IMODE(path.stat().st_mode)
+        except FileNotFoundError:  # another compaction has taken it
+            continue
+        batches = set(pc.unique(rows[table.identity]).to_pylist())
+        if repeated := batches & seen:
+            rows = rows.filter(pc.invert(pc.is_in(rows[table.identity], pa.array(repeated))))
+        parts[path], count = rows, count + len(rows)
+        seen |= batches
+        if fills_a_file(count):
+            yield group()
+            parts, seen, count, mode = {}, set(), 0, 0o777
+    if parts:
+        yield group()
 
 
-def _read(directory: Directory, table: Table[Any], path: Path) -> pa.Table | None:
-    try:
-        with path.open("rb") as file:
-            rows = pq.ParquetFile(file, page_checksum_verification=True).read(use_threads=False)
-        rows.select([table.identity, *table.order]).validate(full=True)
-    except UNREADABLE:
-        directory.set_aside_if_damaged(table, path)  # or else another compaction has taken it
-        return None
-    return rows
+def find_problems(store: Store) -> list[str]:
+    """One line for each faulty file, repeated trial number and winner that cannot be rebuilt. It only reads."""
+    store = Store(store)  # afresh, for the old one leaves out the files that it knows to be faulty
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", StoreWarning)  # they are in the result
+        for table in TABLES:
+            for path in store.directory.files(table):
+                store.directory.check(table, path, thoroughly=True)
+    faulty = [f"{path} {fault}" for path, fault in store.directory.skipped.items()]
+    return [*faulty, *_repeated_trials(store), *_broken_winners(store)]
 
 
-def _clashing_runs(store: Store, source: Store) -> dict[str, str]:
-    """New names for the source's runs that share a name, but not a starting time, with one of ours."""
-    query = "SELECT run, epoch_us(started_at) AS started FROM runs"
-    ours = {row["run"]: row["started"] for row in store.rows(query)}
-    theirs = {row["run"]: row["started"] for row in source.rows(query)}
-    return {run: f"{run}@{digest(start)[:6]}" for run, start in theirs.items() if ours.get(run, start) != start}
+def _repeated_trials(store: Store) -> Iterator[str]:
+    query = f"""
+        SELECT run, any_value(workload) AS name, count(*) - count(DISTINCT trial) AS repeats FROM trials
+        GROUP BY run, {TASK_SQL} HAVING repeats > 0 ORDER BY ALL
+    """
+    for row in store.rows(query):
+        yield f"run {row['run']} repeats {row['repeats']} trial numbers of {row['name']}: was it started twice at once?"
 
 
-def _with_runs_renamed(rows: pa.Table, renamed: dict[str, str]) -> pa.Table:
-    if not renamed or "run" not in rows.column_names:
-        return rows
-    runs = pa.array([renamed.get(run, run) for run in rows["run"].to_pylist()], pa.string())
-    return rows.set_column(rows.column_names.index("run"), "run", runs)
+def _broken_winners(store: Store) -> Iterator[str]:
+    described = {(row["machine"], row["target"]) for row in store.rows("SELECT machine, target FROM machines")}
+    for champion in sorted(store.best().values(), key=lambda each: (each.task.workload, each.task.threads)):
+        task = champion.task
+        winner = f"the winner of {task.workload} (threads={task.threads}, {task.target})"
+        if (task.machine, task.target) not in described:
+            yield f"{winner} lacks the description of its machine"
+        try:
+            replay(store, champion)
+        except ValueError as error:
+            yield f"{winner} cannot be rebuilt: {str(error).splitlines()[0]}"

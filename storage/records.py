@@ -5,17 +5,20 @@ Fields may be added, with a default, but never renamed or given another meaning:
 
 import socket
 import time
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import Annotated, Any, Literal, Self, TypeAlias
 
+from tilewright.kernels.errors import InputError
 from tilewright.kernels.version import __version__
 
 Instant: TypeAlias = Annotated[float, "instant"]  # Unix time in Python, a timestamp in Parquet and SQL
 Json: TypeAlias = dict[str, Any]
-Origin: TypeAlias = Literal["default", "transfer", "search"]
-RunStatus: TypeAlias = Literal["running", "completed", "failed", "interrupted"]
+Origin: TypeAlias = Literal["default", "fallback", "transfer", "search"]
+RunStatus: TypeAlias = Literal["running", "completed", "failed", "interrupted", "cancelled", "crashed"]
+SlowdownVerdict: TypeAlias = Literal["slower", "doubted", "cleared"]
 
 AUTOMATIC_SPACE = "rules"
 TASK_COLUMNS = ("workload_key", "target", "machine", "threads", "sizes", "cold", "rewrites")  # its identity
@@ -43,6 +46,10 @@ class Task:
     @property
     def identity(self) -> tuple[object, ...]:
         return tuple(getattr(self, column) for column in TASK_COLUMNS)
+
+    @property
+    def without_rewrites(self) -> Self:
+        return replace(self, rewrites="")
 
 
 def task_identity(row: Mapping[str, Any]) -> tuple[object, ...]:
@@ -90,6 +97,15 @@ class Measured:
     def is_current(self) -> bool:
         return self.versions.builds_like(current_versions())
 
+    @property
+    def is_rewritten(self) -> bool:
+        """Whether the program uses an algebraic rewrite, whatever its task permitted."""
+        from tilewright.kernels.schedule.trace import Trace
+
+        with suppress(InputError):  # replaying it reports a trace that cannot be read
+            return "rewrite" in self.trace and bool(Trace.from_json(self.trace).rewrites)
+        return False
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Trial(Measured):
@@ -103,9 +119,21 @@ class Trial(Measured):
     origin: Origin
     error_no: int = 0
     error_msg: str = ""
-    seconds: float | None = None  # corrected for drift; None on failure
+    seconds: float | None = None  # the median of `run_secs`; None on failure
+    corrected_seconds: float | None = None  # for drift: it guides the search, and is no time that was measured
     drift: float = 1.0  # the control kernel's time just then, relative to its usual time
     cost: float = 0.0  # seconds spent building and timing it
+    inherited: int | None = None  # the stored trials and winners that its search could learn from or skip
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Retiming(Measured):
+    """One program's time in a race. Those that are stored together ran in turns."""
+
+    role: Literal["champion", "default", "finalist", "rival"]
+    seconds: float | None = None  # None on failure
+    spread: float | None = None
+    error_no: int = 0
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -116,11 +144,26 @@ class Champion(Measured):
     spread: float  # the timing's uncertainty, as a share of `seconds`
     default_seconds: float | None = None  # the default schedule, in the same comparison
     previous_seconds: float | None = None  # the champion that it replaces or continues, in the same comparison
+    # Set by a merge that found another winner here. A challenger is no winner until it has won a race.
+    merged: Literal["leader", "challenger"] | None = None
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class StoredChoice:
+    """What a space offered for one decision. Earlier decisions can change that, so a name may have several rows."""
+
+    task: Task
+    space: str
+    name: str
+    options: list[Any]
+    default_option: str  # JSON
+    meaning: str = ""
+    unit: str = ""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Baseline:
-    """The yardsticks that the report holds a task's champion against. Any of them may be unknown."""
+    """The yardsticks that the report holds a task's champion against, from one race. Any of them may be unknown."""
 
     task: Task
     fingerprint: str | None = None  # of the champion that they were measured for
@@ -133,7 +176,7 @@ class Baseline:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Regression:
-    """A champion that has become slower than its stored time."""
+    """A champion that was timed slower than its stored time. A doubt stays open until a later row of its task."""
 
     task: Task
     run: str
@@ -141,6 +184,7 @@ class Regression:
     after_seconds: float
     changed: str  # what differs between the two timings, in words; empty if nothing that we record does
     measured_at: Instant
+    verdict: SlowdownVerdict = "slower"
 
     @classmethod
     def between(cls, before: Champion, after: Champion) -> Self | None:
@@ -148,6 +192,10 @@ class Regression:
         noise = max(MIN_REGRESSION, 2 * (before.spread + after.spread))
         if after.noisy or after.seconds <= before.seconds * (1 + noise):
             return None
+        return cls.of(before, after, "slower")
+
+    @classmethod
+    def of(cls, before: Champion, after: Champion, verdict: SlowdownVerdict) -> Self:
         suspects = {
             "CPU": (before.task.machine, after.task.machine),
             "target": (before.task.target, after.task.target),
@@ -163,6 +211,7 @@ class Regression:
             after_seconds=after.seconds,
             changed="; ".join(f"{name} {old} → {new}" for name, (old, new) in suspects.items() if old != new),
             measured_at=after.measured_at,
+            verdict=verdict,
         )
 
 
@@ -175,6 +224,28 @@ class Pin:
     updated_at: Instant = field(default_factory=time.time)
 
 
+@dataclass(frozen=True, slots=True)
+class Failure:
+    """What went wrong in a run, for one workload or, with none named, for the run as a whole."""
+
+    workload: str
+    message: str
+    workload_key: str = ""
+    threads: int | None = None
+    stage: str = ""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Phases:
+    """Where a run's wall time went."""
+
+    search_seconds: float | None = None
+    build_seconds: float | None = None
+    timing_seconds: float | None = None
+    waiting_seconds: float | None = None
+    confirmation_seconds: float | None = None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Run:
     """The state of a run. Every change is a new row, and the latest counts."""
@@ -183,6 +254,9 @@ class Run:
     status: RunStatus = "running"
     settings: Json = field(default_factory=dict)  # what resuming it needs
     message: str = ""  # why it failed
+    failures: Sequence[Failure] = ()
+    suite: str = ""  # for a night, the name of its suite
+    phases: Phases = field(default_factory=Phases)
     started_at: Instant = field(default_factory=time.time)
     finished_at: Instant | None = None
     updated_at: Instant = field(default_factory=time.time)

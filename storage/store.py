@@ -1,10 +1,12 @@
 """`Store`: everything that tuning has measured, as records for the tuner and as SQL views for people."""
 
+import json
 import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -23,8 +25,10 @@ from tilewright.storage.records import (
     Machine,
     Pin,
     Regression,
+    Retiming,
     Run,
     RunStatus,
+    StoredChoice,
     StoredWorkload,
     Task,
     Trial,
@@ -35,8 +39,10 @@ from tilewright.storage.tables import R, Table
 if TYPE_CHECKING:
     from tilewright.kernels.expr.workload import Workload
     from tilewright.kernels.platform.machine import MachineClass
+    from tilewright.kernels.schedule.choice import Choice
     from tilewright.kernels.target import Target
 
+_MOST_UNRACED = 4
 _IS_TASK = " AND ".join(f"{column} = ?" for column in TASK_COLUMNS)
 
 
@@ -83,15 +89,22 @@ class Store:
     ) -> Task:
         """Stores the workload's expression and the machine's description, and returns the task to record under."""
         task = task_of(workload, target, machine, threads, cold=cold, rewrites=rewrites)
-        self._add(tables.WORKLOADS, [describe(workload)])
-        description = Machine(
-            machine=machine.key,
-            target=target.key,
-            machine_description=asdict(machine),
-            target_description=target.to_json(),
-        )
-        self._add(tables.MACHINES, [description])
+        self.register_all([(workload, target, machine)])
         return task
+
+    def register_all(self, items: Iterable[tuple["Workload", "Target", "MachineClass"]]) -> None:
+        """Stores any number of expressions and machines in two files."""
+        workloads, machines = {}, {}
+        for workload, target, machine in items:
+            workloads[describe(workload)] = None
+            machines[machine.key, target.key] = Machine(
+                machine=machine.key,
+                target=target.key,
+                machine_description=asdict(machine),
+                target_description=target.to_json(),
+            )
+        self._add(tables.WORKLOADS, list(workloads))
+        self._add(tables.MACHINES, list(machines.values()))
 
     def workload(self, task: Task) -> "Workload":
         """Rebuilds a registered task's workload from its stored expression."""
@@ -107,10 +120,16 @@ class Store:
         rows.sort(key=lambda row: row["workload"] != task.workload)
         return (Workload.from_json(row["expression"]) for row in rows if row["sizes"] == task.sizes)
 
-    def start_run(self, name: str, settings: Json) -> Run:
-        """Marks a run as running. A resumed one keeps its starting time."""
-        earlier = self.run(name)
-        run = Run(run=name, settings=settings, started_at=earlier.started_at if earlier else time.time())
+    def start_run(self, name: str, settings: Json, suite: str = "") -> Run:
+        """Marks a run as running. A resumed one keeps its starting time, its suite and its phases."""
+        earlier = self.run(name) or Run(run=name)
+        run = Run(
+            run=name,
+            settings=settings,
+            suite=suite or earlier.suite,
+            started_at=earlier.started_at,
+            phases=earlier.phases,
+        )
         self._add(tables.RUNS, [run])
         return run
 
@@ -132,7 +151,7 @@ class Store:
         query = f"""
             WITH ranked AS (
                 SELECT run, trial, run IS NOT DISTINCT FROM ? AS wanted,
-                    row_number() OVER (PARTITION BY wanted ORDER BY seconds NULLS LAST, run, trial) AS by_speed,
+                    row_number() OVER (PARTITION BY wanted ORDER BY corrected_seconds, run, trial) AS by_speed,
                     row_number() OVER (PARTITION BY wanted ORDER BY measured_at DESC, run, trial) AS by_age
                 FROM trials WHERE {_IS_TASK}
             ), chosen AS (
@@ -178,13 +197,49 @@ class Store:
         """Records the outcome of a confirmation or a re-timing. It is the task's row in `best`, unless a pin holds."""
         self._add(tables.CHAMPIONS, [champion])
 
+    def add_retimings(self, race: Sequence[Retiming]) -> None:
+        self._add(tables.RETIMINGS, race)
+
+    def add_choices(self, task: Task, space: str, choices: Iterable["Choice"]) -> None:
+        def stored(choice: "Choice") -> StoredChoice:
+            offer: Json = {"options": list(choice.options), "default_option": json.dumps(choice.default)}
+            return StoredChoice(
+                task=task, space=space, name=choice.name, meaning=choice.meaning, unit=choice.unit, **offer
+            )
+
+        self._add(tables.CHOICES, list(map(stored, choices)))
+
+    def best(self) -> dict[Task, Champion]:
+        return {champion.task: champion for champion in self._select(tables.CHAMPIONS, "FROM best")}
+
+    def pinned(self) -> set[Task]:
+        return {champion.task for champion in self._select(tables.CHAMPIONS, "FROM best WHERE pinned")}
+
+    def histories(self, workload_key: str) -> list[lookup.TaskHistory]:
+        return lookup.histories(self.directory, workload_key)
+
     def champion(self, task: Task) -> Champion | None:
         return next((each for each in self.champions(task.workload_key) if each.task == task), None)
 
     def champions(self, workload_key: str) -> list[Champion]:
-        """The champions of one workload's tasks, on any machine. Pinned ones come first, then the latest."""
-        found = sorted(lookup.winners(self.directory, workload_key), key=lambda pair: (pair[1], pair[0].measured_at))
-        return [champion for champion, _ in reversed(found)]
+        """The champions of one workload's tasks, on any machine, the latest first."""
+        return [champion for history in self.histories(workload_key) if (champion := history.champion)]
+
+    def rivals(self, task: Task) -> list[Champion]:
+        """The stored programs that the task's next race should take in beside its champion, since they may be faster.
+
+        Those are what merges have brought, the winners under the other setting of rewrites, and the fastest former
+        winner if its stored time beats the present one's.
+        """
+        champion, found = None, []
+        for history in self.histories(task.workload_key):
+            if (unraced := list(history.unraced()))[0].task.without_rewrites == task.without_rewrites:
+                champion = history.champion if unraced[0].task == task else champion
+                winners = [each for each in history.winners() if task.rewrites or not each.is_rewritten]
+                found += [each for each in unraced[:_MOST_UNRACED] if task.rewrites or not each.is_rewritten]
+                found += winners[:1] + sorted(winners, key=attrgetter("seconds"))[:1]
+        programs = {each.fingerprint: each for each in found}
+        return [each for each in programs.values() if not champion or each.fingerprint != champion.fingerprint]
 
     def nearest(
         self, workload: "Workload", task: Task, *, space: str = AUTOMATIC_SPACE, limit: int = 4
@@ -215,29 +270,37 @@ class Store:
         self._add(tables.PINS, [Pin(task=task, fingerprint=fingerprint)])
 
     def is_pinned(self, task: Task) -> bool:
-        return any(pinned and each.task == task for each, pinned in lookup.winners(self.directory, task.workload_key))
+        return any(each.pinned and next(each.winners()).task == task for each in self.histories(task.workload_key))
 
     def add_regression(self, regression: Regression) -> None:
         """Records it, unless an earlier attempt at its run has."""
-        if not self.rows(f"FROM regressions WHERE run = ? AND {_IS_TASK}", regression.run, *regression.task.identity):
+        query = f"FROM stored_regressions WHERE run = ? AND coalesce(verdict, 'slower') = ? AND {_IS_TASK}"
+        if not self.rows(query, regression.run, regression.verdict, *regression.task.identity):
             self._add(tables.REGRESSIONS, [regression])
+
+    def doubts(self) -> dict[Task, Regression]:
+        """The slowdowns that a noisy machine showed, and that no quiet timing has settled since."""
+        return {
+            each.task: each for each in self._select(tables.REGRESSIONS, "SELECT *, 'doubted' AS verdict FROM doubts")
+        }
 
     def add_baseline(self, baseline: Baseline) -> None:
         self._add(tables.BASELINES, [baseline])
 
     def baseline(self, task: Task) -> Baseline | None:
-        return next(iter(self._select(tables.BASELINES, f"FROM baselines WHERE {_IS_TASK}", *task.identity)), None)
+        query = f"FROM stored_baselines WHERE {_IS_TASK} ORDER BY measured_at DESC LIMIT 1"
+        return next(iter(self._select(tables.BASELINES, query, *task.identity)), None)
+
+    def next_revision(self, table: Table[Any]) -> int:
+        """The clock orders the rows of merged stores. Within one, a new row wins even if the clock is behind."""
+        return max(time.time_ns() // 1000, self.directory.last_revision(table) + 1)
 
     def _select(self, table: Table[R], query: str, *parameters: object) -> list[R]:
         return [table.decode(row) for row in self.rows(query, *parameters)]
 
     def _add(self, table: Table[R], items: Sequence[R], slot: object = None) -> None:
-        self.directory.write(table, table.encode(items, self._next_revision(table) if table.revised else None), slot)
-
-    def _next_revision(self, table: Table[Any]) -> int:
-        """The clock orders the rows of merged stores. Within one, a new row wins even if the clock is behind."""
-        (row,) = self.rows(f"SELECT coalesce(max(revision), 0) AS last FROM stored_{table.name}")
-        return max(time.time_ns() // 1000, int(row["last"]) + 1)
+        if items:
+            self.directory.write(table, table.encode(items, self.next_revision(table) if table.revised else None), slot)
 
 
 def task_of(

@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, is_dataclass
+from dataclasses import asdict, dataclass, is_dataclass
 from datetime import datetime
 from functools import cache
 from operator import attrgetter
 from types import NoneType, UnionType
-from typing import Any, Generic, Literal, TypeVar, Union, cast, get_args, get_origin, get_type_hints
+from typing import Any, Generic, Literal, NamedTuple, TypeVar, Union, cast, get_args, get_origin, get_type_hints
 
 import pyarrow as pa
 
@@ -16,40 +16,42 @@ from tilewright.storage import records
 
 R = TypeVar("R")
 
-_SQL_TYPES: dict[Any, str] = {
-    str: "VARCHAR",
-    int: "BIGINT",
-    float: "DOUBLE",
-    bool: "BOOLEAN",
-    tuple[int, ...]: "BIGINT[]",
-    tuple[float, ...]: "DOUBLE[]",
-    records.Instant: "TIMESTAMPTZ",
-    records.Json: "JSON",
-}
-_ARROW_TYPES = {
-    "VARCHAR": pa.string(),
-    "BIGINT": pa.int64(),
-    "DOUBLE": pa.float64(),
-    "BOOLEAN": pa.bool_(),
-    "BIGINT[]": pa.list_(pa.int64()),
-    "DOUBLE[]": pa.list_(pa.float64()),
-    "TIMESTAMPTZ": pa.timestamp("us", "UTC"),
-    "JSON": pa.string(),
-}
-_ENCODE: dict[str, Callable[[Any], Any]] = {
-    "VARCHAR": lambda text: text if text.isascii() else _as_utf8(text),
-    "TIMESTAMPTZ": lambda instant: round(instant * 1e6),
-    "JSON": lambda content: _as_utf8(json.dumps(content, ensure_ascii=False)),
-}
-_DECODE: dict[str, Callable[[Any], Any]] = {
-    "TIMESTAMPTZ": datetime.timestamp,
-    "JSON": json.loads,
-    "BIGINT[]": tuple,
-    "DOUBLE[]": tuple,
+
+class _ColumnType(NamedTuple):
+    sql: str
+    arrow: pa.DataType
+    encode: Callable[[Any], Any] | None = None
+    decode: Callable[[Any], Any] | None = None
+
+
+def _as_utf8(text: str) -> str:
+    """A lone surrogate, as in a file name that is not UTF-8, would fail every query that reads it."""
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _json(decode: Callable[[str], Any] = json.loads) -> _ColumnType:
+    return _ColumnType(
+        "JSON", pa.string(), lambda x: _as_utf8(json.dumps(x, ensure_ascii=False, default=asdict)), decode
+    )
+
+
+_COLUMN_TYPES: dict[Any, _ColumnType] = {
+    str: _ColumnType("VARCHAR", pa.string(), _as_utf8),
+    int: _ColumnType("BIGINT", pa.int64()),
+    float: _ColumnType("DOUBLE", pa.float64()),
+    bool: _ColumnType("BOOLEAN", pa.bool_()),
+    tuple[int, ...]: _ColumnType("BIGINT[]", pa.list_(pa.int64()), decode=tuple),
+    tuple[float, ...]: _ColumnType("DOUBLE[]", pa.list_(pa.float64()), decode=tuple),
+    records.Instant: _ColumnType(
+        "TIMESTAMPTZ", pa.timestamp("us", "UTC"), lambda t: round(t * 1e6), datetime.timestamp
+    ),
+    records.Json: _json(),
+    list[Any]: _json(),
+    Sequence[records.Failure]: _json(lambda text: tuple(records.Failure(**each) for each in json.loads(text))),
 }
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Table(Generic[R]):
     """A folder of Parquet files. Rows that share a value of `identity` were written together and count once."""
 
@@ -60,32 +62,30 @@ class Table(Generic[R]):
     revised: bool = False  # whether later rows supersede earlier ones, by a `revision` column
 
     @property
-    def _leaves(self) -> tuple[tuple[str, str, str], ...]:
+    def _leaves(self) -> tuple[tuple[str, str, _ColumnType], ...]:
         return _leaves(cast(type, self.record))
 
     @property
-    def columns(self) -> dict[str, str]:
-        """The SQL type of each column."""
-        columns = {name: kind for _, name, kind in self._leaves} | {self.identity: "VARCHAR"}
-        return columns | {"revision": "BIGINT"} if self.revised else columns
+    def columns(self) -> dict[str, _ColumnType]:
+        columns = {name: kind for _, name, kind in self._leaves} | {self.identity: _COLUMN_TYPES[str]}
+        return columns | {"revision": _COLUMN_TYPES[int]} if self.revised else columns
 
     def encode(self, items: Sequence[R], revision: int | None = None) -> pa.Table:
         values: dict[str, list[Any]] = {}
         for part, name, kind in self._leaves:
-            column = map(attrgetter(f"{part}.{name}" if part else name), items)
-            convert = _ENCODE.get(kind)
+            column, convert = map(attrgetter(f"{part}.{name}" if part else name), items), kind.encode
             values[name] = [None if each is None else convert(each) for each in column] if convert else list(column)
         if self.identity not in values:
             values[self.identity] = [digest(values)] * len(items)
         if self.revised:
             values["revision"] = [revision] * len(items)
-        return pa.table(values, pa.schema({name: _ARROW_TYPES[kind] for name, kind in self.columns.items()}))
+        return pa.table(values, pa.schema({name: kind.arrow for name, kind in self.columns.items()}))
 
     def decode(self, row: Mapping[str, Any]) -> R:
         parts: dict[str, dict[str, Any]] = {"": {}}
         for part, name, kind in self._leaves:
             if row.get(name) is not None:  # a column that an old file lacks takes the field's default
-                parts.setdefault(part, {})[name] = _DECODE[kind](row[name]) if kind in _DECODE else row[name]
+                parts.setdefault(part, {})[name] = kind.decode(row[name]) if kind.decode else row[name]
         hints = _hints(cast(type, self.record))
         return self.record(**parts.pop(""), **{part: hints[part](**values) for part, values in parts.items()})
 
@@ -94,6 +94,8 @@ TRIALS = Table("trials", records.Trial, ("workload_key", "measured_at"))
 CHAMPIONS = Table("champions", records.Champion, ("workload_key", "revision"), revised=True)
 PINS = Table("pins", records.Pin, ("revision",), revised=True)
 RUNS = Table("runs", records.Run, ("revision",), revised=True)
+RETIMINGS = Table("retimings", records.Retiming, ("workload_key", "measured_at"))
+CHOICES = Table("choices", records.StoredChoice, ("workload_key",))
 BASELINES = Table("baselines", records.Baseline, ("measured_at",))
 REGRESSIONS = Table("regressions", records.Regression, ("measured_at",))
 WORKLOADS = Table("workloads", records.StoredWorkload, ("workload_key",))
@@ -101,17 +103,24 @@ MACHINES = Table("machines", records.Machine, ("machine",))
 IMPORTED = Table("imported", records.Imported, ("source", "line"), identity="record_key")
 
 # In the order that keeps a copy consistent at every moment: what a row refers to comes before it.
-TABLES: tuple[Table[Any], ...] = (WORKLOADS, MACHINES, RUNS, TRIALS, CHAMPIONS, PINS, BASELINES, REGRESSIONS, IMPORTED)
+TABLES: tuple[Table[Any], ...] = (
+    WORKLOADS,
+    MACHINES,
+    RUNS,
+    TRIALS,
+    CHAMPIONS,
+    PINS,
+    RETIMINGS,
+    CHOICES,
+    BASELINES,
+    REGRESSIONS,
+    IMPORTED,
+)
 
 
 def digest(content: object) -> str:
     """A short name for JSON-like content."""
     return hashlib.blake2b(json.dumps(content, default=str).encode(), digest_size=12).hexdigest()
-
-
-def _as_utf8(text: str) -> str:
-    """A lone surrogate, as in a file name that is not UTF-8, would fail every query that reads it."""
-    return text.encode(errors="replace").decode()
 
 
 @cache
@@ -120,20 +129,20 @@ def _hints(record: type) -> dict[str, Any]:
 
 
 @cache
-def _leaves(record: type) -> tuple[tuple[str, str, str], ...]:
-    """(field that holds it or "", column, SQL type) for each column: a nested record's fields stand beside the rest."""
+def _leaves(record: type) -> tuple[tuple[str, str, _ColumnType], ...]:
+    """(field that holds it or "", column, type) for each column: a nested record's fields stand beside the rest."""
 
-    def walk() -> Iterator[tuple[str, str, str]]:
+    def walk() -> Iterator[tuple[str, str, _ColumnType]]:
         for name, hint in _hints(record).items():
             if isinstance(hint, type) and is_dataclass(hint):
                 yield from ((name, column, kind) for _, column, kind in _leaves(hint))
             else:
-                yield "", name, _sql_type(hint)
+                yield "", name, _column_type(hint)
 
     return tuple(walk())
 
 
-def _sql_type(hint: Any) -> str:
+def _column_type(hint: Any) -> _ColumnType:
     if get_origin(hint) in (Union, UnionType):
         (hint,) = (option for option in get_args(hint) if option is not NoneType)
-    return "VARCHAR" if get_origin(hint) is Literal else _SQL_TYPES[hint]
+    return _COLUMN_TYPES[str if get_origin(hint) is Literal else hint]

@@ -4,11 +4,15 @@
 CREATE VIEW trials AS
 SELECT
     run, workload, target, threads, strategy, seed, round, trial, elapsed, origin,
-    seconds, flops / nullif(seconds, 0) / 1e9 AS gflops, run_secs,
+    measured AS seconds, flops / nullif(measured, 0) / 1e9 AS gflops, run_secs,
     error_no, (SELECT error FROM errors WHERE errors.error_no = t.error_no) AS error, error_msg,
-    space, decisions, trace, fingerprint, drift, noisy, cost, measured_at,
+    space, decisions, trace, fingerprint, drift, coalesce(corrected_seconds, t.seconds) AS corrected_seconds,
+    noisy, cost, inherited, measured_at,
     workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version
-FROM stored_trials t;
+FROM (  -- a row without `corrected_seconds` has that figure in `seconds`
+    SELECT *, if(corrected_seconds IS NULL AND drift <> 1 AND seconds > 0, list_median(run_secs), seconds) AS measured
+    FROM stored_trials
+) t;
 
 CREATE VIEW decisions AS
 SELECT
@@ -17,17 +21,37 @@ SELECT
     seconds, gflops, error_no, workload_key, machine, sizes, cold, rewrites
 FROM trials, json_each(trials.decisions) d;
 
+CREATE VIEW choices AS
+SELECT DISTINCT ON (workload_key, target, machine, threads, sizes, cold, rewrites, space, name, options, default_option)
+    workload, target, threads, space, name, options, default_option::JSON ->> '$' AS default_value, meaning, unit,
+    workload_key, machine, sizes, cold, rewrites
+FROM stored_choices;
+
+CREATE VIEW retimings AS
+SELECT
+    run, workload, target, threads, batch AS race, role, seconds, flops / nullif(seconds, 0) / 1e9 AS gflops, spread,
+    noisy, run_secs, error_no, measured_at, space, decisions, trace, fingerprint,
+    workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version
+FROM stored_retimings;
+
 CREATE VIEW history AS
 SELECT
     workload, target, threads, run, measured_at,
     seconds, flops / nullif(seconds, 0) / 1e9 AS gflops, spread, noisy, run_secs,
-    CASE fingerprint = lag(fingerprint) OVER task WHEN true THEN 'kept' WHEN false THEN 'promoted' ELSE 'first' END
-        AS outcome,
+    CASE
+        WHEN merged = 'challenger' THEN 'challenger'
+        WHEN fingerprint = lag(fingerprint) OVER task THEN 'kept'
+        WHEN fingerprint <> lag(fingerprint) OVER task THEN 'promoted'
+        ELSE 'first'
+    END AS outcome,
     default_seconds, previous_seconds, space, decisions, trace, fingerprint,
     workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version,
     revision
 FROM stored_champions
-WINDOW task AS (PARTITION BY workload_key, target, machine, threads, sizes, cold, rewrites ORDER BY revision, batch);
+WINDOW task AS (
+    PARTITION BY workload_key, target, machine, threads, sizes, cold, rewrites, merged IS DISTINCT FROM 'challenger'
+    ORDER BY revision, batch
+);
 
 CREATE VIEW best AS
 WITH pins AS (
@@ -41,6 +65,7 @@ latest AS (  -- on the narrow columns alone: an old store holds many traces that
     SELECT batch, coalesce(pinned, false) AS pinned
     FROM stored_champions
     LEFT JOIN pins USING (workload_key, target, machine, threads, sizes, cold, rewrites, fingerprint)
+    WHERE pinned OR merged IS DISTINCT FROM 'challenger'
     QUALIFY row_number() OVER (
         PARTITION BY workload_key, target, machine, threads, sizes, cold, rewrites
         ORDER BY pinned NULLS LAST, revision DESC, batch DESC
@@ -54,27 +79,44 @@ SELECT
 FROM stored_champions JOIN latest USING (batch);
 
 CREATE VIEW runs AS
-SELECT run, status, started_at, finished_at, updated_at, message, host, settings
+SELECT
+    run, status, started_at, finished_at, updated_at, message, host, settings,
+    coalesce(suite, regexp_extract(run, '^(.+)-\d{8}-[0-9a-f]{6}$', 1)) AS suite,  -- in old rows only the name tells
+    search_seconds, build_seconds, timing_seconds, waiting_seconds, confirmation_seconds, failures
 FROM stored_runs
 QUALIFY row_number() OVER (PARTITION BY run ORDER BY revision DESC, batch DESC) = 1;
+
+CREATE VIEW failures AS
+SELECT
+    run, f.value ->> 'workload' AS workload, (f.value ->> 'threads')::BIGINT AS threads, f.value ->> 'stage' AS stage,
+    f.value ->> 'message' AS message, f.value ->> 'workload_key' AS workload_key, updated_at
+FROM runs, json_each(runs.failures) f;
 
 CREATE VIEW regressions AS
 SELECT
     workload, target, threads, run, measured_at, before_seconds, after_seconds,
     after_seconds / nullif(before_seconds, 0) AS slowdown, changed, workload_key, machine, sizes, cold, rewrites, flops
-FROM stored_regressions;
+FROM stored_regressions
+WHERE coalesce(verdict, 'slower') = 'slower';
+
+CREATE VIEW doubts AS
+SELECT
+    workload, target, threads, run, measured_at, before_seconds, after_seconds,
+    after_seconds / nullif(before_seconds, 0) AS slowdown, changed, workload_key, machine, sizes, cold, rewrites, flops
+FROM stored_regressions
+QUALIFY verdict = 'doubted' AND row_number() OVER (
+    PARTITION BY workload_key, target, machine, threads, sizes, cold, rewrites ORDER BY measured_at DESC, batch DESC
+) = 1;
 
 CREATE VIEW baselines AS
 SELECT
-    arg_max(workload, b.measured_at) AS workload, target, threads,
-    arg_max(fingerprint, b.measured_at) AS fingerprint, arg_max(seconds, b.measured_at) AS seconds,
-    arg_max(numpy_seconds, b.measured_at) AS numpy_seconds,
-    arg_max(peak_gflops, b.measured_at) AS peak_gflops,
-    arg_max(peak_gbps, b.measured_at) AS peak_gbps,
-    max(b.measured_at) AS measured_at,
-    workload_key, machine, sizes, cold, rewrites, max(flops) AS flops
-FROM stored_baselines b
-GROUP BY workload_key, target, machine, threads, sizes, cold, rewrites;
+    workload, target, threads, numpy_seconds, seconds AS raced_seconds, numpy_seconds / nullif(seconds, 0) AS over_numpy,
+    peak_gflops, peak_gbps, fingerprint AS raced_fingerprint, measured_at,
+    workload_key, machine, sizes, cold, rewrites, flops
+FROM stored_baselines
+QUALIFY row_number() OVER (
+    PARTITION BY workload_key, target, machine, threads, sizes, cold, rewrites ORDER BY measured_at DESC, batch DESC
+) = 1;
 
 CREATE VIEW workloads AS
 SELECT workload, workload_key, sizes, flops, bytes, structure_key, extents, expression

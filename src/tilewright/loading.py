@@ -1,10 +1,13 @@
 """From the store to a kernel: the winner if this machine can run and trust it, else the best guess."""
 
 import os
+import timeit
 import warnings
-from collections.abc import Iterator
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 from tilewright.kernels.backends import backend_of
 from tilewright.kernels.backends.compile import build
@@ -12,16 +15,18 @@ from tilewright.kernels.errors import InputError, ScheduleError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.cuda import NoGpuError
 from tilewright.kernels.platform.machine import MachineClass, machine_class
+from tilewright.kernels.runtime.arrays import Array
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.storage.files import StoreWarning
 from tilewright.storage.lookup import scan
-from tilewright.storage.records import Champion
+from tilewright.storage.records import AUTOMATIC_SPACE, Champion
 from tilewright.storage.replay import replay
 from tilewright.storage.store import Store, example_sizes, task_of
 from tilewright.storage.tables import MACHINES
+
+_CLEARLY_SLOWER = 1.2  # a race of a few milliseconds tells no finer
 
 
 class UntunedWarning(StoreWarning):
@@ -48,13 +53,13 @@ def load(
     store: Store | str | os.PathLike[str] | None = None,
     *,
     cold: bool = False,
-    rewrites: bool = True,
+    rewrites: bool = False,
     target: str | None = None,
 ) -> Kernel:
     """The stored winner, compiled. With none, it warns and follows the nearest tuned shape, or else the default.
 
-    `cold` asks for the winner of tuning with cold caches. `rewrites=False` passes over winners of tuning that was
-    permitted algebraic rewrites, such as Winograd's convolution. `target="cuda"` asks for the GPU's.
+    `cold` asks for the winner of tuning with cold caches. `rewrites=True` admits winners that use an algebraic
+    rewrite, such as Winograd's convolution. `target="cuda"` asks for the GPU's.
     """
     chosen = choose_schedule(workload, threads, target, store, cold=cold, rewrites=rewrites)
     kernel = build(chosen.schedule, threads=chosen.threads, target=chosen.target)
@@ -70,38 +75,74 @@ def choose_schedule(
     store: Store | str | os.PathLike[str] | None = None,
     *,
     cold: bool = False,
-    rewrites: bool = True,
+    rewrites: bool = False,
 ) -> Chosen:
     """What `load` builds, for any target."""
     if not isinstance(workload, Workload):
         raise InputError(f"expected a Workload, such as tw.workload('matmul:m=64,n=64,k=64'), not {workload!r}")
     threads, store, target = thread_count(threads), Store(store), resolve_target(target)
     threads = threads if backend_of(target).threaded else 1
-    runnable = [pair for pair in _runnable(store, workload, target) if rewrites or _is_exact(pair[0])]
-    for champion, timed_on in runnable:
-        fits = (champion.task.threads, champion.task.cold) == (threads, cold)
-        if fits and (schedule := _trusted(store, champion, workload, timed_on)):
-            return Chosen(schedule, timed_on, threads, champion)
+    winners = _runnable(store, workload, target, rewrites)
+    fitting = [each for each in winners if (each.champion.task.threads, each.champion.task.cold) == (threads, cold)]
+    for winner in fitting:
+        if winner.champion.is_rewritten and not rewrites:
+            if winner.pinned:
+                _pass_over(winner.champion, "it is pinned, but uses a rewrite; load it with rewrites=True")
+        elif schedule := _trusted(store, winner, workload):
+            return Chosen(schedule, winner.target, threads, winner.champion)
     schedule, source = _guess(store, workload, target, threads)
-    counts = sorted({champion.task.threads for champion, _ in runnable} - {threads})
-    hint = f" (it has one for threads={' and '.join(map(str, counts))})" if counts else ""
-    lack = f"{store.path} has no winner for {workload.name} on {target} with threads={threads}{hint}"
+    lack = f"{store.path} has no winner for {workload.name} on {target} with threads={threads}"
+    if not rewrites and any(each.champion.is_rewritten for each in fitting):
+        lack += " (it has one that needs rewrites=True, or --rewrites)"
+    elif counts := sorted({each.champion.task.threads for each in winners} - {threads}):
+        lack += f" (it has one for threads={' and '.join(map(str, counts))})"
     return Chosen(schedule, target, threads, None, lack, source)
 
 
-def _runnable(store: Store, workload: Workload, target: Target) -> Iterator[tuple[Champion, Target]]:
-    """The workload's champions that use no instruction that `target` lacks, the most fitting first."""
+class _Runnable(NamedTuple):
+    champion: Champion
+    target: Target
+    pinned: bool
+
+
+def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) -> list[_Runnable]:
+    """The workload's champions that use no instruction that `target` lacks, the most fitting first.
+
+    Behind one that uses a rewrite stands its task's last winner without any.
+    """
     described = {row["target"]: row["target_description"] for row in scan(store.directory, MACHINES)}
     targets = {key: Target.from_json(text).for_system_of(target) for key, text in described.items()}
-    found = [(each, targets[each.task.target]) for each in store.champions(workload.key) if each.task.target in targets]
-    machine, sizes = _here(target)[1].key, example_sizes(workload)
+    found = []
+    for history in store.histories(workload.key):
+        for champion in history.winners():
+            if (timed_on := targets.get(champion.task.target)) and timed_on.runs_on(target):
+                found.append(_Runnable(champion, timed_on, champion.fingerprint == history.pin))
+            if not champion.is_rewritten:
+                break
+    (host, machine), sizes = _here(target), example_sizes(workload)
 
-    def remoteness(pair: tuple[Champion, Target]) -> tuple[int, ...]:
-        task = pair[0].task
-        elsewhere = task.target != target.key, task.machine != machine, -len(pair[1].features), task.sizes != sizes
-        return *elsewhere, not task.rewrites
+    def remoteness(winner: _Runnable) -> tuple[float, ...]:
+        champion, task = winner.champion, winner.champion.task
+        is_here, is_meant = task.machine == machine.key, task.target == target.key
+        holds = winner.pinned and is_here and (is_meant or target.key == host.key)
+        place = (
+            not holds,
+            not is_meant,
+            not is_here,
+            not winner.pinned,
+            -len(winner.target.features),
+            task.sizes != sizes,
+        )
+        if winner.pinned:  # no later timing may reorder pins
+            return *place, champion.is_rewritten != rewrites, bool(task.rewrites) != rewrites
+        # What is left differs in its setting of rewrites, and a run races the other setting's winner if it may use it.
+        alike = [
+            each.champion.seconds for each in found if each.champion.task.without_rewrites == task.without_rewrites
+        ]
+        gains = champion.is_rewritten and champion.seconds <= min(alike)
+        return *place, not gains, -champion.measured_at if is_here and champion.is_current else champion.seconds
 
-    return (pair for pair in sorted(found, key=remoteness) if pair[1].runs_on(target))
+    return sorted(found, key=remoteness)
 
 
 def _here(target: Target) -> tuple[Target, MachineClass]:
@@ -111,40 +152,55 @@ def _here(target: Target) -> tuple[Target, MachineClass]:
     return host_target(), machine_class()
 
 
-def _is_exact(champion: Champion) -> bool:
-    return not champion.task.rewrites and not _is_rewritten(champion)  # a user's own space may rewrite unasked
-
-
-def _is_rewritten(champion: Champion) -> bool:
-    with suppress(InputError):  # `_trusted` reports a trace that cannot be read
-        return any(instruction.kind == "rewrite" for instruction in Trace.from_json(champion.trace).insts)
-    return False
-
-
-def _trusted(store: Store, champion: Champion, workload: Workload, target: Target) -> Schedule | None:
+def _trusted(store: Store, winner: _Runnable, workload: Workload) -> Schedule | None:
     """Nobody has checked what this release makes of a trace that another one timed, so that is done here."""
     try:
-        schedule = replay(store, champion, workload)
-        checkable = not champion.is_current and target.runs_on(_here(target)[0])
-        fault = _mismatch(schedule, champion, target) if checkable else None
+        schedule = replay(store, winner.champion, workload)
+        checkable = not winner.champion.is_current and winner.target.runs_on(_here(winner.target)[0])
+        fault = _fault(schedule, winner) if checkable else None
     except ValueError as error:
         fault = str(error).splitlines()[0]
     if fault is None:
         return schedule
-    message = f"passing over the winner of {workload.name} from run {champion.run}: {fault}. Tune it again"
-    warnings.warn(message, StoreWarning, stacklevel=4)
+    _pass_over(winner.champion, f"{fault}. Tune it again")
     return None
 
 
-def _mismatch(schedule: Schedule, champion: Champion, target: Target) -> str | None:
+def _pass_over(champion: Champion, reason: str) -> None:
+    message = f"passing over the winner of {champion.task.workload} from run {champion.run}: {reason}"
+    warnings.warn(message, StoreWarning, stacklevel=4)
+
+
+def _fault(schedule: Schedule, winner: _Runnable) -> str | None:
+    from tilewright.kernels.backends.derive import default_schedule
     from tilewright.kernels.reference.reference import Reference
 
-    workload = schedule.mod
-    if champion.task.sizes:
-        sizes = zip(workload.size_vars, champion.task.sizes.split(","), strict=True)
+    workload, task = schedule.mod, winner.champion.task
+    if task.sizes:
+        sizes = zip(workload.size_vars, task.sizes.split(","), strict=True)
         workload = workload.with_sizes(**{variable.name: int(size) for variable, size in sizes})
-    reference, kernel = Reference(workload), build(schedule, threads=champion.task.threads, target=target)
-    return reference.check(kernel(*reference.inputs), kernel.compiled.extra_error)
+    reference, kernel = Reference(workload), build(schedule, task.threads, winner.target)
+    mismatch = reference.check(kernel(*reference.inputs), kernel.compiled.extra_error)
+    if mismatch or winner.pinned or winner.champion.space == AUTOMATIC_SPACE:
+        return mismatch
+    # Stores hold winners of users' spaces that have raced only their own fallback.
+    default = build(default_schedule(workload, winner.target, task.threads), task.threads, winner.target)
+    ratio = _time_ratio(kernel, default, reference.inputs)
+    return f"it takes {ratio:.1f} times as long as the default schedule" if ratio > _CLEARLY_SLOWER else None
+
+
+def _time_ratio(kernel: Kernel, rival: Kernel, inputs: Sequence[Array]) -> float:
+    """Of their best times, taken in turns: whatever else runs can only add to a time."""
+    constants, out = kernel.workload.constants, kernel(*inputs)
+    rest = [array for position, array in enumerate(inputs) if position not in constants]
+    bound = [
+        each.bind(*(inputs[position] for position in constants)) if constants else each for each in (kernel, rival)
+    ]
+    timers = [timeit.Timer(partial(each, *rest, out=out)) for each in bound]
+    first = max(timer.timeit(1) for timer in timers)
+    calls, rounds = max(1, int(2e-4 / first)), max(2, min(25, int(0.05 / first)))
+    ours, theirs = zip(*([timer.timeit(calls) for timer in timers] for _ in range(rounds)), strict=True)
+    return float(min(ours) / min(theirs))
 
 
 def _guess(store: Store, workload: Workload, target: Target, threads: int) -> tuple[Schedule, str]:
@@ -153,7 +209,7 @@ def _guess(store: Store, workload: Workload, target: Target, threads: int) -> tu
 
     if not workload.missing_sizes:
         for champion in store.nearest(workload, task_of(workload, target, machine_class(), threads)):
-            if _is_rewritten(champion):  # nobody has checked a rewrite's error on this shape
+            if champion.is_rewritten:  # nobody has checked a rewrite's error on this shape
                 continue
             try:
                 schedule = derive(workload, target, threads, following(champion.decisions))

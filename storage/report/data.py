@@ -52,16 +52,16 @@ class Winner:
 
     @property
     def against_numpy(self) -> float | None:
-        return self._speedup(self.row["numpy_seconds"])
+        return self.row["over_numpy"]  # type: ignore[no-any-return]
 
     @property
     def share_of_peak(self) -> tuple[float, str] | None:
         """The share of whichever limit is nearer, arithmetic or memory, and that limit's name."""
         limits = (("flops", "peak_gflops", "FMA"), ("bytes", "peak_gbps", "memory"))
         shares = [
-            (self.row[work] / self.champion.seconds / 1e9 / self.row[peak], name)
+            (min(1.0, self.row[work] / self.row["raced_seconds"] / 1e9 / self.row[peak]), name)
             for work, peak, name in limits
-            if self.row[work] and self.row[peak]
+            if self.row[work] and self.row[peak] and self.row["raced_seconds"]
         ]
         return max(shares, default=None)
 
@@ -80,8 +80,10 @@ class Winner:
 def winners(store: Store, run: str | None = None) -> list[Winner]:
     """Every task's winner, machine by machine. With `run`, only the tasks that it tuned, with its trials."""
     best = store.rows(f"""
-        SELECT best.*, numpy_seconds, peak_gflops, peak_gbps, bytes, machine_description ->> 'cpu' AS cpu
-        FROM best LEFT JOIN baselines USING ({TASK_SQL}) LEFT JOIN workloads USING (workload_key, sizes)
+        SELECT best.*, numpy_seconds, raced_seconds, over_numpy, peak_gflops, peak_gbps, bytes,
+            machine_description ->> 'cpu' AS cpu
+        FROM best LEFT JOIN (SELECT *, raced_fingerprint AS fingerprint FROM baselines) USING ({TASK_SQL}, fingerprint)
+        LEFT JOIN workloads USING (workload_key, sizes)
         LEFT JOIN machines USING (machine, target)
         ORDER BY machine, target, best.workload, threads, sizes, cold
     """)

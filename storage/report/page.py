@@ -32,10 +32,24 @@ class _Drawn:
 
 def write_report(store: Store, path: str | os.PathLike[str]) -> None:
     """Replaces the file in one step, so that a web server or a colleague never sees half a page."""
+    path = require_replaceable(path)
     page = render_report(store).encode(errors="replace")
-    Path(path).parent.mkdir(parents=True, exist_ok=True)
-    with atomically(Path(path)) as file:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with atomically(path) as file:
         file.write(page)
+
+
+def require_replaceable(path: str | os.PathLike[str]) -> Path:
+    """The file that `path` leads to, if it is absent, empty or a report."""
+    file = Path(path).resolve()
+    if file.is_file():
+        with file.open("rb") as page:
+            head = page.read(2048)
+        if not head or (b"<title>Tilewright report, " in head and b"default-src 'none'" in head):
+            return file
+    elif not file.exists():
+        return file
+    raise InputError(f"{path} exists and is not a report of Tilewright's: remove it, or name another file")
 
 
 def render_report(store: Store) -> str:
@@ -64,7 +78,7 @@ def render_report(store: Store) -> str:
         runs=runs,
         outcomes=data.outcomes(store),
         days=data.DAYS_OF_TRIALS,
-        damaged=store.directory.damaged,
+        damaged=store.directory.skipped,
     )
 
 

@@ -43,9 +43,13 @@ def add_rounds(store, of, rounds, run="first"):
         store.add_trials([trial(of, number, 1 / (1 + number), run) for number in range(first, first + 4)])
 
 
-def crown(store, workload, sch, seconds=1.0, *, target=None, machine=None, threads=1, cold=False, **changes):
+def crown(
+    store, workload, sch, seconds=1.0, *, target=None, machine=None, threads=1, cold=False, rewrites=(), **changes
+):
     """Stores a real schedule as a winner, with an invented time."""
-    of = store.register(workload, resolve_target(target), machine or machine_class(), threads, cold=cold)
+    of = store.register(
+        workload, resolve_target(target), machine or machine_class(), threads, cold=cold, rewrites=rewrites
+    )
     program = {"trace": json.dumps(sch.trace.as_json()), "decisions": sch.decisions, "versions": current_versions()}
     record = champion(of, sch.fingerprint(), seconds, **program | changes)
     store.add_champion(record)

@@ -14,7 +14,8 @@ def test_it_opens_with_every_row(tuned, command):
 
     assert {view: tuned.sql(f"FROM {view}").num_rows for view in counts} == counts
     assert tuned.rows("SELECT workload, run FROM best WHERE pinned") == [{"workload": MATMUL, "run": "second"}]
-    assert all(list(map(table.decode, tuned.rows(f"FROM stored_{table.name}"))) for table in TABLES)
+    held = [table for table in TABLES if (tuned.path / table.name).exists()]
+    assert len(held) == 9 and all(list(map(table.decode, tuned.rows(f"FROM stored_{table.name}"))) for table in held)
     assert command("store", "check")[0] == 0
 
 

@@ -12,7 +12,7 @@ from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.platform.machine import MachineClass
 from tilewright.kernels.target import host_target, resolve_target
 from tilewright.loading import choose_schedule
-from tilewright.storage.maintenance import merge
+from tilewright.storage.merging import merge
 
 pytestmark = pytest.mark.filterwarnings("error::tilewright.storage.files.StoreWarning")
 
@@ -110,6 +110,61 @@ def test_this_machine_class_beats_a_faster_and_later_one(store):
     assert choose_schedule(scaling(), 1, store=store).champion.fingerprint == own.fingerprint
 
 
+CONV = tw.workload("conv2d:n=1,c=16,h=8,w=8,f=16,kernel=3,pad=1")
+
+
+def convolutions():
+    """Two plain schedules, and one with Winograd's rewrite."""
+    drawn = [derive(CONV, host_target(), 1, seed=seed, rewrites=True) for seed in range(16)]
+    return *[each for each in drawn if not each.trace.rewrites][:2], next(each for each in drawn if each.trace.rewrites)
+
+
+def served(store, workload=CONV, **options):
+    champion = choose_schedule(workload, 1, store=store, **options).champion
+    return champion and champion.fingerprint
+
+
+def test_a_winner_loads_by_default_unless_its_trace_has_a_rewrite(store):
+    plain, _, rewritten = convolutions()
+    fast = crown(store, CONV, rewritten, 1.0, rewrites=["winograd"])
+    assert (served(store), served(store, rewrites=True)) == (None, fast.fingerprint)
+    assert "needs rewrites=True" in choose_schedule(CONV, 1, store=store).note
+    slow = crown(store, CONV, plain, 2.0, rewrites=["winograd"])
+    assert served(store) == served(store, rewrites=True) == slow.fingerprint
+    crown(store, CONV, rewritten, 1.0, rewrites=["winograd"])
+    assert (served(store), served(store, rewrites=True)) == (slow.fingerprint, fast.fingerprint)
+    assert [each.fingerprint for each in store.rivals(slow.task.without_rewrites)] == [slow.fingerprint]
+
+
+def test_a_merged_winner_does_not_displace_a_faster_one_of_the_other_setting(store, tmp_path):
+    first, second, _ = convolutions()
+    ours = crown(store, CONV, first, 1.0, rewrites=["winograd"])
+    crown(other := tw.Store(tmp_path / "other"), CONV, second, 9.0)
+    merge(store, other)
+    assert served(store) == served(store, rewrites=True) == ours.fingerprint
+
+
+def test_a_pin_holds_against_later_winners_of_any_setting(store):
+    first, second, rewritten = convolutions()
+    pinned = crown(store, CONV, first, 2.0, target="x86-64-v2")
+    store.pin(pinned.task, pinned.fingerprint)
+    crown(store, CONV, second, 1.0)
+    fast = crown(store, CONV, rewritten, 0.5, rewrites=["winograd"])
+    assert served(store) == served(store, rewrites=True) == pinned.fingerprint
+    store.pin(fast.task, fast.fingerprint)
+    with pytest.warns(tw.StoreWarning, match="pinned, but uses a rewrite"):
+        assert served(store) == pinned.fingerprint
+
+
+def test_an_old_winner_of_a_users_space_loads_only_if_it_keeps_up_with_the_default_or_is_pinned(store):
+    workload = tw.workload("matmul:m=64,n=64,k=64")
+    slow = crown(store, workload, tw.Schedule(workload), space="plain_loops", versions=OUTDATED)
+    with pytest.warns(tw.StoreWarning, match="times as long as the default"):
+        assert served(store, workload) is None
+    store.pin(slow.task, slow.fingerprint)
+    assert served(store, workload) == slow.fingerprint
+
+
 def test_cold_and_warm_winners_are_kept_apart(store):
     crown(store, scaling(), split_by(scaling(), 2), cold=True)
     assert choose_schedule(scaling(), 1, store=store, cold=True).champion is not None
@@ -150,7 +205,7 @@ def test_a_winner_for_other_threads_is_mentioned(store):
 def test_a_winner_from_another_version_is_trusted_only_if_it_gives_the_right_answer(store, monkeypatch):
     crown(store, scaling(), split_by(scaling(), 4), versions=OUTDATED)
     assert choose_schedule(scaling(), 1, store=store).champion is not None
-    monkeypatch.setattr(loading, "build", lambda schedule, **options: tw.build(scaling(factor=3)))  # a miscompilation
+    monkeypatch.setattr(loading, "build", lambda *_: tw.build(scaling(factor=3)))  # a miscompilation
     with pytest.warns(tw.StoreWarning, match="passing over the winner"):
         assert choose_schedule(scaling(), 1, store=store).champion is None
 

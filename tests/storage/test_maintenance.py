@@ -1,5 +1,6 @@
 import shutil
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from threading import Event
 
 import pyarrow as pa
@@ -7,9 +8,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import add_rounds, champion, task, trial
+from tests.storage.builders import VERSIONS, add_rounds, champion, task, trial
 from tilewright.storage import files
-from tilewright.storage.maintenance import compact, merge
+from tilewright.storage.maintenance import compact
+from tilewright.storage.merging import merge
 
 MATMUL = task()
 
@@ -125,9 +127,66 @@ def test_merging_a_backup_restores_a_damaged_file(store, tmp_path):
     add_rounds(store, MATMUL, 2)
     backup = tw.Store(shutil.copytree(store.path, tmp_path / "backup"))
     trial_files(store)[0].write_bytes(b"PAR1")
-    assert merge(store, backup)["trials"] == 4
+    assert merge(store, backup).added["trials"] == 4
     with pytest.warns(tw.StoreWarning):
         assert numbers(store) == list(range(8))
+
+
+def test_a_merge_that_skips_a_file_fails_but_copies_the_rest(store, tmp_path, command):
+    add_rounds(source := tw.Store(tmp_path / "source"), MATMUL, 2)
+    trial_files(source)[0].write_bytes(b"PAR1")
+    status, _, err = command("store", "merge", source.path)
+    assert (status, len(numbers(store))) == (1, 4) and "incomplete" in err
+
+
+def test_compacted_and_copied_files_are_no_more_open_than_their_originals(store, tmp_path):
+    add_rounds(store, MATMUL, 2)
+    trial_files(store)[0].chmod(0o600)
+    compact(store)
+    merge(backup := tw.Store(tmp_path / "backup"), store)
+    assert [path.stat().st_mode & 0o777 for each in (store, backup) for path in trial_files(each)] == [0o600] * 2
+
+
+@pytest.mark.parametrize(
+    ("theirs", "winner"),
+    [
+        ({"seconds": 40.0}, "ours"),
+        ({"seconds": 0.98}, "ours"),
+        ({"seconds": 0.5, "default_seconds": 1.0}, "ours"),  # only a faster day
+        ({"seconds": 0.5, "versions": replace(VERSIONS, llvm_version="0")}, "ours"),
+        ({"seconds": 0.5, "default_seconds": 2.0}, "theirs"),
+    ],
+)
+@pytest.mark.parametrize("later", ["ours", "theirs"])
+def test_a_merged_winner_takes_over_only_if_clearly_faster_and_the_next_run_races_both(
+    store, tmp_path, theirs, winner, later
+):
+    other = tw.Store(tmp_path / "other")
+    rows = {"ours": (store, {"seconds": 1.0, "default_seconds": 2.0}), "theirs": (other, theirs)}
+    for name in sorted(rows, key=later.__eq__):
+        rows[name][0].add_champion(champion(MATMUL, name, **rows[name][1]))
+
+    assert "two winners" in merge(store, other).notes[0]
+    merge(other, store)
+    assert not merge(store, other).added
+    assert store.champion(MATMUL).fingerprint == store.best()[MATMUL].fingerprint == winner
+    assert {each.fingerprint for each in store.rivals(MATMUL)} == {"ours", "theirs"} - {winner}
+    store.add_champion(champion(MATMUL, winner, 0.4))
+    assert store.rivals(MATMUL) == []
+
+
+def test_a_backup_follows_its_store_even_to_a_slower_pin_but_a_strangers_pin_stays_out(store, tmp_path):
+    backup, stranger = tw.Store(tmp_path / "backup"), tw.Store(tmp_path / "stranger")
+    for fingerprint, seconds in (("a", 1.0), ("b", 1.5)):
+        store.add_champion(champion(MATMUL, fingerprint, seconds))
+        store.pin(MATMUL, fingerprint)
+        assert merge(backup, store).notes == []
+        assert backup.rows("FROM best") == store.rows("FROM best")
+    assert backup.rows("FROM history ORDER BY revision") == store.rows("FROM history ORDER BY revision")
+    stranger.add_champion(champion(MATMUL, "c", 0.1))
+    stranger.pin(MATMUL, "c")
+    assert "pin was not copied" in merge(store, stranger).notes[-1]
+    assert store.champion(MATMUL).fingerprint == "b"
 
 
 def test_store_commands_refuse_what_is_no_store(command, tmp_path):

@@ -20,7 +20,7 @@ def test_the_page_shows_the_whole_store_in_a_browser_and_fetches_nothing(tuned, 
 
     assert page.locator("#winners tr:has(td)").count() == 7 and ODD_NAME in text("#winners")
     pinned = text("#winners tr:has-text('pinned')")
-    assert MATMUL in pinned and pinned.count("×") == 2 and ("FMA" in pinned or "memory" in pinned)
+    assert MATMUL in pinned and pinned.count("×") == 1  # its NumPy time is from no race
     assert "host another →" in text("#regressions") and "has taken 100% longer" in text(".alert")
     assert "INSTANTIATION_ERROR" in text("#failures") and "the tile is too wide" in text("#failures")
     assert [page.locator(f"#{name} img").count() for name in ("history", "curves", "schedules")] == [1, 7, 7]
@@ -52,3 +52,12 @@ def test_damage_a_failed_run_and_a_lost_winner_are_named_and_the_rest_is_shown(t
     assert status == 0 and "cut.parquet" in err
     facts = ["cut.parquet", "build of &lt;b&gt;: no luck", "cannot be rebuilt", "needs Graphviz", "softmax:"]
     assert [fact for fact in facts if fact not in page] == []
+
+
+def test_a_report_replaces_only_a_report_and_keeps_its_mode(store, command, tmp_path):
+    (path := tmp_path / "report.html").write_text("<title>My own page</title>")
+    assert command("report", "-o", path)[0] == 2 and "My own" in path.read_text()
+    path.unlink()
+    command("report", "-o", path)
+    path.chmod(0o600)
+    assert command("report", "-o", path)[0] == 0 and path.stat().st_mode & 0o777 == 0o600

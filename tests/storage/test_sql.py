@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pytest
 
 import tilewright as tw
 from tests.storage.builders import add_rounds, champion, task, trial
+from tilewright.storage import database
 
 PROMISED = {
     "trials": "run workload target threads strategy seed round trial elapsed origin trace error_no error_msg run_secs "
@@ -111,6 +113,18 @@ def test_names_stay_text_in_every_format(store, command):
     assert rows[1] == [f"'{name}", "[0.5]", "4.0", instant, "1.5", ""]
     table = command("sql", query)[1]
     assert "<script> 行列" in table and "\x1b" not in table
+
+
+def test_csv_text_is_no_formula_wherever_a_spreadsheet_splits_it(command):
+    out = command("sql", "SELECT 'a;=1+1' AS a, 'b;=1;c' AS b, ' =2' AS c, '-1.5' AS d, 'x' AS e", "--format", "csv")[1]
+    assert out.splitlines()[1] == """"a;=1+1","b;'=1;c","' =2",-1.5,x"""
+
+
+def test_duckdb_spills_where_only_its_user_can_read(store):
+    def mode(connection):
+        return os.stat(connection.sql("SELECT current_setting('temp_directory')").fetchall()[0][0]).st_mode & 0o777
+
+    assert database.read(store.directory, [], mode) == 0o700
 
 
 def test_a_time_that_python_cannot_hold_prints_as_text(command):

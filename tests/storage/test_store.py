@@ -12,8 +12,8 @@ import tilewright as tw
 from tests.storage.builders import VERSIONS, add_rounds, champion, task, trial
 from tilewright.storage import files
 from tilewright.storage.maintenance import compact
-from tilewright.storage.records import Baseline, Regression
-from tilewright.storage.tables import CHAMPIONS
+from tilewright.storage.records import Baseline, Failure, Regression
+from tilewright.storage.tables import CHAMPIONS, TRIALS
 
 MATMUL = task()
 
@@ -24,8 +24,9 @@ def count(store, view="trials"):
 
 def test_trials_come_back_as_they_were_recorded(store):
     failure = trial(MATMUL, 1, None, error_no=7, error_msg="no answer in 'ten' seconds")
-    store.add_trials([trial(MATMUL, 0), failure])
-    assert store.trials(MATMUL, run="first") == [trial(MATMUL, 0), failure]
+    success = trial(MATMUL, 0, corrected_seconds=0.9)
+    store.add_trials([success, failure])
+    assert store.trials(MATMUL, run="first") == [success, failure]
     assert sorted(store.sql("SELECT error FROM trials")["error"].to_pylist()) == ["NO_ERROR", "RUN_TIMEOUT"]
 
 
@@ -110,10 +111,38 @@ def test_a_resumed_run_is_one_row_that_keeps_its_start(store):
     assert count(store, "runs") == 1
 
 
-def test_a_baseline_keeps_the_latest_known_value_of_each_yardstick(store):
-    store.add_baseline(Baseline(task=MATMUL, numpy_seconds=2.0, peak_gflops=50.0, measured_at=1.0))
+def test_a_trials_time_is_the_measured_one_also_where_the_file_holds_the_corrected_one(store):
+    old = trial(MATMUL, 0, 1.0, run_secs=(1.9, 2.0, 5.0), drift=2.0)
+    store.add_trials(
+        [old, replace(old, trial=1, seconds=2.0, corrected_seconds=1.0), trial(MATMUL, 2, None, drift=2.0)]
+    )
+    found = store.sql("SELECT seconds, gflops, corrected_seconds FROM trials ORDER BY trial").to_pylist()
+    assert [list(row.values()) for row in found] == [[2.0, 1.0, 1.0], [2.0, 1.0, 1.0], [None] * 3]
+
+
+def test_a_doubt_is_no_regression_and_stays_open_until_it_is_settled(store):
+    before = champion(MATMUL, "a", 1.0)
+    store.add_regression(Regression.of(before, champion(MATMUL, "a", 2.0, "second"), "doubted"))
+    assert (store.doubts()[MATMUL].before_seconds, count(store, "regressions")) == (1.0, 0)
+    store.add_regression(Regression.of(before, champion(MATMUL, "a", 1.0, "third"), "cleared"))
+    assert (store.doubts(), count(store, "regressions")) == ({}, 0)
+
+
+def test_a_runs_failures_are_those_of_its_last_attempt(store):
+    failures = (Failure("matmul", "no luck", "key", 2, "build"), Failure("", "disk full"))
+    store.finish_run(replace(store.start_run("night", {}, "suite"), failures=failures), "failed")
+    assert store.run("night").failures == failures
+    assert store.rows("SELECT threads, message FROM failures WHERE workload <> ''") == [
+        {"threads": 2, "message": "no luck"}
+    ]
+    assert store.start_run("night", {}).suite == "suite" and count(store, "failures") == 0
+
+
+def test_a_baseline_is_one_whole_race(store):
+    store.add_baseline(Baseline(task=MATMUL, seconds=1.0, numpy_seconds=2.0, peak_gflops=50.0, measured_at=1.0))
+    assert store.rows("SELECT over_numpy FROM baselines") == [{"over_numpy": 2.0}]
     store.add_baseline(Baseline(task=MATMUL, numpy_seconds=3.0, measured_at=2.0))
-    assert store.baseline(MATMUL) == Baseline(task=MATMUL, numpy_seconds=3.0, peak_gflops=50.0, measured_at=2.0)
+    assert store.rows("SELECT over_numpy, peak_gflops FROM baselines") == [{"over_numpy": None, "peak_gflops": None}]
 
 
 def test_a_regression_needs_more_than_noise_and_says_what_changed():
@@ -162,6 +191,28 @@ def test_a_damaged_file_is_named_and_the_rest_stays_readable(store, spoil):
         assert store.sql("FROM trials").num_rows == 8
     add_rounds(store, MATMUL, 3)  # a resumed run measures the lost round again
     assert count(store) == 12
+
+
+def test_no_changed_bit_of_a_file_gives_a_wrong_answer(store):
+    add_rounds(store, MATMUL, 1)
+    (path,) = (store.path / "trials").iterdir()
+    whole, rows = path.read_bytes(), store.sql("FROM trials")
+    for place in range(0, len(whole), 7):
+        path.write_bytes(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
+        if files.find_fault(TRIALS, path, thoroughly=True) is None:  # it hit the seal's own mark
+            assert store.sql("FROM trials") == rows
+    path.write_bytes(whole.replace(b"matmul", b"matmum", 1))
+    with pytest.warns(tw.StoreWarning, match="is damaged"):
+        assert store.sql("SELECT workload FROM trials").num_rows == 0
+
+
+def test_a_file_that_cannot_be_opened_is_not_called_damaged(store, command, tmp_path):
+    store.add_champion(champion(MATMUL, "a", 1.0))
+    (store.path / "champions" / "locked.parquet").mkdir()  # even root cannot open this
+    for read in (lambda each: each.champion(MATMUL), lambda each: each.sql("FROM best")):
+        with pytest.warns(tw.StoreWarning, match="locked.parquet, which cannot be opened") as warned:
+            assert read(tw.Store(store))
+        assert "remove" not in str(warned[0].message).partition("locked.parquet")[2]
 
 
 def test_a_write_that_fails_midway_leaves_nothing(store, monkeypatch):

@@ -50,8 +50,8 @@ def add_winner(parser: argparse.ArgumentParser) -> None:
 
 
 def add_rewrites(parser: argparse.ArgumentParser) -> None:
-    text = "use only a winner of tuning without algebra that rounds differently, such as Winograd's convolution"
-    parser.add_argument("--no-rewrites", dest="rewrites", action="store_false", help=text)
+    text = "admit a winner with algebra that rounds differently, such as Winograd's convolution; off by default"
+    parser.add_argument("--rewrites", action=argparse.BooleanOptionalAction, help=text)
 
 
 def add_scheduler(parser: argparse.ArgumentParser) -> None:
@@ -69,5 +69,5 @@ def complete(args: argparse.Namespace) -> None:
         args.workloads = with_shapes(args.workloads, parse_shapes(",".join(args.shape)))
     suite = suite_settings(args.workloads)
     args.store = args.store or suite.get("store")
-    if suite.get("rewrites") is False:
-        args.rewrites = False
+    if getattr(args, "rewrites", False) is None:
+        args.rewrites = suite.get("rewrites")

@@ -1,19 +1,21 @@
 """Prints query results, for people or for programs."""
 
-import csv
 import json
 import math
-import sys
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from datetime import date, datetime, time
 from decimal import Decimal
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     import pyarrow as pa
 
 _MAX_CELL = 100
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+# Where a spreadsheet would see a formula: at the start, or as a whole cell once it has split the text at ; or a tab.
+_FORMULA = re.compile(r"""^(?![+-]\d*\.?\d+\Z)(?=\s*[=+\-@]|[\t\r])|(?<=[;\t])(?=[=+\-@][^;\t]*[;\t"])""")
+_SEPARATORS = re.compile(r'[,;|"\t\r\n]| [=+\-@]')
 
 
 def print_result(result: "pa.Table", style: str) -> None:
@@ -63,20 +65,15 @@ def _cell(value: object) -> str:
 
 
 def _print_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
-    writer = csv.writer(sys.stdout, lineterminator="\n")
-    writer.writerow(map(_csv_cell, columns))
-    writer.writerows(map(_csv_cell, row) for row in rows)
+    for row in chain([columns], rows):
+        print(",".join(map(_csv_cell, row)) or '""')
 
 
-def _csv_cell(value: object) -> object:
-    if isinstance(value, str):  # a leading quote keeps a spreadsheet from running `=1+1`
-        return f"'{value}" if value.startswith(_FORMULA_STARTS) and not _is_number(value) else value
-    plain = _plain(value)
-    return json.dumps(plain) if isinstance(plain, bool | list | dict) else plain
-
-
-def _is_number(text: str) -> bool:
-    return text[1:].replace(".", "", 1).isdecimal()
+def _csv_cell(value: object) -> str:
+    """Python's writer quotes for one separator, and a spreadsheet splits at others too."""
+    plain = _FORMULA.sub("'", value) if isinstance(value, str) else _plain(value)
+    text = "" if plain is None else plain if isinstance(plain, str) else json.dumps(plain)
+    return '"' + text.replace('"', '""') + '"' if _SEPARATORS.search(text) else text
 
 
 def _print_json(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -32,10 +32,11 @@ def run(args: argparse.Namespace) -> int:
         raise InputError(f"{args.output} is a folder; name a file, such as {args.output / 'report.html'}")
     if args.output.suffix.lower() in (".pdf", ".png", ".svg", ".csv", ".json", ".md"):
         raise InputError(f"the report is an HTML page: name it {args.output.with_suffix('.html')}")
-    from tilewright.storage.report.page import write_report
+    from tilewright.storage.report.page import require_replaceable, write_report
     from tilewright.storage.store import Store
 
     store = Store(args.store)
+    require_replaceable(args.output)
     if args.measure and os.access(store.path, os.W_OK):
         _measure_missing_baselines(store)
     write_report(store, args.output)
@@ -55,7 +56,7 @@ def _measure_missing_baselines(store: "Store") -> None:
     from tilewright.tasks.bench.baseline import measure_baseline
 
     query = f"""
-        FROM best ANTI JOIN baselines USING ({TASK_SQL})
+        FROM best ANTI JOIN (SELECT *, raced_fingerprint AS fingerprint FROM baselines) USING ({TASK_SQL}, fingerprint)
         WHERE machine = ? AND threads <= ? ORDER BY measured_at DESC
     """
     champions = [CHAMPIONS.decode(row) for row in store.rows(query, machine_class().key, usable_cores())]

@@ -4,6 +4,7 @@ import argparse
 from typing import TYPE_CHECKING
 
 from tilewright.cli import flags
+from tilewright.cli.failures import say
 from tilewright.kernels.errors import InputError
 
 if TYPE_CHECKING:
@@ -36,7 +37,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _check(store: "Store") -> int:
-    from tilewright.storage.integrity import find_problems
+    from tilewright.storage.maintenance import find_problems
     from tilewright.storage.wording import count
 
     problems = find_problems(store)
@@ -58,12 +59,18 @@ def _compact(store: "Store") -> int:
 
 
 def _merge(store: "Store", sources: list["Store"]) -> int:
-    from tilewright.storage.maintenance import merge
+    from tilewright.storage.merging import merge
+    from tilewright.storage.wording import count
 
     for source in sources:
-        added = ", ".join(f"{table} {rows:,}" for table, rows in merge(store, source).items() if rows)
-        print(f"{source.path}: {f'new rows in {added}' if added else 'nothing new'}")
-    return 0
+        source.directory.require_store()
+    for source in sources:
+        merged = merge(store, source)
+        added = ", ".join(f"{table} {rows:,}" for table, rows in merged.added.items())
+        print(f"{source.path}: {f'new rows in {added}' if added else 'nothing new'}", *merged.notes, sep="\n")
+    if skipped := sum(len(source.directory.skipped) for source in sources):
+        say(f"the merge is incomplete: {store.path} lacks the rows of {count(skipped, 'file')} that could not be read")
+    return 1 if skipped else 0
 
 
 def _views(store: "Store") -> int:

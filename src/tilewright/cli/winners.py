@@ -16,7 +16,7 @@ def entries_of(args: argparse.Namespace) -> list[Entry]:
 
 def choose(entry: Entry, args: argparse.Namespace) -> Chosen:
     chosen = choose_schedule(
-        entry.workload, entry.threads, entry.target, args.store, cold=bool(entry.cold), rewrites=args.rewrites
+        entry.workload, entry.threads, entry.target, args.store, cold=bool(entry.cold), rewrites=bool(args.rewrites)
     )
     if entry.device and not entry.target:
         say(

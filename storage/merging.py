@@ -1,0 +1,162 @@
+"""Copies one store's rows into another, so that `tw.load` gets no slower.
+
+The latest row of a task is its winner, and the other store's rows may be later without ever having met ours in a race.
+So they are marked as they are copied, in the same write: no reader, and no merge that is cut short, sees them unmarked.
+"""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+from tilewright.storage.maintenance import read_groups, without_rows_of
+from tilewright.storage.records import MIN_REGRESSION, TASK_COLUMNS, TASK_SQL, Champion, task_identity
+from tilewright.storage.store import Store
+from tilewright.storage.tables import CHAMPIONS, PINS, TABLES, digest
+from tilewright.storage.wording import duration
+
+Row = dict[str, Any]
+
+
+@dataclass
+class Merged:
+    added: Counter[str] = field(default_factory=Counter)  # rows, by table
+    notes: list[str] = field(default_factory=list)  # a line for each task on which the two stores disagree
+
+
+@dataclass(frozen=True)
+class _Contest:
+    """A task for which both stores have a winner."""
+
+    theirs: str  # the batch of the source's winner
+    our_revision: int
+    related: bool  # one store's winner is in the other's history, so races have ranked them
+    takes_over: bool
+    takes_pins: bool
+
+    def mark(self, row: Row, next_revision: int) -> None:
+        is_winner, later = row["batch"] == self.theirs, row["revision"] > self.our_revision
+        if is_winner and not (self.related and later):
+            row["revision"] = next_revision
+        if not self.related or (later and not self.takes_over):
+            row["merged"] = "leader" if is_winner and self.takes_over else "challenger"
+
+
+def merge(store: Store, source: Store) -> Merged:
+    """Copies what `source` has and `store` lacks. `source` is only read; its `directory.skipped` says what was not."""
+    source.directory.require_store()
+    merged = Merged()
+    renamed, contests = _clashing_runs(store, source), _contests(store, source, merged.notes)
+    revision = max(store.next_revision(CHAMPIONS), source.next_revision(CHAMPIONS))
+    for table in TABLES:
+        for _, mode, rows in read_groups(source.directory, table, source.directory.each_file(table)):
+            rows = without_rows_of(store.directory.files(table), table, rows)
+            if table is CHAMPIONS:
+                rows = _marked(rows, contests, revision)
+            elif table is PINS:
+                tasks = map(task_identity, rows.to_pylist())
+                rows = rows.filter(
+                    pa.array([each not in contests or contests[each].takes_pins for each in tasks], "bool")
+                )
+            if rows:
+                private = mode if mode & 0o044 != 0o044 else None  # a copy is no more open than its original
+                store.directory.write_joined(table, _with_runs_renamed(rows, renamed), private)
+                merged.added[table.name] += len(rows)
+    return merged
+
+
+def _contests(store: Store, source: Store, notes: list[str]) -> dict[tuple[object, ...], _Contest]:
+    query = f"""
+        SELECT best.*, batch, revision
+        FROM best JOIN stored_champions USING ({TASK_SQL}, fingerprint, measured_at, seconds)
+    """
+    our_rows, their_rows = store.rows(query), source.rows(query)
+    here, there = _holding(store, their_rows), _holding(source, our_rows)
+    our_pins = _last_pins(store, held_by=source)
+    kernels = defaultdict(list)  # `tw.load` chooses among a kernel's winners under either setting of rewrites
+    for row in our_rows:
+        kernels[CHAMPIONS.decode(row).task.without_rewrites].append(row)
+    contests = {}
+    for row in their_rows:
+        theirs = CHAMPIONS.decode(row)
+        rows = kernels.get(theirs.task.without_rewrites, [])
+        own = next((each for each in rows if task_identity(each) == theirs.task.identity), None)
+        if not (rows := [each for each in rows if each is own or not CHAMPIONS.decode(each).is_rewritten]):
+            continue
+        ours = min(map(CHAMPIONS.decode, rows), key=lambda each: each.seconds)
+        is_new, continues = row["batch"] not in here, all(there.get(each["batch"]) for each in rows)
+        related = continues or here.get(row["batch"], False)
+        takes_over = is_new and (continues or _clearly_faster(theirs, ours))
+        agreed = continues or takes_over or theirs.fingerprint == ours.fingerprint
+        takes_pins = agreed and theirs.task.identity not in our_pins
+        contests[theirs.task.identity] = _Contest(
+            row["batch"], own["revision"] if own else 0, related, takes_over, takes_pins
+        )
+        name = f"{theirs.task.workload} (threads={theirs.task.threads})"
+        if is_new and not continues and theirs.fingerprint != ours.fingerprint:
+            kept = "theirs is clearly faster" if takes_over else "ours stays"
+            times = f"ours {duration(ours.seconds)}, theirs {duration(theirs.seconds)}"
+            notes.append(f"{name} has two winners ({times}): {kept}, and the next run races both")
+        if (
+            row["pinned"]
+            and not takes_pins
+            and not (own and own["pinned"] and own["fingerprint"] == theirs.fingerprint)
+        ):
+            notes.append(f"{name} is pinned to another program in {source.path}: that pin was not copied")
+    return contests
+
+
+def _holding(store: Store, winners: list[Row]) -> dict[str, bool]:
+    """Those of the other store's winners that this one holds, by batch, and whether each has been its winner too."""
+    query = "SELECT batch, merged FROM stored_champions WHERE batch IN (SELECT unnest(?::VARCHAR[]))"
+    return {
+        row["batch"]: row["merged"] != "challenger" for row in store.rows(query, [each["batch"] for each in winners])
+    }
+
+
+def _last_pins(store: Store, held_by: Store) -> set[tuple[object, ...]]:
+    """The tasks that `store` has pinned or unpinned without the other's knowledge."""
+    known = {row["batch"] for row in held_by.rows("SELECT batch FROM stored_pins")}
+    latest = {task_identity(row): row["batch"] for row in store.rows("FROM stored_pins ORDER BY revision, batch")}
+    return {task for task, batch in latest.items() if batch not in known}
+
+
+def _clearly_faster(theirs: Champion, ours: Champion) -> bool:
+    """The two were timed apart, so the lead must show in their times and against the default that each one raced."""
+    margin = 1 + max(MIN_REGRESSION, 2 * (theirs.spread + ours.spread))
+    if ours.noisy or not theirs.versions.builds_like(ours.versions) or margin * theirs.seconds >= ours.seconds:
+        return False
+    if theirs.default_seconds and ours.default_seconds:
+        return theirs.default_seconds / theirs.seconds > margin * ours.default_seconds / ours.seconds
+    return True
+
+
+def _marked(rows: pa.Table, contests: dict[tuple[object, ...], _Contest], next_revision: int) -> pa.Table:
+    if "merged" not in rows.column_names:
+        rows = rows.append_column("merged", pa.nulls(len(rows), pa.string()))
+    marks = rows.select([*TASK_COLUMNS, "batch", "revision", "merged"]).to_pylist()
+    for row in marks:
+        if contest := contests.get(task_identity(row)):
+            contest.mark(row, next_revision)
+    for column in ("revision", "merged"):
+        rows = _with_column(rows, column, [row[column] for row in marks])
+    return rows
+
+
+def _clashing_runs(store: Store, source: Store) -> dict[str, str]:
+    """New names for the source's runs that share a name, but not a starting time, with one of ours."""
+    query = "SELECT run, epoch_us(started_at) AS started FROM runs"
+    ours = {row["run"]: row["started"] for row in store.rows(query)}
+    theirs = {row["run"]: row["started"] for row in source.rows(query)}
+    return {run: f"{run}@{digest(start)[:6]}" for run, start in theirs.items() if ours.get(run, start) != start}
+
+
+def _with_runs_renamed(rows: pa.Table, renamed: dict[str, str]) -> pa.Table:
+    if not renamed or "run" not in rows.column_names:
+        return rows
+    return _with_column(rows, "run", [renamed.get(run, run) for run in rows["run"].to_pylist()])
+
+
+def _with_column(rows: pa.Table, name: str, values: list[Any]) -> pa.Table:
+    return rows.set_column(rows.column_names.index(name), name, pa.array(values, rows[name].type))
