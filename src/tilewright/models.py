@@ -19,7 +19,7 @@ def load_model(
     *,
     shapes: Mapping[str, int | Sequence[int]] | None = None,
     cold: bool = False,
-    rewrites: bool = True,
+    rewrites: bool = False,
 ) -> Model:
     """The ONNX model at `path`, on the stored winners. For layers that have none, it warns once and guesses.
 
