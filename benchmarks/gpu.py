@@ -120,7 +120,7 @@ def against_pytorch(spec, default, tuned):
     out = kernels[1](*inputs)
     assert (mismatch := reference.check(out.cpu().numpy())) is None, mismatch
     parsed = parse_spec(spec)
-    peers = with_torch.calls(Problem(parsed.operator, parsed.parameters, inputs, out, 1))
+    peers = with_torch.eager_calls(Problem(parsed.operator, parsed.parameters, inputs, out, 1))
     first, ours, *theirs = race([*(partial(kernel, *inputs, out=out) for kernel in kernels), *peers])
     return first, ours, min(theirs)
 

@@ -1,7 +1,8 @@
-"""Tunes workloads, then races each winner against NumPy, PyTorch, ONNX Runtime and the machine's ceilings.
+"""Tunes workloads, then races each winner against the libraries and the machine's ceilings. Weights are constant.
 
 python benchmarks/suite.py                      the suite of 14, on one thread and on all cores
-python benchmarks/suite.py --constants          also with the weights bound ahead, against ORT const
+python benchmarks/suite.py --variable-weights   with weights that change from call to call, on every side
+python benchmarks/suite.py --rewrites           with rewrites permitted, which they are not by default
 python benchmarks/suite.py --random 12          shapes outside the suite
 python benchmarks/suite.py --only conv2d        part of the suite
 python benchmarks/suite.py SPEC...
@@ -28,8 +29,7 @@ from tilewright.kernels.export.symbols import identifier
 from tilewright.kernels.ops.specs import parse_spec
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.machine import machine_class
-from tilewright.tasks.bench.compare import PEERS, Comparison, compare
-from tilewright.tasks.bench.peers import ORT_CONST
+from tilewright.tasks.bench.compare import Comparison, compare
 from tilewright.tasks.bench.race import RaceTime
 from tilewright.tasks.bench.table import label, tabulate, verdict
 
@@ -40,8 +40,12 @@ CHART = ROOT / "docs" / "images" / "suite.svg"
 
 def workloads_of(specs, constants):
     plain = [tw.workload(spec) for spec in specs]
-    weighted = [each for each in plain if constants and parse_spec(each.name).operator in WITH_WEIGHTS]
-    return plain + [each.with_constants(*range(1, len(each.inputs))) for each in weighted]
+    return [
+        each.with_constants(*range(1, len(each.inputs)))
+        if constants and parse_spec(each.name).operator in WITH_WEIGHTS
+        else each
+        for each in plain
+    ]
 
 
 def draw(comparisons, path):
@@ -78,6 +82,7 @@ def draw(comparisons, path):
 def run_case(workload, threads, args):
     """From the case's folder if it is finished. An interrupted one resumes its tuning run."""
     name = f"{identifier(workload.name)}{'-const' * bool(workload.constants)}-{threads}t-{args.trials}"
+    name += "-rewrites" * args.rewrites
     folder = args.dir / machine_class().key / name
     saved, store = folder / "result.json", folder / "store"
     if args.again == "tune" and folder.exists():
@@ -85,9 +90,9 @@ def run_case(workload, threads, args):
     if args.again or not saved.exists():
         started = time.monotonic()
         options = {"trials": args.trials, "threads": threads, "store": store, "direct": True, "progress": False}
-        tuned = tw.tune(workload, run="suite", **options)
+        tuned = tw.tune(workload, run="suite", rewrites=args.rewrites, **options)
         racing = time.monotonic()
-        result = compare(tuned.kernel, args.seconds * min(threads, 2), [ORT_CONST] if workload.constants else PEERS)
+        result = compare(tuned.kernel, args.seconds * min(threads, 2))
         partial = saved.with_suffix(".partial")
         partial.write_text(json.dumps(asdict(result)))
         partial.replace(saved)
@@ -101,11 +106,11 @@ def run_case(workload, threads, args):
 
 
 def tables(comparisons):
-    """One for each thread count, and for constants bound or not."""
-    for constants, threads in sorted({(each.constants, each.threads) for each in comparisons}):
-        group = [each for each in comparisons if (each.constants, each.threads) == (constants, threads)]
+    """One for each thread count."""
+    for threads in sorted({each.threads for each in comparisons}):
+        group = [each for each in comparisons if each.threads == threads]
         headings, rows = tabulate(group)
-        title = f"**{threads} thread{'s' * (threads > 1)}{', weights bound ahead' * constants}**"
+        title = f"**{threads} thread{'s' * (threads > 1)}**"
         yield f"{title}: {summary}." if (summary := verdict(group)) else title
         yield markdown(
             [headings[0], *headings[2:]],
@@ -127,8 +132,9 @@ def parse_arguments():
     parser.add_argument("--only", nargs="+", metavar="TEXT", help="the workloads whose spec contains any of these")
     parser.add_argument("--random", type=int, default=0, metavar="N", help="N random shapes; 12 give one of each kind")
     parser.add_argument("--seed", type=int, help="of the random shapes; default: drawn once for --dir")
-    parser.add_argument("--constants", action="store_true", help="also with the weights bound ahead")
-    parser.add_argument("--trials", type=int, default=256, help="for each workload; default: 256")
+    parser.add_argument("--variable-weights", action="store_true", help="nobody may pack them ahead")
+    parser.add_argument("--rewrites", action="store_true", help="permits Winograd's convolution")
+    parser.add_argument("--trials", type=int, default=64, help="for each workload; default: 64")
     parser.add_argument("--threads", type=int, nargs="+", default=sorted({1, usable_cores()}))
     parser.add_argument("--seconds", type=float, default=1.0, help="of racing; twice that on several threads")
     parser.add_argument("--dir", type=Path, default=ROOT / "build" / "suite", help="default: build/suite")
@@ -147,7 +153,7 @@ def run(args):
         sys.exit(f"no workload contains {' or '.join(args.only)}")
     comparisons, failures = [], []
     for threads in args.threads:
-        for workload in workloads_of(specs, args.constants):
+        for workload in workloads_of(specs, not args.variable_weights):
             try:
                 comparisons.append(run_case(workload, threads, args))
             except RuntimeError as error:  # nothing could be tuned, or the winner is wrong
@@ -158,7 +164,8 @@ def run(args):
     report = "\n\n".join([conditions, *tables(comparisons), *failures])
     print(report)
     (args.dir / ("random.md" if args.random else "suite.md")).write_text(report + "\n")
-    if comparisons and (chart := args.chart or (tuple(specs) == SUITE and CHART)):
+    standard = not (args.variable_weights or args.rewrites)
+    if comparisons and (chart := args.chart or (tuple(specs) == SUITE and standard and CHART)):
         draw(comparisons, chart)
     return bool(failures)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -13,11 +13,10 @@ from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.arrays import Array, aligned_copy, aligned_empty
 from tilewright.kernels.runtime.kernel import Kernel
 from tilewright.tasks.bench.ceilings import arithmetic_probe, float_type, memory_probe, traffic
-from tilewright.tasks.bench.peers import NUMPY, ORT, ORT_CONST, TORCH, Call, Problem, load_peer, missing_packages
+from tilewright.tasks.bench.peers import PEERS, Call, Problem, load_peer, missing_packages
 from tilewright.tasks.bench.race import RaceTime, race
 
 OURS = "Tilewright"
-PEERS = (NUMPY, TORCH, ORT, ORT_CONST)
 # Libraries may approximate more freely than our kernels may, by this share of the output's largest magnitude.
 PEER_ERROR = 1e-4
 UNSTEADY = 0.1  # a spread from which the result is flagged
@@ -31,7 +30,7 @@ class WrongOutputError(RuntimeError):
 class Comparison:
     workload: str
     threads: int
-    constants: bool  # whether the kernel, and ORT const, had its constant inputs packed ahead
+    constants: bool  # whether every side had the constant inputs ahead, to pack
     flops: float
     bytes: int
     ours: RaceTime
@@ -125,20 +124,23 @@ def _our_call(kernel: Kernel, inputs: Sequence[Array], outputs: Sequence[Array])
 
 def _enlist(name: str, problem: Problem, reference: Reference, settings: ExitStack) -> tuple[list[Call], str]:
     """A peer's ways that give the right answer; or none, and perhaps a note on why."""
-    if name == ORT_CONST and not problem.constants:
-        return [], ""
     if missing := missing_packages(name):
         return [], f"{name} is not raced: it needs `pip install {' '.join(missing)}`"
     peer = load_peer(name)
     settings.enter_context(peer.using_threads(problem.threads))
-    calls, fault = [], None
-    for call in peer.calls(problem if name == ORT_CONST else replace(problem, constants=())):
+    calls, faults = [], []
+    for call in peer.calls(problem):
         try:
             fault = _fault(call, [problem.out], reference, PEER_ERROR)
         except Exception as error:  # each library has its own errors for a type or a shape that it lacks
             fault = (str(error) or type(error).__name__).splitlines()[0]
-        calls += [] if fault else [call]
-    return calls, "" if calls else f"{name} cannot do this {problem.operator}: {fault}"
+        if fault:
+            faults.append(fault)
+        else:
+            calls.append(call)
+    if not calls:
+        return [], f"{name} cannot do this {problem.operator}: {faults[-1] if faults else 'not in this type'}"
+    return calls, f"{name} races without one of its ways to do this {problem.operator}: {faults[0]}" if faults else ""
 
 
 def _fault(call: Call, outputs: Sequence[Array], reference: Reference, extra_error: float) -> str | None:

@@ -4,7 +4,8 @@ import statistics
 from collections.abc import Sequence
 
 from tilewright.storage.wording import duration
-from tilewright.tasks.bench.compare import OURS, PEERS, Comparison
+from tilewright.tasks.bench.compare import OURS, Comparison
+from tilewright.tasks.bench.peers import PEERS
 
 
 def tabulate(comparisons: Sequence[Comparison]) -> tuple[list[str], list[list[str | int | float | None]]]:
@@ -33,12 +34,14 @@ def label(comparison: Comparison) -> str:
 
 
 def verdict(comparisons: Sequence[Comparison]) -> str | None:
-    """The geometric mean and the worst case against the best library, if there are several to sum up."""
+    """The geometric mean, the median and the worst case against the best library, if there are several to sum up."""
     speedups = [(each.speedup, label(each)) for each in comparisons if each.speedup]
     if len(speedups) < 2:
         return None
     mean, (lowest, name) = statistics.geometric_mean(speedup for speedup, _ in speedups), min(speedups)
-    return f"{mean:.2f}x the best library in geometric mean; the lowest is {lowest:.2f}x, for {name}"
+    median = statistics.median(speedup for speedup, _ in speedups)
+    worst = f"the lowest is {lowest:.2f}x, for {name}"
+    return f"{mean:.2f}x the best library in geometric mean, {median:.2f}x at the median; {worst}"
 
 
 def _rounded(rate: float) -> float:

@@ -1,20 +1,23 @@
 """The libraries that we race. Each module gives every good way that we know to compute an operator in one library."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeAlias, cast
 
 from tilewright.kernels.runtime.arrays import Array
 
-Call: TypeAlias = Callable[[], Any]  # computes the output, row-major, and returns it
+Call: TypeAlias = Callable[[], Any]  # computes the output, and returns what `np.asarray` makes it of
 
-NUMPY, TORCH, ORT, ORT_CONST = "NumPy", "PyTorch", "ORT", "ORT const"
-_MODULES = {NUMPY: "with_numpy", TORCH: "with_torch", ORT: "with_ort", ORT_CONST: "with_ort"}
-_NEEDS = {NUMPY: (), TORCH: ("torch",), ORT: ("onnxruntime", "onnx"), ORT_CONST: ("onnxruntime", "onnx")}
+NUMPY, TORCH, ORT, OPENVINO = "NumPy", "PyTorch", "ORT", "OpenVINO"
+_MODULES = {NUMPY: "with_numpy", TORCH: "with_torch", ORT: "with_ort", OPENVINO: "with_openvino"}
+_NEEDS = {NUMPY: (), TORCH: ("torch",), ORT: ("onnxruntime", "onnx"), OPENVINO: ("openvino", "onnx")}
+PEERS = tuple(_MODULES)
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,22 @@ class Problem:
     constants: Sequence[int] = ()
 
 
+@dataclass(frozen=True)
+class InOwnLayout:
+    """A result that is turned into rows only to be checked."""
+
+    rows: Callable[[], Array]
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Array:
+        return self.rows()
+
+
+def on_first_call(make: Callable[[], Call]) -> Call:
+    """So that a way which this release of the library refuses drops out alone."""
+    made = cache(make)
+    return lambda: made()()
+
+
 class Peer(Protocol):
     def calls(self, problem: Problem) -> Iterator[Call]: ...
 
@@ -40,5 +59,9 @@ def missing_packages(name: str) -> list[str]:
 
 
 def load_peer(name: str) -> Peer:
-    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")  # or importing ONNX Runtime reports to its makers
+    """With its reports to its makers off, and on the instructions that our own kernels may use: never AMX."""
+    os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
+    sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # OpenVINO does without it
+    os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
+    os.environ.setdefault("MKL_ENABLE_INSTRUCTIONS", "AVX512_E3")
     return cast(Peer, import_module(f"{__name__}.{_MODULES[name]}"))

@@ -1,34 +1,19 @@
-"""The operators in ONNX Runtime, fully optimised, with inputs and output bound in place. Constants are initializers."""
+"""The operators in ONNX Runtime, fully optimised, with inputs and output bound in place."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
+import onnx
 import onnxruntime
-from onnx import helper, numpy_helper
 
-from tilewright.kernels.runtime.arrays import Array
-from tilewright.tasks.bench.peers import Call, Problem
-
-
-class _OnnxBuilder:
-    """Builds one ONNX graph, whose output is the last node's. An array among a node's inputs is a literal."""
-
-    def __init__(self, opset: int = 20) -> None:
-        self.opset = opset
-        self.nodes: list[Any] = []
-        self.literals: list[Any] = []
-
-    def node(self, operator: str, *inputs: str | Array, **attributes: Any) -> str:
-        names = [each if isinstance(each, str) else self._literal(each) for each in inputs]
-        self.nodes.append(helper.make_node(operator, names, [f"node{len(self.nodes)}"], **attributes))
-        return str(self.nodes[-1].output[0])
-
-    def _literal(self, array: Array) -> str:
-        self.literals.append(numpy_helper.from_array(array, f"literal{len(self.literals)}"))
-        return str(self.literals[-1].name)
+from tilewright.kernels.runtime.arrays import Array, aligned_copy
+from tilewright.tasks.bench.peers import Call, InOwnLayout, Problem, on_first_call
+from tilewright.tasks.bench.peers.onnx_graphs import models, variable_inputs
 
 
 def using_threads(threads: int) -> AbstractContextManager[object]:
@@ -36,118 +21,58 @@ def using_threads(threads: int) -> AbstractContextManager[object]:
 
 
 def calls(problem: Problem) -> Iterator[Call]:
-    # A session is made by the first call, so that a graph which this release refuses drops out alone.
-    for graph in _graphs(problem, [f"input{position}" for position in range(len(problem.inputs))]):
-        yield partial(_run, cache(partial(_session, graph, problem)), problem.out)
+    for model in models(problem):
+        yield on_first_call(partial(_bound, model, variable_inputs(problem), problem.out, problem.threads))
+        if problem.out.ndim == 4:
+            yield on_first_call(partial(_in_blocked_layout, model, problem))
 
 
-def _run(session: Call, out: Array) -> Array:
-    runner, binding = session()
-    runner.run_with_iobinding(binding)
-    return out
-
-
-def _graphs(problem: Problem, inputs: list[str]) -> Iterator[_OnnxBuilder]:
-    p, x, graph = problem.parameters, inputs[0], _OnnxBuilder()
-    match problem.operator:
-        case "matmul" | "batch_matmul":
-            graph.node("MatMul", *inputs)
-        case "dense":
-            yield from _dense(p["activation"], *inputs)
-            return
-        case "conv2d":
-            _convolve(graph, problem, *inputs)
-        case "conv2d_bn_relu":
-            yield from _conv2d_bn_relu(problem, *inputs)
-            return
-        case "max_pool2d":
-            graph.node("MaxPool", x, **_window(problem))
-        case "avg_pool2d":
-            graph.node("AveragePool", x, count_include_pad=1, **_window(problem))
-        case "softmax":
-            graph.node("Softmax", x)
-        case "row_sum":
-            graph.node("ReduceSum", x, np.array([1]), keepdims=0)
-        case "transpose":
-            graph.node("Transpose", x)
-        case "layer_norm":
-            graph.node("LayerNormalization", *inputs, epsilon=float(p["eps"]))
-        case "attention":
-            yield from _attention(problem, *inputs)
-            return
-    yield graph
-
-
-def _dense(activation: str, x: str, weights: str, bias: str) -> Iterator[_OnnxBuilder]:
-    whole, split = _OnnxBuilder(), _OnnxBuilder()
-    results = (
-        whole.node("Gemm", x, weights, bias, transB=1),
-        split.node("Add", split.node("MatMul", x, split.node("Transpose", weights)), bias),
-    )
-    for graph, result in zip((whole, split), results, strict=True):
-        if activation != "none":
-            graph.node(activation.capitalize(), result)
-        yield graph
-    if activation == "gelu":
-        fused = _OnnxBuilder()
-        fused.node("BiasGelu", fused.node("Gemm", x, weights, transB=1), bias, domain="com.microsoft")
-        yield fused
-
-
-def _window(problem: Problem) -> dict[str, list[int]]:
-    p = problem.parameters
-    return {"kernel_shape": [p["kernel"]] * 2, "strides": [p["stride"]] * 2, "pads": [p["pad"]] * 4}
-
-
-def _convolve(graph: _OnnxBuilder, problem: Problem, *inputs: str) -> str:
-    p = problem.parameters
-    return graph.node("Conv", *inputs, group=p["groups"], dilations=[p["dilation"]] * 2, **_window(problem))
-
-
-def _conv2d_bn_relu(
-    problem: Problem, x: str, weights: str, bias: str, scale: str, offset: str
-) -> Iterator[_OnnxBuilder]:
-    folded = _OnnxBuilder()
-    scaled = folded.node("Mul", weights, folded.node("Unsqueeze", scale, np.array([1, 2, 3])))
-    shift = folded.node("Add", folded.node("Mul", bias, scale), offset)
-    folded.node("Relu", _convolve(folded, problem, x, scaled, shift))
-    yield folded
-    plain = _OnnxBuilder()
-    gain, shift = (plain.node("Unsqueeze", vector, np.array([1, 2])) for vector in (scale, offset))
-    plain.node("Relu", plain.node("Add", plain.node("Mul", _convolve(plain, problem, x, weights, bias), gain), shift))
-    yield plain
-
-
-def _attention(problem: Problem, q: str, k: str, v: str) -> Iterator[_OnnxBuilder]:
-    graph = _OnnxBuilder()
-    scores = graph.node("MatMul", q, graph.node("Transpose", k, perm=[0, 2, 1]))
-    scale = np.array(problem.parameters["dim"] ** -0.5, problem.out.dtype)
-    graph.node("MatMul", graph.node("Softmax", graph.node("Mul", scores, scale)), v)
-    yield graph
-    fused, batch = _OnnxBuilder(opset=23), np.array([0])
-    fused.node("Squeeze", fused.node("Attention", *(fused.node("Unsqueeze", each, batch) for each in (q, k, v))), batch)
-    yield fused
-
-
-def _session(graph: _OnnxBuilder, problem: Problem) -> tuple[Any, Any]:
-    def declare(name: str, array: Array) -> Any:
-        return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
-
-    arrays = {f"input{position}": array for position, array in enumerate(problem.inputs)}
-    constants = [numpy_helper.from_array(arrays.pop(name), name) for name in map("input{}".format, problem.constants)]
-    result = graph.nodes[-1].output[0]
-    inputs, outputs = [declare(*each) for each in arrays.items()], [declare(result, problem.out)]
-    opsets = [helper.make_opsetid("", graph.opset), helper.make_opsetid("com.microsoft", 1)]
-    body = helper.make_graph(graph.nodes, problem.operator, inputs, outputs, [*graph.literals, *constants])
-    model = helper.make_model(body, opset_imports=opsets, ir_version=10)
-
+def _session(model: Any, threads: int, optimised_to: Path | None = None) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads, options.inter_op_num_threads = problem.threads, 1
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 4
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+    options.optimized_model_filepath = str(optimised_to or "")
+    return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
+
+
+def _bound(model: Any, inputs: Mapping[str, Array], out: Array, threads: int, result: object = None) -> Call:
+    session = _session(model, threads)
     binding = session.io_binding()
-    for name, array in arrays.items():
+    for name, array in inputs.items():
         binding.bind_input(name, "cpu", 0, array.dtype.type, array.shape, array.ctypes.data)
-    binding.bind_output(result, "cpu", 0, problem.out.dtype.type, problem.out.shape, problem.out.ctypes.data)
-    return session, binding
+    binding.bind_output(model.graph.output[0].name, "cpu", 0, out.dtype.type, out.shape, out.ctypes.data)
+
+    def run(kept: object = (inputs, out)) -> object:  # the binding holds only their addresses
+        session.run_with_iobinding(binding)
+        return out if result is None else result
+
+    return run
+
+
+def _in_blocked_layout(model: Any, problem: Problem) -> Call:
+    """As inside a network, where images keep ORT's blocks of channels: the reorders at both ends are not timed."""
+    with TemporaryDirectory() as folder:
+        _session(model, 1, path := Path(folder, "optimised.onnx"))
+        model = onnx.load(path)
+    nodes, given = list(model.graph.node), variable_inputs(problem)
+    first = [node for node in nodes if node.op_type == "ReorderInput" and node.input[0] in given]
+    last = [node for node in nodes[-1:] if node.op_type == "ReorderOutput"]
+
+    def part(chosen: list[Any], arrays: Mapping[str, Array]) -> tuple[Any, dict[str, Array]]:
+        used = {name: array for name, array in arrays.items() if any(name in node.input for node in chosen)}
+        kind = onnx.helper.np_dtype_to_tensor_dtype(problem.out.dtype)
+        inputs = [onnx.helper.make_tensor_value_info(name, kind, array.shape) for name, array in used.items()]
+        outputs = [onnx.helper.make_tensor_value_info(chosen[-1].output[0], kind, None)]
+        graph = onnx.helper.make_graph(chosen, "part", inputs, outputs, model.graph.initializer)
+        return onnx.helper.make_model(graph, opset_imports=model.opset_import, ir_version=model.ir_version), used
+
+    def evaluate(chosen: list[Any], arrays: Mapping[str, Array]) -> Array:
+        piece, used = part(chosen, arrays)
+        return aligned_copy(np.asarray(_session(piece, 1).run(None, used)[0]))
+
+    given |= {node.output[0]: evaluate([node], given) for node in first}
+    middle = [node for node in nodes if node not in first + last]
+    out = evaluate(middle, given)
+    result = InOwnLayout(lambda: evaluate(last, {last[0].input[0]: out})) if last else None
+    return _bound(*part(middle, given), out, problem.threads, result)

@@ -17,7 +17,7 @@ from tilewright.kernels.target import host_target
 from tilewright.tasks.bench import ceilings
 from tilewright.tasks.bench.baseline import measure_baseline
 from tilewright.tasks.bench.compare import PEER_ERROR, Comparison, WrongOutputError, compare
-from tilewright.tasks.bench.peers import NUMPY, ORT_CONST, TORCH, Problem, load_peer, missing_packages, with_numpy
+from tilewright.tasks.bench.peers import NUMPY, ORT, PEERS, TORCH, Problem, load_peer, missing_packages, with_numpy
 from tilewright.tasks.bench.race import RaceTime, race
 from tilewright.tasks.bench.table import tabulate, verdict
 
@@ -38,16 +38,19 @@ SPECS = [
 ]
 
 
-@pytest.mark.parametrize("name", [NUMPY, TORCH, "ORT", ORT_CONST])
-def test_every_way_of_every_peer_computes_every_operator(name):
+@pytest.mark.parametrize("weighted", [False, True])
+@pytest.mark.parametrize("name", PEERS)
+def test_every_way_of_every_peer_computes_every_operator(name, weighted, monkeypatch):
     if missing := missing_packages(name):
         pytest.skip(f"{missing[0]} is not installed")
     assert {spec.partition(":")[0] for spec in SPECS} == set(OPERATORS)
     peer = load_peer(name)
+    if name == TORCH:  # compiling takes seconds for each
+        monkeypatch.setattr("torch.compile", lambda module, **options: module)
     for workload in map(tw.workload, SPECS):
         spec, reference = spec_of(workload), Reference(workload)
         out = np.empty(workload.shape_of(workload.outputs[0]), np.float32)
-        constants = range(1, len(workload.inputs)) if name == ORT_CONST else ()
+        constants = tuple(range(1, len(workload.inputs))) if weighted else ()
         faults = []
         with peer.using_threads(1):
             for call in peer.calls(Problem(spec.operator, spec.parameters, reference.inputs, out, 1, constants)):
@@ -100,7 +103,10 @@ def test_each_row_is_held_against_the_ceiling_that_binds_and_the_best_peer():
         ["GB/s", 1, 2, None, "0.50x", 4, "25%"],
         ["GB/s", 1, None, None, None, 4, "25%"],
     ]
-    assert verdict(results) == "1.00x the best library in geometric mean; the lowest is 0.50x, for copy"
+    assert (
+        verdict(results)
+        == "1.00x the best library in geometric mean, 1.25x at the median; the lowest is 0.50x, for copy"
+    )
 
 
 def test_a_wrong_kernel_is_not_timed_and_a_wrong_peer_is_left_out(monkeypatch):
@@ -112,11 +118,11 @@ def test_a_wrong_kernel_is_not_timed_and_a_wrong_peer_is_left_out(monkeypatch):
     assert result.peers == {} and "NumPy cannot do this transpose" in result.notes[0]
 
 
-def test_bound_constants_race_ort_const():
-    if missing := missing_packages(ORT_CONST):
+def test_peers_get_the_constants_that_the_kernel_has_bound():
+    if missing := missing_packages(ORT):
         pytest.skip(f"{missing[0]} is not installed")
-    result = compare(tw.build(tw.workload(SPECS[0], constants=["B"]), threads=1), 0, peers=[ORT_CONST])
-    assert result.constants and list(result.peers) == [ORT_CONST]
+    result = compare(tw.build(tw.workload(SPECS[0], constants=["B"]), threads=1), 0, peers=[ORT])
+    assert result.constants and list(result.peers) == [ORT]
 
 
 def test_the_command_races_winners_and_gives_own_expressions_the_roofline(tmp_path, capsys):
@@ -126,7 +132,7 @@ def test_the_command_races_winners_and_gives_own_expressions_the_roofline(tmp_pa
     assert main(["bench", SPECS[0], f"{tmp_path}/mine.py:w", "--threads", "1", "--time", "0.01s", "--json"]) == 0
     printed = capsys.readouterr()
     tuned, own = json.loads(printed.out)
-    assert NUMPY in tuned["peers"] and ORT_CONST not in tuned["peers"]
+    assert NUMPY in tuned["peers"]
     assert own["peers"] == {} and own["share_of_ceiling"] > 0
     assert printed.err.count("has no winner") == 1
     assert store.rows("SELECT numpy_seconds FROM baselines") == [{"numpy_seconds": tuned["peers"][NUMPY]["seconds"]}]
