@@ -29,7 +29,9 @@ def pytest_xdist_auto_num_workers():
 
 @pytest.fixture(autouse=True)
 def private_default_store(tmp_path_factory, monkeypatch):
-    monkeypatch.setenv("TILEWRIGHT_STORE", str(tmp_path_factory.mktemp("default") / "store"))
+    folder = tmp_path_factory.mktemp("default")
+    monkeypatch.setenv("TILEWRIGHT_STORE", str(folder / "store"))
+    monkeypatch.setenv("TILEWRIGHT_CACHE", str(folder / "cache"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -37,6 +39,7 @@ def private_timing_lock(tmp_path_factory):
     """Tests assert no speeds, so they need not wait for each other, or for a tuning run on the same machine."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_TIMING_LOCK", str(tmp_path_factory.mktemp("lock") / "timing"))
+        patch.setenv("TILEWRIGHT_CACHE", "off")  # for fixtures that outlive a test
         yield
 
 

@@ -1,6 +1,6 @@
 """From a schedule to machine code, and to a kernel, for any target."""
 
-from tilewright.kernels.backends import backend_of
+from tilewright.kernels.backends import Backend, backend_of
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
@@ -25,11 +25,17 @@ def emit_assembly(schedule: Schedule, target: Target) -> str:
     return backend_of(target).emit_assembly(schedule, target, SYMBOL)
 
 
+def local_backend(target: Target) -> Backend:
+    """Raises `InputError` unless this machine can run the target's code."""
+    backend = backend_of(target)
+    check_runs_on(backend.here()[0], target, backend.native)
+    return backend
+
+
 def build(workload: Workload | Schedule, threads: int | None = None, target: str | Target | None = None) -> Kernel:
     """Compiles a schedule as it stands, or a workload with its default schedule."""
     count, resolved = thread_count(threads), resolve_target(target)
-    backend = backend_of(resolved)
-    check_runs_on(backend.here()[0], resolved, backend.native)
+    backend = local_backend(resolved)
     if isinstance(workload, Schedule):
         schedule = workload
     elif isinstance(workload, Workload):

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
 
+from tilewright.compiling import build_all
 from tilewright.kernels.backends import backend_of
 from tilewright.kernels.backends.compile import build
 from tilewright.kernels.errors import InputError, ScheduleError
@@ -62,7 +63,7 @@ def load(
     rewrite, such as Winograd's convolution. `target="cuda"` asks for the GPU's.
     """
     chosen = choose_schedule(workload, threads, target, store, cold=cold, rewrites=rewrites)
-    kernel = build(chosen.schedule, threads=chosen.threads, target=chosen.target)
+    (kernel,) = build_all([(chosen.schedule, chosen.target)], chosen.threads)
     if chosen.champion is None:
         warnings.warn(chosen.note, UntunedWarning, stacklevel=2)
     return kernel

@@ -4,7 +4,7 @@ import os
 import warnings
 from collections.abc import Mapping, Sequence
 
-from tilewright.kernels.backends.compile import build
+from tilewright.compiling import build_all
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.onnx.model import Model
 from tilewright.kernels.runtime.kernel import thread_count
@@ -43,4 +43,5 @@ def load_model(
     if untuned := len(chosen) - len(tuned):
         message = f"{store.path} has no winner for {untuned} of the {len(chosen)} kernels of {path}"
         warnings.warn(f"{message} with threads={threads}; guessing their schedules", UntunedWarning, stacklevel=2)
-    return Model(network, {key: build(each.schedule, threads, each.target) for key, each in chosen.items()}, tuned)
+    kernels = build_all([(each.schedule, each.target) for each in chosen.values()], threads)
+    return Model(network, dict(zip(chosen, kernels, strict=True)), tuned)

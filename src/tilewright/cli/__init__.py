@@ -30,6 +30,7 @@ COMMANDS = {
     "check": ("check", "re-time a suite's winners and fail on a regression"),
     "worker": ("worker", "offer this machine as a remote timing device"),
     "store": ("store", "check, compact or merge stores"),
+    "cache": ("cache", "describe or empty the cache of machine code"),
     "doctor": ("doctor", "report the target, what is missing and what makes timings noisy"),
 }
 

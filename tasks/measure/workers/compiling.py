@@ -5,13 +5,13 @@ import sys
 from collections.abc import Callable
 
 from tilewright.kernels.backends.compile import compile_schedule
-from tilewright.kernels.codegen.compiled import Compiled
+from tilewright.kernels.codegen.compiled import Compiled, pack
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Trace
 from tilewright.kernels.target import Target
-from tilewright.tasks.measure.jobs import BuildJob, pack
+from tilewright.tasks.measure.jobs import BuildJob
 from tilewright.tasks.measure.records import CandidateError, blamed_on, workload_from_json
 
 

@@ -12,7 +12,7 @@ from functools import cache
 
 import numpy as np
 
-from tilewright.kernels.codegen.compiled import Compiled
+from tilewright.kernels.codegen.compiled import Compiled, unpack
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.guarded import POISON, GuardedMemory
@@ -21,7 +21,6 @@ from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.loader import LoadedCode, load_ir
 from tilewright.kernels.runtime.stopwatch import Reserve, Stopwatch
 from tilewright.kernels.target import CACHE_LINE, host_target
-from tilewright.tasks.measure.jobs import unpack
 from tilewright.tasks.measure.records import CandidateError, MeasureTask, blamed_on
 from tilewright.tasks.measure.sampling import Lap
 from tilewright.tasks.measure.workers.bench import Bench, Bytes, poison_for

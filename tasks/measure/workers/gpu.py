@@ -11,7 +11,7 @@ from tilewright.kernels.backends.gpu.runtime.arrays import download, upload
 from tilewright.kernels.backends.gpu.runtime.context import DeviceMemory, current
 from tilewright.kernels.backends.gpu.runtime.program import GpuProgram
 from tilewright.kernels.backends.gpu.runtime.stopwatch import GpuStopwatch
-from tilewright.kernels.codegen.compiled import Compiled
+from tilewright.kernels.codegen.compiled import Compiled, unpack
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.cuda import CudaError, call
@@ -20,7 +20,6 @@ from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.arrays import input_array
 from tilewright.kernels.runtime.native import raise_for_status
 from tilewright.kernels.target import host_gpu
-from tilewright.tasks.measure.jobs import unpack
 from tilewright.tasks.measure.records import CandidateError, MeasureTask, blamed_on
 from tilewright.tasks.measure.sampling import Lap
 from tilewright.tasks.measure.workers.bench import Bench, poison_for

@@ -19,11 +19,11 @@ from tests.kernels.gpu.fuzzing import draw_case
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.backends.gpu.runtime.arrays import download, upload
 from tilewright.kernels.backends.gpu.runtime.context import DeviceMemory, current, hold
+from tilewright.kernels.codegen.compiled import pack, unpack
 from tilewright.kernels.platform.cuda import api, call
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import resolve_target
 from tilewright.measure import LocalBuilder, LocalRunner, MeasureErrorNo, MeasureInput, MeasureTask
-from tilewright.tasks.measure.jobs import pack, unpack
 
 NON_BLOCKING = 1
 _held = []

@@ -6,12 +6,11 @@ from functools import cache
 from pathlib import Path
 
 import tilewright as tw
-from tilewright.kernels.codegen.compiled import Compiled
+from tilewright.kernels.codegen.compiled import Compiled, pack
 from tilewright.kernels.codegen.llvm import compile_ir
 from tilewright.kernels.target import host_target
 from tilewright.measure import BuildResult, MeasureInput, MeasureTask
 from tilewright.tasks.measure.files import save_built
-from tilewright.tasks.measure.jobs import pack
 
 N = 61
 PATIENCE = 120  # seconds; tests wait for events, and a busy machine must not fail them
