@@ -41,7 +41,7 @@ def nightly(suite: str) -> State[Any]:
     broken: list[InputError] = []
     try:
         tonight = run_task("read", f"read {Path(suite).name}", partial(read_suite, suite, broken))
-        jobs = [entry.job() for entry in tonight.entries]
+        jobs = tonight.jobs
         settings = _settings(tonight)
     except InputError as error:
         return Failed(message=f"read of {error}")

@@ -9,7 +9,7 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.target import resolve_target
 from tilewright.storage.store import Store
 from tilewright.tasks.search.stages import StageWrapper, call_directly
-from tilewright.tasks.suite.resolve import absolute, rejoined, resolve_entries, suite_settings
+from tilewright.tasks.suite.resolve import absolute, rejoined, resolve_jobs, suite_settings
 from tilewright.tasks.tuning.events import Event, Listener
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.result import RunResult
@@ -41,7 +41,7 @@ class Request:
         settings = suite_settings(words) | given
         given["store"] = settings["store"] = str(Store(settings.get("store")).path)
         cleared = dict.fromkeys(name for name in _OVERRIDES if name in given)
-        jobs = [entry.job() for entry in resolve_entries(words, **cleared)]
+        jobs = resolve_jobs(words, **cleared)
         if not jobs:
             raise InputError("there is nothing to tune: give a workload, such as matmul:m=512,n=512,k=512")
         return cls(list(map(absolute, words)), given, jobs, TuneSettings(**settings), started_at=started_at)

@@ -33,7 +33,7 @@ def serve(suite: Suite, port: int, announce: Callable[[dict[str, str]], None]) -
             "UI": ui_url,
             "nightly": f"{ui_url}/deployments/deployment/{nightly_id}",
             "on demand": f"{ui_url}/deployments/deployment/{tune_id}",
-            "suite": f"{suite.path}, {count(len(suite.entries), 'kernel')}",
+            "suite": f"{suite.path}, {count(len(suite.jobs), 'kernel')}",
             "store": str(Store(settings.store).path),
             "next run": f"{next_run:%a %Y-%m-%d %H:%M} {settings.timezone}",
         }

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tilewright as tw
 from tilewright.cli import COMMANDS, build_parser
-from tilewright.tasks.suite.schema import Row, Settings
+from tilewright.tasks.suite.schema import SuiteRow, SuiteSettings
 
 RECORD = Path(__file__).with_name("interface.txt")
 MODULES = ["tilewright", *(f"tilewright.{name}" for name in tw._SUBMODULES)]
@@ -95,7 +95,7 @@ def arguments_of(command, parser):
 
 
 def suite_keys():
-    for place, model in (("suite", Settings), ("suite workload", Row)):
+    for place, model in (("suite", SuiteSettings), ("suite workload", SuiteRow)):
         yield from (f"{place} key {key}" for key in sorted(model.model_fields))
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Self
 
 from tilewright.kernels.errors import InputError
-from tilewright.tasks.suite.entry import Entry
+from tilewright.tasks.tuning.job import Job
 
 _WORD = re.compile(r"(.+?\.onnx)(?::(.*))?", re.IGNORECASE)
 
@@ -25,7 +25,7 @@ class ModelWord:
         assert match is not None
         return cls(folder / os.path.expanduser(match[1]), parse_shapes(match[2] or ""))
 
-    def entries(self) -> Iterator[Entry]:
+    def jobs(self) -> Iterator[Job]:
         """The model's distinct layers, each weighted by how often it occurs."""
         from tilewright.kernels.onnx.network import read_network
 
@@ -34,7 +34,7 @@ class ModelWord:
             raise InputError(f"{self.path} has no layer to tune" + (network.gaps and f", and {network.gaps}"))
         if network.gaps:
             warnings.warn(f"{self.path} has {network.gaps}; going on with its other layers", stacklevel=1)
-        return (Entry(workload, weight=count) for workload, count in network.workloads())
+        return (Job(workload, weight=count) for workload, count in network.workloads())
 
     def __str__(self) -> str:
         """The word that means the same in any directory."""

@@ -7,15 +7,15 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from tilewright.tasks.suite.entry import Entry, merged
 from tilewright.tasks.suite.models import ModelWord, is_model
-from tilewright.tasks.suite.words import is_suite, names_operator, workload_of
+from tilewright.tasks.suite.words import is_suite, merged, names_operator, workload_of
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.user_code import anchored
 
 
-def resolve_entries(words: Iterable[str], **overrides: Any) -> list[Entry]:
+def resolve_jobs(words: Iterable[str], **overrides: Any) -> list[Job]:
     """What the arguments stand for, in order, with these fields replaced. The same kernel named twice counts once."""
-    return merged(replace(entry, **overrides) for word in rejoined(words) for entry in _entries_of(word))
+    return merged(replace(job, **overrides) for word in rejoined(words) for job in _jobs_of(word))
 
 
 def suite_settings(words: Iterable[str]) -> dict[str, Any]:
@@ -49,11 +49,11 @@ def absolute(word: str) -> str:
     return str(Path(os.path.expanduser(word)).absolute()) if is_suite(word) else anchored(word)
 
 
-def _entries_of(word: str) -> Sequence[Entry]:
+def _jobs_of(word: str) -> Sequence[Job]:
     if is_model(word):
-        return list(ModelWord.of(word).entries())
+        return list(ModelWord.of(word).jobs())
     if not is_suite(word):
-        return [Entry(workload_of(word))]
+        return [Job(workload_of(word))]
     from tilewright.tasks.suite.suite import read_suite  # a plain spec needs none of the file readers' libraries
 
-    return read_suite(word).entries
+    return read_suite(word).jobs

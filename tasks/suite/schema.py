@@ -3,12 +3,10 @@
 import difflib
 import re
 from collections.abc import Mapping
-from datetime import datetime
 from typing import Annotated, Any, TypeVar
-from zoneinfo import available_timezones
 
-from cronsim import CronSim, CronSimError
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_extra_types.timezone_name import TimeZoneName, timezone_name_settings
 
 from tilewright.kernels.errors import InputError
 from tilewright.tasks.durations import parse_duration
@@ -32,19 +30,12 @@ def _not_boolean(value: object) -> object:
 def _cron(text: str) -> str:
     if len(text.split()) != 5:
         raise ValueError(f'{text!r} needs five fields, minute hour day month weekday, as in "30 2 * * *"')
-    try:
-        CronSim(text, datetime.now())
-    except CronSimError as error:
-        raise ValueError(f"{text!r} is not a cron schedule: {str(error).lower()}") from None
-    return " ".join(text.split())
+    return " ".join(text.split())  # `serve` asks Prefect, which runs the schedule, whether it can
 
 
-def _timezone(name: str) -> str:
-    zones = {zone.lower(): zone for zone in available_timezones() - {"localtime"}} | {"utc": "UTC"}
-    if name.lower() not in zones:
-        close = difflib.get_close_matches(name.lower(), zones, n=1, cutoff=0.5)
-        raise ValueError(f"unknown time zone {name!r}; write it like {zones[close[0]] if close else 'Europe/Berlin'!r}")
-    return zones[name.lower()]
+@timezone_name_settings(strict=False)
+class _TimeZone(TimeZoneName):
+    """In any letter case."""
 
 
 def _suite_name(name: str) -> str:
@@ -65,11 +56,11 @@ Seconds = Annotated[float, BeforeValidator(parse_duration)]
 Threads = Annotated[list[Annotated[Count, Field(ge=1, le=4096)]], BeforeValidator(_listed), Field(min_length=1)]
 
 
-class _Table(BaseModel):
+class _Keys(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, str_strip_whitespace=True, allow_inf_nan=False)
 
 
-class Placement(_Table):
+class Placement(_Keys):
     """Where and how a kernel runs. A row inherits these from the row that includes its file, or from the suite."""
 
     threads: Threads | None = None
@@ -78,7 +69,7 @@ class Placement(_Table):
     cold: bool | None = None
 
 
-class Row(Placement):
+class SuiteRow(Placement):
     """One `[[workloads]]` table, or one line of a CSV."""
 
     spec: Annotated[str, Field(pattern=r"^[^\x00]*$")]
@@ -89,12 +80,12 @@ class Row(Placement):
     constants: Annotated[list[str], BeforeValidator(_listed)] = []
 
 
-class Settings(Placement):
+class SuiteSettings(Placement):
     """The keys at the top of a TOML suite. Paths are relative to the file."""
 
     name: Annotated[str, AfterValidator(_suite_name)]
     cron: Annotated[str, AfterValidator(_cron)] = "0 2 * * *"
-    timezone: Annotated[str, AfterValidator(_timezone)] = "UTC"
+    timezone: Annotated[_TimeZone, AfterValidator(str)] = _TimeZone("UTC")
     time: Seconds = 3600.0
     trials: Count | None = None
     strategy: str = "auto"
@@ -108,16 +99,16 @@ class Settings(Placement):
     insecure: bool = False
 
     def for_tuning(self) -> dict[str, Any]:
-        """The fields of `TuneSettings` that the file sets. Those of `Placement` have gone into its entries."""
+        """The fields of `TuneSettings` that the file sets. Those of `Placement` have gone into its jobs."""
         return self.model_dump(
             exclude_unset=True, exclude={"name", "cron", "timezone", "report", "tolerance", *Placement.model_fields}
         )
 
 
-Table = TypeVar("Table", bound=_Table)
+K = TypeVar("K", bound=_Keys)
 
 
-def validated(model: type[Table], values: Mapping[str, Any]) -> Table:
+def validated(model: type[K], values: Mapping[str, Any]) -> K:
     """Checks `values`, whose keys may have any letter case."""
     lowered = {key.strip().lower(): value for key, value in values.items()}
     if len(lowered) < len(values):
@@ -133,6 +124,8 @@ def validated(model: type[Table], values: Mapping[str, Any]) -> Table:
             close = difflib.get_close_matches(key, model.model_fields, n=1)
             hint = f"did you mean {close[0]!r}?" if close else f"the keys here are {', '.join(model.model_fields)}"
             raise InputError(f"unknown key {key!r}; {hint}")
+        case "TimeZoneName":
+            raise InputError(f"{key}: unknown time zone {error['input']!r}; write it like 'Europe/Berlin'")
         case "missing":
             raise InputError(f"the key {key!r} is missing")
         case "value_error":

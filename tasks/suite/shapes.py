@@ -11,18 +11,20 @@ from functools import partial
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.ops.catalog import OPERATORS
 from tilewright.kernels.ops.specs import make_spec, parameters_of
-from tilewright.tasks.suite.schema import Row, validated
+from tilewright.tasks.suite.schema import SuiteRow, validated
+from tilewright.tasks.suite.words import names_code
 
 _ALIASES = {"operator": "op", "workload": "spec"}
 _PARAMETERS = {name for operator in OPERATORS for name in parameters_of(operator)}
-_COLUMNS = {"op", *Row.model_fields, *_PARAMETERS}
+_COLUMNS = {"op", *SuiteRow.model_fields, *_PARAMETERS}
+_MOST_COLUMNS = 256
 _FRACTIONAL = {"eps", "weight"}
 _NUMERIC = (_PARAMETERS - {"activation", "dtype"}) | {"weight", "trials"}
 _BLANKS = {"", "-", "–", "—", "n/a", "na", "nan", "null"}
 _COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # but not a spreadsheet's error, such as #REF!
 
 
-def shape_rows(text: str, source: str) -> Iterator[tuple[str, Callable[[], Row]]]:
+def shape_rows(text: str, source: str) -> Iterator[tuple[str, Callable[[], SuiteRow]]]:
     """Each line's place, and what reads it. A bad line raises only then, so the lines after it can still be read."""
     lines = _table(text, source)
     number, cells = next(lines)
@@ -59,6 +61,8 @@ def _is_header(cells: Sequence[str]) -> bool:
 def _columns(cells: Sequence[str], place: str) -> list[str]:
     """The header's names; empty for a column of the user's own, such as notes."""
     names = list(map(_column, cells))
+    if (named := sum(map(bool, names))) > _MOST_COLUMNS:
+        raise InputError(f"{place}: {named} columns are too many; a workload takes a line, and a parameter a column")
     for name in filter(None, names):
         if name in _COLUMNS:
             if names.count(name) > 1:
@@ -76,7 +80,7 @@ def _resembling(name: str, columns: set[str]) -> list[str]:
     return difflib.get_close_matches(name, columns, n=1, cutoff=0.75) or longer_forms
 
 
-def _row(header: Sequence[str], line: Sequence[str]) -> Row:
+def _row(header: Sequence[str], line: Sequence[str]) -> SuiteRow:
     if any(line[len(header) :]):
         raise InputError(f"{len(line)} cells under {len(header)} columns; quote a cell that holds a comma")
     cells = {
@@ -85,14 +89,18 @@ def _row(header: Sequence[str], line: Sequence[str]) -> Row:
         if name and cell.lower() not in _BLANKS
     }
     parameters = [(name, cell) for name, cell in cells.items() if name in _PARAMETERS]
-    row = {name: cell for name, cell in cells.items() if name in Row.model_fields}
+    row = {name: cell for name, cell in cells.items() if name in SuiteRow.model_fields}
     if "spec" in row and (parameters or "op" in cells):
         raise InputError("give either a `spec`, or an `op` with its parameters")
+    # Spreadsheets come from other people and programs, and nobody expects opening one to run anything.
+    spec = row.get("spec", "")
+    if code := spec if names_code(spec) else row.get("space"):
+        raise InputError(f"{code!r} names code, and a CSV holds only specs and models: name it in a TOML suite")
     if "spec" not in row:
         if "op" not in cells:
             raise InputError("the `op` cell is empty")
         row["spec"] = str(make_spec(cells["op"], parameters))
-    return validated(Row, row)
+    return validated(SuiteRow, row)
 
 
 def _plain_number(column: str, cell: str) -> str:

@@ -1,13 +1,16 @@
 """What one WORKLOAD word means, on the command line or in a suite."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.ops.catalog import OPERATORS
 from tilewright.kernels.ops.specs import workload as workload_of_spec
+from tilewright.storage.store import example_sizes
+from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.user_code import blamed_on, load_object
 
 
@@ -20,14 +23,19 @@ def names_operator(word: str) -> bool:
     return re.split(r"[:\s]", word.strip().lower())[0] in OPERATORS
 
 
+def names_code(word: str) -> bool:
+    """Whether the word is `file.py:name` or `module:name`, and so runs code when it is read."""
+    source, _, name = (part.strip() for part in word.rpartition(":"))
+    return bool(source) and name.isidentifier() and not names_operator(word)
+
+
 def workload_of(word: str, folder: Path = Path(), constants: Sequence[str] = ()) -> Workload:
     """The workload of a spec, of `file.py:name` or `module:name`, or of a workload's own JSON."""
     word = word.strip()
-    source, _, name = (part.strip() for part in word.rpartition(":"))
     if word.startswith("{"):
         workload = Workload.from_json(word)
-    elif source and name.isidentifier() and not names_operator(word):
-        workload = _workload_object(word, source, folder)
+    elif names_code(word):
+        workload = _workload_object(word, folder)
     elif word.endswith(".py"):
         raise InputError(f"say which workload of that file: {word}:NAME")
     elif "=" not in word and Path(word).suffix:
@@ -39,11 +47,32 @@ def workload_of(word: str, folder: Path = Path(), constants: Sequence[str] = ())
     return workload.with_constants(*constants) if constants else workload
 
 
-def _workload_object(word: str, source: str, folder: Path) -> Workload:
+def _workload_object(word: str, folder: Path) -> Workload:
     found = load_object(word, folder)
     if callable(found) and not isinstance(found, Workload):
-        with blamed_on(source):
+        with blamed_on(word.rpartition(":")[0].strip()):
             found = found()
     if not isinstance(found, Workload):
         raise InputError(f"{word} must be a Workload or a function that returns one, not {type(found).__name__}")
     return found
+
+
+def merged(jobs: Iterable[Job]) -> list[Job]:
+    """Folds repeats of one kernel into the first."""
+    distinct: dict[object, Job] = {}
+    for job in jobs:
+        sizes = example_sizes(job.workload)
+        key = (job.workload.key, sizes, job.name, job.threads, job.target, job.device, job.cold)
+        first = distinct.get(key)
+        distinct[key] = job if first is None else _folded(first, job)
+    return list(distinct.values())
+
+
+def _folded(first: Job, repeat: Job) -> Job:
+    if first.space and repeat.space and first.space != repeat.space:
+        raise InputError(
+            f"{first.workload.name} is listed with two spaces, {first.space} and {repeat.space}: "
+            "keep one, or tune them in separate runs, and the faster wins"
+        )
+    trials = max((job.trials for job in (first, repeat) if job.trials is not None), default=None)
+    return replace(first, weight=first.weight + repeat.weight, trials=trials, space=first.space or repeat.space)

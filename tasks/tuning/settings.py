@@ -54,7 +54,7 @@ Duration = Annotated[
     float,
     BeforeValidator(_seconds),
     WithJsonSchema({"type": "string"}),
-    PlainSerializer(lambda seconds: f"{seconds!r}s", when_used="json-unless-none"),
+    PlainSerializer(lambda seconds: f"{seconds:f}".rstrip("0").rstrip(".") + "s", when_used="json-unless-none"),
 ]
 
 

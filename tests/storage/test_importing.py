@@ -12,7 +12,7 @@ from tilewright.storage.importing import logs as reader
 from tilewright.storage.importing.equivalents import named_spec
 from tilewright.storage.importing.logs import import_log
 from tilewright.storage.importing.tir import module_spec
-from tilewright.tasks.suite.resolve import resolve_entries
+from tilewright.tasks.suite.resolve import resolve_jobs
 
 MATMUL_SPEC = "matmul:m=16,n=24,k=32"
 
@@ -159,6 +159,6 @@ def test_metaschedule_records_without_their_workloads_are_still_read(store, comm
 def test_the_suite_names_each_workload_once_and_spares_an_edited_file(command, log, tmp_path, name):
     words = ("import", log(autotvm(), old_autotvm(), ansor()), "--suite", tmp_path / name)
     assert command(*words)[0] == command(*words)[0] == 0
-    assert [entry.workload.name for entry in resolve_entries([str(tmp_path / name)])] == [CONV_SPEC, MATMUL_SPEC]
+    assert [entry.workload.name for entry in resolve_jobs([str(tmp_path / name)])] == [CONV_SPEC, MATMUL_SPEC]
     (tmp_path / name).write_text("mine")
     assert command(*words)[0] == 2 and (tmp_path / name).read_text() == "mine"

@@ -14,7 +14,7 @@ from tilewright.kernels.errors import InputError
 
 if TYPE_CHECKING:
     from tilewright.tasks.bench.compare import Comparison
-    from tilewright.tasks.suite.entry import Entry
+    from tilewright.tasks.tuning.job import Job
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tilewright.cli.winners import entries_of
+    from tilewright.cli.winners import jobs_of
     from tilewright.tasks.bench.compare import WrongOutputError
     from tilewright.tasks.bench.table import tabulate, verdict
     from tilewright.tasks.durations import parse_duration
@@ -36,12 +36,12 @@ def run(args: argparse.Namespace) -> int:
     seconds = parse_duration(args.time)
     if any(map(is_model, args.workloads)):
         return _bench_model(args, seconds)
-    entries = _local(entries_of(args))
+    jobs = _local(jobs_of(args))
     comparisons = []
-    for number, entry in enumerate(entries, 1):
-        say(f"racing {entry.workload.name} ({number} of {len(entries)})")
+    for number, job in enumerate(jobs, 1):
+        say(f"racing {job.workload.name} ({number} of {len(jobs)})")
         try:
-            comparisons.append(_compare(entry, args, seconds))
+            comparisons.append(_compare(job, args, seconds))
         except WrongOutputError as error:
             say(error)
     for note in dict.fromkeys(note for each in comparisons for note in each.notes):
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> int:
         print_table(*tabulate(comparisons))
         if summary := verdict(comparisons):
             print(f"\n{summary}")
-    return 0 if len(comparisons) == len(entries) else 1
+    return 0 if len(comparisons) == len(jobs) else 1
 
 
 def _bench_model(args: argparse.Namespace, seconds: float) -> int:
@@ -85,24 +85,24 @@ def _check_cores(threads: int | None) -> None:
         raise InputError(f"a fair race on {threads} threads needs as many cores: pass --threads {usable_cores()}")
 
 
-def _local(entries: Sequence["Entry"]) -> list["Entry"]:
+def _local(jobs: Sequence["Job"]) -> list["Job"]:
     """Those that can race here. Each of the others is named."""
     from tilewright.kernels.target import host_target, resolve_target
 
     local = []
-    for entry in entries:
-        if entry.device or not resolve_target(entry.target).runs_on(host_target()):
-            place = f"the device {entry.device}" if entry.device else entry.target
-            say(f"warning: leaving out {entry.workload.name}, which the suite tunes for {place}")
+    for job in jobs:
+        if job.device or not resolve_target(job.target).runs_on(host_target()):
+            place = f"the device {job.device}" if job.device else job.target
+            say(f"warning: leaving out {job.workload.name}, which the suite tunes for {place}")
         else:
-            _check_cores(entry.threads)
-            local.append(entry)
+            _check_cores(job.threads)
+            local.append(job)
     if not local:
         raise InputError("bench races only on this machine's CPU: name the workloads themselves, or run it there")
     return local
 
 
-def _compare(entry: "Entry", args: argparse.Namespace, seconds: float) -> "Comparison":
+def _compare(job: "Job", args: argparse.Namespace, seconds: float) -> "Comparison":
     from tilewright.cli.winners import choose
     from tilewright.kernels.backends.compile import build
     from tilewright.kernels.platform.machine import machine_class
@@ -110,13 +110,13 @@ def _compare(entry: "Entry", args: argparse.Namespace, seconds: float) -> "Compa
     from tilewright.tasks.bench.baseline import baseline_of
     from tilewright.tasks.bench.compare import compare
 
-    chosen = choose(entry, args)
+    chosen = choose(job, args)
     if chosen.champion is None:
         say(f"warning: {chosen.note}")
-    if entry.cold:
-        say(f"warning: {entry.workload.name} is tuned for cold caches, but races with warm ones")
+    if job.cold:
+        say(f"warning: {job.workload.name} is tuned for cold caches, but races with warm ones")
     result = compare(build(chosen.schedule, chosen.threads, chosen.target), seconds)
-    champion, here = chosen.champion, (machine_class().key, example_sizes(entry.workload))
+    champion, here = chosen.champion, (machine_class().key, example_sizes(job.workload))
     if champion and not champion.task.cold and (champion.task.machine, champion.task.sizes) == here:
         with suppress(OSError, InputError):  # a read-only store only misses a figure in its report
             Store(args.store).add_baseline(baseline_of(champion, result))

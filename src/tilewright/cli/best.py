@@ -44,9 +44,9 @@ def _condition(words: Sequence[str], threads: int | None) -> str:
     condition = "true" if threads is None else f"threads = {threads}"
     if not words:
         return condition
-    from tilewright.tasks.suite.resolve import resolve_entries
+    from tilewright.tasks.suite.resolve import resolve_jobs
 
-    return f"{condition} AND workload_key IN {[entry.workload.key for entry in resolve_entries(words)]}"
+    return f"{condition} AND workload_key IN {[job.workload.key for job in resolve_jobs(words)]}"
 
 
 def _pinned(store: "Store", query: str, pin: bool) -> list[dict[str, Any]]:

@@ -50,17 +50,17 @@ def _check_form(form: str, suffix: str) -> None:
 
 
 def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
-    from tilewright.cli.winners import choose, entries_of
+    from tilewright.cli.winners import choose, jobs_of
     from tilewright.kernels.backends import backend_of
 
-    entry, *others = entries_of(args)
+    job, *others = jobs_of(args)
     if others:
         raise InputError(f"show takes one kernel, and that is {1 + len(others)}: give one spec or file.py:name")
     if args.form == "ptx":
-        entry = replace(entry, target=entry.target or "cuda")
-        if backend_of(entry.target).native != "cuda":
-            raise InputError(f"PTX is a GPU's code, and the target is {entry.target}: use --as asm, or --target cuda")
-    chosen = choose(entry, args)
+        job = replace(job, target=job.target or "cuda")
+        if backend_of(job.target).native != "cuda":
+            raise InputError(f"PTX is a GPU's code, and the target is {job.target}: use --as asm, or --target cuda")
+    chosen = choose(job, args)
     if chosen.champion is None:
         say(f"warning: {chosen.note}")
     return chosen.schedule, chosen.target

@@ -4,23 +4,23 @@ import argparse
 
 from tilewright.cli.failures import say
 from tilewright.loading import Chosen, choose_schedule
-from tilewright.tasks.suite.entry import Entry
-from tilewright.tasks.suite.resolve import resolve_entries
+from tilewright.tasks.suite.resolve import resolve_jobs
+from tilewright.tasks.tuning.job import Job
 
 
-def entries_of(args: argparse.Namespace) -> list[Entry]:
+def jobs_of(args: argparse.Namespace) -> list[Job]:
     """A flag overrides what a suite says."""
     given = {name: value for name in ("threads", "target", "cold") if (value := getattr(args, name, None))}
-    return resolve_entries(args.workloads, **given)
+    return resolve_jobs(args.workloads, **given)
 
 
-def choose(entry: Entry, args: argparse.Namespace) -> Chosen:
+def choose(job: Job, args: argparse.Namespace) -> Chosen:
     chosen = choose_schedule(
-        entry.workload, entry.threads, entry.target, args.store, cold=bool(entry.cold), rewrites=bool(args.rewrites)
+        job.workload, job.threads, job.target, args.store, cold=bool(job.cold), rewrites=bool(args.rewrites)
     )
-    if entry.device and not entry.target:
+    if job.device and not job.target:
         say(
-            f"warning: {entry.workload.name} is tuned on the device {entry.device}, but this is code for "
+            f"warning: {job.workload.name} is tuned on the device {job.device}, but this is code for "
             f"{chosen.target.name}: give its row a target, or pass --target"
         )
     return chosen

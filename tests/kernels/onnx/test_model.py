@@ -14,7 +14,7 @@ from tests.kernels.onnx.graphs import Graph, assert_matches_onnx_runtime, bert, 
 from tilewright.cli import main
 from tilewright.kernels.onnx.memory import plan_memory
 from tilewright.kernels.onnx.network import network_of
-from tilewright.tasks.suite.resolve import absolute, resolve_entries
+from tilewright.tasks.suite.resolve import absolute, resolve_jobs
 
 IDS, MASK = np.arange(7).reshape(1, 7), np.ones((1, 7), "int64")
 
@@ -120,7 +120,7 @@ def test_a_model_stands_in_a_suite_with_its_layers_weighted_by_count(perceptron)
     suite = perceptron.with_name("suite.toml")
     suite.write_text('[[workloads]]\nspec = "mlp.onnx:batch=4"\nweight = 10\nthreads = [1, 2]\n')
 
-    entries = resolve_entries([str(suite)])
+    entries = resolve_jobs([str(suite)])
 
     assert [(entry.threads, entry.weight) for entry in entries] == [(1, 20), (1, 10), (2, 20), (2, 10)]
 
@@ -130,7 +130,7 @@ def test_a_word_keeps_its_shapes_in_another_directory(perceptron, monkeypatch):
     word = absolute("mlp.onnx: x = 4 x 16")
     monkeypatch.chdir("/")
 
-    assert resolve_entries([word])[0].workload.outputs[0].shape == (4, 16)
+    assert resolve_jobs([word])[0].workload.outputs[0].shape == (4, 16)
 
 
 def test_the_supported_layers_of_a_model_can_be_tuned(tmp_path):
@@ -138,7 +138,7 @@ def test_the_supported_layers_of_a_model_can_be_tuned(tmp_path):
     path = g.save(tmp_path / "m.onnx", g.Relu(g.Hardmax(g.MatMul(g.input("x", [4, 4]), g.weights(4, 4)))))
 
     with pytest.warns(UserWarning, match="unsupported operators: Hardmax; going on with its other layers"):
-        assert len(resolve_entries([str(path)])) == 2
+        assert len(resolve_jobs([str(path)])) == 2
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,7 @@ import pytest
 
 import tilewright as tw
 from tilewright.tasks.durations import parse_duration
-from tilewright.tasks.suite.resolve import absolute, resolve_entries
+from tilewright.tasks.suite.resolve import absolute, resolve_jobs
 
 KERNELS = """
 import tilewright as tw
@@ -28,7 +28,7 @@ if __name__ == "__main__":
 
 
 def names(*words):
-    return [entry.workload.name for entry in resolve_entries(words)]
+    return [job.workload.name for job in resolve_jobs(words)]
 
 
 @pytest.fixture(autouse=True)
@@ -83,7 +83,7 @@ def test_durations_are_read_as_people_write_them(text, seconds):
     assert parse_duration(text) == pytest.approx(seconds)
 
 
-@pytest.mark.parametrize("text", ["", "0s", "-5s", "1h30", "1,5h", "5 nights", "inf", True])
+@pytest.mark.parametrize("text", ["", "0s", "-5s", "1h30", "1:30", "1,5h", "5 nights", "inf", True])
 def test_an_unclear_duration_is_refused(text):
     with pytest.raises(tw.InputError, match="not a length of time"):
         parse_duration(text)

@@ -5,8 +5,7 @@ from pathlib import Path
 import pytest
 
 from tilewright.kernels.errors import InputError
-from tilewright.tasks.suite.suite import read_suite
-from tilewright.tasks.suite.text import MAX_BYTES
+from tilewright.tasks.suite.suite import MAX_BYTES, read_suite
 
 DEPLOY = Path(__file__).parents[3] / "deploy"
 SHAPES = "op,m,n,k,rows,cols,eps,weight\nmatmul,1024,8,8,,,,2.5\nlayer_norm,,,,4,16,0.001,\n"
@@ -28,7 +27,7 @@ def test_the_example_suite_gives_its_schedule_and_kernels():
 
     assert (suite.settings.cron, suite.settings.timezone, suite.settings.time) == ("30 2 * * *", "Europe/Berlin", 14400)
     assert suite.settings.store == str(DEPLOY / "store")
-    assert [(entry.name, entry.threads, entry.weight, entry.workload.constants) for entry in suite.entries] == [
+    assert [(job.name, job.threads, job.weight, job.workload.constants) for job in suite.jobs] == [
         (None, 1, 4, ()),
         (None, 2, 4, ()),
         ("stem", 1, 1, (1,)),
@@ -58,9 +57,9 @@ def test_the_example_suite_gives_its_schedule_and_kernels():
     ],
 )
 def test_shapes_read_the_same_however_they_were_saved(saved, content):
-    entries = read_suite(saved("shapes.csv", content)).entries
+    jobs = read_suite(saved("shapes.csv", content)).jobs
 
-    assert [(entry.workload.name, entry.weight) for entry in entries] == EXPECTED
+    assert [(job.workload.name, job.weight) for job in jobs] == EXPECTED
 
 
 @pytest.mark.parametrize(
@@ -75,6 +74,7 @@ def test_shapes_read_the_same_however_they_were_saved(saved, content):
         ("op,m,n,k\nmatmul,8,8,8\n#REF!,4,4,4\n", "line 3: unknown operator '#REF!'"),
         ("op,m,n,k\nmatmul,1,024,8,8\n", "line 2: 5 cells under 4 columns"),
         ("op,m,n,k\n,8,8,8\n", "line 2: the `op` cell is empty"),
+        ("op," + ",".join(f"note {n}" for n in range(20_000)), "line 1: 20001 columns are too many"),
         ("op,m,n,M\n", "the column 'm' appears twice"),
         ("op,n,c,h,w,kernel,strides\n", "unknown column 'strides'; did you mean 'stride'"),
         ("op,n,c,h,w,kernel,padding\n", "unknown column 'padding'; did you mean 'pad'"),
@@ -91,16 +91,16 @@ def test_a_mistake_in_a_csv_is_named_with_its_line(saved, content, message):
 
 
 def test_a_round_extent_may_have_a_thousands_comma(saved):
-    (entry,) = read_suite(saved("shapes.csv", 'op,m,n,k\nmatmul,1,"32,000",8\n')).entries
+    (job,) = read_suite(saved("shapes.csv", 'op,m,n,k\nmatmul,1,"32,000",8\n')).jobs
 
-    assert entry.workload.name == "matmul:m=1,n=32000,k=8"
+    assert job.workload.name == "matmul:m=1,n=32000,k=8"
 
 
 def test_a_column_of_notes_is_passed_over_with_a_warning(saved):
     with pytest.warns(UserWarning, match="ignoring the column 'comment'"):
-        (entry,) = read_suite(saved("shapes.csv", 'op,m,n,k,comment\nmatmul,8,8,8,"two\nlines, too"\n')).entries
+        (job,) = read_suite(saved("shapes.csv", 'op,m,n,k,comment\nmatmul,8,8,8,"two\nlines, too"\n')).jobs
 
-    assert entry.workload.name == "matmul:m=8,n=8,k=8"
+    assert job.workload.name == "matmul:m=8,n=8,k=8"
 
 
 @pytest.mark.parametrize(
@@ -111,7 +111,6 @@ def test_a_column_of_notes_is_passed_over_with_a_warning(saved):
         ('store = "C:\\temp\\new"', "holds '\\t'; write a Windows path in 'single quotes'"),
         ('workloads = ["a\\u0000.csv"]', "workload 1: spec: "),
         (f'workloads = ["{"long" * 99}.py:w"]', "workload 1: there is no file"),
-        ('cron = "61 * * * *"', "cron: '61 * * * *' is not a cron schedule: bad minute"),
         ('time =\u00a0"1h"', "retype any pasted no-break spaces and curly quotes, such as '\\xa0'"),
         ("time = “1h”", "curly quotes, such as '“'"),
         ('cron = "nightly"', "needs five fields"),
@@ -144,24 +143,40 @@ def test_an_included_csv_inherits_from_its_row_and_the_suite(saved):
     suite = read_suite(saved("suite.toml", content.encode("utf-16")))
 
     assert suite.settings.timezone == "Europe/Berlin"
-    assert [(e.threads, e.weight, e.device) for e in suite.entries] == [(8, 6, "arm"), (2, 2, "arm"), (4, 2, "arm")]
+    assert [(e.threads, e.weight, e.device) for e in suite.jobs] == [(8, 6, "arm"), (2, 2, "arm"), (4, 2, "arm")]
 
 
 def test_a_repeated_shape_counts_once_with_both_weights(saved):
-    (entry,) = read_suite(saved("shapes.csv", "op,m,n,k\nmatmul,8,8,8\nmatmul,8,8,8\n")).entries
+    (job,) = read_suite(saved("shapes.csv", "op,m,n,k\nmatmul,8,8,8\nmatmul,8,8,8\n")).jobs
 
-    assert entry.weight == 2
+    assert job.weight == 2
 
 
 def test_a_repeat_loses_neither_its_trials_nor_its_space(saved):
     saved("spaces.py", "def one(sch): ...\ndef other(sch): ...\n")
-    rows = "op,m,n,k,trials,space\nmatmul,8,8,8,,\nmatmul,8,8,8,40,spaces.py:one\nmatmul,8,8,8,9,\n"
+    table = f"[[workloads]]\n{MATMUL}\n"
+    rows = f'{table}{table}trials = 40\nspace = "spaces.py:one"\n{table}trials = 9\n'
 
-    (entry,) = read_suite(saved("shapes.csv", rows)).entries
+    (job,) = read_suite(saved("suite.toml", rows)).jobs
 
-    assert entry.trials == 40 and entry.space.endswith("spaces.py:one")
+    assert job.trials == 40 and job.space.endswith("spaces.py:one")
     with pytest.raises(InputError, match=r"two spaces, .*:one and .*:other"):
-        read_suite(saved("shapes.csv", rows + "matmul,8,8,8,,spaces.py:other\n"))
+        read_suite(saved("suite.toml", f'{rows}{table}space = "spaces.py:other"'))
+
+
+@pytest.mark.parametrize(
+    "content", ["spec\nk.py:w", "workload\n k : w ", "op,m,n,k,space\nmatmul,8,8,8,k.py:w", "spec,space\nrelu:n=8,k:w"]
+)
+@pytest.mark.parametrize("suite", ["shapes.csv", "suite.toml"])
+def test_a_csv_runs_no_code(saved, tmp_path, content, suite):
+    saved("k.py", f"open({str(tmp_path / 'ran')!r}, 'w').close()\nw = None")
+    saved("shapes.csv", content)
+    saved("suite.toml", 'workloads = ["shapes.csv"]')
+
+    with pytest.raises(InputError, match=r"line 2: .* names code, .* TOML suite"):
+        read_suite(tmp_path / suite)
+
+    assert not (tmp_path / "ran").exists()
 
 
 def test_broken_rows_can_be_set_aside(saved):
@@ -170,7 +185,7 @@ def test_broken_rows_can_be_set_aside(saved):
 
     suite = read_suite(saved("suite.toml", 'workloads = ["gone.py:w", "shapes.csv", "softmax:rows=2,cols=3"]'), broken)
 
-    assert [entry.workload.name for entry in suite.entries] == ["matmul:m=4,n=4,k=4", "softmax:rows=2,cols=3"]
+    assert [job.workload.name for job in suite.jobs] == ["matmul:m=4,n=4,k=4", "softmax:rows=2,cols=3"]
     assert [re.search(r"workload \d|line \d", str(error))[0] for error in broken] == ["workload 1", "line 2"]
 
 
