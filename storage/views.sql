@@ -44,7 +44,7 @@ SELECT
         WHEN fingerprint <> lag(fingerprint) OVER task THEN 'promoted'
         ELSE 'first'
     END AS outcome,
-    default_seconds, previous_seconds, space, decisions, trace, fingerprint,
+    coalesce(seconds = default_seconds, false) AS is_default, default_seconds, previous_seconds, space, decisions, trace, fingerprint,
     workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version,
     revision
 FROM stored_champions
@@ -73,7 +73,8 @@ latest AS (  -- on the narrow columns alone: an old store holds many traces that
 )
 SELECT
     workload, target, threads, seconds, flops / nullif(seconds, 0) / 1e9 AS gflops, spread,
-    default_seconds / nullif(seconds, 0) AS speedup, pinned, run, measured_at, noisy, run_secs,
+    -- Under code generator 1, a user's space raced its own fallback in place of the default.
+    if(space = 'rules' OR codegen_version <> '1', default_seconds / nullif(seconds, 0), NULL) AS speedup, pinned, run, measured_at, noisy, run_secs,
     default_seconds, previous_seconds, space, decisions, trace, fingerprint,
     workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version
 FROM stored_champions JOIN latest USING (batch);

@@ -21,3 +21,11 @@ def conditions(row: Mapping[str, Any]) -> list[str]:
     """What sets a row's task apart from the plain one."""
     words = {"sizes": f"sizes {row['sizes']}", "cold": "cold", "rewrites": f"{row['rewrites']} allowed"}
     return [text for column, text in words.items() if row[column]]
+
+
+def setting(row: Mapping[str, Any]) -> str:
+    return ", ".join([count(row["threads"], "thread"), *conditions(row)])
+
+
+def factor(ratio: float) -> str:
+    return f"{ratio:.2f}×" if ratio < 9.995 else f"{ratio:,.0f}×"
