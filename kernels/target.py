@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from difflib import get_close_matches
@@ -14,9 +14,9 @@ from functools import cache
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.dtypes import DTYPES, INDEX
 from tilewright.kernels.platform.cuda import NoGpuError, describe_gpu
-from tilewright.kernels.platform.host import HOSTS, LINUX, MACOS, Host, host_of
+from tilewright.kernels.platform.host import HOSTS, LINUX, MACOS, Host, arm_extensions, host_of
 from tilewright.kernels.platform.machine import MachineClass, cache_sizes
-from tilewright.kernels.platform.processors import KIB, MIB, NEON, ONLY_32_BITS, PROCESSORS, V4, Processor
+from tilewright.kernels.platform.processors import EXTENSIONS, KIB, MIB, NEON, ONLY_32_BITS, PROCESSORS, V4, Processor
 from tilewright.kernels.platform.topology import fastest_cores
 
 NVPTX = "nvptx64-nvidia-cuda"
@@ -29,7 +29,10 @@ PTX_VERSIONS = {75: 70, 80: 70, 86: 71, 87: 74, 89: 78, 90: 78, 100: 86, 120: 87
 
 @dataclass(frozen=True, slots=True)
 class Target:
-    """`name` is an LLVM CPU name, which steers instruction scheduling; `features` are the instructions in use."""
+    """`name` is an LLVM CPU name, which steers instruction scheduling; `features` are the instructions in use.
+
+    `extensions` are further ones, for narrow types. They are no part of the key: code needs only those that it uses.
+    """
 
     name: str
     triple: str
@@ -39,6 +42,11 @@ class Target:
     l1: int
     l2: int
     l3: int
+    extensions: tuple[str, ...] = ()
+
+    @property
+    def instructions(self) -> set[str]:
+        return {*self.features, *self.extensions}
 
     @property
     def architecture(self) -> str:
@@ -55,7 +63,7 @@ class Target:
             capability = int(self.name.rpartition("_")[2])
             return f"sm_{capability}", f"+ptx{PTX_VERSIONS[capability]}"
         baseline = "x86-64" if self.architecture == "x86_64" else "generic"
-        return baseline, ",".join(f"+{feature}" for feature in self.features)
+        return baseline, ",".join(f"+{feature}" for feature in (*self.features, *self.extensions))
 
     @property
     def key(self) -> str:
@@ -70,11 +78,16 @@ class Target:
 
     def runs_on(self, host: Target) -> bool:
         alike = (self.architecture, self.system) == (host.architecture, host.system)
-        return alike and set(self.features) <= set(host.features)
+        return alike and self.instructions <= host.instructions
+
+    def using(self, extensions: Container[str]) -> Target:
+        """With no extensions but these."""
+        return replace(self, extensions=tuple(name for name in self.extensions if name in extensions))
 
     def for_system_of(self, other: Target) -> Target:
         """Machine code belongs to one system, but a schedule that won under another is as good a choice."""
-        return replace(self, triple=other.triple) if self.architecture == other.architecture else self
+        alike = self.architecture == other.architecture
+        return replace(self, triple=other.triple, extensions=other.extensions) if alike else self
 
     def to_json(self) -> str:
         return json.dumps(asdict(self))
@@ -82,7 +95,7 @@ class Target:
     @staticmethod
     def from_json(text: str) -> Target:
         fields = json.loads(text)
-        return Target(**fields | {"features": tuple(fields["features"])})
+        return Target(**fields | {name: tuple(fields.get(name, ())) for name in ("features", "extensions")})
 
     def __str__(self) -> str:
         """As `resolve_target` reads it."""
@@ -102,7 +115,8 @@ def resolve_target(target: str | Target | None = "native") -> Target:
     if system and system not in HOSTS:
         raise InputError(f"unknown system in the target {target!r}: use {' or '.join(HOSTS)}")
     if name in PROCESSORS:
-        return _describe(name, HOSTS.get(system) or _usual_system(name), PROCESSORS[name])
+        extensions = {extension for extension, names in EXTENSIONS.items() if name in names}
+        return _describe(name, HOSTS.get(system) or _usual_system(name), PROCESSORS[name], extensions)
     if name in ("native", "generic", (here := host_target()).name):  # LLVM has `generic` for both architectures
         baseline = PROCESSORS["x86-64" if here.architecture == "x86_64" else "cortex-a53"]
         found = here if name in ("native", here.name) else _describe(name, here.system, baseline)
@@ -134,21 +148,23 @@ def host_target() -> Target:
         architecture, features = "x86_64", tuple(feature for feature in V4 if present.get(feature))
         if not set(V4) <= set(features):
             features = tuple(feature for feature in features if not feature.startswith("avx512"))
+        extensions = {name for name in EXTENSIONS if present.get(name)}
     elif triple.startswith(("aarch64", "arm64")):
-        architecture, features = "aarch64", NEON
+        architecture, features, extensions = "aarch64", NEON, arm_extensions()
     else:
         raise InputError(f"Tilewright generates code for x86-64 and aarch64, and this machine is {triple}")
     core = min(fastest_cores(frozenset(range(os.cpu_count() or 1))))  # core 0 may be an efficiency core
     usual = PROCESSORS.get(name, PROCESSORS["x86-64"]).caches
     l1, l2, l3 = (found or size for found, size in zip(cache_sizes(core), usual, strict=True))
-    return _describe(name, host_of(triple), Processor(architecture, features, (l1, l2, l3)))
+    return _describe(name, host_of(triple), Processor(architecture, features, (l1, l2, l3)), extensions)
 
 
-def _describe(name: str, system: Host, processor: Processor) -> Target:
+def _describe(name: str, system: Host, processor: Processor, extensions: Iterable[str] = ()) -> Target:
     architecture, features, caches = processor
     vector_bytes = 64 if "avx512f" in features else 32 if "avx" in features else 16
     registers = 32 if "avx512f" in features or "neon" in features else 16
-    return Target(name, system.triples[architecture], tuple(sorted(features)), vector_bytes, registers, *caches)
+    triple, listed = system.triples[architecture], tuple(sorted(features))
+    return Target(name, triple, listed, vector_bytes, registers, *caches, tuple(sorted(extensions)))
 
 
 def gpu_target(capability: int) -> Target:

@@ -28,7 +28,7 @@ def emit_assembly(schedule: Schedule, target: Target) -> str:
 def local_backend(target: Target) -> Backend:
     """Raises `InputError` unless this machine can run the target's code."""
     backend = backend_of(target)
-    check_runs_on(backend.here()[0], target, backend.native)
+    check_runs_on(backend.here()[0], target.using(()), backend.native)
     return backend
 
 
@@ -36,6 +36,7 @@ def build(workload: Workload | Schedule, threads: int | None = None, target: str
     """Compiles a schedule as it stands, or a workload with its default schedule."""
     count, resolved = thread_count(threads), resolve_target(target)
     backend = local_backend(resolved)
+    resolved = resolved.using(backend.here()[0].extensions)
     if isinstance(workload, Schedule):
         schedule = workload
     elif isinstance(workload, Workload):

@@ -232,6 +232,12 @@ class Builder:
             self.declarations[name] = f"declare {result} @{name}({', '.join(each.type for each in arguments)})"
         return f"call {result} @{name}({', '.join(map(str, arguments))})"
 
+    def uses(self, feature: str) -> bool:
+        """Whether the target has the feature. If so, the code needs it from here on."""
+        if found := feature in self.target.instructions:
+            self.declarations[feature] = f"; uses {feature}"
+        return found
+
     def call(self, name: str, dtype: str, lanes: int, *arguments: Value) -> Value:
         """Calls a function that has no side effects."""
         return self.pure(self.declare(name, llvm_type(dtype, lanes), arguments), dtype, lanes, *arguments)

@@ -25,6 +25,8 @@ OUT_OF_MEMORY, GATHER_OUT_OF_RANGE = 1, 2
 
 
 class Module:
+    """Once it is made, `target` has no extensions but those that the code uses."""
+
     def __init__(self, program: LoopProgram, target: Target, symbol: str) -> None:
         self.program, self.target = program, target
         self.declarations: dict[str, str] = {}
@@ -33,6 +35,7 @@ class Module:
         _Entry(self, program.run, symbol)
         if program.prepared:
             _Entry(self, program.prepare, f"{symbol}_prepare")
+        self.target = target.using(self.declarations)
 
     def text(self) -> str:
         attributes = f"attributes #0 = {{ {function_attributes(self.target)} }}"

@@ -80,7 +80,7 @@ def _description(kernel: ExportedKernel) -> Iterator[str]:
     for size in workload.size_vars:
         yield f"  {names[size]:<{width}}  the extent {size.name}, at least 1"
     yield ""
-    yield f"For {kernel.target.name}: {' '.join(kernel.target.features) or 'no extensions'}."
+    yield f"For {kernel.target.name}: {' '.join(sorted(kernel.target.instructions)) or 'no extensions'}."
     speed = f"{kernel.seconds * 1e6:.4g} us a call on {kernel.machine}" if kernel.seconds else "not tuned"
     yield f"Threads: {kernel.threads}; {speed}."
 

@@ -63,7 +63,7 @@ def _module(export: Export) -> Module:
 
 def _describe(export: Export, module: Module) -> ExportedKernel:
     workload, packed = export.schedule.mod, module.program.prepared_bytes
-    return ExportedKernel(export.name, workload, export.target, export.threads, packed, export.seconds, export.machine)
+    return ExportedKernel(export.name, workload, module.target, export.threads, packed, export.seconds, export.machine)
 
 
 def _check_targets(targets: Sequence[Target]) -> None:
@@ -89,4 +89,4 @@ def _compile(library: str, kernels: Sequence[ExportedKernel], modules: Sequence[
         if not (value.is_declaration or value.name in entries or value.name.startswith(_PUBLIC)):
             value.linkage, value.name = "internal", f"tw.{value.name}"
     # Kernels carry their own CPU features. All else, the check of the CPU above all, must run on any CPU.
-    return compile_ir(re.sub(f"@{re.escape(_PUBLIC)}", "@", str(module)), replace(target, features=()))
+    return compile_ir(re.sub(f"@{re.escape(_PUBLIC)}", "@", str(module)), replace(target, features=(), extensions=()))

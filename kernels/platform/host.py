@@ -3,6 +3,7 @@
 import ctypes
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -40,6 +41,20 @@ MACOS = Host(
 HOSTS = {host.name: host for host in (LINUX, MACOS)}
 
 
+class ArmFlag(NamedTuple):
+    """Where an extension is reported: in an entry of Linux's auxiliary vector, and under a name on macOS."""
+
+    entry: int
+    bit: int
+    sysctl: str
+
+
+ARM_FLAGS = {
+    "dotprod": ArmFlag(16, 20, "hw.optional.arm.FEAT_DotProd"),
+    "i8mm": ArmFlag(26, 13, "hw.optional.arm.FEAT_I8MM"),
+}
+
+
 def host_of(triple: str) -> Host:
     """A GPU's triple names no system, and its driver is Linux's."""
     return MACOS if "-apple-" in triple else LINUX
@@ -56,3 +71,10 @@ def sysctl(name: str) -> bytes:
 def sysctl_number(name: str) -> int:
     """Some have four bytes and some eight. 0 where there is none."""
     return int.from_bytes(sysctl(name), "little")
+
+
+def arm_extensions() -> set[str]:
+    """Those of this Arm CPU, which only the system can tell."""
+    if auxiliary := getattr(ctypes.CDLL(None), "getauxval", None):
+        return {name for name, flag in ARM_FLAGS.items() if auxiliary(ctypes.c_ulong(flag.entry)) >> flag.bit & 1}
+    return {name for name, flag in ARM_FLAGS.items() if sysctl_number(flag.sysctl)}

@@ -1,5 +1,6 @@
 """LLVM's names for x86-64 and AArch64 CPUs, with the instructions that we use on each and its usual caches."""
 
+import fnmatch
 from typing import NamedTuple
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -62,6 +63,31 @@ PROCESSORS = {
     **_family(NEON, 32, 1024, 2, "apple-s4 apple-s5 apple-s6 apple-s7 apple-s8 apple-s9 apple-s10"),
     **_family(NEON, 128, 3072, 8, "apple-a12 apple-a13 apple-a14 apple-a15 apple-a16 apple-a17 apple-a18 apple-a19"),
     **_family(NEON, 128, 3072, 12, "apple-m1 apple-m2 apple-m3 apple-m4 apple-m5"),
+}
+
+
+def _named(patterns: str, architecture: str = "x86_64") -> set[str]:
+    names = [name for name, processor in PROCESSORS.items() if processor.architecture == architecture]
+    return {name for pattern in patterns.split() for name in fnmatch.filter(names, pattern)}
+
+
+_WITHOUT_DOTPROD = """cortex-a3[45] cortex-a5[37] cortex-a7[23] kryo thunderx* falkor carmel exynos-m3 a64fx cyclone
+    apple-a[789] apple-a1[012] apple-s[45]"""
+_WITH_I8MM = """cortex-a[357][12][05]* cortex-x[234] cortex-x925 c1-* gb10 oryon-1 fujitsu-monaka neoverse-n[23]
+    neoverse-v* neoverse-512tvb cobalt-100 grace olympus ampere1* apple-s9 apple-s10 apple-a1[5-9] apple-m[2-5]"""
+_WITH_BF16 = "cooperlake *rapids* novalake znver[45]"
+_WITH_AVXVNNI = """alderlake raptorlake meteorlake arrowlake* lunarlake pantherlake wildcatlake novalake gracemont
+    *forest grandridge *rapids* znver5"""
+
+# The instructions for narrow types, with the CPUs that have each. A kernel needs only those that it uses.
+EXTENSIONS = {
+    "f16c": {name for name, processor in PROCESSORS.items() if "avx2" in processor.features}
+    | _named("ivybridge core-avx-i core_3rd_gen_avx btver2 bdver[23]"),
+    "avxvnni": _named(_WITH_AVXVNNI),
+    "avx512vnni": _named(f"cascadelake icelake* rocketlake tigerlake {_WITH_BF16}"),
+    "avx512bf16": _named(_WITH_BF16),
+    "dotprod": _named("*", "aarch64") - _named(_WITHOUT_DOTPROD, "aarch64"),
+    "i8mm": _named(_WITH_I8MM, "aarch64"),
 }
 
 # LLVM lists these with x86-64's, but they run only 32-bit code. So does every name that begins with `pentium`.

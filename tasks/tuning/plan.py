@@ -180,6 +180,7 @@ def resolve(job: Job, settings: TuneSettings, device: Device) -> tuple[Target, i
     """The job's target and thread count, where "native" and "all cores" are those of the machine that times."""
     name = job.target or settings.target
     target = device.target if name == backend_of(device.target).native else resolve_target(name)
+    target = target.using(device.target.extensions)
     return target, (job.threads or settings.threads or device.cores) if backend_of(target).threaded else 1
 
 

@@ -37,7 +37,9 @@ def test_every_cpu_that_llvm_knows_is_a_target_of_its_architecture(architecture)
 def test_no_x86_cpu_is_given_a_feature_that_it_lacks():
     """LLVM inlines a function only into one whose CPU has all its features."""
     llvm.initialize_all_targets()
-    cpus = {name: each.features for name, each in PROCESSORS.items() if each.architecture == "x86_64"}
+    cpus = {
+        name: resolve_target(name).instructions for name, each in PROCESSORS.items() if each.architecture == "x86_64"
+    }
     cpus["goldmont"] = V4  # wrongly, to see that it shows
     lines = []
     for number, (name, features) in enumerate(cpus.items()):
