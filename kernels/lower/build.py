@@ -82,8 +82,9 @@ def _nest_loops(
     reduction = ReductionTile(iteration, start) if stage.reducer else None
     if reduction:
         guards, body = reduction.element_guards, reduction.tile()
-        if reduction.carry.needed:
-            temporaries.append(layouts[iteration.nest.result]._replace(buffer=reduction.carry.wide.buffer))
+        mirrors = {reduction.unfinished.buffer: reduction.unfinished is not iteration.element}
+        mirrors[reduction.carry.wide.buffer] = reduction.carry.needed
+        temporaries += [layouts[iteration.nest.result]._replace(buffer=each) for each in mirrors if mirrors[each]]
     else:
         step = iteration.prefetches(of_result=False) + iteration.prefetches(of_result=True)
         step += iteration.finish(iteration.term)

@@ -51,7 +51,8 @@ def plan_levels(nest: Nest, target: Target) -> Levels:
             stays_a_loop = kind == UNROLLED and counter.hi > 0 and (extent.terms or counter.hi >= MAX_UNROLLED)
             levels.append(Level(counter, SERIAL if stays_a_loop else kind, loop))
             continue
-        width = target.lanes(nest.result.dtype, (read.dtype for read in nest.reads))
+        read = [read.dtype for read in nest.reads]
+        width = min(target.lanes(tensor.dtype, read) for tensor in (nest.result, nest.stage.tensor))
         if extent.hi < width:
             width = 1 << int(extent.hi - 1).bit_length()
         vector, lane = Var(counter.name, ceil_div(extent, width), counter.kind), Var("lane", width, counter.kind)

@@ -12,7 +12,7 @@ for k.outer:                            # a reduction loop outside the tile goes
 from collections.abc import Sequence
 
 from tilewright.kernels.expr.dtypes import identity
-from tilewright.kernels.expr.nodes import COMBINER, Binary, Const, Expr, Load, Select, Unary
+from tilewright.kernels.expr.nodes import COMBINER, Binary, Buffer, Const, Expr, Load, Select, Unary
 from tilewright.kernels.expr.normal import FALSE, all_of, fold, holds, negate
 from tilewright.kernels.index.affine import ZERO, affine
 from tilewright.kernels.lower.ir import ACROSS, Body, Tile, when
@@ -37,11 +37,15 @@ class ReductionTile:
         self._term_guards, self.element_guards = involving(iteration.guards, reducing)
         self.decomposed = stage.init_at is not None and bool(self._outside)
         self.carry = Carry(stage, self._outside, iteration.element)
+        # Between the steps of an outside loop a total waits in its element, unless an epilogue changes the type.
+        self.unfinished = element = iteration.element
+        if self._outside and element.dtype != self._dtype:
+            self.unfinished = Load(Buffer(f"{stage.name}.unfinished", self._dtype, element.buffer.size), element.index)
 
     def clear(self, levels: Sequence[Level]) -> Body:
         """Writes the starting value to the elements that `levels` cover."""
         spatial = [level for level in levels if not level.reduces]
-        return self._each(spatial, assign(self._iteration.element, self._identity))
+        return self._each(spatial, assign(self.unfinished, self._identity))
 
     def tile(self) -> Body:
         spatial = [level for level in self._inside if not level.reduces]
@@ -69,7 +73,7 @@ class ReductionTile:
         return in_blocks(self._iteration.nest.stage, levels, accumulator, body)
 
     def _write_back(self, total: Load, spatial: list[Level]) -> Body:
-        element, counters = self._iteration.element, [affine(level.var) for level in self._outside]
+        element, counters = self.unfinished, [affine(level.var) for level in self._outside]
         first = FALSE if self.decomposed else holds(-sum(counters, ZERO))
         first = self.carry.opens_block if self.carry.needed else first
         last = all_of(*(holds(affine(level.var) - level.extent + 1) for level in self._outside))

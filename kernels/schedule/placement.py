@@ -49,8 +49,9 @@ def reverse_compute_inline(stages: Stages, block: Block, producer: Block | None 
     sources = [graph.by_tensor[tensor] for tensor in graph.own_sources(stage)]
     hosts = [source for source in sources if source.has_nest and producer in (None, source.block)]
     fitting = [host for host in hosts if can_host(graph, host, stage)]
+    fitting.sort(key=lambda host: host.tensor.dtype == stage.tensor.dtype)
     if not fitting:
-        cause = "no computed stage of its shape and type is read by it alone, element for element"
+        cause = "no computed stage of its shape is read by it alone, element for element"
         raise refusal(stages, "fuse", block, cause, "Place it with reverse_compute_at, or leave it at the root.")
     return updated(stages, stage._replace(placement="epilogue", at=None, host=fitting[-1].block))
 
@@ -62,7 +63,7 @@ def can_host(graph: StageGraph, host: Stage, epilogue: Stage) -> bool:
         and not host.is_output
         and host.block not in graph.epilogues
         and [reader.block for reader in graph.readers(host.tensor)] == [epilogue.block]
-        and (host.tensor.extents, host.tensor.dtype) == (epilogue.tensor.extents, epilogue.tensor.dtype)
+        and host.tensor.extents == epilogue.tensor.extents
         and _axes_read(graph, epilogue, host.tensor) == list(epilogue.tensor.axes)
     )
 

@@ -1,5 +1,6 @@
 """Which stages never reach memory: those inlined into their readers, and epilogues fused into their producers."""
 
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Read, Tensor
 from tilewright.kernels.expr.normal import index_key, index_variables
 from tilewright.kernels.expr.walk import reads
@@ -44,7 +45,8 @@ def fuse_epilogue(site: Site) -> None:
     stage, graph = site.stage, site.derivation.graph
     if stage.reducer is None:
         producers = [graph.by_tensor[tensor] for tensor in graph.own_sources(stage)]
-        if hosts := [host for host in producers if host.reducer and can_host(graph, host, stage)]:
+        producers = [host for host in producers if host.reducer and _has_room_for(host.tensor, stage.tensor)]
+        if hosts := [host for host in producers if can_host(graph, host, stage)]:
             host = max(hosts, key=graph.stages.index)  # the last to be computed
             site.sch.reverse_compute_inline(site.block, site.derivation.site(host).block)
 
@@ -82,5 +84,10 @@ def _hides_a_transpose(derivation: Derivation, stage: Stage, repeats: float) -> 
 def _finishes_a_reduction(derivation: Derivation, stage: Stage) -> bool:
     """Whether the stage could be an epilogue, which is computed once and costs no memory either."""
     analyzer = derivation.analyzer
-    reductions = (op for op in analyzer.ops if op.reduce_axes and op.dtype == stage.tensor.dtype)
+    reductions = (op for op in analyzer.ops if op.reduce_axes and _has_room_for(op, stage.tensor))
     return stage.tensor in analyzer.ops and any(analyzer.element_wise_match(op, stage.tensor) for op in reductions)
+
+
+def _has_room_for(reduction: Tensor, epilogue: Tensor) -> bool:
+    """A wider epilogue would leave the register tile fewer lanes."""
+    return DTYPES[epilogue.dtype].bits <= DTYPES[reduction.dtype].bits
