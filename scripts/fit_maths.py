@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import mpmath
-from mpmath import atanh, erf, erfc, exp, expm1, log, mpf, pi, sin, sqrt
+from mpmath import atan, atanh, erf, erfc, exp, expm1, log, mpf, pi, sin, sqrt
 
 mpmath.mp.prec = 200
 OUTPUT = Path(__file__).parent.parent / "kernels/codegen/maths/coefficients.py"
@@ -75,6 +75,13 @@ FITS = [
         lambda z: (sin(sqrt(z)) - sqrt(z)) / sqrt(z) ** 3,
         lambda z: sqrt(z) ** 3 / sin(sqrt(z)),
         {"float32": (4, 0, HALF_PI**2), "float64": (8, 0, HALF_PI**2)},
+    ),
+    Fit(
+        "ATAN",
+        "atan(t) = t + t^3 P(t^2), for |t| <= 1",
+        lambda z: (atan(sqrt(z)) - sqrt(z)) / sqrt(z) ** 3,
+        lambda z: sqrt(z) ** 3 / atan(sqrt(z)),
+        {"float32": (8, 0, mpf(1)), "float64": (21, 0, mpf(1))},
     ),
 ]
 

@@ -6,8 +6,8 @@ from math import isnan
 
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.maths import FUNCTIONS
-from tilewright.kernels.expr.dtypes import is_float, is_unsigned, same_width_int
-from tilewright.kernels.expr.nodes import COMPARISONS
+from tilewright.kernels.expr.dtypes import DTYPES, is_float, is_unsigned, same_width_int
+from tilewright.kernels.expr.nodes import COMPARISONS, SHIFTS
 
 _PLAIN: dict[str, Callable[[Value, Value], Value]] = {
     "+": operator.add,
@@ -16,7 +16,9 @@ _PLAIN: dict[str, Callable[[Value, Value], Value]] = {
     "/": operator.truediv,
     "&": operator.and_,
     "|": operator.or_,
+    "^": operator.xor,
 }
+_INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", "round": "rint"}
 
 
 def unary(op: str, value: Value) -> Value:
@@ -26,9 +28,7 @@ def unary(op: str, value: Value) -> Value:
         return ~value
     if op == "abs" and not is_float(value.dtype):
         return value if is_unsigned(value.dtype) else value.intrinsic("smax", -value)
-    if op in ("abs", "sqrt"):
-        return value.intrinsic("fabs" if op == "abs" else op)
-    return FUNCTIONS[op](value)
+    return value.intrinsic(_INTRINSICS[op]) if op in _INTRINSICS else FUNCTIONS[op](value)
 
 
 def binary(op: str, left: Value, right: Value) -> Value:
@@ -39,8 +39,10 @@ def binary(op: str, left: Value, right: Value) -> Value:
     left, right = left.builder.align(left, right)
     if op in ("min", "max"):
         return _extreme(op, left, right)
-    if op == "**":
-        return FUNCTIONS["pow"](left, right)
+    if op in ("**", "atan2"):
+        return FUNCTIONS["pow" if op == "**" else op](left, right)
+    if op in SHIFTS:
+        return _shift(op, left, right)
     quotient, remainder = _floor_divide(left, right)
     return quotient if op == "//" else remainder
 
@@ -75,6 +77,14 @@ def _extreme(op: str, left: Value, right: Value) -> Value:
     chosen = right.compare(">" if op == "max" else "<", left).select(right, left)
     whole = same_width_int(left.dtype)
     return (chosen.bitcast(whole) | -missing.convert(whole)).bitcast(left.dtype)  # all ones is a NaN
+
+
+def _shift(op: str, value: Value, count: Value) -> Value:
+    """A count that is negative or beyond the width shifts every bit out."""
+    limited = count.intrinsic("umin", DTYPES[value.dtype].bits - 1)
+    if op == ">>" and not is_unsigned(value.dtype):
+        return value >> limited
+    return count.compare("==", limited).select(value.instruction("shl" if op == "<<" else "lshr", limited), 0)
 
 
 def _floor_divide(left: Value, right: Value) -> tuple[Value, Value]:

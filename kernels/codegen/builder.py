@@ -92,6 +92,8 @@ class Value:
         source, target = self.dtype, llvm_type(dtype, self.lanes)
         if self.type == target:
             return Value(self.builder, self.ref, dtype, self.lanes, self.depth)
+        if dtype == BOOL:
+            return self.compare("!=", 0)
         wider = source == BOOL or DTYPES[dtype].bits > DTYPES[source].bits
         if is_float(source) and not is_float(dtype):
             through = dtype if DTYPES[dtype].bits >= 32 else "int32"

@@ -79,7 +79,7 @@ class Evaluator:
         match node:
             case Load():
                 return self._load(node)
-            case Binary() if node.dtype != BOOL or node.op not in "&|":
+            case Binary() if node.dtype != BOOL or node.op not in ("&", "|"):
                 return self._binary(node)
             case Const():
                 return self._builder.constant(node.value, node.dtype)

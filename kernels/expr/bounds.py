@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.dtypes import identity
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Reducer, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.printing import format_expr
-from tilewright.kernels.expr.walk import Path, allow_recursion, depth, free_variables, paths_to_nodes, reads
-from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.expr.walk import Path, allow_recursion, depth, free_variables, paths_to_nodes, reads, replace
+from tilewright.kernels.index.affine import ZERO, Affine
 from tilewright.kernels.index.prove import provable
 
 _Cases: TypeAlias = tuple[tuple[Affine, ...], ...]  # in each alternative, the indices that are at least zero
@@ -30,6 +31,8 @@ def _check_reads(tensor: Tensor) -> None:
     for node in reads(body):
         for dimension, (index, extent) in enumerate(zip(node.indices, node.tensor.extents, strict=True)):
             if not isinstance(index, Index):
+                if extent == ZERO:
+                    raise DefinitionError(f"stage {tensor.name} gathers from {node.tensor!r}, which is empty")
                 continue
             escapes = (_escape(index.value, extent, path) for path in paths[node])
             if reach := next(filter(None, escapes), None):
@@ -132,8 +135,13 @@ def checked_tensor(
             remedy = f"wrap it in tw.sum(..., axis={stray})" if stray.kind == "reduce" else "use its own axes"
             raise DefinitionError(f"stage {name} uses the axis {stray}, which it does not run over: {remedy}")
     extents = tuple(axis.extent for axis in axes if axis.extent is not None)
+    if any(axis.extent == ZERO for axis in (*axes, *reduce_axes)):
+        return Tensor(name, extents, body.dtype, axes, Const(identity(reducer or "sum", body.dtype), body.dtype))
     tensor = Tensor(name, extents, body.dtype, axes, body, reducer, reduce_axes)
     _check_reads(tensor)
+    if unreached := [read for read in reads(body) if read.tensor.is_empty]:
+        body = replace(body, {read: Const(identity("sum", read.dtype), read.dtype) for read in unreached})
+        return Tensor(name, extents, body.dtype, axes, body, reducer, reduce_axes)
     return tensor
 
 

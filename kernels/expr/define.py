@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.bounds import check_depth
-from tilewright.kernels.expr.dtypes import BOOL, dtype_name
+from tilewright.kernels.expr.dtypes import dtype_name
 from tilewright.kernels.expr.hoisting import Hoister
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.normal import as_affine
@@ -41,8 +41,6 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute") -> 
     if result is None or isinstance(result, tuple | list):
         raise DefinitionError(f"the function of stage {name} must return one expression, not {result!r}")
     term = as_term(result)
-    if term.dtype == BOOL:
-        raise DefinitionError(f'stage {name} is a condition, which no tensor can hold: add .astype("uint8")')
     body = converted(term, term.dtype)
     check_depth(body, name)
     return Hoister(name).tensor(name, axes, body)
@@ -67,8 +65,8 @@ def _extent(value: Any, owner: str) -> Affine:
         extent = as_affine(value.node)
     elif isinstance(value, Integral) and not isinstance(value, bool):
         extent = affine(int(value))
-    if extent is None or extent.hi < 1 or any(size.kind != "size" for size in extent.variables):
-        raise DefinitionError(f"{owner} has the extent {value!r}: use a positive integer, or an expression of tw.var")
+    if extent is None or extent.hi < 0 or any(size.kind != "size" for size in extent.variables):
+        raise DefinitionError(f"{owner} has the extent {value!r}: use a whole number, or an expression of tw.var")
     if extent.lo > _MAX_EXTENT:
         raise DefinitionError(f"{owner} has the extent {value}, above the limit of 2**48")
     return extent

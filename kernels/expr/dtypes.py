@@ -63,8 +63,8 @@ def dtype_name(dtype: Any) -> str:
         name: str = np.dtype(dtype.strip().lower() if isinstance(dtype, str) else dtype).name
     except (TypeError, ValueError, SyntaxError):
         name = ""
-    if dtype is None or name not in NUMBERS:
-        raise DefinitionError(f"unsupported dtype {dtype!r}: use one of {', '.join(NUMBERS)}")
+    if dtype is None or name not in DTYPES:
+        raise DefinitionError(f"unsupported dtype {dtype!r}: use one of {', '.join(DTYPES)}")
     return name
 
 
@@ -76,8 +76,8 @@ def promoted(*dtypes: str) -> str:
 
 def identity(reducer: str, dtype: str) -> int | float:
     """The value that a reduction starts from."""
-    if reducer == "sum":
-        return 0.0 if is_float(dtype) else 0
+    if reducer in ("sum", "prod"):
+        return (float if is_float(dtype) else int)(reducer == "prod")
     if is_float(dtype):
         return -np.inf if reducer == "max" else np.inf
     return int(np.iinfo(dtype).min if reducer == "max" else np.iinfo(dtype).max)

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from math import prod
 
-from tilewright.kernels.expr.dtypes import INDEX
+from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Binary, Expr, Read, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import share_equal_nodes
 from tilewright.kernels.expr.walk import children, nodes_above, postorder
@@ -32,7 +32,7 @@ def _operations_per_point(tensor: Tensor) -> int:
         elif not isinstance(node, Read):
             for operand in operands:
                 counted[node] |= counted[operand]
-        if isinstance(node, Unary | Binary) and node.op not in ("&", "|", "~"):
+        if isinstance(node, Unary | Binary) and operands[0].dtype != BOOL:
             on_values = node in from_data or (node in varying and operands[0].dtype != INDEX)
             counted[node] |= on_values << place
     return counted[body].bit_count() + bool(tensor.reduce_axes)

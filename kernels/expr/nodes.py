@@ -9,17 +9,20 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
-from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.index.affine import ZERO, Affine
 from tilewright.kernels.index.affine import Var as Var
 
 if TYPE_CHECKING:
     from tilewright.kernels.expr.terms import Term
 
-Reducer: TypeAlias = Literal["sum", "max", "min"]
+Reducer: TypeAlias = Literal["sum", "prod", "max", "min"]
 
-MATH_FUNCTIONS = ("exp", "log", "tanh", "erf", "sin", "cos")
+MATH_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
+ROUNDINGS = ("floor", "ceil", "round")
+BITWISE = ("&", "|", "^")
+SHIFTS = ("<<", ">>")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-COMBINER: dict[Reducer, str] = {"sum": "+", "max": "max", "min": "min"}
+COMBINER: dict[Reducer, str] = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -30,7 +33,7 @@ class Const:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Unary:
-    """`op` is `-`, `~`, `abs`, `sqrt` or one of `MATH_FUNCTIONS`."""
+    """`op` is `-`, `~`, `abs`, `sqrt`, or one of `ROUNDINGS` or `MATH_FUNCTIONS`."""
 
     op: str
     operand: Expr
@@ -39,7 +42,7 @@ class Unary:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Binary:
-    """`op` is `+ - * / // % ** & |`, `min`, `max` or a comparison. Both operands have one type.
+    """`op` is `+ - * / // % ** & | ^ << >>`, `min`, `max`, `atan2` or a comparison. Both operands have one type.
 
     Normalising adds `checked`: the gathered index `left`, which fails the call unless it lies in `range(right)`.
     """
@@ -150,6 +153,11 @@ class Tensor:
     @property
     def ndim(self) -> int:
         return len(self.extents)
+
+    @property
+    def is_empty(self) -> bool:
+        """No stage reads an empty tensor, and nothing computes it."""
+        return ZERO in self.extents
 
     def __getitem__(self, indices: Any) -> Term:
         from tilewright.kernels.expr.terms import read

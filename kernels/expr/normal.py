@@ -120,7 +120,7 @@ def fold(node: Expr) -> Expr:
     match node:
         case Select(condition=Const(value=truth)):
             return node.then if truth else node.otherwise
-        case Unary(op="~"):
+        case Unary(op="~") if node.dtype == BOOL:
             return negate(node.operand) if isinstance(node.operand, Const | Holds | Unary) else node
         case Binary(op="&" | "|") if node.dtype == BOOL:
             for known, other in ((node.left, node.right), (node.right, node.left)):
@@ -168,6 +168,10 @@ def _normalize_node(node: Expr) -> Expr:
             return Index(affine(int(node.value)))
         case Unary(op="-" | "abs", operand=Index(value=value)):
             return _as_index(node, -value if node.op == "-" else maximum(value, -value))
+        case Unary(op="~", operand=Index(value=value)):
+            return _as_index(node, -value - 1)
+        case Binary(op="<<" | ">>" | "&", left=Index(value=value), right=Index(value=right)) if not right.terms:
+            return _bits_as_index(node, value, right.offset)
         case Binary(op="**"):
             return _expand_power(node)
         case Binary(left=Index(value=left), right=Index(value=right)) if node.op in COMPARISONS:
@@ -183,6 +187,15 @@ def _normalize_node(node: Expr) -> Expr:
 def _as_index(node: Expr, value: Affine) -> Expr:
     """What may wrap, or is too involved to reason about, is computed like data."""
     return node if value.complexity > MAX_COMPLEXITY or _magnitude(value) > _LARGEST_INDEX else Index(value)
+
+
+def _bits_as_index(node: Binary, value: Affine, number: int) -> Expr:
+    """Shifts, and masks of low bits, are arithmetic whose range can be proved."""
+    if node.op == "&":
+        return _as_index(node, value % (number + 1)) if number >= 0 and number & (number + 1) == 0 else node
+    if not 0 <= number < _LARGEST_INDEX.bit_length() - 1:
+        return node
+    return _as_index(node, value * (1 << number) if node.op == "<<" else value // (1 << number))
 
 
 def _magnitude(value: Affine, size: int = _LARGE_SIZE) -> float:

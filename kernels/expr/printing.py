@@ -19,8 +19,9 @@ from tilewright.kernels.expr.nodes import (
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.index.affine import Affine
 
-_PRECEDENCE = dict.fromkeys(COMPARISONS, 1) | {"|": 2, "&": 3, "+": 4, "-": 4, "*": 5, "/": 5, "//": 5, "%": 5, "**": 7}
-_PREFIX, _TIGHTEST = 6, 8
+_PRECEDENCE = dict.fromkeys(COMPARISONS, 1) | {"|": 2, "^": 3, "&": 4, "<<": 5, ">>": 5, "+": 6, "-": 6, "**": 9}
+_PRECEDENCE |= dict.fromkeys(("*", "/", "//", "%"), 7)
+_PREFIX, _TIGHTEST = 8, 10
 _LONGEST = 2000  # shared nodes print once for each use, which can grow exponentially
 
 

@@ -6,12 +6,15 @@ from typing import Any
 import numpy as np
 
 from tilewright.kernels.expr.bounds import checked_tensor
-from tilewright.kernels.expr.define import placeholder, reduce_axis, var
-from tilewright.kernels.expr.dtypes import BOOL, INDEX, NUMBERS, is_float
+from tilewright.kernels.expr.define import placeholder, reduce_axis
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, NUMBERS, is_float
 from tilewright.kernels.expr.nodes import (
+    BITWISE,
     COMBINER,
     COMPARISONS,
     MATH_FUNCTIONS,
+    ROUNDINGS,
+    SHIFTS,
     Binary,
     Cast,
     Const,
@@ -22,6 +25,7 @@ from tilewright.kernels.expr.nodes import (
     Unary,
     Var,
 )
+from tilewright.kernels.expr.normal import as_expr
 from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine
@@ -29,11 +33,11 @@ from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine
 _FLOATS = frozenset(filter(is_float, NUMBERS))
 _OPERAND_TYPES = {
     **dict.fromkeys(("+", "-", "*", "**", "min", "max", "abs", *COMPARISONS), frozenset(NUMBERS)),
-    **dict.fromkeys(("/", "sqrt", *MATH_FUNCTIONS), _FLOATS),
-    **dict.fromkeys(("//", "%"), frozenset(NUMBERS) - _FLOATS),
-    **dict.fromkeys(("&", "|", "~"), frozenset({BOOL})),
+    **dict.fromkeys(("/", "sqrt", "atan2", *ROUNDINGS, *MATH_FUNCTIONS), _FLOATS),
+    **dict.fromkeys(("//", "%", *SHIFTS), frozenset(NUMBERS) - _FLOATS),
+    **dict.fromkeys(("~", *BITWISE), frozenset(DTYPES) - _FLOATS),
 }
-_PREFIX_ONLY = ("~", "abs", "sqrt", *MATH_FUNCTIONS)
+_PREFIX_ONLY = ("~", "abs", "sqrt", *ROUNDINGS, *MATH_FUNCTIONS)
 
 
 def describe_tensors(tensors: Sequence[Tensor], sizes: Sequence[Var]) -> list[dict[str, Any]]:
@@ -42,9 +46,8 @@ def describe_tensors(tensors: Sequence[Tensor], sizes: Sequence[Var]) -> list[di
     return [_describe_tensor(tensor, position, sizes) for tensor in tensors]
 
 
-def parse_tensors(entries: Sequence[Mapping[str, Any]], size_names: Sequence[str]) -> list[Tensor]:
-    """With every check that defining them makes: the data may have been damaged or edited."""
-    sizes = [var(name).node for name in size_names]
+def parse_tensors(entries: Sequence[Mapping[str, Any]], sizes: Sequence[Var | int]) -> list[Tensor]:
+    """With every check that defining them makes: the data may have been edited. A size may be a number."""
     tensors: list[Tensor] = []
     for entry in entries:
         tensors.append(_tensor(entry, tensors, sizes))
@@ -123,7 +126,7 @@ def _tensor(entry: Mapping[str, Any], tensors: Sequence[Tensor], sizes: Sequence
         reduce_axis(extent_term(_extent(extent, sizes)), name).node
         for name, extent in zip(names[len(shape) :], entry["reduce_shape"], strict=True)
     )
-    variables = {"axis": axes + reduce_axes, "size": sizes}
+    variables = {"axis": axes + reduce_axes, "size": [as_expr(affine(size)) for size in sizes]}
     nodes: list[Expr] = []
     for op, dtype, attribute, *places in entry["nodes"]:
         operands = [nodes[place] for place in places]
@@ -136,15 +139,15 @@ def _tensor(entry: Mapping[str, Any], tensors: Sequence[Tensor], sizes: Sequence
 def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors: Sequence[Tensor]) -> Expr:
     types = [operand.dtype for operand in operands]
     match op, operands:
-        case "const", [] if dtype in NUMBERS or dtype == BOOL:
+        case "const", [] if dtype in DTYPES:
             return Const(
                 np.dtype(dtype).type(float(attribute) if is_float(dtype) else _integer(attribute)).item(), dtype
             )
         case "read", _ if types == [INDEX] * tensors[attribute].ndim:
             return Read(tensors[attribute], tuple(operands))
-        case "cast", [operand] if dtype in NUMBERS:
+        case "cast", [operand] if dtype in DTYPES:
             return Cast(operand, dtype)
-        case "where", [condition, then, otherwise] if types == [BOOL, dtype, dtype] and dtype in NUMBERS:
+        case "where", [condition, then, otherwise] if types == [BOOL, dtype, dtype]:
             return Select(condition, then, otherwise, dtype)
         case _, [operand] if op in ("-", *_PREFIX_ONLY) and dtype == types[0] and dtype in _OPERAND_TYPES[op]:
             return Unary(op, operand, dtype)

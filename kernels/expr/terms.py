@@ -10,7 +10,20 @@ import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, dtype_name, is_float, promoted
-from tilewright.kernels.expr.nodes import COMPARISONS, Binary, Cast, Const, Expr, Read, Reduce, Select, Tensor, Unary
+from tilewright.kernels.expr.nodes import (
+    BITWISE,
+    COMPARISONS,
+    SHIFTS,
+    Binary,
+    Cast,
+    Const,
+    Expr,
+    Read,
+    Reduce,
+    Select,
+    Tensor,
+    Unary,
+)
 from tilewright.kernels.expr.normal import as_expr, cast
 from tilewright.kernels.expr.printing import format_expr
 from tilewright.kernels.expr.walk import children, postorder
@@ -25,7 +38,8 @@ class Term:
     """A value inside `tw.compute`.
 
     A `weak` term is made of Python numbers and indices alone. It has no precision of its own, and takes that of
-    whatever it meets; on its own, a weak float is a float32.
+    whatever it meets; on its own, a weak float is a float32. A comparison is weak too: unlike an element of a `bool`
+    tensor, it becomes 0 or 1 wherever a number would do.
     """
 
     __slots__ = ("node", "weak")
@@ -39,7 +53,8 @@ class Term:
         return "float32" if self.weak and is_float(self.node.dtype) else self.node.dtype
 
     def astype(self, dtype: Any) -> Term:
-        return Term(converted(self, dtype_name(dtype)))
+        name = dtype_name(dtype)
+        return Term((self != 0).node if name == BOOL != self.dtype else converted(self, name))
 
     __add__, __radd__ = _operator("+"), _operator("+", True)
     __sub__, __rsub__ = _operator("-"), _operator("-", True)
@@ -50,6 +65,9 @@ class Term:
     __pow__, __rpow__ = _operator("**"), _operator("**", True)
     __and__, __rand__ = _operator("&"), _operator("&", True)
     __or__, __ror__ = _operator("|"), _operator("|", True)
+    __xor__, __rxor__ = _operator("^"), _operator("^", True)
+    __lshift__, __rlshift__ = _operator("<<"), _operator("<<", True)
+    __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
     __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
     __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
 
@@ -68,7 +86,8 @@ class Term:
         return Term(Unary("abs", value.node, value.node.dtype), value.weak)
 
     def __invert__(self) -> Term:
-        return Term(Unary("~", as_condition(self, "~"), BOOL))
+        _refuse_floats("~", self)
+        return Term(Unary("~", self.node, self.node.dtype), self.weak)
 
     def __bool__(self) -> NoReturn:
         raise DefinitionError(
@@ -90,7 +109,7 @@ def as_term(value: Any) -> Term:
     if isinstance(value, Term):
         return value
     if isinstance(value, bool | np.bool_):
-        return Term(Const(bool(value), BOOL))
+        return Term(Const(bool(value), BOOL), weak=True)
     if isinstance(value, Integral):
         return Term(_constant(int(value), INDEX if int(value) < 2**63 else "uint64"), weak=True)
     if isinstance(value, Real):
@@ -106,6 +125,12 @@ def as_number(value: Any) -> Term:
     """In arithmetic, a condition counts as 0 or 1."""
     term = as_term(value)
     return Term(Cast(term.node, INDEX), weak=True) if term.dtype == BOOL else term
+
+
+def are_booleans(*values: Any) -> bool:
+    """Whether choosing among them gives a `bool`."""
+    terms = list(map(as_term, values))
+    return all(term.dtype == BOOL for term in terms) and not all(term.weak for term in terms)
 
 
 def as_float(value: Any) -> Term:
@@ -132,7 +157,7 @@ def extent_term(extent: Affine) -> int | Term:
 def converted(term: Term, dtype: str) -> Expr:
     """The term's node at `dtype`. A weak float is recomputed at that precision, not rounded from float64."""
     node = term.node
-    if term.weak and isinstance(node, Const) and (is_float(dtype) or not is_float(node.dtype)):
+    if term.weak and isinstance(node, Const) and node.dtype != BOOL and (is_float(dtype) or not is_float(node.dtype)):
         return _constant(node.value, dtype)
     if term.weak and node.dtype == "float64" and dtype == "float32":
         return _as_float32(node)
@@ -154,20 +179,49 @@ def unify(first: Any, second: Any) -> tuple[Expr, Expr, bool]:
 
 
 def binary(op: str, first: Any, second: Any) -> Term:
-    if op in ("&", "|"):
-        return Term(Binary(op, as_condition(first, op), as_condition(second, op), BOOL))
+    first, second = as_term(first), as_term(second)
+    if op in ("min", "max") and are_booleans(first, second):
+        op = "&" if op == "min" else "|"
+    if op in BITWISE and BOOL in (first.dtype, second.dtype):
+        return Term(Binary(op, as_condition(first, op), as_condition(second, op), BOOL), first.weak and second.weak)
+    if op in COMPARISONS and _differ_in_sign(first, second):
+        return _compare_across_signs(op, first, second)
     left, right, weak = unify(first, second)
+    if op in (*BITWISE, *SHIFTS):
+        _refuse_floats(op, first, second, Term(left))
     whole_power = isinstance(right, Const) and right.value >= 0
-    if not is_float(left.dtype) and (op == "/" or (op == "**" and not whole_power)):
+    if not is_float(left.dtype) and (op in ("/", "atan2") or (op == "**" and not whole_power)):
         left, right, weak = unify(as_float(Term(left, weak)), as_float(Term(right, weak)))
     if op in ("//", "%"):
         if is_float(left.dtype):
-            raise DefinitionError(f'{op} takes indices and integers, not floats: convert with .astype("int64")')
+            remedy = "tw.floor(a / b)" if op == "//" else "a - b * tw.floor(a / b)"
+            raise DefinitionError(f"{op} takes indices and integers, not floats: for `a {op} b`, write {remedy}")
         if isinstance(right, Const) and right.value == 0:
             raise DefinitionError(f"`{format_expr(left)} {op} 0` divides by zero")
     if op in COMPARISONS:
-        return Term(Binary(op, left, right, BOOL))
+        return Term(Binary(op, left, right, BOOL), weak=True)
     return Term(Binary(op, left, right, left.dtype), weak)
+
+
+def _refuse_floats(op: str, *terms: Term) -> None:
+    for term in terms:
+        if is_float(term.dtype):
+            raise DefinitionError(
+                f"{op} takes conditions or integers of a common type, but `{term}` is a {term.dtype}: put each "
+                "comparison in parentheses, as in (i > 0) & (x != 0), or convert with .astype"
+            )
+
+
+def _differ_in_sign(*terms: Term) -> bool:
+    """Whether one is a `uint64` and the other may be negative, so that no type holds both."""
+    signed = [term for term in terms if DTYPES[term.dtype].kind == "int" and not isinstance(term.node, Const)]
+    return bool(signed) and any(term.dtype == "uint64" for term in terms)
+
+
+def _compare_across_signs(op: str, first: Term, second: Term) -> Term:
+    signed, verdicts = (second, (">", ">=", "!=")) if first.dtype == "uint64" else (first, ("<", "<=", "!="))
+    unsigned = binary(op, first.astype("uint64"), second.astype("uint64"))
+    return binary("|", signed < 0, unsigned) if op in verdicts else binary("&", signed >= 0, unsigned)
 
 
 def read(tensor: Tensor, indices: tuple[Any, ...]) -> Term:

@@ -7,9 +7,10 @@ from collections.abc import Iterable, Mapping, Sequence, Set
 from functools import cached_property
 from math import prod
 from numbers import Integral
-from typing import Any
+from typing import Any, cast
 
 from tilewright.kernels.errors import DefinitionError, InputError
+from tilewright.kernels.expr.define import var
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.flops import count_flops
 from tilewright.kernels.expr.keys import workload_key
@@ -90,7 +91,7 @@ class Workload:
                 f"as in workload.with_sizes({missing[0]}=512)"
             )
         value = int(extent.evaluate({size: given[size.name] for size in extent.variables}))
-        if value < 1:
+        if value < 1 and extent.terms:
             raise InputError(f"in {self.name}, the extent `{extent}` is {value} at {dict(given)}: use larger sizes")
         return value
 
@@ -107,6 +108,13 @@ class Workload:
             "constants": list(self.constants),
         }
 
+    def specialized(self, sizes: Mapping[str, int]) -> Workload:
+        """The same computation with these numbers in place of its symbolic extents."""
+        data = self.describe()
+        tensors = parse_tensors(data["tensors"], [sizes[size.name] for size in self.size_vars])
+        inputs, outputs = ([tensors[place] for place in data[role]] for role in ("inputs", "outputs"))
+        return Workload(inputs, outputs, self.name, constants=self.constants)
+
     def to_json(self) -> str:
         return json.dumps(self.describe(), separators=(",", ":"))
 
@@ -119,7 +127,7 @@ class Workload:
                     f"the workload is saved in format {data['version']!r}, but this release reads format "
                     f"{FORMAT_VERSION}: upgrade Tilewright"
                 )
-            tensors = parse_tensors(data["tensors"], data["size_vars"])
+            tensors = parse_tensors(data["tensors"], [cast(Var, var(name).node) for name in data["size_vars"]])
             inputs, outputs = ([tensors[place] for place in data[role]] for role in ("inputs", "outputs"))
             return Workload(inputs, outputs, data["name"], constants=data["constants"], sizes=data["sizes"])
         except InputError:

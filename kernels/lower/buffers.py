@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from tilewright.kernels.expr.dtypes import DTYPES, INDEX
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX
 from tilewright.kernels.expr.nodes import Binary, Buffer, Expr, Index, Load, Read, Tensor
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, affine, product, recombine
 from tilewright.kernels.index.spans import Span
@@ -96,4 +96,5 @@ def _whole(tensor: Tensor) -> tuple[Span, ...]:
 
 
 def _layout(tensor: Tensor, box: tuple[Span, ...], scope: str, per_thread: bool) -> BufferLayout:
-    return BufferLayout(Buffer(tensor.name, tensor.dtype, product(span.extent for span in box), scope), box, per_thread)
+    dtype = "uint8" if tensor.dtype == BOOL else tensor.dtype  # LLVM would pack a vector of conditions into bits
+    return BufferLayout(Buffer(tensor.name, dtype, product(span.extent for span in box), scope), box, per_thread)

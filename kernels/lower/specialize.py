@@ -38,7 +38,8 @@ from tilewright.kernels.lower.ir import (
 from tilewright.kernels.schedule.state import UNROLLED
 
 _CODE_BUDGET = 16_000  # expression nodes in all versions of one tile, which bounds the time to compile
-_SIZES = dict.fromkeys((*MATH_FUNCTIONS, "checked"), 12) | dict.fromkeys(("**", "//", "%"), 60)  # other nodes count 1
+_SIZES = dict.fromkeys((*MATH_FUNCTIONS, "checked"), 12)  # nodes that are not listed count 1
+_SIZES |= dict.fromkeys(("**", "//", "%", "atan2"), 60)
 _MOST_EDGE_POSITIONS = 2
 
 Ranges: TypeAlias = Mapping[Affine, tuple[float, float]]

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 
 from tilewright.kernels.expr.nodes import Buffer, Expr, Index, Load, Read, Tensor, Var
-from tilewright.kernels.expr.normal import all_of, holds, substitute
+from tilewright.kernels.expr.normal import all_of, cast, holds, substitute
 from tilewright.kernels.expr.walk import postorder, rewrite
 from tilewright.kernels.index.affine import ZERO, Affine, affine, product
 from tilewright.kernels.lower.buffers import BufferLayout
@@ -26,6 +26,7 @@ class Iteration:
         """Stores the stage's finished `value`, after any epilogue."""
         if self.nest.epilogue is not None:
             value = self._flattened(self.nest.epilogue, value)
+        value = cast(value, self.element.dtype)
         return (BufferStore(self.element.buffer, self.element.index, value, bool(self.nest.stage.hints.get("stream"))),)
 
     def prefetches(self, of_result: bool) -> Body:
@@ -50,9 +51,9 @@ class Iteration:
 
     def _flattened(self, expr: Expr, own: Expr | None = None) -> Expr:
         def flatten(node: Expr) -> Expr:
-            if not isinstance(node, Read):
+            if not isinstance(node, Read) or node.tensor is self.nest.stage.tensor:
                 return node
-            return node if node.tensor is self.nest.stage.tensor else self._layouts[node.tensor].load(node)
+            return cast(self._layouts[node.tensor].load(node), node.dtype)
 
         expr = rewrite(expr, flatten)
         expr = substitute(expr, self._values) if self._values else expr

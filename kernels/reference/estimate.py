@@ -13,9 +13,9 @@ from typing import Any
 import numpy as np
 
 from tilewright.kernels.expr.dtypes import BOOL, DTYPES, is_float
-from tilewright.kernels.expr.nodes import MATH_FUNCTIONS
+from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, ROUNDINGS
 
-FUNCTION_ULPS = 8  # allowed for exp, log, tanh, erf, sin and cos
+FUNCTION_ULPS = 8  # allowed for `MATH_FUNCTIONS` and atan2
 POWER_ULPS = 16  # allowed for `**`, which may be expanded into products
 
 
@@ -25,13 +25,13 @@ def _power(base: Any, exponent: Any) -> Any:
 
 
 _erf = np.vectorize(math.erf, otypes=[np.float64])
-_UNARY: dict[str, Callable[[Any], Any]] = {"-": np.negative, "~": np.logical_not, "abs": np.abs, "sqrt": np.sqrt}
-_UNARY |= {name: _erf if name == "erf" else getattr(np, name) for name in MATH_FUNCTIONS}
+_UNARY: dict[str, Callable[[Any], Any]] = {"-": np.negative, "~": np.invert, "abs": np.abs, "sqrt": np.sqrt}
+_UNARY |= {name: _erf if name == "erf" else getattr(np, name) for name in (*MATH_FUNCTIONS, *ROUNDINGS)}
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": _power},
-    **{"//": np.floor_divide, "%": np.mod, "&": np.logical_and, "|": np.logical_or},
+    **{"//": np.floor_divide, "%": np.mod, "&": np.bitwise_and, "|": np.bitwise_or, "^": np.bitwise_xor},
     **{"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal, "==": np.equal, "!=": np.not_equal},
-    **{"min": np.minimum, "max": np.maximum},
+    **{"min": np.minimum, "max": np.maximum, "atan2": np.arctan2, "<<": np.left_shift, ">>": np.right_shift},
 }
 
 
@@ -49,6 +49,8 @@ class Estimate:
     def checked_share(self) -> float:
         """The share of the elements that a wrong kernel would be caught on."""
         finite = np.isfinite(self.value)
+        if not finite.size:
+            return 1.0
         if self.error is None or not finite.any():
             return float(np.mean(finite))
         size = np.abs(self.value, dtype=np.float64)
@@ -71,6 +73,11 @@ def unary(op: str, x: Estimate, dtype: str) -> Estimate:
     value = _UNARY[op](x.value)
     if op in ("-", "~", "abs"):
         return Estimate(value, x.error)
+    if op in ROUNDINGS:
+        if x.error is None:
+            return Estimate(value)
+        doubt = _UNARY[op](x.value + x.error) - _UNARY[op](x.value - x.error)
+        return Estimate(value, np.where(x.error > 0, np.where(np.isnan(doubt), np.inf, doubt), 0.0))
     size, ulp = np.abs(value), 2 * rounding_unit(dtype)
     error = size * (ulp * (1 if op == "sqrt" else FUNCTION_ULPS))
     if op == "sqrt":
@@ -92,6 +99,8 @@ def binary(op: str, a: Estimate, b: Estimate, operand_dtype: str) -> Estimate:
     if value.dtype == BOOL or op in ("min", "max"):
         if exact:
             return Estimate(value)
+        if a is b and value.dtype == BOOL:  # the test for NaN
+            return _known_unless(np.isinf(a.error), value)
         slack = a.bound + b.bound
         too_close = (slack > 0) & ~(np.abs(a.value - b.value) > slack)
         if value.dtype == BOOL:
@@ -174,8 +183,10 @@ def _spread(op: str, x: Estimate, size: Any) -> Any:
     match op:
         case "exp":
             return size * np.expm1(x.error)
-        case "log":
-            return x.error / np.maximum(x.value - x.error, 0)
+        case "expm1":
+            return np.exp(x.value) * np.expm1(x.error)
+        case "log" | "log1p":
+            return x.error / np.maximum(x.value + (op == "log1p") - x.error, 0)
         case "sqrt":
             return np.where(x.error > 0, x.error / np.sqrt(x.value - x.error), 0)
     return x.error * (2 / math.sqrt(math.pi))  # the steepest slope of erf, which exceeds those of tanh, sin and cos
@@ -190,6 +201,11 @@ def _arithmetic_error(op: str, a: Estimate, b: Estimate, size: Any, dtype: str) 
         return size * ulp + underflow + (left * b.bound + (right + b.bound) * a.bound)
     if op == "/":
         return size * ulp + underflow + (a.bound + size * b.bound) / np.maximum(right - b.bound, 0)
+    if op == "atan2":
+        moved = a.bound + b.bound
+        turned = np.where(moved > 0, moved / np.maximum(np.hypot(left, right) - moved, 0), 0.0)
+        at_the_cut = (a.bound > 0) & (left <= a.bound) & (b.value <= b.bound)
+        return np.where(at_the_cut, np.inf, size * (ulp * FUNCTION_ULPS) + underflow + turned)
     return underflow + _power_error(a, b, size, ulp)
 
 

@@ -11,16 +11,24 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.nodes import Expr, Select, Tensor
 from tilewright.kernels.expr.printing import format_expr
 from tilewright.kernels.expr.walk import children, inputs_of, postorder
+from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.reference.estimate import Estimate, carrier
 from tilewright.kernels.reference.formula import evaluate_nodes
-from tilewright.kernels.reference.plan import Grid, SamplePlan, listed, size
+from tilewright.kernels.reference.plan import Grid, SamplePlan, WorkLimits, listed, make_plan, size
 from tilewright.kernels.reference.reduce import BlockOfTerms, reduce_blocks
 
 _ARRAYS_PER_BLOCK = 32  # a body with more nodes than this gets smaller blocks
 
 
-class GatherError(InputError):
+class GatherError(InputError, IndexError):
     """An index that comes from the inputs lies outside its tensor."""
+
+
+def evaluate(workload: Workload, inputs: Sequence[Any]) -> list[Any]:
+    """The whole of each output, by NumPy alone."""
+    outputs = Evaluation(make_plan(workload, WorkLimits(work=np.inf, output=2**63), 0), inputs).outputs
+    with np.errstate(all="ignore"):
+        return [np.asarray(each.value, tensor.dtype) for each, tensor in zip(outputs, workload.outputs, strict=True)]
 
 
 class Evaluation:
@@ -70,6 +78,8 @@ class Evaluation:
     def _compute(self, tensor: Tensor, points: Sequence[Any]) -> Estimate:
         """The stage at `points`, one index array for each of its axes, which broadcast to the result's shape."""
         shape = np.broadcast_shapes(*(indices.shape for indices in points))
+        if 0 in shape:
+            return Estimate(np.empty(shape, carrier(tensor.dtype)))
         reduced = tuple(self.plan.workload.value_of(axis.extent) for axis in tensor.reduce_axes if axis.extent)
         steps = self._block_shape(tensor, points, shape, reduced)
         value, error = np.empty(shape, carrier(tensor.dtype)), None

@@ -10,8 +10,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.dtypes import is_float, is_unsigned
-from tilewright.kernels.expr.nodes import COMPARISONS, Binary, Cast, Const, Expr, Read, Select, Tensor, Unary
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, is_float, is_unsigned
+from tilewright.kernels.expr.nodes import COMPARISONS, ROUNDINGS, Binary, Cast, Const, Expr, Read, Select, Tensor, Unary
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.reference.expected import Array
@@ -29,17 +29,19 @@ class _Use(NamedTuple):
     positive: bool = False  # it reaches a logarithm, root, divisor or index
     tame: bool = False  # it is an integer that reaches a float or a sum of products, where a huge one hides the rest
     reach: float = 0.0  # it is a float on which a cast or a comparison hangs, at up to this magnitude
+    factors: int = 1  # it is one of so many in a product, which must neither vanish nor overflow
     extent: float = inf  # it is an integer that reaches an index into so many elements
 
     def __or__(self, other: "_Use") -> "_Use":
         reach, extent = max(self.reach, other.reach), min(self.extent, other.extent)
-        return _Use(self.positive or other.positive, self.tame or other.tame, reach, extent)
+        factors = max(self.factors, other.factors)
+        return _Use(self.positive or other.positive, self.tame or other.tame, reach, factors, extent)
 
 
 class _Range(NamedTuple):
     least: float
     most: float
-    style: Literal["even", "spread", "indices"]  # "spread": over all magnitudes, with whole numbers and ties
+    style: Literal["even", "spread", "factors", "indices"]  # "spread": over all magnitudes, with whole numbers and ties
 
 
 def random_inputs(workload: Workload, seed: int) -> Iterator[list[Array]]:
@@ -78,13 +80,17 @@ def checked_arrays(workload: Workload, tensors: Sequence[Tensor], given: Sequenc
 def _range(dtype: str, use: _Use, scale: float, positive: bool, indices: tuple[int, float]) -> _Range:
     positive &= use.positive
     if is_float(dtype):
+        if scale == inf and use.factors > 1 and not positive:
+            return _Range(-(use.factors**-0.5), use.factors**-0.5, "factors")
         if scale == inf and use.reach:
             return _Range(_SMALL if positive else -use.reach, use.reach, "spread")
         return _Range(min(scale, 1) * (_SMALL if positive else -1), min(scale, 1), "even")
-    most = np.iinfo(dtype).max
-    if use.extent < inf:
+    most = 1 if dtype == BOOL else np.iinfo(dtype).max
+    if use.extent < inf or dtype == BOOL:
         least, share = indices
-        return _Range(least, max(least, min(int(share * (use.extent - 1)), most)), "indices")
+        return _Range(least, max(least, int(min(share * (min(use.extent, 2**62) - 1), most))), "indices")
+    if use.factors > 1:
+        return _Range(0, most, "factors")
     if scale < inf or use.tame:
         most = int(min(scale, 1) * min(most, _TAME_INTEGER))
     return _Range(1, most, "even") if positive else _Range(0 if is_unsigned(dtype) else -most - 1, most, "spread")
@@ -98,12 +104,16 @@ def _draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, within: 
         if style == "spread":
             values *= most ** -rng.random(count)
             values = np.where(rng.random(count) < 0.25, np.ceil(values), values)
+        elif style == "factors":
+            values = np.exp(values) * rng.choice([-1, 1], count)
     else:
         values = rng.integers(int(least), int(most), count, dtype, endpoint=True)
         if style == "spread":  # small values too, for masks and labels
             values >>= rng.integers(max(8, int(most).bit_length()), size=count).astype(dtype)
+        elif style == "factors":  # even ones would soon leave nothing but zero
+            values |= 1
     array = np.resize(values.astype(dtype), shape)
-    if style == "indices":  # a sample of the outputs holds both ends, so it meets the extremes
+    if style == "indices" and count:  # a sample of the outputs holds both ends, so it meets the extremes
         array.flat[0], array.flat[-1] = least, most
     return array
 
@@ -117,6 +127,8 @@ def _uses(workload: Workload) -> dict[Expr | Tensor, _Use]:
         use = uses[tensor]
         if tensor.reducer == "sum":  # which outgrows its terms by itself
             use = use._replace(reach=0.0, tame=use.tame or isinstance(tensor.body, Binary))
+        elif tensor.reducer == "prod":
+            use |= _Use(factors=prod(workload.value_of(axis.extent) for axis in tensor.reduce_axes if axis.extent))
         uses[tensor.body] |= use
         for node in reversed(postorder(tensor.body)):
             for source, passed in _passed_on(node, uses[node], workload):
@@ -138,7 +150,11 @@ def _passed_on(node: Expr, use: _Use, workload: Workload) -> Iterator[tuple[Expr
             use = use._replace(tame=True)
         case Cast() if is_float(node.operand.dtype):
             use |= _Use(reach=min(_CAST_REACH, use.extent))
-        case Unary(op="log" | "sqrt"):
+        case Unary() if node.op in ROUNDINGS:
+            use |= _Use(reach=_TIE_REACH)
+        case Binary(op="<<" | ">>"):
+            yield node.right, _Use(extent=DTYPES[node.dtype].bits + 1)
+        case Unary(op="log" | "log1p" | "sqrt"):
             use = use._replace(positive=True)
         case Binary(op="/" | "//" | "%"):
             yield node.right, _Use(positive=True)

@@ -26,14 +26,16 @@ def reduce_blocks(reducer: str, dtype: str, blocks: Iterable[BlockOfTerms], leng
     """Reduces `length` terms over the trailing dimensions of each block, and over the blocks."""
     if reducer == "sum" and is_float(dtype):
         return _float_sum(dtype, blocks, length)
-    combine: np.ufunc = {"sum": np.add, "max": np.maximum, "min": np.minimum}[reducer]
+    if reducer == "prod" and is_float(dtype):
+        return _float_product(dtype, blocks, length)
+    combine: np.ufunc = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}[reducer]
     value = error = None
     for factors, extents in blocks:
         reduced = tuple(range(-len(extents), 0))
         if reducer == "sum":
             part = _integer_contraction([factor.value for factor in factors], extents).astype(dtype)
         else:
-            part = combine.reduce(factors[0].value, axis=reduced)
+            part = combine.reduce(_spread_out(factors[0].value, extents), axis=reduced, dtype=factors[0].value.dtype)
         value = part if value is None else combine(value, part)
         for factor in factors:
             if factor.error is not None:
@@ -67,6 +69,32 @@ def _float_sum(dtype: str, blocks: Iterable[BlockOfTerms], length: int) -> Estim
     unknown = may_overflow | ~np.isfinite(total.inherited)
     doubt = Estimate(0.0, np.where(unknown, np.inf, 0.0))
     return settled(total.value, np.where(unknown, np.inf, error), dtype, [doubt])
+
+
+def _float_product(dtype: str, blocks: Iterable[BlockOfTerms], length: int) -> Estimate:
+    """Relative errors multiply. Where some order of the factors leaves the type's range, little is known."""
+    value: Any = 1.0
+    most: Any = 1.0  # the product of the factors above 1, and
+    least: Any = 1.0  # of those below it
+    upper: Any = 1.0  # the magnitude, were every factor as large as its error allows
+    for (term,), extents in blocks:
+        reduced, values = tuple(range(-len(extents), 0)), _spread_out(term.value, extents)
+        sizes = np.abs(values)
+        value, upper = value * values.prod(reduced), upper * (sizes + term.bound).prod(reduced)
+        most = most * np.where(np.isfinite(sizes), np.maximum(sizes + term.bound, 1), 1).prod(reduced)
+        least = least * np.where(sizes > 0, np.minimum(sizes, 1), 1).prod(reduced)
+        if term.error is not None:
+            most = np.where(np.isinf(term.error).any(reduced), np.inf, most)
+    limits = np.finfo(dtype)
+    error = upper * np.exp(length * rounding_unit(dtype)) - np.abs(value)
+    error = error + np.where(least < limits.tiny, most * limits.tiny, 0.0)
+    unknown = ~(most < limits.max / 2) | (np.isinf(value) & (least < limits.tiny))
+    return Estimate(value, np.where(unknown, np.inf, np.where(np.isfinite(value), error, 0.0)))
+
+
+def _spread_out(terms: Any, extents: tuple[int, ...]) -> Any:
+    """With a term for every step, along axes that the terms do not depend on too."""
+    return np.broadcast_to(terms, terms.shape[: -len(extents)] + extents)
 
 
 def _integer_contraction(factors: Sequence[Any], extents: tuple[int, ...]) -> Any:

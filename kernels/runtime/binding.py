@@ -6,12 +6,21 @@ from typing import Any
 
 import numpy as np
 
+from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.runtime.arrays import Array, address_of, aligned_empty, input_array, is_plain, output_array
+from tilewright.kernels.runtime.arrays import (
+    ArgumentError,
+    Array,
+    address_of,
+    aligned_empty,
+    input_array,
+    is_plain,
+    output_array,
+)
 from tilewright.kernels.runtime.native import raise_for_status, runtime
 from tilewright.kernels.runtime.program import LoadedKernel, block_offsets
-from tilewright.kernels.runtime.signature import Signature, Sizes, solve_sizes
+from tilewright.kernels.runtime.signature import Signature, Sizes, doubtful_extents, solve_sizes
 
 KEPT_SCRATCH = 32 << 20  # an arena larger than this is freed when a kernel is dropped
 
@@ -32,13 +41,15 @@ class KernelRecord(Structure):
 class Binding(Signature):
     """A program with its thread count and any bound constants. Nothing that a call depends on ever changes."""
 
+    least_size = 0
+
     def __init__(
         self, workload: Workload, program: LoadedKernel, threads: int, constants: Mapping[Tensor, Array]
     ) -> None:
         self.runtime = runtime()
         self.runtime.respect_limits()
         super().__init__(workload, {tensor: array.shape for tensor, array in constants.items()})
-        self.program, self.constants = program, constants
+        self.program, self.constants, self._doubtful = program, constants, doubtful_extents(workload)
         self.positions = {tensor: place for place, tensor in enumerate((*workload.inputs, *workload.outputs))}
 
         prepared = program.compiled.prepared
@@ -90,7 +101,23 @@ class Binding(Signature):
         self.record.packed_count = 0  # nothing is left for a call to pack
 
     def _run(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sizes) -> None:
+        if 0 in sizes.values() or not all(extent.evaluate(sizes) for extent in self._doubtful):
+            return self._run_empty(inputs, outputs, sizes)
         buffers = type(self.fixed_buffers).from_buffer_copy(self.fixed_buffers)
         for tensor, array in zip((*self.inputs, *self.workload.outputs), (*inputs, *outputs), strict=True):
             buffers[self.positions[tensor]] = address_of(array)
         raise_for_status(self.runtime.call(addressof(self.record), buffers, self.size_words(sizes)))
+
+    def _run_empty(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Sizes) -> None:
+        """Generated code needs every extent to be at least 1. What is left to compute with one of 0, NumPy computes."""
+        if not any(array.size for array in outputs):
+            return
+        from tilewright.kernels.reference.evaluate import evaluate
+
+        try:
+            workload = self.workload.specialized({size.name: value for size, value in sizes.items()})
+        except DefinitionError as error:
+            raise ArgumentError(f"an input of {self.workload.name} is too small: {error}") from None
+        given = {**self.constants, **dict(zip(self.inputs, inputs, strict=True))}
+        for array, result in zip(outputs, evaluate(workload, [given[x] for x in self.workload.inputs]), strict=True):
+            array[...] = result

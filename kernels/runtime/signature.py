@@ -25,6 +25,8 @@ _Array = TypeVar("_Array", bound=_Shaped)
 class Signature:
     """`inputs` are those that a call takes, once constants of the `bound_shapes` are fixed."""
 
+    least_size = 1  # generated code needs that of every symbolic extent
+
     def __init__(self, workload: Workload, bound_shapes: Mapping[Tensor, Shape]) -> None:
         self.workload, self.bound_shapes = workload, dict(bound_shapes)
         self.inputs = tuple(tensor for tensor in workload.inputs if tensor not in bound_shapes)
@@ -43,8 +45,8 @@ class Signature:
         """The symbolic sizes and the outputs' shapes for inputs of these shapes."""
         if solved := self._solved.get(shapes):
             return solved
-        sizes = solve_sizes(self.bound_shapes | dict(zip(self.inputs, shapes, strict=True)))
-        check_sizes(self.workload, sizes)
+        sizes = solve_sizes(self.bound_shapes | dict(zip(self.inputs, shapes, strict=True)), self.least_size)
+        check_sizes(self.workload, sizes, self.least_size)
         if len(self._solved) >= _REMEMBERED_SHAPES:
             self._solved.clear()
         self._solved[shapes] = solved = sizes, [shape_at(tensor, sizes) for tensor in self.workload.outputs]
@@ -77,7 +79,7 @@ def names(tensors: Sequence[Tensor]) -> str:
     return ", ".join(tensor.name for tensor in tensors)
 
 
-def solve_sizes(shapes: Mapping[Tensor, Shape]) -> Sizes:
+def solve_sizes(shapes: Mapping[Tensor, Shape], least: int = 1) -> Sizes:
     """The sizes that the inputs' shapes imply. The first extent that determines a size does."""
     equations = []
     for tensor, shape in shapes.items():
@@ -85,7 +87,7 @@ def solve_sizes(shapes: Mapping[Tensor, Shape]) -> Sizes:
             raise _mismatch("input", tensor, shape, {})
         equations += [(extent, actual) for extent, actual in zip(tensor.extents, shape, strict=True) if extent.terms]
     sizes: Sizes = {}
-    while solved := next(filter(None, (_solve(extent, actual, sizes) for extent, actual in equations)), None):
+    while solved := next(filter(None, (_solve(extent, actual, sizes, least) for extent, actual in equations)), None):
         sizes |= solved
     for tensor, shape in shapes.items():
         check_shape("input", tensor, shape, sizes)
@@ -94,8 +96,6 @@ def solve_sizes(shapes: Mapping[Tensor, Shape]) -> Sizes:
 
 def check_shape(role: str, tensor: Tensor, shape: Shape, sizes: Sizes) -> None:
     """Extents that `sizes` leave open are not checked."""
-    if 0 in shape:
-        raise ArgumentError(f"{role} {tensor.name} is empty, of shape {shape}: it must be {_describe(tensor, {})}")
     pairs = zip(tensor.extents, shape, strict=False)
     wrong = any(extent.variables <= sizes.keys() and extent.evaluate(sizes) != actual for extent, actual in pairs)
     if wrong or len(shape) != tensor.ndim:
@@ -110,23 +110,23 @@ def doubtful_extents(workload: Workload) -> list[Affine]:
     """The extents, such as `n - 2`, that small sizes would make empty. Generated code assumes that none is."""
     extents = [extent for tensor in workload.tensors for extent in tensor.extents]
     extents += [axis.extent for tensor in workload.tensors for axis in tensor.reduce_axes if axis.extent is not None]
-    return [extent for extent in dict.fromkeys(extents) if extent.lo < 1]
+    return [extent for extent in dict.fromkeys(extents) if extent.lo < 1 and extent.terms]
 
 
-def check_sizes(workload: Workload, sizes: Sizes) -> None:
+def check_sizes(workload: Workload, sizes: Sizes, least: int = 1) -> None:
     for extent in doubtful_extents(workload):
-        if extent.evaluate(sizes) < 1:
+        if (value := extent.evaluate(sizes)) < least:
             raise ArgumentError(
-                f"the inputs are too small for {workload.name}: the extent `{extent}` is empty at {_values(sizes)}"
+                f"the inputs are too small for {workload.name}: the extent `{extent}` is {value} at {_values(sizes)}"
             )
 
 
-def _solve(extent: Affine, actual: int, sizes: Sizes) -> Sizes | None:
+def _solve(extent: Affine, actual: int, sizes: Sizes, least: int) -> Sizes | None:
     unknown = list(extent.variables - sizes.keys())
     if len(unknown) != 1 or not (step := extent.stride(unknown[0])):
         return None
-    # A size that is not whole, or below 1, comes out as one that fails the check of the shapes.
-    return {unknown[0]: max(1, (actual - int(extent.evaluate(sizes | {unknown[0]: 0}))) // step)}
+    # A size that is not whole, or too small, comes out as one that fails the check of the shapes.
+    return {unknown[0]: max(least, (actual - int(extent.evaluate(sizes | {unknown[0]: 0}))) // step)}
 
 
 def _mismatch(role: str, tensor: Tensor, shape: Shape, sizes: Sizes) -> ArgumentError:

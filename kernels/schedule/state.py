@@ -138,7 +138,7 @@ def initial_stages(workload: Workload) -> Stages:
 def new_stage(tensor: Tensor, body: Expr | None = None, block: Block | None = None) -> Stage:
     """An unscheduled stage. `body` is the tensor's, where that is already in normal form."""
     block = block or Block(tensor.name)
-    if tensor.body is None:
+    if tensor.body is None or tensor.is_empty:
         return Stage(block, tensor)
     roots = tuple(Loop(axis.name, block, False) for axis in tensor.axes)
     roots += tuple(Loop(axis.name, block, True) for axis in tensor.reduce_axes)

@@ -1,4 +1,4 @@
-"""exp, and the two functions that are built on exp(x) - 1."""
+"""exp, and the functions that are built on exp(x) - 1."""
 
 import math
 
@@ -52,20 +52,32 @@ def _exp_of_rest(x: Value, tail: Value | None, n: Value, scale: float) -> Value:
     return (leading + (r * r).fma(polynomial(r, EXPM1[x.dtype]), high - (leading - 1.0) + low)) * scale
 
 
+def expm1(x: Value) -> Value:
+    """2^n (exp(r) - 1) + 2^n - 1, at half scale, since 2^n may overflow where the result does not."""
+    form = FORMATS[x.dtype]
+    clamped = at_most(at_least(x, -(form.mantissa + 4) * math.log(2)), (form.bias + 1.25) * math.log(2))
+    rounded = clamped.fma(1 / math.log(2), form.rounder + form.bias - 1)
+    n = rounded - (form.rounder + form.bias - 1)
+    r = n.fma(-form.ln2[1], n.fma(-form.ln2[0], clamped))
+    half = (bits(rounded) << form.mantissa).bitcast(x.dtype)
+    result = (r * r).fma(polynomial(r, EXPM1[x.dtype]), r).fma(half, half - 0.5) * 2.0
+    return x.intrinsic("fabs").compare("<", 2.0 ** -(form.mantissa + 2)).select(x, result)
+
+
 def tanh(x: Value) -> Value:
     size = at_most(x.intrinsic("fabs"), _TANH_END[x.dtype])
-    grown = _expm1(size + size)
+    grown = _moderate_expm1(size + size)
     return times_sign(grown / (grown + 2.0), x)
 
 
 def erf(x: Value) -> Value:
     """One formula serves the whole range, so that no lane pays for two."""
     size = at_most(x.intrinsic("fabs"), _ERF_END[x.dtype])
-    return _expm1(-size.fma(polynomial(size, ERF[x.dtype]), size)).intrinsic("copysign", x)
+    return _moderate_expm1(-size.fma(polynomial(size, ERF[x.dtype]), size)).intrinsic("copysign", x)
 
 
-def _expm1(x: Value) -> Value:
-    """exp(x) - 1 for moderate x. One word of ln 2 is enough: as n grows, both callers flatten out."""
+def _moderate_expm1(x: Value) -> Value:
+    """One word of ln 2 is enough: as n grows, both callers flatten out."""
     form = FORMATS[x.dtype]
     rounded = x.fma(1 / math.log(2), form.rounder + form.bias)
     r = (rounded - (form.rounder + form.bias)).fma(-math.log(2), x)

@@ -32,6 +32,14 @@ def power(x: Value, y: Value) -> Value:
     return one.select(x.like(1.0), result)
 
 
+def log1p(x: Value) -> Value:
+    """log(1 + x), plus what rounding took from that sum."""
+    total = x + 1.0
+    result = log(total)
+    finite = result.intrinsic("fabs").compare("<", math.inf)
+    return total.compare("==", 1.0).select(x, finite.select(result + (x - (total - 1.0)) / total, result))
+
+
 def _log_extended(x: Value) -> tuple[Value, Value]:
     """log(x) as the sum of two float64s, to about 64 bits. Each `_low` is what rounding took from its namesake."""
     ln2_high, ln2_low = FORMATS[x.dtype].ln2

@@ -1,11 +1,11 @@
-"""sin and cos: both are the sine of an angle that has been folded into -pi/2..pi/2."""
+"""sin and cos, which are both the sine of an angle that has been folded into -pi/2..pi/2; and atan2."""
 
 import math
 from fractions import Fraction
 from functools import cache
 
 from tilewright.kernels.codegen.builder import Value, literal, llvm_type
-from tilewright.kernels.codegen.maths.coefficients import SIN
+from tilewright.kernels.codegen.maths.coefficients import ATAN, SIN
 from tilewright.kernels.codegen.maths.floats import (
     FORMATS,
     at_least,
@@ -27,6 +27,18 @@ def sin(x: Value) -> Value:
 
 def cos(x: Value) -> Value:
     return _sine(_fold(x.intrinsic("fabs"), cosine=True))
+
+
+def atan2(y: Value, x: Value) -> Value:
+    """The angle in the first octant, reflected into place."""
+    across, up = x.intrinsic("fabs"), y.intrinsic("fabs")
+    steep = up.compare(">", across)
+    ratio = steep.select(across, up) / steep.select(up, across)
+    ratio = up.compare("==", across).select(up.compare("!=", 0.0).convert(x.dtype), ratio)  # of zeros or infinities
+    square = ratio * ratio
+    angle = (square * polynomial(square, ATAN[x.dtype])).fma(ratio, ratio)
+    angle = steep.select(x.like(math.pi / 2) - angle, angle)
+    return bits(x).compare("<", 0).select(x.like(math.pi) - angle, angle).intrinsic("copysign", y)
 
 
 def _sine(angle: Value) -> Value:

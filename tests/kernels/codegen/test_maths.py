@@ -15,7 +15,7 @@ from tilewright.kernels.target import host_target, resolve_target
 
 DTYPES = ["float32", "float64"]
 ERROR_ULPS = dict.fromkeys(FUNCTIONS, 3) | {"log": 2, "pow": 1}  # as the manual states
-UNARY = [name for name in FUNCTIONS if name != "pow"]
+UNARY = [name for name in FUNCTIONS if name not in ("pow", "atan2")]
 # The baseline has no fused multiply-add, so it rounds differently.
 TARGETS = ["native", "x86-64"] if host_target().architecture == "x86_64" else ["native"]
 EDGES = [0.0, np.inf, np.nan, 1.0, 2.0, 3.0, 0.5, 1.5]
@@ -30,7 +30,7 @@ def mapping_ir(name, dtype, lanes, target):
         step = f"[{lanes} x {llvm_type(dtype)}]"
         x, y, out = (builder.here(f"getelementptr {step}, ptr %{a}, {index}", "ptr") for a in ("x", "y", "out"))
         operands = [builder.here(f"load {vector}, {address}, align 4", dtype, lanes) for address in (x, y)]
-        builder.line(f"  store {FUNCTIONS[name](*operands[: 1 + (name == 'pow')])}, {out}, align 4")
+        builder.line(f"  store {FUNCTIONS[name](*operands[: 1 + (name not in UNARY)])}, {out}, align 4")
     header = f"define void @map(ptr %x, ptr %y, ptr %out, i64 %n) {function_attributes(target)}"
     return "\n".join([f"{header} {{", builder.text(), "  ret void\n}", *declarations.values()])
 
@@ -68,10 +68,11 @@ def arguments(name, dtype, count):
     """The range where the function does most, and magnitudes from the subnormals to the end of its domain."""
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     lowest, highest = np.log(float(info.smallest_subnormal)), np.log(float(info.max))
-    low, high = {"exp": (lowest - 1, highest + 1), "log": (0.5, 2), "tanh": (-4, 4), "erf": (-6, 6)}.get(name, (-9, 9))
-    sizes = np.exp(rng.uniform(lowest, 7 if name in ("exp", "tanh", "erf") else highest, count))
-    signs = 1 if name == "log" else rng.choice([-1, 1], count)
-    moderate = np.exp(rng.uniform(-6, 2 if name in ("exp", "tanh", "erf") else 30, count))
+    ranges = {"exp": (lowest - 1, highest + 1), "log": (0.5, 2), "log1p": (-1, 2), "tanh": (-4, 4), "erf": (-6, 6)}
+    low, high = ranges.get(name, (-9, 9))
+    sizes = np.exp(rng.uniform(lowest, 7 if name in ("exp", "expm1", "tanh", "erf") else highest, count))
+    signs = 1 if name.startswith("log") else rng.choice([-1, 1], count)
+    moderate = np.exp(rng.uniform(-6, 2 if name in ("exp", "expm1", "tanh", "erf") else 30, count))
     return np.concatenate([rng.uniform(low, high, count), signs * sizes, signs * moderate]).astype(dtype)
 
 
@@ -103,6 +104,7 @@ def assert_same_special_values(actual, expected):
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_error_is_within_the_stated_bound(name, dtype, target):
     operands = power_arguments(dtype, 300) if name == "pow" else [arguments(name, dtype, 400)]
+    operands = [*operands, np.roll(operands[0], 1)] if name == "atan2" else operands
 
     assert worst_ulps(name, evaluate(name, *operands, target=target), *operands) <= ERROR_ULPS[name]
 
@@ -118,12 +120,13 @@ def test_zeros_infinities_and_nan_give_what_numpy_gives(name, dtype):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_pow_has_numpys_signs_and_special_cases(dtype):
+@pytest.mark.parametrize("name", ["pow", "atan2"])
+def test_pairs_of_special_values_give_what_numpy_gives(name, dtype):
     x, y = (grid.ravel() for grid in np.meshgrid(edges(dtype), edges(dtype)))
     with np.errstate(all="ignore"):
-        expected = np.power(x, y)
+        expected = getattr(np, name)(x, y)
 
-    assert_same_special_values(evaluate("pow", x, y), expected)
+    assert_same_special_values(evaluate(name, x, y), expected)
 
 
 @pytest.mark.parametrize("target", TARGETS)

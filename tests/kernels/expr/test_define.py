@@ -80,8 +80,8 @@ def chain(length):
 @pytest.mark.parametrize(
     ("definition", "message"),
     [
-        (lambda: tw.placeholder((3, 0)), "use a positive integer"),
-        (lambda: tw.placeholder((2.5,)), "use a positive integer"),
+        (lambda: tw.placeholder((3, -1)), "use a whole number"),
+        (lambda: tw.placeholder((2.5,)), "use a whole number"),
         (lambda: tw.placeholder(2**50), "above the limit"),
         (lambda: tw.placeholder((1,) * 17), "17 dimensions"),
         (lambda: tw.placeholder(3, "complex64"), "unsupported dtype"),
@@ -89,7 +89,6 @@ def chain(length):
         (lambda: tw.compute((5, 7), lambda i: 0, "C"), "C has 2 dimensions, but its function takes"),
         (lambda: tw.compute(5, 3), "needs a function"),
         (lambda: tw.compute(5, lambda i: None), "must return one expression"),
-        (lambda: tw.compute(5, lambda i: A[i, 0] > 0), "astype"),
         (lambda: tw.compute(5, lambda i: A[i, K]), r"wrap it in tw\.sum"),
         (lambda: tw.compute(5, lambda i: tw.sum(A[i, 0], i)), r"reduces over a tw\.reduce_axis"),
         (lambda: tw.compute(5, lambda i: sum([A[i, 0]] * (MAX_DEPTH + 1))), "use a reduction"),

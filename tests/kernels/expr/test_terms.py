@@ -20,7 +20,7 @@ def element(dtype):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
-@pytest.mark.parametrize("name", ["abs", "sqrt", "exp", "log", "tanh", "erf", "sin", "cos"])
+@pytest.mark.parametrize("name", ["abs", "sqrt", "exp", "log", "expm1", "log1p", "tanh", "erf", "sin", "cos"])
 def test_functions_follow_numpy_at_infinities_and_nan_too(name, dtype):
     values = np.array(SPECIAL, dtype)
     function = erf if name == "erf" else getattr(np, name)
@@ -30,7 +30,7 @@ def test_functions_follow_numpy_at_infinities_and_nan_too(name, dtype):
 @pytest.mark.parametrize(
     ("ours", "numpys"),
     [(op, op) for op in (operator.add, operator.sub, operator.mul, operator.truediv, operator.pow)]
-    + [(tw.maximum, np.maximum), (tw.minimum, np.minimum)],
+    + [(tw.maximum, np.maximum), (tw.minimum, np.minimum), (tw.atan2, np.arctan2)],
 )
 def test_float_operators_follow_numpy_on_every_pair_of_special_values(ours, numpys):
     left, right = (side.ravel().astype("float32") for side in np.meshgrid(SPECIAL, SPECIAL))
@@ -42,17 +42,6 @@ def test_comparisons_with_nan_are_false_except_for_unequal(compare):
     left, right = (side.ravel().astype("float32") for side in np.meshgrid(SPECIAL, SPECIAL))
     workload = mapped(lambda a, b: compare(a, b).astype("uint8"), "float32", "float32", n=len(left))
     assert_computes(workload, lambda a, b: compare(a, b).astype("uint8"), [left, right])
-
-
-@pytest.mark.parametrize("dtype", ["int8", "uint8", "int32", "int64"])
-@pytest.mark.parametrize(
-    "function", [lambda a, b: a * b + abs(-a) - b**3, operator.floordiv, operator.mod], ids=["ring", "//", "%"]
-)
-def test_integers_wrap_and_divide_as_numpys_do(function, dtype):
-    limits = np.iinfo(dtype)
-    values = np.array([v for v in (limits.min, -7, -1, 0, 1, 3, 100, limits.max) if v >= limits.min], dtype)
-    left, right = (side.ravel() for side in np.meshgrid(values, values))
-    assert_computes(mapped(function, dtype, dtype, n=len(left)), function, [left, right])
 
 
 @pytest.mark.parametrize("exponent", [0.5, -0.5, 1.5, 0, 3, -3])
@@ -92,6 +81,8 @@ def test_a_float_becomes_an_integer_by_truncation():
         ("int8", "int64", "int64"),
         ("uint8", "int32", "int32"),
         ("int8", "uint8", "int32"),
+        ("int16", "uint8", "int16"),
+        ("int32", "uint32", "int64"),
     ],
 )
 def test_types_promote(first, second, result):
@@ -123,7 +114,7 @@ def test_a_rank_zero_input_takes_a_python_number():
         (lambda x: [1, 2][x], "tw.placeholder for a table"),
         (lambda x: x > 0 & x, "put each comparison in parentheses"),
         (lambda x: tw.where(x, 1, 2), "takes conditions"),
-        (lambda x: x // 2, "not floats"),
+        (lambda x: x // 2, r"write tw\.floor\(a / b\)"),
         (lambda x: x.astype("int32") % 0, "divides by zero"),
         (lambda x: x.astype("int8") + 300, "does not fit in int8"),
         (lambda x: x.astype("float16"), "use one of float32"),

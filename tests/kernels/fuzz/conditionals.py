@@ -17,7 +17,7 @@ from tilewright.kernels.backends.compile import compile_schedule
 from tilewright.kernels.backends.derive import default_schedule, derive
 
 EXTENTS = (1, 2, 3, 5, 7, 8, 9, 15, 16, 17, 33)
-INTEGERS = ("int8", "uint8", "int32", "int64")
+INTEGERS = ("int8", "uint8", "int16", "uint16", "int32", "uint32", "int64", "uint64")
 COMPARISONS = (operator.lt, operator.le, operator.gt, operator.ge, operator.eq, operator.ne)
 
 
@@ -65,7 +65,7 @@ def _element(xp, rng, tensors, picks, axes):
         kind, compare = rng.random(), rng.choice(COMPARISONS)
         if conditions and kind < 0.45:
             a, b = rng.choice(conditions), rng.choice(conditions)
-            conditions.append(rng.choice([a & b, a | b, ~a, a, a]))
+            conditions.append(rng.choice([a & b, a | b, a ^ b, ~a, a, a]))
         elif kind < 0.8:
             conditions.append(compare(index(), rng.choice([rng.randrange(8), 2, 4, 16, index(), columns - 1])))
         else:
@@ -90,6 +90,7 @@ def _element(xp, rng, tensors, picks, axes):
         options += [lambda a, _: xp.maximum(a, 1), lambda a, _: xp.minimum(2, a)]
         if dtype in INTEGERS:
             options += [operator.mul, operator.floordiv, operator.mod, lambda a, _: a**3]
+            options += [operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift, lambda a, _: ~a]
             options.append(lambda a, _: a.astype(rng.choice(INTEGERS)).astype(dtype))
         return rng.choice(options)(a, b)
 
@@ -118,7 +119,7 @@ def _data(rng, shape, dtype):
 
 def check_case(seed):
     rng, numbers = Random(seed), np.random.default_rng(seed)
-    dtype, shape = rng.choice([*INTEGERS, "float32", "float64"]), (rng.choice(EXTENTS[:6]), rng.choice(EXTENTS))
+    dtype, shape = rng.choice([*INTEGERS, *["float32", "float64"] * 2]), (rng.choice(EXTENTS[:6]), rng.choice(EXTENTS))
     symbolic = rng.random() < 0.25
     inputs = [tw.placeholder((shape[0], tw.var("n")) if symbolic else shape, dtype)]
     inputs += [tw.placeholder(inputs[0].shape, each) for each in (dtype, rng.choice(["int8", "int32", "int64"]))]

@@ -10,7 +10,7 @@ from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.walk import tensors_in_order
 
 EXTENTS = (1, 1, 2, 3, 4, 5, 7, 7, 8, 9, 13, 16, 17, 23, 31, 32, 37, 61, 67)
-DTYPES = ("float32",) * 6 + ("float64",) * 2 + ("int8", "uint8", "int32", "int64")
+DTYPES = ("float32",) * 6 + ("float64",) * 2 + ("int8", "int16", "uint16", "uint32", "uint8", "int32", "int64")
 MOST_POINTS = 40_000
 LARGEST_SIZE = 24  # of a symbolic extent
 
@@ -135,7 +135,7 @@ class _Graph:
             if self.chance(0.5):
                 total = tw.sum(first * self.read(axes), reduce_axes)
             else:
-                total = rng.choice([tw.sum, tw.max, tw.min])(
+                total = rng.choice([tw.sum, tw.max, tw.min, tw.prod])(
                     self.expression(first, axes, rng.randrange(3)), reduce_axes
                 )
             return self.expression(total, spatial, rng.choice([0, 0, 0, 1]))
@@ -165,20 +165,22 @@ class _Graph:
     def unary(self, x):
         options = [lambda: -x, lambda: abs(x), lambda: x**2, lambda: tw.maximum(x, 0)]
         if is_float(x.dtype):
-            options += [lambda f=f: f(x) for f in (tw.tanh, tw.erf, tw.sin, tw.cos)]
+            options += [lambda f=f: f(x) for f in (tw.tanh, tw.erf, tw.sin, tw.cos, tw.sign)]
+            options += [lambda f=f: f(x * 4) for f in (tw.floor, tw.ceil, tw.round)]
+            options += [lambda: tw.log1p(abs(x)), lambda: tw.expm1(tw.minimum(x, 2))]
             options += [lambda f=f: f(abs(x) + 0.5) for f in (tw.log, tw.sqrt, lambda y: y**-1.5, lambda y: y**0.3)]
             options.append(lambda: tw.exp(tw.minimum(x, 2)))
             options.append(lambda: (tw.tanh(x) * 50 + 50.25).astype(self.rng.choice(DTYPES)))
         else:
-            options += [lambda: x // 3, lambda: x % 7, lambda: x.astype(self.rng.choice(DTYPES))]
+            options += [lambda: x // 3, lambda: ~x, lambda: x % 7, lambda: x.astype(self.rng.choice(DTYPES))]
         return self.rng.choice(options)()
 
     def binary(self, x, y):
         options = [operator.add, operator.add, operator.sub, operator.mul, operator.mul, tw.maximum, tw.minimum]
         if is_float((x + y).dtype):
-            options.append(lambda a, b: a / (abs(b) + 1))
+            options += [lambda a, b: a / (abs(b) + 1), tw.atan2]
         else:
-            options += [operator.floordiv, operator.mod]
+            options += [operator.floordiv, operator.mod, operator.and_, operator.xor, operator.lshift, operator.rshift]
         return self.rng.choice(options)(*self.rng.sample([x, y], 2))
 
     def condition(self, axes, value):
@@ -189,13 +191,15 @@ class _Graph:
             holds = compare(rng.choice([first, first % 3, first + second]), rng.choice([second, 1, 4]))
         else:
             holds = compare(value, rng.choice([0, 1]))
+        if self.chance(0.1):
+            holds ^= self.new_input(axes, "bool")
         if self.chance(0.25):
             holds = rng.choice([operator.and_, operator.or_])(holds, self.condition(axes, value))
         return ~holds if self.chance(0.15) else holds
 
     def read(self, axes, source=None):
         """An element of `source`, of an earlier tensor or of a new input, guarded if an index may leave it."""
-        earlier = [tensor for tensor in self.stages + self.inputs if not tensor.name.startswith("at")]
+        earlier = [tensor for tensor in self.stages + self.inputs if tensor.name[:2] != "at" and tensor.dtype != "bool"]
         if source is None and earlier and self.chance(0.45):
             source = self.rng.choice(earlier)
         if source is None:
@@ -210,7 +214,7 @@ class _Graph:
         value = source[tuple(indices)]
         return tw.where(reduce(operator.and_, guards), value, self.rng.choice([0, 1])) if guards else value
 
-    def new_input(self, axes):
+    def new_input(self, axes, dtype=None):
         chosen = [axis for axis in axes if self.chance(0.75)]
         if self.chance(0.3):
             self.rng.shuffle(chosen)
@@ -218,7 +222,7 @@ class _Graph:
             (window, width), (start, count) = chosen.pop(), chosen.pop()
             stride = self.rng.choice([1, 1, 2, 3])
             chosen.append((start * stride + window, (count - 1) * stride + width))
-        return self.placeholder([extent for _, extent in chosen])[tuple(axis for axis, _ in chosen)]
+        return self.placeholder([extent for _, extent in chosen], dtype)[tuple(axis for axis, _ in chosen)]
 
     def index(self, axes, extent, guards):
         rng, kind = self.rng, self.rng.random()

@@ -28,7 +28,7 @@ def lower_for_gpu(schedule: Schedule, target: Target) -> LoopProgram:
     nests = Nests(StageGraph(spread_unscheduled(schedule.stages)))
     members = nests_by_root(nests)
     launches = {root: Launch(group) for root, group in members.items()}
-    layouts = {tensor: whole_layout(tensor, GLOBAL) for tensor in schedule.mod.inputs}
+    layouts = {stage.tensor: whole_layout(stage.tensor, GLOBAL) for stage in schedule.stages if stage.body is None}
     for root, group in members.items():
         layouts |= {nest.result: layout_of(nests, nest, launches[root]) for nest in group}
 
