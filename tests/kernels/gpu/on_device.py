@@ -190,7 +190,7 @@ def a_broken_kernel_costs_one_trial():
             Path(each.filename).write_bytes(pack(replace(compiled, object_code=ptx.encode())))
             runner.timeout = 1 if error_no == MeasureErrorNo.RUN_TIMEOUT else 60
             (result,) = runner.run(candidates[:1], [each], verbose=0)
-            assert changes and result.error_no == error_no and words in result.error_msg, result
+            assert changes and result.error_no == error_no and words in (result.error_msg or ""), result
     assert len(result.costs) == 2 and result.seconds > 0
 
 
