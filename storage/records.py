@@ -23,6 +23,7 @@ SlowdownVerdict: TypeAlias = Literal["slower", "doubted", "cleared"]
 AUTOMATIC_SPACE = "rules"
 TASK_COLUMNS = ("workload_key", "target", "machine", "threads", "sizes", "cold", "rewrites")  # its identity
 TASK_SQL = ", ".join(TASK_COLUMNS)
+IS_TASK_SQL = " AND ".join(f"{column} = ?" for column in TASK_COLUMNS)  # given `Task.identity`
 MIN_REGRESSION = 0.05  # a quiet machine reproduces a time to about this share, whatever one sitting's spread says
 
 
@@ -171,6 +172,7 @@ class Baseline:
     numpy_seconds: float | None = None
     peak_gflops: float | None = None  # the measured FMA peak for the task's type and threads
     peak_gbps: float | None = None  # the measured memory bandwidth for its working set
+    explanation: Json | None = None  # an `Explanation` of the champion
     measured_at: Instant = field(default_factory=time.time)
 
 

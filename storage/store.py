@@ -17,7 +17,7 @@ from tilewright.storage import lookup, tables
 from tilewright.storage.files import Directory
 from tilewright.storage.records import (
     AUTOMATIC_SPACE,
-    TASK_COLUMNS,
+    IS_TASK_SQL,
     TASK_SQL,
     Baseline,
     Champion,
@@ -43,7 +43,6 @@ if TYPE_CHECKING:
     from tilewright.kernels.target import Target
 
 _MOST_UNRACED = 4
-_IS_TASK = " AND ".join(f"{column} = ?" for column in TASK_COLUMNS)
 
 
 class Store:
@@ -153,19 +152,19 @@ class Store:
                 SELECT run, trial, run IS NOT DISTINCT FROM ? AS wanted,
                     row_number() OVER (PARTITION BY wanted ORDER BY corrected_seconds, run, trial) AS by_speed,
                     row_number() OVER (PARTITION BY wanted ORDER BY measured_at DESC, run, trial) AS by_age
-                FROM trials WHERE {_IS_TASK}
+                FROM trials WHERE {IS_TASK_SQL}
             ), chosen AS (
                 FROM ranked QUALIFY wanted
                     OR row_number() OVER (PARTITION BY wanted ORDER BY least(by_speed, by_age), by_speed) <= ?
             )
-            FROM trials SEMI JOIN chosen USING (run, trial) WHERE {_IS_TASK} ORDER BY measured_at, run, trial
+            FROM trials SEMI JOIN chosen USING (run, trial) WHERE {IS_TASK_SQL} ORDER BY measured_at, run, trial
         """
         return self._select(tables.TRIALS, query, run, *task.identity, earlier, *task.identity)
 
     def fastest(self, task: Task, limit: int) -> list[Trial]:
         """A task's successful trials by rising mean time, ties oldest first."""
         order = "list_avg(run_secs), measured_at, trial"
-        query = f"FROM trials WHERE error_no = 0 AND {_IS_TASK} ORDER BY {order} LIMIT ?"
+        query = f"FROM trials WHERE error_no = 0 AND {IS_TASK_SQL} ORDER BY {order} LIMIT ?"
         return self._select(tables.TRIALS, query, *task.identity, limit)
 
     def fingerprints(self, task: Task) -> list[tuple[str, int]]:
@@ -173,7 +172,7 @@ class Store:
         versions = current_versions()
         query = f"""
             SELECT DISTINCT fingerprint, error_no FROM trials
-            WHERE {_IS_TASK} AND codegen_version = ? AND llvm_version = ?
+            WHERE {IS_TASK_SQL} AND codegen_version = ? AND llvm_version = ?
         """
         rows = self.rows(query, *task.identity, versions.codegen_version, versions.llvm_version)
         return [(row["fingerprint"], row["error_no"]) for row in rows]
@@ -183,7 +182,7 @@ class Store:
         query = f"""
             FROM trials SEMI JOIN (
                 SELECT {TASK_SQL}, run, trial FROM trials SEMI JOIN (
-                    SELECT {TASK_SQL} FROM best WHERE target = ? AND NOT ({_IS_TASK})
+                    SELECT {TASK_SQL} FROM best WHERE target = ? AND NOT ({IS_TASK_SQL})
                     ORDER BY measured_at DESC LIMIT ?
                 ) USING ({TASK_SQL})
                 WHERE error_no = 0
@@ -274,7 +273,7 @@ class Store:
 
     def add_regression(self, regression: Regression) -> None:
         """Records it, unless an earlier attempt at its run has."""
-        query = f"FROM stored_regressions WHERE run = ? AND coalesce(verdict, 'slower') = ? AND {_IS_TASK}"
+        query = f"FROM stored_regressions WHERE run = ? AND coalesce(verdict, 'slower') = ? AND {IS_TASK_SQL}"
         if not self.rows(query, regression.run, regression.verdict, *regression.task.identity):
             self._add(tables.REGRESSIONS, [regression])
 
@@ -288,7 +287,7 @@ class Store:
         self._add(tables.BASELINES, [baseline])
 
     def baseline(self, task: Task) -> Baseline | None:
-        query = f"FROM stored_baselines WHERE {_IS_TASK} ORDER BY measured_at DESC LIMIT 1"
+        query = f"FROM stored_baselines WHERE {IS_TASK_SQL} ORDER BY measured_at DESC LIMIT 1"
         return next(iter(self._select(tables.BASELINES, query, *task.identity)), None)
 
     def next_revision(self, table: Table[Any]) -> int:

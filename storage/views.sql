@@ -112,7 +112,7 @@ QUALIFY verdict = 'doubted' AND row_number() OVER (
 CREATE VIEW baselines AS
 SELECT
     workload, target, threads, numpy_seconds, seconds AS raced_seconds, numpy_seconds / nullif(seconds, 0) AS over_numpy,
-    peak_gflops, peak_gbps, fingerprint AS raced_fingerprint, measured_at,
+    peak_gflops, peak_gbps, fingerprint AS raced_fingerprint, explanation, measured_at,
     workload_key, machine, sizes, cold, rewrites, flops
 FROM stored_baselines
 QUALIFY row_number() OVER (

@@ -13,15 +13,16 @@ from tilewright.kernels.codegen.access import advanced
 from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.llvm import function_attributes
-from tilewright.kernels.codegen.statements import Writer
+from tilewright.kernels.codegen.statements import MARKS, Writer
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import Affine
-from tilewright.kernels.lower.ir import For, LoopProgram, Routine
+from tilewright.kernels.lower.ir import For, LoopProgram, Mark, Routine
 from tilewright.kernels.lower.scratch import lay_out
 from tilewright.kernels.target import Target
 
 OUT_OF_MEMORY, GATHER_OUT_OF_RANGE = 1, 2
+MARK_BYTES = 128  # for each thread, in one more buffer that a program with `Mark`s takes
 
 
 class Module:
@@ -69,6 +70,8 @@ class _Function:
     def finish(self) -> None:
         builder, failed = self.builder, self.writer.evaluator.failed
         self.writer.memory.settle()
+        if self.writer.marked:
+            self.writer.write((Mark(0),))
         if self.writer.memory.streamed and self.module.target.architecture == "x86_64":
             builder.perform("llvm.x86.sse.sfence")
         if failed is not None:
@@ -82,7 +85,8 @@ class _Function:
             start = self._scratch_at(self.shared.size + self.private.offsets[buffer])
             return advanced(start, "int8", self.worker * self.frame.scalar(self.private.size))
         program = self.module.program
-        return self.field(self.buffers, (*program.arguments, *program.prepared).index(buffer), "ptr")
+        start = self.field(self.buffers, (*program.arguments, *program.prepared, MARKS).index(buffer), "ptr")
+        return advanced(start, "int8", self.worker * MARK_BYTES) if buffer is MARKS else start
 
     def _scratch_at(self, offset: Affine) -> Value:
         return advanced(self.scratch, "int8", self.frame.scalar(offset))

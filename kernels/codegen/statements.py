@@ -9,8 +9,9 @@ from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.nodes import Buffer
-from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.index.affine import ONE, Affine
 from tilewright.kernels.lower.ir import (
+    GLOBAL,
     REGISTER,
     STATIC,
     Arm,
@@ -19,11 +20,14 @@ from tilewright.kernels.lower.ir import (
     Cases,
     For,
     If,
+    Mark,
     Prefetch,
     Tile,
     statements,
 )
 from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED
+
+MARKS = Buffer("marks", "int32", ONE, GLOBAL)  # stands for the word of this thread's that a `Mark` sets
 
 
 class Writer:
@@ -31,6 +35,7 @@ class Writer:
 
     def __init__(self, frame: Frame, pointer_to: Callable[[Buffer], Value], fork: Callable[[For], None]) -> None:
         self._frame, self._builder, self._fork = frame, frame.builder, fork
+        self._pointer_to, self.marked = pointer_to, False
         self.memory = Memory(frame, pointer_to)
         self.evaluator = Evaluator(frame, self.memory)
 
@@ -51,6 +56,9 @@ class Writer:
                     self._cases(statement.position, statement.arms, statement.otherwise)
                 case Prefetch(buffer, index, write, soon):
                     self.memory.prefetch(buffer, index, write, soon)
+                case Mark(number):
+                    self.marked = True
+                    self._builder.line(f"  store volatile i32 {number}, {self._pointer_to(MARKS)}")
                 case Tile():
                     self.write(statement.body)
 

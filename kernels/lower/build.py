@@ -63,7 +63,8 @@ def assemble(
             )
         return Routine(steps, scratch)
 
-    return LoopProgram(arguments, prepared, workload.size_vars, routine(early), routine(late))
+    writers = {layouts[nest.result].buffer: nest.stage.block for nests in members.values() for nest in nests}
+    return LoopProgram(arguments, prepared, workload.size_vars, routine(early), routine(late), writers)
 
 
 def _nest_loops(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -10,7 +10,7 @@ from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Const, Expr, Load, Var
 from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.index.affine import Affine
-from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED
+from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED, Block
 
 SERIAL = "serial"
 STATIC = (UNROLLED, VECTORIZED)  # the kinds of loop whose counters are known while code is generated
@@ -70,6 +70,13 @@ class Barrier:
     """On a GPU, waits for all the threads of the block."""
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Mark:
+    """Notes, for a profiler that samples it, the number of the stage that this thread is in. 0 is none."""
+
+    number: int
+
+
 class Arm(NamedTuple):
     lo: float
     hi: float
@@ -85,7 +92,7 @@ class Cases:
     otherwise: Body = ()
 
 
-Statement: TypeAlias = For | BufferStore | Prefetch | If | Tile | Cases | Barrier
+Statement: TypeAlias = For | BufferStore | Prefetch | If | Tile | Cases | Barrier | Mark
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -115,6 +122,7 @@ class LoopProgram:
     sizes: tuple[Var, ...]
     prepare: Routine
     run: Routine
+    writers: Mapping[Buffer, Block]  # the stage whose result each buffer holds
 
     @property
     def prepared_bytes(self) -> tuple[int, ...]:

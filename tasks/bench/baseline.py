@@ -1,5 +1,7 @@
 """The yardsticks that the report holds a winner against: NumPy's time and the machine's ceilings, from one race."""
 
+from dataclasses import replace
+
 from tilewright.kernels.backends.compile import build
 from tilewright.kernels.platform.cores import available_memory, usable_cores
 from tilewright.kernels.platform.machine import machine_class
@@ -11,6 +13,7 @@ from tilewright.storage.replay import replay
 from tilewright.storage.store import Store
 from tilewright.tasks.bench.ceilings import float_type, peak_gflops, traffic
 from tilewright.tasks.bench.compare import Comparison, compare
+from tilewright.tasks.bench.explain import Subject, explain
 from tilewright.tasks.bench.peers import NUMPY
 from tilewright.tasks.bench.race import wait_until_idle
 
@@ -18,7 +21,7 @@ LONGEST_CALL = 0.25  # seconds; only `tilewright bench` waits for the race of a 
 
 
 def measure_baseline(store: Store, champion: Champion) -> Baseline:
-    """Takes about a second. A figure that cannot be had here, or not that soon, is None."""
+    """With the winner's explanation, in a second or two. What cannot be had here, or not that soon, is None."""
     task, workload = champion.task, store.workload(champion.task)
     here = task.machine == machine_class().key and task.threads <= usable_cores()
     if not here or 8 * sum(traffic(workload)) > available_memory():
@@ -29,11 +32,15 @@ def measure_baseline(store: Store, champion: Champion) -> Baseline:
             peak = peak_gflops(dtype, task.threads) if dtype else None
         return Baseline(task=task, fingerprint=champion.fingerprint, peak_gflops=peak)
     (row, *_) = store.rows("SELECT target_description FROM machines WHERE target = ?", task.target)
-    kernel = build(replay(store, champion, workload), task.threads, Target.from_json(row["target_description"]))
+    subject = Subject(
+        replay(store, champion, workload), Target.from_json(row["target_description"]), task.threads, champion
+    )
+    kernel = build(subject.schedule, task.threads, subject.target)
     comparison = compare(kernel, seconds=0.1, peers=[NUMPY])
     if task.threads > 1:
         wait_until_idle()  # or BLAS's threads would spin into the next timing
-    return baseline_of(champion, comparison)
+    explanation = explain(store, subject, (kernel, comparison), seconds=0.4)
+    return replace(baseline_of(champion, comparison), explanation=explanation.as_json())
 
 
 def baseline_of(champion: Champion, comparison: Comparison) -> Baseline:

@@ -76,7 +76,7 @@ def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS) -> Com
             reference = Reference(workload)
             inputs = [aligned_copy(array) for array in reference.inputs]
             outputs = [aligned_empty(workload.shape_of(tensor), tensor.dtype) for tensor in workload.outputs]
-            teams = {OURS: [_our_call(kernel, inputs, outputs)]}
+            teams = {OURS: [kernel_call(kernel, inputs, outputs)]}
             if fault := _fault(teams[OURS][0], outputs, reference, kernel.compiled.extra_error):
                 raise WrongOutputError(f"the kernel for {workload.name} is wrong: {fault}")
             notes = []
@@ -108,7 +108,7 @@ def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS) -> Com
     )
 
 
-def _our_call(kernel: Kernel, inputs: Sequence[Array], outputs: Sequence[Array]) -> Call:
+def kernel_call(kernel: Kernel, inputs: Sequence[Array], outputs: Sequence[Array]) -> Call:
     constants = kernel.workload.constants
     if constants:
         kernel = kernel.bind(*(inputs[position] for position in constants))

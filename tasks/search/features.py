@@ -66,11 +66,9 @@ COUNT = 2 * len(NestFeatures._fields) + 8
 
 def features(sch: Schedule, target: Target, threads: int) -> list[float]:
     """`COUNT` figures: the two stages with the most instructions, and totals."""
-    sizes = _Sizes(sch.mod.sizes)
-    lanes = target.lanes(sch.mod.outputs[0].dtype)
-    ideal = max(1.0, sum(_iterations(tensor, sizes) for tensor in sch.mod.tensors if tensor.body is not None) / lanes)
-    nests = loop_nests(sch.stages)
-    described = sorted((_describe(nest, sizes, target, threads, ideal) for nest in nests), reverse=True)
+    sizes, pairs = _Sizes(sch.mod.sizes), nest_features(sch, target, threads)
+    ideal, nests = _ideal(sch.mod, sizes, target), [nest for nest, _ in pairs]
+    described = sorted((figures for _, figures in pairs), reverse=True)
     leading = [figure for nest in described[:2] for figure in nest]
     buffers = [_bytes(nest.result, [sizes.of(span.extent) for span in nest.region]) for nest in nests]
     scratch = sum(size for nest, size in zip(nests, buffers, strict=True) if nest.result not in sch.mod.outputs)
@@ -85,6 +83,18 @@ def features(sch: Schedule, target: Target, threads: int) -> list[float]:
         threads,
     ]
     return [*leading, *[0.0] * (COUNT - len(totals) - len(leading)), *totals]
+
+
+def nest_features(sch: Schedule, target: Target, threads: int) -> list[tuple[Nest, NestFeatures]]:
+    sizes = _Sizes(sch.mod.sizes)
+    ideal = _ideal(sch.mod, sizes, target)
+    return [(nest, _describe(nest, sizes, target, threads, ideal)) for nest in loop_nests(sch.stages)]
+
+
+def _ideal(workload: Workload, sizes: "_Sizes", target: Target) -> float:
+    """The workload's instructions, if it ran in full vectors."""
+    iterations = sum(_iterations(tensor, sizes) for tensor in workload.tensors if tensor.body is not None)
+    return max(1.0, iterations / target.lanes(workload.outputs[0].dtype))
 
 
 class _Sizes(dict[Var, int]):

@@ -22,6 +22,7 @@ COMMANDS = {
     "best": ("best", "list the stored winners"),
     "sql": ("sql", "query the store"),
     "show": ("show", "print or draw a workload's schedule and code"),
+    "explain": ("explain", "say where a kernel's time goes, what bounds it and what to try"),
     "bench": ("bench", "race kernels against the installed libraries"),
     "report": ("report", "write the store's report as one HTML page"),
     "export": ("export", "write kernels as a standalone C library"),

@@ -61,7 +61,12 @@ def _cell(value: object) -> str:
             return f"{value:%Y-%m-%d %H:%M:%S}"
     text = f"[{', '.join(map(_cell, value))}]" if isinstance(value, list) else str(value)
     text = text if len(text) <= _MAX_CELL else f"{text[: _MAX_CELL - 3]}..."
-    return "".join(letter if letter.isprintable() else " " for letter in text)  # a name must not steer the terminal
+    return printable(text)
+
+
+def printable(text: str) -> str:
+    """A name must not steer the terminal."""
+    return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
 def _print_csv(columns: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:

@@ -159,6 +159,8 @@ def test_a_baseline_times_the_winner_in_the_same_race_whatever_its_stored_time()
     baseline = measure_baseline(store, warm)
     assert baseline.fingerprint == warm.fingerprint and min(baseline.seconds, baseline.numpy_seconds) > 1e-9
     assert workload.flops / baseline.seconds / 1e9 < baseline.peak_gflops and baseline.peak_gbps > 0
+    store.add_baseline(baseline)
+    assert store.baseline(warm.task).explanation["seconds"] == baseline.seconds
     assert measure_baseline(store, cold).numpy_seconds is None
 
 
