@@ -53,10 +53,13 @@ def _measure_missing_baselines(store: "Store") -> None:
     from tilewright.storage.records import TASK_SQL
     from tilewright.storage.tables import CHAMPIONS
     from tilewright.storage.wording import count
-    from tilewright.tasks.bench.baseline import measure_baseline
+    from tilewright.tasks.bench.baseline import LONGEST_CALL, measure_baseline
 
     query = f"""
-        FROM best ANTI JOIN (SELECT *, raced_fingerprint AS fingerprint FROM baselines) USING ({TASK_SQL}, fingerprint)
+        FROM best ANTI JOIN (  -- `bench` stores no explanation, and a slow or cold winner gets none
+            SELECT *, raced_fingerprint AS fingerprint FROM baselines
+            WHERE explanation IS NOT NULL OR raced_seconds IS NULL OR raced_seconds > {LONGEST_CALL}
+        ) USING ({TASK_SQL}, fingerprint)
         WHERE machine = ? AND threads <= ? ORDER BY measured_at DESC
     """
     champions = [CHAMPIONS.decode(row) for row in store.rows(query, machine_class().key, usable_cores())]
