@@ -14,7 +14,7 @@ from tilewright.tasks.bench.baseline import measure_baseline
 from tilewright.tasks.bench.compare import kernel_call
 from tilewright.tasks.bench.race import race
 
-DENSE, PRODUCT = tw.workload("dense:m=32,n=1024,k=1024"), tw.workload("matmul:m=192,n=256,k=256")
+DENSE, PRODUCT = tw.workload("dense:m=32,n=256,k=256"), tw.workload("matmul:m=192,n=256,k=256")
 CONV = tw.workload("conv2d:n=1,c=64,h=56,w=56,f=64,kernel=3,pad=1")
 
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -19,7 +20,10 @@ from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import initial_stages
 from tilewright.kernels.space.rewrites import possible_rewrites
 from tilewright.kernels.target import Target
-from tilewright.storage.explanation import Advice, DecisionFacts
+from tilewright.storage.explanation import Advice
+from tilewright.storage.records import AUTOMATIC_SPACE, IS_TASK_SQL, Task
+from tilewright.storage.store import Store
+from tilewright.storage.tables import CHOICES
 from tilewright.tasks.bench.compare import OURS, kernel_call
 from tilewright.tasks.bench.race import race
 
@@ -86,23 +90,29 @@ def tried(kernel: Kernel, offers: Sequence[Variant], arrays: Sequence[Array], se
     return sorted(found, key=lambda advice: -(advice.speedup or 0))
 
 
-def ranges_to_widen(
-    workload: Workload, decisions: Sequence[DecisionFacts], best_seconds: Mapping[tuple[str, Any], float]
-) -> Iterator[Advice]:
-    """Knobs whose last option won, and clearly beat the next. `best_seconds` is of the trials, by name and value."""
-    extents = {
-        workload.value_of(axis.extent) for t in workload.tensors for axis in (*t.axes, *t.reduce_axes) if axis.extent
-    }
-    for each in decisions:
-        sizes = {size: option for option in each.options if (size := _size(option)) is not None}
-        if len(sizes) < max(2, len(each.options)) or (value := _size(each.value)) in (1, 0, *extents):
-            continue  # it is no range, or ends where it must
-        for end, beyond, order in (("largest", "larger", sorted(sizes)[::-1]), ("smallest", "smaller", sorted(sizes))):
-            first, *others = (best_seconds.get((each.name, sizes[size])) for size in order)
-            runner_up = min(filter(None, others), default=None)
-            if value == order[0] and first and runner_up and runner_up / first > WORTHWHILE:
-                lead = f"{runner_up / first:.2f}× as fast as any other in the trials"
-                yield Advice("range", f"{each.name} won at its {end} option, {lead}: offer {beyond} ones.")
+def ranges_to_widen(store: Store, task: Task, workload: Workload) -> Iterator[Advice]:
+    """Knobs of the user's own spaces whose first or last option clearly did best. The rules' ranges are fixed."""
+    query = f"""
+        SELECT space, name, value, min(seconds) AS seconds FROM decisions
+        WHERE space <> ? AND {IS_TASK_SQL} AND seconds IS NOT NULL GROUP BY ALL
+    """
+    best: dict[tuple[str, str], dict[float | None, float]] = defaultdict(dict)
+    for row in store.rows(query, AUTOMATIC_SPACE, *task.identity):
+        best[row["space"], row["name"]][_size(row["value"])] = row["seconds"]
+    offered: dict[tuple[str, str], set[float | None]] = defaultdict(set)
+    for row in store.rows(f"FROM stored_choices WHERE {IS_TASK_SQL}", *task.identity) if best else ():
+        offered[row["space"], row["name"]].update(map(_size, CHOICES.decode(row).options))
+    axes = (axis for tensor in workload.tensors for axis in (*tensor.axes, *tensor.reduce_axes))
+    fixed_ends = {0, 1, *(workload.value_of(axis.extent) for axis in axes if axis.extent)}
+    for (space, name), seconds in sorted(best.items()):
+        sizes = sorted(size for size in offered[space, name] if size is not None)
+        if len(seconds) < 2 or not sizes or None in offered[space, name]:
+            continue
+        winner, runner_up, *_ = sorted(seconds, key=seconds.__getitem__)
+        lead, ends = seconds[runner_up] / seconds[winner], {sizes[0]: "smallest", sizes[-1]: "largest"}
+        if winner in ends and winner not in fixed_ends and lead > WORTHWHILE:
+            found = f"In {space}, {name} did best at its {ends[winner]} option, {lead:.2f}× as fast as at any other"
+            yield Advice("range", f"{found}: offer {'larger' if winner == sizes[-1] else 'smaller'} ones.")
 
 
 def _weights(workload: Workload) -> list[int]:

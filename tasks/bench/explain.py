@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from tilewright.kernels.backends import backend_of
 from tilewright.kernels.backends.derive import derive
@@ -76,8 +76,8 @@ def explain(
         if sampler.lost > BUSY:
             caveats.append("Other processes were taking the cores, so these figures are too low and may mislead.")
         advice += tried(kernel, offers, arrays, seconds / 2)
-    if champion and champion.space != AUTOMATIC_SPACE:  # the rules' ranges are not the user's to change
-        advice += ranges_to_widen(workload, decisions, _best_by_decision(store, champion))
+    if champion:
+        advice += ranges_to_widen(store, champion.task, workload)
     stages = _stages(subject, shares) if backend_of(target).threaded else []
     roofline, timed = (_roofline(raced[1]), raced[1].ours.seconds) if raced else (None, None)
     waiting = max(0.0, 1 - sum(shares.values())) if raced else None
@@ -221,12 +221,3 @@ def _decisions(store: Store, subject: Subject) -> list[DecisionFacts]:
             default = json.loads(offer.default_option)
             found[offer.name] = DecisionFacts(offer.name, value, default, offer.options, offer.meaning, offer.unit)
     return list(found.values())
-
-
-def _best_by_decision(store: Store, champion: Champion) -> dict[tuple[str, Any], float]:
-    query = f"""
-        SELECT name, coalesce(number::VARCHAR, value) AS text, any_value(number) AS number, min(seconds) AS seconds
-        FROM decisions WHERE space = ? AND {IS_TASK_SQL} AND seconds IS NOT NULL GROUP BY ALL
-    """
-    rows = store.rows(query, champion.space, *champion.task.identity)
-    return {(row["name"], row["text"] if row["number"] is None else row["number"]): row["seconds"] for row in rows}
