@@ -21,6 +21,7 @@ _Cases: TypeAlias = tuple[tuple[Affine, ...], ...]  # in each alternative, the i
 
 _MOST_POINTS_ENUMERATED = 1 << 24
 _MOST_CASES = 64
+_GUARD_OR_CLAMP = "Guard the read with tw.where, clamp the index with tw.minimum and tw.maximum, or shrink the output."
 MAX_DEPTH = 2000
 
 
@@ -36,10 +37,12 @@ def _check_reads(tensor: Tensor) -> None:
                 continue
             escapes = (_escape(index.value, extent, path) for path in paths[node])
             if reach := next(filter(None, escapes), None):
+                remedy = _GUARD_OR_CLAMP
+                if (index.value.constant or 0) < 0:
+                    remedy = f"An index does not count from the end: write {extent + index.value} for that element."
                 raise DefinitionError(
                     f"stage {tensor.name} reads {format_expr(node)} out of bounds: index {dimension}, `{index.value}`, "
-                    f"{reach}, but {node.tensor.name} allows 0 to {extent - 1} there. Guard the read with tw.where, "
-                    "clamp the index with tw.minimum and tw.maximum, or shrink the output."
+                    f"{reach}, but {node.tensor.name} allows 0 to {extent - 1} there. {remedy}"
                 )
 
 

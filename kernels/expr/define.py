@@ -1,4 +1,4 @@
-"""Defining tensors: `placeholder`, `compute`, `reduce_axis` and `var`."""
+"""Defining tensors: `placeholder`, `compute`, `reduce_axis` and `var`, and broadcasting."""
 
 import inspect
 from collections.abc import Callable, Sequence
@@ -11,8 +11,8 @@ from tilewright.kernels.expr.dtypes import dtype_name
 from tilewright.kernels.expr.hoisting import Hoister
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.normal import as_affine
-from tilewright.kernels.expr.terms import Term, as_term, converted
-from tilewright.kernels.index.affine import Affine, affine
+from tilewright.kernels.expr.terms import Term, as_term, converted, extent_term
+from tilewright.kernels.index.affine import ONE, Affine, affine
 
 MAX_RANK = 16
 _MAX_EXTENT = 2**48
@@ -25,6 +25,8 @@ def var(name: str = "n") -> Term:
 
 def reduce_axis(extent: Any, name: str = "k") -> Term:
     """An axis to reduce over, running through `range(extent)`."""
+    if isinstance(name, Integral | Term):
+        raise DefinitionError(f"the bounds of an axis come as a pair: write tw.reduce_axis(({extent}, {name}))")
     return Term(Var(_name(name), _extent(extent, f"axis {name}"), "reduce"), weak=True)
 
 
@@ -44,6 +46,30 @@ def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute") -> 
     body = converted(term, term.dtype)
     check_depth(body, name)
     return Hoister(name).tensor(name, axes, body)
+
+
+def elementwise(function: Callable[..., Any], *tensors: Tensor, name: str = "elementwise") -> Tensor:
+    """`function` of the tensors' corresponding elements, as in `elementwise(lambda a, b: a * tw.exp(b), A, B)`."""
+    shape = broadcast_shape(name, tensors)
+    return compute(shape, lambda *index: function(*(x[broadcast_index(x, index)] for x in tensors)), name)
+
+
+def broadcast_shape(operator: str, tensors: Sequence[Tensor], skip: int = 0) -> list[Any]:
+    """The shape that the tensors broadcast to, leaving out their last `skip` dimensions."""
+    shape = []
+    for axis in range(-max((tensor.ndim for tensor in tensors), default=0), -skip):
+        extents = {tensor.extents[axis] for tensor in tensors if tensor.ndim >= -axis} - {ONE}
+        if len(extents) > 1:
+            raise DefinitionError(f"{operator} cannot broadcast {' with '.join(map(repr, tensors))}")
+        shape.append(extent_term(extents.pop() if extents else ONE))
+    return shape
+
+
+def broadcast_index(tensor: Tensor, index: Sequence[Any], skip: int = 0) -> tuple[Any, ...]:
+    """Where `tensor`, without its last `skip` dimensions, is read for the axes `index` of the broadcast shape."""
+    extents = tensor.extents[: max(0, tensor.ndim - skip)]
+    axes = index[len(index) - len(extents) :]
+    return tuple(axis if axis.node.extent == extent else 0 for axis, extent in zip(axes, extents, strict=True))
 
 
 def _name(name: Any) -> str:

@@ -6,9 +6,13 @@ Normalising turns its index arithmetic into `Index` nodes, and lowering turns ea
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
+from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.index.affine import ZERO, Affine
 from tilewright.kernels.index.affine import Var as Var
 
@@ -131,6 +135,16 @@ class Load:
 Expr: TypeAlias = Const | Var | Unary | Binary | Cast | Select | Read | Reduce | Index | Holds | Load
 
 
+@cache
+def _language(module: str) -> Any:
+    """A tensor's operators define new tensors, in the language that is built on this module."""
+    return import_module(f"tilewright.kernels.expr.{module}")
+
+
+def _operators(name: str) -> tuple[Callable[[Tensor, Any], Any], Callable[[Tensor, Any], Any]]:
+    return lambda a, b: _language("arrays").apply(name, a, b), lambda b, a: _language("arrays").apply(name, a, b)
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
     """A row-major array: an input if it has no `body`, else `body` over `axes`, reduced over `reduce_axes`."""
@@ -146,9 +160,7 @@ class Tensor:
     @property
     def shape(self) -> tuple[Any, ...]:
         """Each extent as an integer, or as an expression where it is symbolic."""
-        from tilewright.kernels.expr.terms import extent_term
-
-        return tuple(extent_term(extent) for extent in self.extents)
+        return tuple(map(_language("terms").extent_term, self.extents))
 
     @property
     def ndim(self) -> int:
@@ -159,10 +171,55 @@ class Tensor:
         """No stage reads an empty tensor, and nothing computes it."""
         return ZERO in self.extents
 
-    def __getitem__(self, indices: Any) -> Term:
-        from tilewright.kernels.expr.terms import read
+    @property
+    def T(self) -> Any:
+        return _language("arrays").permuted(self, range(self.ndim)[::-1])
 
-        return read(self, indices if isinstance(indices, tuple) else (indices,))
+    def astype(self, dtype: Any) -> Any:
+        return _language("arrays").astype(self, dtype)
+
+    def __getitem__(self, indices: Any) -> Term:
+        """An element; or with slices, a tensor."""
+        found: Term = _language("arrays").subscript(self, indices if isinstance(indices, tuple) else (indices,))
+        return found
+
+    __add__, __radd__ = _operators("add")
+    __sub__, __rsub__ = _operators("sub")
+    __mul__, __rmul__ = _operators("mul")
+    __truediv__, __rtruediv__ = _operators("truediv")
+    __floordiv__, __rfloordiv__ = _operators("floordiv")
+    __mod__, __rmod__ = _operators("mod")
+    __pow__, __rpow__ = _operators("pow")
+    __and__, __rand__ = _operators("and_")
+    __or__, __ror__ = _operators("or_")
+    __xor__, __rxor__ = _operators("xor")
+    __lshift__, __rlshift__ = _operators("lshift")
+    __rshift__, __rrshift__ = _operators("rshift")
+
+    def __neg__(self) -> Any:
+        return _language("arrays").apply("neg", self)
+
+    def __abs__(self) -> Any:
+        return _language("arrays").apply("abs", self)
+
+    def __invert__(self) -> Any:
+        return _language("arrays").apply("invert", self)
+
+    def __matmul__(self, other: Any) -> Any:
+        return _language("arrays").matmul(self, other)
+
+    def __lt__(self, other: Any) -> Any:
+        """Tensors are keys, so `==` and `if` cannot be theirs; and then `0 < A < 1` would go wrong in silence."""
+        if isinstance(other, _language("terms").Term):
+            return NotImplemented
+        raise DefinitionError(
+            f"{self.name} is compared as a whole: index it, or write ops.elementwise(lambda x: x > 0, {self.name})"
+        )
+
+    __le__ = __gt__ = __ge__ = __lt__
+
+    def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **settings: Any) -> Any:
+        return _language("terms").from_numpy(ufunc, method, operands)
 
     def __iter__(self) -> Any:
         raise TypeError(f"tensor {self.name} cannot be iterated over: index it, or put it in a list")

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import operator
+from collections.abc import Callable, Sequence
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
@@ -12,7 +13,10 @@ from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, dtype_name, is_float, promoted
 from tilewright.kernels.expr.nodes import (
     BITWISE,
+    COMBINER,
     COMPARISONS,
+    MATH_FUNCTIONS,
+    ROUNDINGS,
     SHIFTS,
     Binary,
     Cast,
@@ -29,9 +33,23 @@ from tilewright.kernels.expr.printing import format_expr
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.index.affine import Affine
 
+_NUMPY_OPERATORS = {
+    **{"add": "add", "subtract": "sub", "multiply": "mul", "divide": "truediv", "power": "pow"},
+    **{"floor_divide": "floordiv", "remainder": "mod", "left_shift": "lshift", "right_shift": "rshift"},
+    **{"bitwise_and": "and_", "bitwise_or": "or_", "bitwise_xor": "xor", "equal": "eq", "not_equal": "ne"},
+    **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
+}
+_NAMESAKES = {*MATH_FUNCTIONS, *ROUNDINGS, *COMBINER, "argmax", "argmin", "maximum", "minimum", "where"}
+_NAMESAKES |= {"abs", "sqrt", "sign", "isnan", "atan2"}
+
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
-    return lambda self, other: binary(op, other, self) if reflected else binary(op, self, other)
+    def method(self: Term, other: Any) -> Any:
+        if isinstance(other, Tensor) and other.ndim and op not in COMPARISONS:
+            return NotImplemented  # a size times a tensor is the tensor's to make
+        return binary(op, other, self) if reflected else binary(op, self, other)
+
+    return method
 
 
 class Term:
@@ -43,7 +61,6 @@ class Term:
     """
 
     __slots__ = ("node", "weak")
-    __array_ufunc__ = None  # so that `np.float32(2) * term` comes to us
 
     def __init__(self, node: Expr, weak: bool = False) -> None:
         self.node, self.weak = node, weak
@@ -70,6 +87,12 @@ class Term:
     __rshift__, __rrshift__ = _operator(">>"), _operator(">>", True)
     __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
     __eq__, __ne__ = _operator("=="), _operator("!=")  # type: ignore[assignment]
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **settings: Any) -> Any:
+        return from_numpy(ufunc, method, operands)
+
+    def __array_function__(self, function: Any, *_: Any) -> NoReturn:
+        raise _not_for_numpy(function.__name__)
 
     def __hash__(self) -> int:
         return hash(self.node)
@@ -105,6 +128,23 @@ class Term:
         return format_expr(self.node)
 
 
+def from_numpy(ufunc: np.ufunc, method: str, operands: Sequence[Any]) -> Any:
+    """`np.float32(2) * term` arrives as a ufunc, and so does `np.sqrt(term)`."""
+    if method != "__call__" or ufunc.__name__ not in _NUMPY_OPERATORS:
+        raise _not_for_numpy(ufunc.__name__)
+    plain = [x.item() if isinstance(x, np.generic | np.ndarray) and not x.ndim else x for x in operands]
+    for operand in plain:
+        if isinstance(operand, np.ndarray):
+            as_term(operand)
+    return getattr(operator, _NUMPY_OPERATORS[ufunc.__name__])(*plain)
+
+
+def _not_for_numpy(name: str) -> DefinitionError:
+    ours = {"absolute": "abs", "fabs": "abs", "arctan2": "atan2", "rint": "round"}.get(name, name)
+    remedy = f"write tw.{ours}" if ours in _NAMESAKES else "build it from the operators and the functions of tw"
+    return DefinitionError(f"np.{name} takes arrays, and this has no values until the kernel runs: {remedy}")
+
+
 def as_term(value: Any) -> Term:
     if isinstance(value, Term):
         return value
@@ -118,7 +158,8 @@ def as_term(value: Any) -> Term:
         if not value.extents:
             return read(value, ())
         raise DefinitionError(f"tensor {value.name} is used as a value: index it, as in {value.name}[i]")
-    raise DefinitionError(f"a {type(value).__name__} cannot be part of an expression: use a number or a tensor element")
+    remedy = "make it a tw.placeholder" if isinstance(value, np.ndarray) else "use a number or a tensor element"
+    raise DefinitionError(f"a {type(value).__name__} cannot be part of an expression: {remedy}")
 
 
 def as_number(value: Any) -> Term:
@@ -226,9 +267,8 @@ def _compare_across_signs(op: str, first: Term, second: Term) -> Term:
 
 def read(tensor: Tensor, indices: tuple[Any, ...]) -> Term:
     if len(indices) != tensor.ndim:
-        raise DefinitionError(f"{tensor!r} takes {tensor.ndim} indices, not {len(indices)}")
-    if any(isinstance(index, slice) or index is None or index is Ellipsis for index in indices):
-        raise DefinitionError(f"{tensor.name} cannot be sliced: give one index for each dimension")
+        hint = f"; for a row, write {tensor.name}[0, :]" if len(indices) < tensor.ndim > 1 else ""
+        raise DefinitionError(f"{tensor!r} takes {tensor.ndim} indices, not {len(indices)}{hint}")
     terms = [as_number(index) for index in indices]
     for term in terms:
         if is_float(term.dtype):
