@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.nodes import Read, Select, Tensor, Unary, Var
+from tilewright.kernels.expr.nodes import Read, Scan, Scatter, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import as_affine
 from tilewright.kernels.expr.walk import free_variables, postorder, reads, tensors_in_order
 
@@ -53,7 +53,7 @@ class AccessAnalyzer:
 
     def is_strictly_inlineable(self, op: Tensor) -> bool:
         """Whether recomputing `op` wherever it is read costs next to nothing."""
-        if self._known(op).reduce_axes or op.body is None:
+        if self._known(op).reduce_axes or op.body is None or op.form:
             return False
         if not self.accesses(op):
             return True
@@ -103,7 +103,7 @@ class AccessAnalyzer:
                 return False
             (reader,) = self.readers(op)
             matching = (access.simple and access.ordered and access.complete for access in self._accesses[reader][op])
-            if reader.extents != op.extents or not all(matching):
+            if reader.extents != op.extents or isinstance(reader.form, Scan | Scatter) or not all(matching):
                 return False
             op = reader
         return True

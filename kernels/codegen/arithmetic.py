@@ -62,6 +62,15 @@ def across_lanes(op: str, value: Value) -> Value:
     return value
 
 
+def prefix_totals(op: str, value: Value) -> Value:
+    """Each round adds the total of a block's first half to the lanes of its second, which needs few long shuffles."""
+    nothing = value.like(-0.0 if is_float(value.dtype) else 0) if op == "+" else None
+    for half in (1 << level for level in range(value.lanes.bit_length() - 1)):
+        picks = [n - n % half - 1 if n & half else n + value.lanes for n in range(value.lanes)]
+        value = binary(op, value, value.shuffle(picks, nothing or value))
+    return value
+
+
 def _extreme(op: str, left: Value, right: Value) -> Value:
     if not is_float(left.dtype):
         return left.intrinsic(("u" if is_unsigned(left.dtype) else "s") + op, right)

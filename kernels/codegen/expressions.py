@@ -13,7 +13,7 @@ from tilewright.kernels.expr.dtypes import BOOL, INDEX, is_float
 from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Index, Load, Select, Unary, Var
 from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.expr.walk import children, postorder
-from tilewright.kernels.lower.ir import ACROSS, REGISTER
+from tilewright.kernels.lower.ir import ACROSS, LAST_LANE, PREFIX, REGISTER
 
 _Result = TypeVar("_Result")
 
@@ -94,6 +94,11 @@ class Evaluator:
             case Unary() if node.op.startswith(ACROSS):
                 vector = self._value(node.operand).broadcast(self._frame.lanes)
                 return arithmetic.across_lanes(node.op.removeprefix(ACROSS), vector)
+            case Unary() if node.op.startswith(PREFIX):
+                vector = self._value(node.operand).broadcast(self._frame.lanes)
+                return arithmetic.prefix_totals(node.op.removeprefix(PREFIX), vector)
+            case Unary() if node.op == LAST_LANE:
+                return self._value(node.operand).lane(self._frame.lanes - 1)
             case Unary() if node.dtype != BOOL:
                 return arithmetic.unary(node.op, self._value(node.operand))
         return self._condition(node).value(self._builder)

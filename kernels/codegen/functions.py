@@ -79,6 +79,7 @@ class _Function:
                 builder.line(f"  store atomic i32 {GATHER_OUT_OF_RANGE}, {self.status} monotonic, align 4")
 
     def _pointer_to(self, buffer: Buffer) -> Value:
+        buffer = buffer.within or buffer
         if buffer in self.shared.offsets:
             return self._scratch_at(self.shared.offsets[buffer])
         if buffer in self.private.offsets:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Set
 from itertools import count
 from typing import Any, TypeAlias
 
-from tilewright.kernels.codegen import access, strided
+from tilewright.kernels.codegen import access, arithmetic, strided
 from tilewright.kernels.codegen.access import Source, advanced
 from tilewright.kernels.codegen.builder import Value, llvm_type
 from tilewright.kernels.codegen.frame import Frame, Position, Terms
@@ -106,6 +106,37 @@ class Memory:
                 options = [self._builder.constant(option, "int32") for option in (write, 2 + soon, 1)]
                 self._builder.perform("llvm.prefetch.p0", self._address(buffer, Position(terms, element, 0)), *options)
 
+    def update(self, buffer: Buffer, index: Affine, op: str, offset: Value, value: Value, mask: Mask) -> None:
+        """Combines `value` into `buffer[index + offset]`. Lanes that may meet in one element take turns."""
+        self._flush_strided()
+        position = self._frame.locate(index)
+        start, dtype = self._address(buffer, position), buffer.dtype
+
+        def combine(pointer: Value, value: Value, mask: Mask) -> None:
+            self.changed(buffer)
+            if op != "set":
+                old = access.load(Source(dtype, self._versions[buffer], self._builder.depth), pointer, mask)
+                value = arithmetic.binary(op, old, value)
+            access.store(value.broadcast(mask.lanes), pointer, mask)
+
+        if offset.lanes == 1 and position.stride == 1:
+            combine(advanced(start, dtype, offset), value, mask)
+        else:
+            offsets, values = self._lanes(offset), self._lanes(value)
+            for lane in filter(mask.on, range(mask.lanes)):
+                pointer = advanced(start.lane(lane), dtype, lane * (position.stride or 0))
+                combine(advanced(pointer, dtype, offsets(lane)), values(lane), mask.picked([lane]))
+        self.changed(buffer)
+
+    def _lanes(self, vector: Value) -> Callable[[int], Value]:
+        """By way of the stack, since a load is cheaper than taking a lane out of a register."""
+        if vector.lanes == 1:
+            return lambda _: vector
+        builder = self._builder
+        slot, text = builder.slot(vector.type, CACHE_LINE), f"load volatile {llvm_type(vector.dtype)}"
+        builder.line(f"  store volatile {vector}, {slot}")
+        return lambda lane: builder.here(f"{text}, {advanced(slot, vector.dtype, lane)}", vector.dtype)
+
     def _read(self, load: Load, position: Position, gathered: Value | None, mask: Mask) -> Value:
         source, stride = self._source(load.buffer), position.stride
         pointer = self._address(load.buffer, position)
@@ -127,7 +158,7 @@ class Memory:
     def _read_transposed(self, load: Load, position: Position, masks_at: MasksAt) -> Value | None:
         """If an unrolled loop walks along the rows that the lanes cross, loads a block for several of its steps."""
         frame, buffer = self._frame, load.buffer
-        along = next((var for var in frame.unrolled if load.index.stride(var) == 1), None)
+        along = next((var for var in frame.unrolled if load.index.stride(var) in (1, -1)), None)
         if along is None or position.stride is None:
             return None
         steps = min(frame.lanes, 1 << int(along.hi).bit_length())
@@ -137,6 +168,8 @@ class Memory:
         if (masks := masks_at(along, inside)) is None:
             return None
         masks += (Mask(frame.lanes, 0),) * (steps - len(inside))
+        if load.index.stride(along) == -1:
+            step, masks = steps - 1 - step, masks[::-1]
         corner = position._replace(offset=position.offset - step)
         key = (buffer, self._versions[buffer], corner, masks)
         if key not in self._known:

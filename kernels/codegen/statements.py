@@ -8,11 +8,12 @@ from tilewright.kernels.codegen.expressions import Context, Evaluator
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
-from tilewright.kernels.expr.nodes import Buffer
+from tilewright.kernels.expr.nodes import Binary, Buffer
 from tilewright.kernels.index.affine import ONE, Affine
 from tilewright.kernels.lower.ir import (
     GLOBAL,
     REGISTER,
+    SCATTER,
     STATIC,
     Arm,
     Body,
@@ -42,6 +43,9 @@ class Writer:
     def write(self, body: Body) -> None:
         for statement in body:
             match statement:
+                case BufferStore(buffer, index, Binary(op, offset, term)) if op.startswith(SCATTER):
+                    at, value = map(self.evaluator.evaluate, (offset, term))
+                    self.memory.update(buffer, index, op.removeprefix(SCATTER), at, value, self.evaluator.context.mask)
                 case BufferStore(buffer, index, expr, stream):
                     value = self.evaluator.evaluate(expr)
                     if buffer.scope == REGISTER:

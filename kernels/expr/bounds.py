@@ -10,10 +10,35 @@ import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.dtypes import identity
-from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Reducer, Tensor, Unary, Var
+from tilewright.kernels.expr.forms import check_form, previous_in, scatter_fill
+from tilewright.kernels.expr.nodes import (
+    Binary,
+    Const,
+    Expr,
+    Form,
+    Holds,
+    Index,
+    LoopResult,
+    Read,
+    Reducer,
+    Scan,
+    Scatter,
+    Tensor,
+    Unary,
+    Var,
+)
 from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.printing import format_expr
-from tilewright.kernels.expr.walk import Path, allow_recursion, depth, free_variables, paths_to_nodes, reads, replace
+from tilewright.kernels.expr.walk import (
+    Path,
+    allow_recursion,
+    depth,
+    free_variables,
+    inputs_of,
+    paths_to_nodes,
+    reads,
+    replace,
+)
 from tilewright.kernels.index.affine import ZERO, Affine
 from tilewright.kernels.index.prove import provable
 
@@ -129,22 +154,38 @@ def _values_taken(index: Affine, path: Path) -> np.ndarray | None:
 
 
 def checked_tensor(
-    name: str, axes: tuple[Var, ...], body: Expr, reducer: Reducer | None = None, reduce_axes: tuple[Var, ...] = ()
+    name: str,
+    axes: tuple[Var, ...],
+    body: Expr,
+    reducer: Reducer | None = None,
+    reduce_axes: tuple[Var, ...] = (),
+    form: Form | None = None,
 ) -> Tensor:
     """A computed tensor from its parts, once they pass every check."""
     check_depth(body, name)
     for stray in free_variables(body) - {*axes, *reduce_axes}:
-        if stray.kind != "size":
+        if stray.kind not in ("size", "step"):
             remedy = f"wrap it in tw.sum(..., axis={stray})" if stray.kind == "reduce" else "use its own axes"
             raise DefinitionError(f"stage {name} uses the axis {stray}, which it does not run over: {remedy}")
     extents = tuple(axis.extent for axis in axes if axis.extent is not None)
     if any(axis.extent == ZERO for axis in (*axes, *reduce_axes)):
-        return Tensor(name, extents, body.dtype, axes, Const(identity(reducer or "sum", body.dtype), body.dtype))
-    tensor = Tensor(name, extents, body.dtype, axes, body, reducer, reduce_axes)
+        nothing = Const(identity(reducer or "sum", body.dtype), body.dtype)
+        return Tensor(
+            name, extents, body.dtype, axes, scatter_fill(form, body.dtype) if isinstance(form, Scatter) else nothing
+        )
+    if isinstance(form, LoopResult):
+        if form.step.extent == ZERO:
+            state = next(state for state, update in form.updates if update is reads(body)[0].tensor)
+            return checked_tensor(name, axes, Read(inputs_of(state)[0], axes))
+        form = LoopResult(form.step, tuple(pair for pair in form.updates if not pair[0].is_empty), form.stacked)
+    tensor = Tensor(name, extents, body.dtype, axes, body, reducer, reduce_axes, form)
+    check_form(tensor)
     _check_reads(tensor)
+    if isinstance(form, Scan) and (previous := previous_in(body)):  # it is read whatever conditions stand round it
+        checked_tensor(name, axes[: form.axis] + axes[form.axis + 1 :], previous[0].initial)
     if unreached := [read for read in reads(body) if read.tensor.is_empty]:
         body = replace(body, {read: Const(identity("sum", read.dtype), read.dtype) for read in unreached})
-        return Tensor(name, extents, body.dtype, axes, body, reducer, reduce_axes)
+        return Tensor(name, extents, body.dtype, axes, body, reducer, reduce_axes, form)
     return tensor
 
 

@@ -37,8 +37,7 @@ def placeholder(shape: Any, dtype: Any = "float32", name: str = "input") -> Tens
 
 def compute(shape: Any, fcompute: Callable[..., Any], name: str = "compute") -> Tensor:
     """The tensor whose element at each index is `fcompute(*index)`."""
-    extents = _extents(shape, _name(name))
-    axes = tuple(Var(axis, n) for axis, n in zip(_axis_names(fcompute, len(extents), name), extents, strict=True))
+    axes = axes_for(shape, fcompute, name)
     result = fcompute(*(Term(axis, weak=True) for axis in axes))
     if result is None or isinstance(result, tuple | list):
         raise DefinitionError(f"the function of stage {name} must return one expression, not {result!r}")
@@ -98,13 +97,19 @@ def _extent(value: Any, owner: str) -> Affine:
     return extent
 
 
-def _axis_names(fcompute: Callable[..., Any], rank: int, name: str) -> list[str]:
+def axes_for(shape: Any, fcompute: Callable[..., Any], name: str, leading: int = 0) -> tuple[Var, ...]:
+    """They are named after the function's parameters, past the `leading` one that a scan has."""
+    extents = _extents(shape, _name(name))
+    example = "lambda prev, i, j: prev + A[i, j]" if leading else "lambda i, j: A[i, j]"
     if not callable(fcompute):
-        raise DefinitionError(f"stage {name} needs a function of its indices, such as `lambda i, j: A[i, j]`")
+        raise DefinitionError(f"stage {name} needs a function of its indices, such as `{example}`")
     signature = inspect.signature(fcompute)
     try:
-        bound = signature.bind(*range(rank))
+        bound = signature.bind(*range(-leading, len(extents)))
     except TypeError:
-        raise DefinitionError(f"stage {name} has {rank} dimensions, but its function takes {signature}") from None
+        hint = f": `prev` comes first, as in `{example}`" if leading else ""
+        raise DefinitionError(
+            f"stage {name} has {len(extents)} dimensions, but its function takes {signature}{hint}"
+        ) from None
     named = {position: parameter for parameter, position in bound.arguments.items() if isinstance(position, int)}
-    return [named.get(position, f"i{position}") for position in range(rank)]
+    return tuple(Var(named.get(position, f"i{position}"), extent) for position, extent in enumerate(extents))

@@ -4,15 +4,16 @@ from collections.abc import Callable
 from math import prod
 
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
-from tilewright.kernels.expr.nodes import Binary, Expr, Read, Select, Tensor, Unary, Var
+from tilewright.kernels.expr.forms import TimeLoops, evaluated_over
+from tilewright.kernels.expr.nodes import Binary, Expr, Previous, Read, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import share_equal_nodes
 from tilewright.kernels.expr.walk import children, nodes_above, postorder
 from tilewright.kernels.index.affine import Affine
 
 
-def count_flops(tensor: Tensor, value_of: Callable[[Affine], int]) -> int:
+def count_flops(tensor: Tensor, loops: TimeLoops, value_of: Callable[[Affine], int]) -> int:
     """Arithmetic, functions, `max`, `min` and comparisons on values."""
-    points = prod(value_of(axis.extent) for axis in (*tensor.axes, *tensor.reduce_axes) if axis.extent)
+    points = prod(value_of(axis.extent) for axis in evaluated_over(tensor, loops) if axis.extent)
     return points * _operations_per_point(tensor)
 
 
@@ -21,7 +22,7 @@ def _operations_per_point(tensor: Tensor) -> int:
     if tensor.body is None:
         return 0
     body = share_equal_nodes(tensor.body)
-    varying, from_data = nodes_above(body, Read | Var), nodes_above(body, Read)
+    varying, from_data = nodes_above(body, Read | Previous | Var), nodes_above(body, Read | Previous)
     counted: dict[Expr, int] = {}  # the operations beneath each node, one bit for each
     for place, node in enumerate(postorder(body)):
         operands = children(node)
@@ -32,7 +33,7 @@ def _operations_per_point(tensor: Tensor) -> int:
         elif not isinstance(node, Read):
             for operand in operands:
                 counted[node] |= counted[operand]
-        if isinstance(node, Unary | Binary) and operands[0].dtype != BOOL:
+        if isinstance(node, Unary | Binary) and operands[0].dtype != BOOL and node.op != "at":
             on_values = node in from_data or (node in varying and operands[0].dtype != INDEX)
             counted[node] |= on_values << place
     return counted[body].bit_count() + bool(tensor.reduce_axes)

@@ -2,7 +2,7 @@
 
 from tilewright.kernels.expr.bounds import checked_tensor
 from tilewright.kernels.expr.dtypes import identity
-from tilewright.kernels.expr.nodes import Const, Expr, Read, Reduce, Select, Tensor, Var
+from tilewright.kernels.expr.nodes import Const, Expr, Form, Read, Reduce, Select, Tensor, Var
 from tilewright.kernels.expr.walk import (
     Path,
     children,
@@ -26,6 +26,9 @@ class Hoister:
         while isinstance(body, Reduce) and reducer in (None, body.reducer) and set(body.axes).isdisjoint(reduce_axes):
             reducer, reduce_axes, body = body.reducer, reduce_axes + body.axes, body.operand
         return checked_tensor(name, axes, self._without_reductions(body, axes + reduce_axes), reducer, reduce_axes)
+
+    def formed(self, axes: tuple[Var, ...], body: Expr, form: Form) -> Tensor:
+        return checked_tensor(self.name, axes, self._without_reductions(body, axes), form=form)
 
     def _without_reductions(self, root: Expr, scope: tuple[Var, ...]) -> Expr:
         reducing = nodes_above(root, Reduce)

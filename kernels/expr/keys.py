@@ -16,7 +16,7 @@ def workload_key(data: dict[str, Any]) -> str:
     It is blind to names, to the example sizes, and to whether equal subexpressions are one Python object or two.
     """
     tensors = [
-        [t["dtype"], t["shape"], t.get("reducer"), t.get("reduce_shape"), _body(t, numbers=True)]
+        [t["dtype"], t["shape"], t.get("reducer"), t.get("reduce_shape"), _body(t, numbers=True), *_form(t, "steps")]
         for t in data["tensors"]
     ]
     return f"w{KEY_VERSION}-{_digest([tensors, data['inputs'], data['outputs'], data['constants']])}"
@@ -25,10 +25,14 @@ def workload_key(data: dict[str, Any]) -> str:
 def structure_key(data: dict[str, Any]) -> str:
     """Equal for one computation at any size, stride or scale: it is also blind to extents, numbers and constness."""
     tensors = [
-        [t["dtype"], len(t["shape"]), t.get("reducer"), len(t.get("axes", ())), _body(t, numbers=False)]
+        [t["dtype"], len(t["shape"]), t.get("reducer"), len(t.get("axes", ())), _body(t, numbers=False), *_form(t)]
         for t in data["tensors"]
     ]
     return f"s{KEY_VERSION}-{_digest([tensors, data['inputs'], data['outputs']])}"
+
+
+def _form(tensor: dict[str, Any], *numbers: str) -> list[Any]:
+    return [tensor[field] for field in ("form", *numbers) if field in tensor]
 
 
 def _body(tensor: dict[str, Any], numbers: bool) -> str | None:

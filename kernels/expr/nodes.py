@@ -94,6 +94,14 @@ class Reduce:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Previous:
+    """In a scan, the element before this one along its axis, or `initial` for the first."""
+
+    initial: Expr
+    dtype: str
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Index:
     """Index arithmetic in normal form."""
 
@@ -117,6 +125,7 @@ class Buffer:
     dtype: str
     size: Affine
     scope: str = "global"
+    within: Buffer | None = None  # another name for the same memory
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -132,7 +141,53 @@ class Load:
         return self.buffer.dtype
 
 
-Expr: TypeAlias = Const | Var | Unary | Binary | Cast | Select | Read | Reduce | Index | Holds | Load
+Expr: TypeAlias = Const | Var | Unary | Binary | Cast | Select | Read | Reduce | Previous | Index | Holds | Load
+
+
+@dataclass(frozen=True, slots=True)
+class Scan:
+    """The elements along `axis` are computed in order, and the body may use `Previous`."""
+
+    axis: int
+    reverse: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Scatter:
+    """The body is `at(index, ... at(index, value))`, with an index for each of the `dimensions`.
+
+    At each point of the reduction axes and the other dimensions, the value is combined into the element that they pick.
+    """
+
+    combine: Literal["sum", "max", "min", "set"]
+    dimensions: tuple[int, ...]
+
+
+@dataclass(frozen=True, slots=True)
+class LoopState:
+    """What a time loop's step begins with. The body gives that of the first step, and `step` is the loop's counter."""
+
+    step: Var
+
+
+@dataclass(frozen=True, slots=True)
+class LoopUpdate:
+    """What a step hands to the next."""
+
+    step: Var
+
+
+@dataclass(frozen=True, slots=True)
+class LoopResult:
+    """The body's value in the last step; or if `stacked`, in each, along a first dimension."""
+
+    step: Var
+    updates: tuple[tuple[Tensor, Tensor], ...]  # each state, with the update or the other state that it becomes
+    stacked: bool
+
+
+TimeForm: TypeAlias = LoopState | LoopUpdate | LoopResult
+Form: TypeAlias = Scan | Scatter | TimeForm
 
 
 @cache
@@ -156,6 +211,7 @@ class Tensor:
     body: Expr | None = None
     reducer: Reducer | None = None
     reduce_axes: tuple[Var, ...] = ()
+    form: Form | None = None  # how the body is run, if not just once for each element
 
     @property
     def shape(self) -> tuple[Any, ...]:

@@ -9,6 +9,7 @@ from tilewright.kernels.expr.nodes import (
     Holds,
     Index,
     Load,
+    Previous,
     Read,
     Reduce,
     Select,
@@ -76,6 +77,8 @@ def _format_node(node: Expr, operands: list[tuple[str, int]], brackets: str) -> 
             return f"{node.op}({listed})", _TIGHTEST
         case Cast():
             return f"{node.dtype}({listed})", _TIGHTEST
+        case Previous():
+            return f"prev({listed})", _TIGHTEST
         case Select():
             return f"where({listed})", _TIGHTEST
         case Read():

@@ -19,16 +19,24 @@ from tilewright.kernels.expr.nodes import (
     Cast,
     Const,
     Expr,
+    Form,
+    LoopResult,
+    LoopState,
+    LoopUpdate,
+    Previous,
     Read,
+    Scan,
+    Scatter,
     Select,
     Tensor,
+    TimeForm,
     Unary,
     Var,
 )
 from tilewright.kernels.expr.normal import as_expr
 from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.expr.walk import children, postorder
-from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine
+from tilewright.kernels.index.affine import OPERATIONS, ZERO, Affine, Atom, affine
 
 _FLOATS = frozenset(filter(is_float, NUMBERS))
 _OPERAND_TYPES = {
@@ -43,18 +51,23 @@ _PREFIX_ONLY = ("~", "abs", "sqrt", *ROUNDINGS, *MATH_FUNCTIONS)
 def describe_tensors(tensors: Sequence[Tensor], sizes: Sequence[Var]) -> list[dict[str, Any]]:
     """A node is `[op, dtype, attribute, *positions of its operands]`."""
     position = {tensor: place for place, tensor in enumerate(tensors)}
-    return [_describe_tensor(tensor, position, sizes) for tensor in tensors]
+    steps = list(dict.fromkeys(tensor.form.step for tensor in tensors if isinstance(tensor.form, TimeForm)))
+    return [_describe_tensor(tensor, position, sizes, steps) for tensor in tensors]
 
 
 def parse_tensors(entries: Sequence[Mapping[str, Any]], sizes: Sequence[Var | int]) -> list[Tensor]:
     """With every check that defining them makes: the data may have been edited. A size may be a number."""
     tensors: list[Tensor] = []
+    counts = {entry["form"][1]: _extent(entry["steps"], sizes) for entry in entries if "steps" in entry}
+    steps = {number: Var("t", placeholder([extent_term(n)]).extents[0], "step") for number, n in counts.items()}
     for entry in entries:
-        tensors.append(_tensor(entry, tensors, sizes))
+        tensors.append(_tensor(entry, tensors, sizes, steps))
     return tensors
 
 
-def _describe_tensor(tensor: Tensor, position: Mapping[Tensor, int], sizes: Sequence[Var]) -> dict[str, Any]:
+def _describe_tensor(
+    tensor: Tensor, position: Mapping[Tensor, int], sizes: Sequence[Var], steps: Sequence[Var]
+) -> dict[str, Any]:
     shape = [_describe_extent(extent, sizes) for extent in tensor.extents]
     entry: dict[str, Any] = {"name": tensor.name, "dtype": tensor.dtype, "shape": shape}
     if tensor.body is None:
@@ -64,14 +77,44 @@ def _describe_tensor(tensor: Tensor, position: Mapping[Tensor, int], sizes: Sequ
     nodes = []
     for node in postorder(tensor.body):
         places[node] = len(places)
-        op, attribute = _describe_node(node, position, axes, sizes)
+        op, attribute = ("step", steps.index(node)) if node in steps else _describe_node(node, position, axes, sizes)
         nodes.append([op, node.dtype, attribute, *(places[child] for child in children(node))])
+    if tensor.form is not None:
+        entry["form"] = _describe_form(tensor.form, position, steps)
+    if isinstance(tensor.form, LoopResult):
+        entry["steps"] = _describe_extent(tensor.form.step.extent or ZERO, sizes)
     return entry | {
         "axes": [axis.name for axis in axes],
         "reducer": tensor.reducer,
         "reduce_shape": [_describe_extent(axis.extent, sizes) for axis in tensor.reduce_axes if axis.extent],
         "nodes": nodes,
     }
+
+
+def _describe_form(form: Form, position: Mapping[Tensor, int], steps: Sequence[Var]) -> list[Any]:
+    match form:
+        case Scan(axis, reverse):
+            return ["scan", axis, reverse]
+        case Scatter(combine, dimensions):
+            return ["scatter", combine, list(dimensions)]
+        case LoopResult(step, updates, stacked):
+            return ["result", steps.index(step), [[position[each] for each in pair] for pair in updates], stacked]
+    return ["state" if isinstance(form, LoopState) else "update", steps.index(form.step)]
+
+
+def _form(data: Any, tensors: Sequence[Tensor], steps: Mapping[int, Var]) -> Form | None:
+    match data:
+        case None:
+            return None
+        case ["scan", axis, bool(reverse)]:
+            return Scan(_integer(axis), reverse)
+        case ["scatter", combine, dimensions]:
+            return Scatter(combine, tuple(map(_integer, dimensions)))
+        case ["result", step, updates, bool(stacked)]:
+            return LoopResult(steps[step], tuple((tensors[state], tensors[new]) for state, new in updates), stacked)
+        case ["state" | "update" as role, step]:
+            return (LoopState if role == "state" else LoopUpdate)(steps[step])
+    raise ValueError(f"{data!r} is no form of a stage")
 
 
 def _describe_node(
@@ -88,6 +131,8 @@ def _describe_node(
             return node.op, None
         case Cast():
             return "cast", None
+        case Previous():
+            return "previous", None
         case Select():
             return "where", None
     raise TypeError(f"a tensor's body cannot hold a {type(node).__name__}")
@@ -115,7 +160,9 @@ def _extent(data: Any, sizes: Sequence[Any]) -> Affine:
     return total
 
 
-def _tensor(entry: Mapping[str, Any], tensors: Sequence[Tensor], sizes: Sequence[Any]) -> Tensor:
+def _tensor(
+    entry: Mapping[str, Any], tensors: Sequence[Tensor], sizes: Sequence[Any], steps: Mapping[int, Var]
+) -> Tensor:
     shape = [extent_term(_extent(extent, sizes)) for extent in entry["shape"]]
     declared = placeholder(shape, entry["dtype"], entry["name"])
     if "nodes" not in entry:
@@ -126,14 +173,19 @@ def _tensor(entry: Mapping[str, Any], tensors: Sequence[Tensor], sizes: Sequence
         reduce_axis(extent_term(_extent(extent, sizes)), name).node
         for name, extent in zip(names[len(shape) :], entry["reduce_shape"], strict=True)
     )
-    variables = {"axis": axes + reduce_axes, "size": [as_expr(affine(size)) for size in sizes]}
+    variables: dict[str, Any] = {
+        "axis": axes + reduce_axes,
+        "step": steps,
+        "size": [as_expr(affine(size)) for size in sizes],
+    }
     nodes: list[Expr] = []
     for op, dtype, attribute, *places in entry["nodes"]:
         operands = [nodes[place] for place in places]
         nodes.append(variables[op][attribute] if op in variables else _node(op, dtype, attribute, operands, tensors))
-    if nodes[-1].dtype != declared.dtype or reducer not in (COMBINER if reduce_axes else (None,)):
+    form = _form(entry.get("form"), tensors, steps)
+    if nodes[-1].dtype != declared.dtype or reducer not in (COMBINER if reduce_axes and not form else (None,)):
         raise ValueError(f"stage {declared.name} does not match its body")
-    return checked_tensor(declared.name, axes, nodes[-1], reducer, reduce_axes)
+    return checked_tensor(declared.name, axes, nodes[-1], reducer, reduce_axes, form)
 
 
 def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors: Sequence[Tensor]) -> Expr:
@@ -145,6 +197,10 @@ def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors
             )
         case "read", _ if types == [INDEX] * tensors[attribute].ndim:
             return Read(tensors[attribute], tuple(operands))
+        case "previous", [initial] if types == [dtype]:
+            return Previous(initial, dtype)
+        case "at", [index, value] if types == [INDEX, dtype]:
+            return Binary(op, index, value, dtype)
         case "cast", [operand] if dtype in DTYPES:
             return Cast(operand, dtype)
         case "where", [condition, then, otherwise] if types == [BOOL, dtype, dtype]:

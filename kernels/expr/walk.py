@@ -13,6 +13,8 @@ from tilewright.kernels.expr.nodes import (
     Holds,
     Index,
     Load,
+    LoopResult,
+    Previous,
     Read,
     Reduce,
     Select,
@@ -36,6 +38,8 @@ def children(node: Expr) -> tuple[Expr, ...]:
             return node.indices
         case Unary() | Cast() | Reduce():
             return (node.operand,)
+        case Previous():
+            return (node.initial,)
         case Select():
             return node.condition, node.then, node.otherwise
         case Load() if node.gathered is not None:
@@ -55,6 +59,8 @@ def with_children(node: Expr, new: Sequence[Expr]) -> Expr:
             return Cast(new[0], node.dtype)
         case Reduce():
             return Reduce(node.reducer, new[0], node.axes, node.dtype)
+        case Previous():
+            return Previous(new[0], node.dtype)
         case Select():
             return Select(new[0], new[1], new[2], node.dtype)
         case Load() if new:
@@ -175,8 +181,10 @@ def allow_recursion(levels: int) -> None:
 
 
 def inputs_of(tensor: Tensor) -> list[Tensor]:
-    """The distinct tensors that `tensor` reads, in order of first read."""
-    return [] if tensor.body is None else list(dict.fromkeys(read.tensor for read in reads(tensor.body)))
+    """The distinct tensors that `tensor` reads, in order of first read. A time loop's result needs all its state."""
+    read = [] if tensor.body is None else [read.tensor for read in reads(tensor.body)]
+    carried = [each for pair in tensor.form.updates for each in pair] if isinstance(tensor.form, LoopResult) else []
+    return list(dict.fromkeys(carried + read))
 
 
 def tensors_in_order(outputs: Iterable[Tensor]) -> list[Tensor]:

@@ -13,6 +13,7 @@ from tilewright.kernels.errors import DefinitionError, InputError
 from tilewright.kernels.expr.define import var
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.flops import count_flops
+from tilewright.kernels.expr.forms import checked_time_loops
 from tilewright.kernels.expr.keys import workload_key
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.serial import describe_tensors, parse_tensors
@@ -44,6 +45,7 @@ class Workload:
         self.inputs, self.outputs = _tensors(inputs, "inputs"), _tensors(outputs, "outputs")
         self.tensors = tuple(tensors_in_order([*self.outputs, *self.inputs]))
         self._check_graph()
+        self.time_loops = checked_time_loops(self.tensors, self.outputs)
         self.name = str(name or self.outputs[0].name)
         self.constants = tuple(sorted({self._input_position(given) for given in constants}))
         self.size_vars = self._find_size_vars()
@@ -60,7 +62,7 @@ class Workload:
     @cached_property
     def flops(self) -> int:
         """The arithmetic operations of one call, at the example sizes."""
-        return sum(count_flops(tensor, self.value_of) for tensor in self.tensors)
+        return sum(count_flops(tensor, self.time_loops[tensor], self.value_of) for tensor in self.tensors)
 
     @property
     def missing_sizes(self) -> list[str]:
@@ -169,6 +171,7 @@ class Workload:
 
     def _extents(self) -> list[Affine]:
         reduced = [axis.extent for tensor in self.tensors for axis in tensor.reduce_axes if axis.extent is not None]
+        reduced += [step.extent for loops in self.time_loops.values() for step in loops[-1:] if step.extent]
         return [extent for tensor in (*self.inputs, *self.tensors) for extent in tensor.extents] + reduced
 
     def _find_size_vars(self) -> tuple[Var, ...]:

@@ -12,7 +12,7 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import numpy as np
 
-VarKind: TypeAlias = Literal["spatial", "reduce", "size"]
+VarKind: TypeAlias = Literal["spatial", "reduce", "scan", "step", "size"]
 Operation: TypeAlias = Literal["//", "%", "min", "max", "*"]
 
 

@@ -70,7 +70,7 @@ def live_part(nests: Nests, stage: Stage) -> tuple[tuple[Span, ...], tuple[Loop,
         return nest.region, graph.enclosing(stage)
     readers = graph.consumers(stage)
     places = [r.at for r in readers if r.placement == "after" and r.at is not None and r.at.block is stage.block]
-    if places and len(places) == len(readers) and not graph.result(stage).is_output:
+    if places and len(places) == len(readers) and not graph.result(stage).is_output and not stage.form:
         outermost = min(places, key=stage.loops.index)
         return finished_box(nest, outermost), stage.loops[: stage.loops.index(outermost) + 1]
     return _whole(nest.result), ()

@@ -2,14 +2,17 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from tilewright.kernels.expr.nodes import Buffer, Tensor
+from tilewright.kernels.expr.nodes import Buffer, Scan, Scatter, Tensor
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.lower.buffers import BufferLayout, live_part, plan_layouts
 from tilewright.kernels.lower.ir import Body, LoopProgram, Routine, Scratch, Tile, stores
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.reduction import ReductionTile
+from tilewright.kernels.lower.scan import scan_tile
+from tilewright.kernels.lower.scatter import scatter_clear, scatter_step
 from tilewright.kernels.lower.statements import Iteration, guarded
+from tilewright.kernels.lower.time_loops import in_time_loops, ring_layouts, top_level
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import Nest, Nests
 from tilewright.kernels.schedule.schedule import Schedule
@@ -19,11 +22,14 @@ from tilewright.kernels.target import Target
 
 def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
     nests = Nests(graph := StageGraph(schedule.stages))
-    members, layouts = nests_by_root(nests), plan_layouts(nests)
+    by_root, layouts = nests_by_root(nests), plan_layouts(nests)
+    layouts |= ring_layouts(nests, layouts)
+    groups = {group[0].block: group for group in top_level(graph, [graph.by_block[root] for root in by_root])}
+    members = {first: [nest for root in group for nest in by_root[root.block]] for first, group in groups.items()}
     temporaries: list[BufferLayout] = []
 
-    def step(root: Block) -> Body:
-        return _nest_loops(nests, graph.by_block[root], layouts, target, temporaries)
+    def step(first: Block) -> Body:
+        return in_time_loops(graph, groups[first], lambda root: _nest_loops(nests, root, layouts, target, temporaries))
 
     return assemble(schedule.mod, graph, members, layouts, step, temporaries)
 
@@ -77,8 +83,11 @@ def _nest_loops(
     hosting = {other.at for other in nests.graph.stages if other.at is not None}
     iteration = Iteration(nests[stage.block], layouts, target)
     levels = iteration.levels
-    # The tile is the innermost levels that are static or reduce, and that host no other stage.
-    outside = [level.loop in hosting or not (level.static or level.reduces) for level in levels]
+    # The tile is the innermost levels that are static or carry a value in registers, and that host no other stage.
+    carrying = [level.scans or (level.reduces and not stage.form) for level in levels]
+    outside = [
+        level.loop in hosting or not (level.static or carries) for level, carries in zip(levels, carrying, strict=True)
+    ]
     start = max((place + 1 for place, is_outside in enumerate(outside) if is_outside), default=0)
     reduction = ReductionTile(iteration, start) if stage.reducer else None
     if reduction:
@@ -86,9 +95,11 @@ def _nest_loops(
         mirrors = {reduction.unfinished.buffer: reduction.unfinished is not iteration.element}
         mirrors[reduction.carry.wide.buffer] = reduction.carry.needed
         temporaries += [layouts[iteration.nest.result]._replace(buffer=each) for each in mirrors if mirrors[each]]
+    elif isinstance(stage.form, Scan):
+        guards, body = iteration.guards, scan_tile(iteration, levels[start:])
     else:
         step = iteration.prefetches(of_result=False) + iteration.prefetches(of_result=True)
-        step += iteration.finish(iteration.term)
+        step += scatter_step(iteration) if isinstance(stage.form, Scatter) else iteration.finish(iteration.term)
         guards, body = iteration.guards, looped(levels[start:], guarded(iteration.guards, step))
     body = (Tile(body),)
     clear_at = None
@@ -97,11 +108,15 @@ def _nest_loops(
         # A buffer that holds one tile at a time must be cleared for each.
         above = stage.loops[: stage.loops.index(stage.init_at)] + live_part(nests, stage)[1]
         clear_at = sum(level.loop in above for level in levels)
+    if isinstance(stage.form, Scatter):
+        clear_at = next((place for place in range(start) if levels[place].reduces), start)
+        body = scatter_clear(iteration, levels[start:], target) + body if clear_at == start else body
     for place in reversed(range(start)):
         level = levels[place]
         body = looped([level], placed(level, "before") + body + placed(level, "after"), guards, levels[place + 1 :])
-        if reduction and place == clear_at:
-            body = reduction.clear(levels[place:]) + body
+        if place == clear_at:
+            below = levels[place:]
+            body = (reduction.clear(below) if reduction else scatter_clear(iteration, below, target)) + body
     return body
 
 
@@ -122,6 +137,7 @@ def _constant_roots(workload: Workload, graph: StageGraph, members: Mapping[Bloc
 
 def _is_symbolic(nest: Nest) -> bool:
     extents = [*nest.extents.values(), *(n for t in (nest.result, *nest.graph.sources(nest.stage)) for n in t.extents)]
+    extents += [t.extent for t in nest.graph.time_loops(nest.stage) if t.extent]
     used = free_variables(nest.body) | (free_variables(nest.epilogue) if nest.epilogue else frozenset())
     return any(extent.terms for extent in extents) or any(var.kind == "size" for var in used)
 
@@ -130,9 +146,10 @@ def _scratch(
     steps: list[list[Nest]], layouts: Mapping[Tensor, BufferLayout], given: set[Buffer]
 ) -> tuple[Scratch, ...]:
     last_read = {t: step for step, nests in enumerate(steps) for nest in nests for t in nest.graph.sources(nest.stage)}
-    return tuple(
-        Scratch(layout.buffer, layout.per_thread, step, last_read.get(nest.result, step))
+    scratch = {
+        layout.buffer: Scratch(layout.buffer, layout.per_thread, step, last_read.get(nest.result, step))
         for step, nests in enumerate(steps)
         for nest in nests
-        if (layout := layouts[nest.result]).buffer not in given
-    )
+        if (layout := layouts[nest.result]).buffer not in given and layout.buffer.within is None
+    }
+    return tuple(scratch.values())

@@ -16,6 +16,9 @@ SERIAL = "serial"
 STATIC = (UNROLLED, VECTORIZED)  # the kinds of loop whose counters are known while code is generated
 GLOBAL, SHARED, LOCAL, REGISTER = "global", "shared", "local", "register"  # the scopes of buffers
 ACROSS = "across "  # `Unary(ACROSS + combiner)` combines a vector's lanes into one value
+PREFIX = "prefix "  # `Unary(PREFIX + combiner)` gives each lane the total of the lanes up to it
+LAST_LANE = "last lane"
+SCATTER = "scatter "  # storing `Binary(SCATTER + combiner, offset, value)` combines it into the element at that offset
 
 
 @dataclass(frozen=True, slots=True, eq=False)

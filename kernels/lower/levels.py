@@ -29,6 +29,10 @@ class Level(NamedTuple):
         return self.var.kind == "reduce"
 
     @property
+    def scans(self) -> bool:
+        return self.var.kind == "scan"
+
+    @property
     def static(self) -> bool:
         return self.kind in STATIC
 

@@ -18,9 +18,13 @@ class Iteration:
     def __init__(self, nest: Nest, layouts: Mapping[Tensor, BufferLayout], target: Target) -> None:
         self.nest, self._layouts = nest, layouts
         self.levels, self._values, self.guards = plan_levels(nest, target)
-        layout = layouts[nest.result]
+        self.layout = layout = layouts[nest.result]
+        self.indices = tuple(index.substitute(self._values) for index in nest.indices)
         self.element = Load(layout.buffer, layout.flat(nest.indices).substitute(self._values))
         self.term = self._flattened(nest.body)
+
+    def element_at(self, indices: Sequence[Affine]) -> Load:
+        return Load(self.layout.buffer, self.layout.flat(indices).substitute(self._values))
 
     def finish(self, value: Expr) -> Body:
         """Stores the stage's finished `value`, after any epilogue."""

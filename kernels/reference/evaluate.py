@@ -1,6 +1,7 @@
 """Carrying out a plan on given inputs, stage by stage and block by block."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -8,10 +9,14 @@ from typing import Any
 import numpy as np
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.nodes import Expr, Select, Tensor
+from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.expr.forms import looped_axes, scatter_parts
+from tilewright.kernels.expr.nodes import Expr, LoopResult, LoopUpdate, Scan, Scatter, Select, Tensor, Var
 from tilewright.kernels.expr.printing import format_expr
 from tilewright.kernels.expr.walk import children, inputs_of, postorder
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.index.affine import ZERO
+from tilewright.kernels.reference import loops
 from tilewright.kernels.reference.estimate import Estimate, carrier
 from tilewright.kernels.reference.formula import evaluate_nodes
 from tilewright.kernels.reference.plan import Grid, SamplePlan, WorkLimits, listed, make_plan, size
@@ -38,14 +43,96 @@ class Evaluation:
         self.plan, self.inputs = plan, tuple(inputs)
         workload = plan.workload
         self._stored = {tensor: Estimate(array) for tensor, array in zip(workload.inputs, inputs, strict=True)}
-        kept = [tensor for tensor, grid in plan.grids.items() if size(grid) <= plan.limits.stored]
+        self._steps: dict[Var, int] = {}  # of the time loops that are running
+        outside = [tensor for tensor in plan.grids if not workload.time_loops[tensor]]
+        kept = [tensor for tensor in outside if tensor.form or size(plan.grids[tensor]) <= plan.limits.stored]
         last_use = self._last_uses(kept)
         with np.errstate(all="ignore"):
             for step, tensor in enumerate(kept):
-                self._stored[tensor] = self._compute(tensor, _points(plan.grids[tensor]))
+                self._store(tensor)
                 self._stored = {t: held for t, held in self._stored.items() if last_use.get(t, 0) > step}
             self.outputs = [self._output(tensor) for tensor in workload.outputs]
         self._stored = {}
+
+    def _store(self, tensor: Tensor) -> None:
+        grid = self.plan.grids[tensor]
+        match tensor.form:
+            case Scan():
+                evaluate = partial(self._value, tensor)
+                self._stored[tensor] = loops.scanned(tensor, list(map(listed, grid)), evaluate, self.plan.limits.block)
+            case Scatter():
+                self._stored[tensor] = loops.scattered(tensor, tuple(map(len, grid)), self._scattered_terms(tensor))
+            case LoopResult() if tensor not in self._stored:
+                self._run_loop(tensor.form)
+            case LoopUpdate() | None:
+                self._stored[tensor] = self._compute(tensor, _points(grid))
+
+    def _value(self, tensor: Tensor, root: Expr, points: Sequence[Any], previous: Estimate | None) -> Estimate:
+        """A part of a scan's body."""
+        known = self._nodes(postorder(root), dict(zip(tensor.axes, points, strict=True)), len(points), previous)
+        self._check_gathers(tensor, root, known)
+        return known[root]
+
+    def _scattered_terms(self, tensor: Tensor) -> Iterator[tuple[list[Estimate], Estimate]]:
+        """In blocks along the first axis, so that they come in order."""
+        form = tensor.form
+        assert isinstance(form, Scatter) and tensor.body is not None
+        workload, (indices, value) = self.plan.workload, scatter_parts(tensor.body)
+        axes = sorted(looped_axes(tensor, form, tensor.reduce_axes), key=lambda axis: axis.kind != "reduce")
+        extents = [workload.value_of(axis.extent) for axis in axes if axis.extent]
+        for spans in _blocks(extents, [max(1, self.plan.limits.block // prod(extents[1:])), *extents[1:]][: len(axes)]):
+            points = dict(zip(axes, _points(tuple(range(span.start, span.stop) for span in spans)), strict=True))
+            known = self._nodes(postorder(tensor.body), points, len(axes))
+            self._check_gathers(tensor, tensor.body, known)
+            at = {dimension: known[index] for dimension, index in zip(form.dimensions, indices, strict=True)}
+            for dimension, index in at.items():
+                extent = workload.shape_of(tensor)[dimension]
+                if (outside := (index.value < 0) | (index.value >= extent)).any():
+                    raise GatherError(
+                        f"stage {tensor.name} scatters to the index {index.value[outside][0]}, but allows 0 to "
+                        f"{extent - 1} there: correct the inputs"
+                    )
+            places = [at.get(n) or Estimate(points[axis]) for n, axis in enumerate(tensor.axes)]
+            shape = np.broadcast_shapes(*(each.shape for each in points.values()))
+            yield places, Estimate(np.broadcast_to(known[value].value, shape), known[value].error)
+
+    def _run_loop(self, loop: LoopResult) -> None:
+        """Stores all of its results."""
+        workload, grids, t = self.plan.workload, self.plan.grids, loop.step
+        inside = [tensor for tensor in grids if t in workload.time_loops[tensor]]
+        results = {x: x.form.stacked for x in grids if isinstance(x.form, LoopResult) and x.form.step is t}
+        rows: dict[Tensor, list[Estimate]] = {result: [] for result, stacked in results.items() if stacked}
+
+        def advanced(states: Mapping[Tensor, Estimate]) -> dict[Tensor, Estimate]:
+            """The next states, and this step's rows."""
+            for tensor in inside:
+                self._stored.pop(tensor, None)
+            self._stored |= states
+            for tensor in inside:
+                if workload.time_loops[tensor][-1] is t:
+                    self._store(tensor)
+            made = {row: self._compute(row, _points((range(1), *grids[row][1:]))) for row in rows}
+            return made | {state: self._stored[update] for state, update in loop.updates}
+
+        states = {state: self._compute(state, _points(grids[state])) for state, _ in loop.updates}
+        shadow = loops.ShadowRun(states) if loops.is_smooth(inside) else None
+        for step in range(workload.value_of(t.extent or ZERO)):
+            self._steps[t] = step
+            made = advanced(states)
+            if shadow and any(each.error is not None for each in made.values()):
+                own = advanced({state: shadow.states[state] for state in states})
+                made = {tensor: shadow.tightened(tensor, each, own[tensor]) for tensor, each in made.items()}
+            elif shadow:
+                shadow.states = made.copy()
+            states = {state: made[state] for state in states}
+            for row, earlier in rows.items():
+                earlier.append(made[row])
+        self._stored |= {update: states[state] for state, update in loop.updates}
+        for result, stacked in results.items():
+            self._stored[result] = (
+                loops.joined(rows[result]) if stacked else self._compute(result, _points(grids[result]))
+            )
+        del self._steps[t]
 
     def _last_uses(self, kept: Sequence[Tensor]) -> dict[Tensor, int]:
         """The last step that reads each tensor, directly or through stages that are recomputed on demand."""
@@ -73,7 +160,10 @@ class Evaluation:
             flat = flat * len(present) + (index if isinstance(present, range) else np.searchsorted(present, index))
         # Inside a stage that is recomputed on demand, an arm that is not chosen may ask for what was not planned.
         value = held.value.take(flat, mode="clip").astype(carrier(tensor.dtype), copy=False)
-        return Estimate(value, None if held.error is None else held.error.take(flat, mode="clip"))
+        error = None if held.error is None else held.error.take(flat, mode="clip")
+        if error is not None and not is_float(tensor.dtype):  # a count may be off by a few, but not in arithmetic
+            error = np.where(error > 0, np.inf, 0.0)
+        return Estimate(value, error)
 
     def _compute(self, tensor: Tensor, points: Sequence[Any]) -> Estimate:
         """The stage at `points`, one index array for each of its axes, which broadcast to the result's shape."""
@@ -120,18 +210,24 @@ class Evaluation:
         reduced = _points(tuple(range(span.start, span.stop) for span in spans))
         axes = {axis: x.reshape(x.shape + (1,) * len(spans)) for axis, x in zip(tensor.axes, points, strict=True)}
         axes |= {axis: x.reshape((1,) * kept + x.shape) for axis, x in zip(tensor.reduce_axes, reduced, strict=True)}
-        known = evaluate_nodes(formula.nodes, axes, rank, self.plan.workload, self._read)
-        self._check_gathers(tensor, known)
+        known = self._nodes(formula.nodes, axes, rank)
+        assert tensor.body is not None
+        self._check_gathers(tensor, tensor.body, known)
         return [known[factor] for factor in formula.factors], tuple(span.stop - span.start for span in spans)
 
-    def _check_gathers(self, tensor: Tensor, known: dict[Expr, Estimate]) -> None:
-        assert tensor.body is not None
-        for node in self.plan.formulas[tensor].gathers():
+    def _nodes(
+        self, nodes: Sequence[Expr], axes: dict[Var, Any], rank: int, previous: Estimate | None = None
+    ) -> dict[Expr, Estimate]:
+        steps = {t: np.full((1,) * rank, step) for t, step in self._steps.items()}
+        return evaluate_nodes(nodes, axes | steps, rank, self.plan.workload, self._read, previous)
+
+    def _check_gathers(self, tensor: Tensor, root: Expr, known: dict[Expr, Estimate]) -> None:
+        for node in filter(known.__contains__, self.plan.formulas[tensor].gathers()):
             for index, extent in zip(node.indices, self.plan.workload.shape_of(node.tensor), strict=True):
                 values = known[index].value
                 outside = (values < 0) | (values >= extent)
                 if outside.any():
-                    outside = outside & _where_evaluated(tensor.body, known)[node]
+                    outside = outside & _where_evaluated(root, known)[node]
                 if outside.any():
                     raise GatherError(
                         f"stage {tensor.name} reads {format_expr(node)} at the index "

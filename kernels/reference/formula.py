@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Read, Select, Tensor, Unary, Var
+from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Previous, Read, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.walk import children, nodes_above, postorder
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.reference import estimate
@@ -48,7 +48,7 @@ def formula_of(tensor: Tensor) -> Formula:
     factors_of: dict[Expr, tuple[Expr, ...]] = {}
     for node in postorder(tensor.body):
         operands = children(node)
-        own = node.variables if isinstance(node, Var) and node.kind != "size" else frozenset()
+        own = node.variables if isinstance(node, Var) and node.kind not in ("size", "step") else frozenset()
         axes_of[node] = own.union(*(axes_of[each] for each in operands))
         factors_of[node] = (node,)
         if tensor.reducer == "sum" and isinstance(node, Binary) and node.op == "*":
@@ -57,11 +57,16 @@ def formula_of(tensor: Tensor) -> Formula:
                 factors_of[node] = parts
     factors = factors_of[tensor.body]
     nodes = tuple(dict.fromkeys(node for factor in factors for node in postorder(factor)))
-    return Formula(factors, nodes, axes_of, nodes_above(tensor.body, Read))
+    return Formula(factors, nodes, axes_of, nodes_above(tensor.body, Read | Previous))
 
 
 def evaluate_nodes(
-    nodes: Iterable[Expr], axes: Mapping[Var, Any], rank: int, workload: Workload, read: Reader | None = None
+    nodes: Iterable[Expr],
+    axes: Mapping[Var, Any],
+    rank: int,
+    workload: Workload,
+    read: Reader | None = None,
+    previous: Estimate | None = None,
 ) -> dict[Expr, Estimate]:
     """`axes` gives each axis an integer array, and every array here has `rank` dimensions, so that all broadcast."""
     known: dict[Expr, Estimate] = {}
@@ -73,6 +78,10 @@ def evaluate_nodes(
                 result = Estimate(axes[node] if node in axes else np.full((1,) * rank, workload.sizes[node.name]))
             case Unary():
                 result = estimate.unary(node.op, known[node.operand], node.dtype)
+            case Previous():
+                result = previous or known[node.initial]
+            case Binary(op="at"):
+                result = known[node.right]
             case Binary():
                 result = estimate.binary(node.op, known[node.left], known[node.right], node.left.dtype)
             case Cast():

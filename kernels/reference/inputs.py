@@ -11,7 +11,20 @@ from numpy.typing import ArrayLike
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.dtypes import BOOL, DTYPES, is_float, is_unsigned
-from tilewright.kernels.expr.nodes import COMPARISONS, ROUNDINGS, Binary, Cast, Const, Expr, Read, Select, Tensor, Unary
+from tilewright.kernels.expr.forms import scatter_parts
+from tilewright.kernels.expr.nodes import (
+    COMPARISONS,
+    ROUNDINGS,
+    Binary,
+    Cast,
+    Const,
+    Expr,
+    Read,
+    Scatter,
+    Select,
+    Tensor,
+    Unary,
+)
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.reference.expected import Array
@@ -129,6 +142,9 @@ def _uses(workload: Workload) -> dict[Expr | Tensor, _Use]:
             use = use._replace(reach=0.0, tame=use.tame or isinstance(tensor.body, Binary))
         elif tensor.reducer == "prod":
             use |= _Use(factors=prod(workload.value_of(axis.extent) for axis in tensor.reduce_axes if axis.extent))
+        if isinstance(form := tensor.form, Scatter):
+            for dimension, index in zip(form.dimensions, scatter_parts(tensor.body)[0], strict=True):
+                uses[index] |= _Use(positive=True, extent=workload.shape_of(tensor)[dimension])
         uses[tensor.body] |= use
         for node in reversed(postorder(tensor.body)):
             for source, passed in _passed_on(node, uses[node], workload):
@@ -144,7 +160,7 @@ def _passed_on(node: Expr, use: _Use, workload: Workload) -> Iterator[tuple[Expr
             for index, extent in zip(operands, workload.shape_of(node.tensor), strict=True):
                 yield index, _Use(positive=True, extent=extent)
             return
-        case Select():
+        case Select() | Binary(op="at"):
             operands = operands[1:]
         case Cast() if is_float(node.dtype):
             use = use._replace(tame=True)

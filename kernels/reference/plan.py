@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.expr.nodes import Expr, Read, Tensor, Var
-from tilewright.kernels.expr.walk import postorder
+from tilewright.kernels.expr.nodes import Expr, LoopResult, Read, Scan, Scatter, Tensor, Var
+from tilewright.kernels.expr.walk import inputs_of, postorder
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.reference.formula import Formula, evaluate_nodes, formula_of
 
@@ -99,6 +99,13 @@ def _needed(
     """Walks from the outputs to the inputs, gathering the indices at which each stage is read."""
     grids = dict(samples)
     for tensor in reversed(list(formulas)):
+        whole = tuple(map(range, workload.shape_of(tensor)))
+        if workload.time_loops[tensor] or isinstance(tensor.form, Scatter | LoopResult):
+            grids[tensor] = whole
+            grids |= {source: tuple(map(range, workload.shape_of(source))) for source in inputs_of(tensor)}
+            continue
+        if isinstance(form := tensor.form, Scan):
+            grids[tensor] = tuple(whole[n] if n == form.axis else each for n, each in enumerate(grids[tensor]))
         formula, domain = formulas[tensor], _domain(workload, tensor, grids[tensor])
         for node in formula.nodes:
             if isinstance(node, Read) and node.tensor in formulas:

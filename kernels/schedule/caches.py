@@ -1,10 +1,11 @@
 """Primitives that add a stage: caches, packing and factored reductions."""
 
 from tilewright.kernels.expr.dtypes import identity
-from tilewright.kernels.expr.nodes import Const, Expr, Read, Reducer, Select, Tensor, Var
+from tilewright.kernels.expr.forms import previous_in, scatter_body, scatter_parts
+from tilewright.kernels.expr.nodes import Const, Expr, Form, Index, Read, Reducer, Scatter, Select, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, element, fold, holds, normalize, substitute
 from tilewright.kernels.expr.walk import free_variables, paths_to_nodes, reads, replace, rewrite
-from tilewright.kernels.index.affine import ONE, affine
+from tilewright.kernels.index.affine import ONE, ZERO, affine
 from tilewright.kernels.schedule.fingerprint import loop_lineage
 from tilewright.kernels.schedule.iteration import loop_extents, loop_values, new_counter, root_values
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
@@ -35,6 +36,9 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
     if all(paths_to_nodes(stage.body)[read]):
         remedy = "Give the guarded read a stage of its own and pack that, or use a plain cache_read."
         raise refusal(stages, "pack for", block, f"it reads {source.name} only under a tw.where", remedy)
+    if previous_in(read):
+        cause = f"where it reads {source.name} depends on the scan's `prev`"
+        raise refusal(stages, "pack for", block, cause, "Use a plain cache_read.")
     extents = loop_extents(stage)
     counters = {loop: new_counter(loop, extents[loop], reduces=False) for loop in stage.loops}
     values, guards = root_values(stage, extents, counters)
@@ -57,6 +61,9 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
 def cache_write(stages: Stages, block: Block, scope: str) -> tuple[Stages, Block]:
     """The block keeps its loops and writes a new tensor; a new stage copies that to the original."""
     stage = without_guests(stages, _cacheable(stages, block, scope), "cache the writes of", allow_producers=True)
+    if stage.form:
+        remedy = "Give it a consumer that copies it, and place it there with compute_at."
+        raise refusal(stages, "cache the writes of", block, "it is a scan, a scatter or part of a time loop", remedy)
     tensor, name = stage.tensor, _unique(stages, f"{stage.tensor.name}.{scope}")
     cache = Tensor(name, tensor.extents, tensor.dtype, tensor.axes, stage.body, stage.reducer, stage.reduce_axes)
     copy = restarted(stage, Block(name), element(cache, *tensor.axes), None, ())
@@ -71,10 +78,14 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
     tensor = stage.tensor
     if not loop.reduces:
         raise refusal(stages, "factor", loop, "it does not reduce", "Choose a loop over a reduction axis.")
+    form = stage.form if isinstance(stage.form, Scatter) else None
+    reducer = form.combine if form else stage.reducer
+    if reducer == "set":
+        raise refusal(stages, "factor", loop, "the last value that is set must win", "Leave it to one thread.")
     if not -tensor.ndim - 1 <= factor_axis <= tensor.ndim:
         cause = f"the partial results have no dimension {factor_axis}"
         raise refusal(stages, "factor", loop, cause, f"Give a factor_axis from 0 to {tensor.ndim}.")
-    assert stage.body is not None and stage.reducer is not None
+    assert stage.body is not None and reducer is not None
     extents = loop_extents(stage)
     counters = {each: new_counter(each, extents[each], each.reduces and each is not loop) for each in stage.loops}
     values, guards = root_values(stage, extents, counters)
@@ -85,16 +96,19 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
         dict(zip(stage.all_axes, [*map(affine, own_axes), *values[tensor.ndim :]], strict=True)),
     )
     inside = all_of(*(holds(guard) for guard in guards if not guard.variables.isdisjoint(reducing)))
-    nothing = normalize(Const(identity(stage.reducer, tensor.dtype), tensor.dtype))
+    nothing = normalize(Const(identity(reducer, tensor.dtype), tensor.dtype))
     place = factor_axis % (tensor.ndim + 1)
     remaining = tuple(counters[each] for each in stage.loops if each.reduces and each is not loop)
+    indices, term = scatter_parts(term)
+    indices = [fold(Select(inside, index, Index(ZERO), index.dtype)) for index in indices]
     partial = derived_stage(
         stages,
         f"{tensor.name}.rf",
         (*own_axes[:place], counters[loop], *own_axes[place:]),
-        fold(Select(inside, term, nothing, tensor.dtype)),
+        scatter_body(indices, fold(Select(inside, term, nothing, tensor.dtype))),
         stage.reducer if remaining else None,
         remaining,
+        form and Scatter(form.combine, tuple(n + (n >= place) for n in form.dimensions)),
     )
     lineage = loop_lineage(stage)
     partial = partial._replace(
@@ -102,7 +116,7 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
     )
     across = Var(loop.name, extents[loop], "reduce")
     total = element(partial.tensor, *tensor.axes[:place], across, *tensor.axes[place:])
-    combining = restarted(stage, stage.block, total, stage.reducer, (across,))
+    combining = restarted(stage, stage.block, total, reducer, (across,))
     return updated(stages, combining, before=(partial,)), partial.block
 
 
@@ -124,9 +138,10 @@ def derived_stage(
     body: Expr,
     reducer: Reducer | None = None,
     reduce_axes: tuple[Var, ...] = (),
+    form: Form | None = None,
 ) -> Stage:
     extents = tuple(axis.extent or ONE for axis in axes)
-    return new_stage(Tensor(_unique(stages, name), extents, body.dtype, axes, body, reducer, reduce_axes), body)
+    return new_stage(Tensor(_unique(stages, name), extents, body.dtype, axes, body, reducer, reduce_axes, form), body)
 
 
 def _unique(stages: Stages, name: str) -> str:

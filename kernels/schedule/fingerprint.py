@@ -3,7 +3,7 @@
 import hashlib
 from typing import Any
 
-from tilewright.kernels.schedule.state import Loop, Split, Stage, Stages
+from tilewright.kernels.schedule.state import Loop, Reverse, Split, Stage, Stages
 
 
 def loop_lineage(stage: Stage) -> dict[Loop, str]:
@@ -13,6 +13,8 @@ def loop_lineage(stage: Stage) -> dict[Loop, str]:
         if isinstance(relation, Split):
             lineage[relation.outer] = f"{lineage[relation.parent]}/{relation.factor}"
             lineage[relation.inner] = f"{lineage[relation.parent]}%{relation.factor}"
+        elif isinstance(relation, Reverse):
+            lineage[relation.child] = lineage[relation.parent]
         else:
             lineage[relation.fused] = f"({lineage[relation.outer]},{lineage[relation.inner]})"
     return lineage

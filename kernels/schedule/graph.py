@@ -1,10 +1,11 @@
 """The dataflow between stages that have loop nests, seen through inlined stages and fused epilogues."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from graphlib import TopologicalSorter
 
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
-from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Read, Tensor
+from tilewright.kernels.expr.forms import TimeLoops, time_loops
+from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, LoopResult, LoopState, Read, Tensor, Var
 from tilewright.kernels.expr.normal import as_expr, index_key, normalize, share_equal_nodes, substitute
 from tilewright.kernels.expr.walk import allow_recursion, depth, replace, rewrite
 from tilewright.kernels.index.affine import affine
@@ -22,6 +23,7 @@ class StageGraph:
         self._sources: dict[Block, tuple[Tensor, ...]] = {}
         self._bodies: dict[Block, Expr] = {}
         self._consumers: dict[Tensor, list[Stage]] | None = None
+        self._time_loops: dict[Tensor, TimeLoops] | None = None
 
     def result(self, stage: Stage) -> Stage:
         """The stage whose tensor a nest finally stores: its epilogue if it has one."""
@@ -92,6 +94,24 @@ class StageGraph:
             stage = self.by_block[stage.at.block]
         return stage
 
+    def time_loops(self, stage: Stage) -> TimeLoops:
+        """Those that the stage belongs to, as their states and results do."""
+        if self._time_loops is None:
+            self._time_loops = {}
+            if any(isinstance(each.form, LoopResult) for each in self.stages):
+                self._time_loops = time_loops((s.tensor, s.form, s.body, s.sources) for s in self.stages)
+        own = (stage.form.step,) if isinstance(stage.form, LoopResult) else ()
+        return self._time_loops.get(stage.tensor, ()) + own
+
+    def steps(self, stage: Stage) -> TimeLoops:
+        """The time loops in whose every step the stage is computed."""
+        once = isinstance(stage.form, LoopState) or (isinstance(stage.form, LoopResult) and not stage.form.stacked)
+        return self.time_loops(stage)[: -1 if once else None]
+
+    def outlasts_steps(self, source: Stage, reader: Stage) -> bool:
+        """Whether `reader` is in a time loop, through which `source` stays the same."""
+        return any(step not in self.time_loops(source) for step in self.steps(reader)[-1:])
+
     def placed_at(self, loop: Loop, placement: str) -> list[Stage]:
         """The stages at the start (`before`) or end (`after`) of a loop's body, in the order in which they run."""
         ordered = (self.producer(stage.tensor) for stage in self.stages if stage.block not in self.epilogues)
@@ -107,13 +127,42 @@ class StageGraph:
                 needs.setdefault(root, {}).update(
                     {p.block: None for p in producers if p.has_nest and p.block is not root}
                 )
-        order = list(TopologicalSorter(needs).static_order())
         rank = {stage.block: position for position, stage in enumerate(self.stages)}
-        as_written = sorted(order, key=lambda block: rank[self.result(self.by_block[block]).block])
-        place = {block: position for position, block in enumerate(as_written)}
-        if all(place[needed] < place[block] for block in needs for needed in needs[block]):
+        rank = {block: rank[self.result(self.by_block[block]).block] for block in needs}
+        for block in needs:  # a time loop's states come before its steps, and its last values after them
+            if len(self.steps(stage := self.by_block[block])) < len(self.time_loops(stage)):
+                rank[block] += len(self.stages) * (-1 if isinstance(stage.form, LoopState) else 1)
+        return [self.by_block[block] for block in self._in_order(needs, rank, 0)]
+
+    def _in_order(self, needs: Mapping[Block, Iterable[Block]], rank: Mapping[Block, int], depth: int) -> list[Block]:
+        """The stages of a time loop at that depth stay together."""
+        unit_of = {b: next(iter(self.time_loops(self.by_block[b])[depth:]), b) for b in needs}
+        units: dict[Block | Var, list[Block]] = {}
+        for block, unit in unit_of.items():
+            units.setdefault(unit, []).append(block)
+        waits = {
+            unit: [unit_of[each] for block in blocks for each in needs[block] if unit_of.get(each, unit) is not unit]
+            for unit, blocks in units.items()
+        }
+        order = list(TopologicalSorter(waits).static_order())
+        as_written = sorted(
+            order,
+            key=lambda unit: (
+                rank[unit] if isinstance(unit, Block) else max(rank[block] % len(self.stages) for block in units[unit])
+            ),
+        )
+        place = {unit: position for position, unit in enumerate(as_written)}
+        if all(place[needed] < place[unit] for unit in waits for needed in waits[unit]):
             order = as_written  # depth first, which keeps a tensor's life short
-        return [self.by_block[block] for block in order]
+        return [
+            block
+            for unit in order
+            for block in (
+                [unit]
+                if isinstance(unit, Block)
+                else self._in_order({b: needs[b] for b in units[unit]}, rank, depth + 1)
+            )
+        ]
 
     def _expand(self, body: Expr) -> Expr:
         """From the top down, so that each inlined body is copied once for each distinct read of it."""

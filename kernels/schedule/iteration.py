@@ -2,8 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
+from tilewright.kernels.expr.nodes import LoopResult, Scatter
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var, affine, ceil_div, recombine
-from tilewright.kernels.schedule.state import Fuse, Loop, Split, Stage
+from tilewright.kernels.schedule.state import Fuse, Loop, Reverse, Split, Stage
 
 
 def loop_extents(stage: Stage, spatial: Sequence[Affine] | None = None) -> dict[Loop, Affine]:
@@ -14,12 +15,16 @@ def loop_extents(stage: Stage, spatial: Sequence[Affine] | None = None) -> dict[
         if isinstance(relation, Split):
             extents[relation.outer] = ceil_div(extents[relation.parent], relation.factor)
             extents[relation.inner] = relation.factor
+        elif isinstance(relation, Reverse):
+            extents[relation.child] = extents[relation.parent]
         else:
             extents[relation.fused] = extents[relation.outer] * extents[relation.inner]
     return extents
 
 
 def new_counter(loop: Loop, extent: Affine, reduces: bool | None = None) -> Var:
+    if reduces is None and loop.ordered and not loop.reduces:
+        return Var(loop.name, extent, "scan")
     return Var(loop.name, extent, "reduce" if (loop.reduces if reduces is None else reduces) else "spatial")
 
 
@@ -49,6 +54,11 @@ def all_values(
     Given `running`, a loop whose parts are all in it gets one new counter instead, which is added to it.
     """
     values = {loop: counter_value(counter) for loop, counter in counters.items()}
+    match stage.form:  # the roots that have no loop
+        case Scatter(dimensions=dimensions):
+            values |= {stage.roots[dimension]: ZERO for dimension in dimensions}
+        case LoopResult(step, stacked=True):
+            values[stage.roots[0]] = counter_value(step)
     whole = {loop for loop, each in counters.items() if running is not None and (each in running or each.hi == 0)}
     for relation in reversed(stage.relations):
         if running is not None and whole.issuperset(relation.made):
@@ -59,6 +69,8 @@ def all_values(
                 running.add(counter)
         elif isinstance(relation, Split):
             values[relation.parent] = recombine(values[relation.outer] * relation.factor + values[relation.inner])
+        elif isinstance(relation, Reverse):
+            values[relation.parent] = extents[relation.parent] - values[relation.child] - 1
         else:
             values[relation.outer], values[relation.inner] = divmod(values[relation.fused], extents[relation.inner])
     return values
@@ -70,6 +82,18 @@ def loop_values(stage: Stage, extents: Mapping[Loop, Affine]) -> dict[Loop, Affi
     for relation in stage.relations:
         if isinstance(relation, Fuse):
             values[relation.fused] = values[relation.outer] * extents[relation.inner] + values[relation.inner]
+        elif isinstance(relation, Reverse):
+            values[relation.child] = extents[relation.parent] - values[relation.parent] - 1
         else:
             values[relation.outer], values[relation.inner] = divmod(values[relation.parent], relation.factor)
     return values
+
+
+def ordered_loops(stage: Stage) -> list[Loop]:
+    """Those whose order matters, in that order."""
+    loops = [root for root in stage.roots if root.ordered]
+    for relation in stage.relations:
+        if relation.replaced[0].ordered:
+            place = loops.index(relation.replaced[0])
+            loops[place : place + len(relation.replaced)] = relation.made
+    return loops

@@ -4,9 +4,11 @@ from collections.abc import Iterator
 from graphlib import CycleError
 
 from tilewright.kernels.errors import ScheduleError
-from tilewright.kernels.expr.nodes import Index
+from tilewright.kernels.expr.nodes import Index, LoopResult, LoopState, Scatter
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.schedule.graph import StageGraph
+from tilewright.kernels.schedule.iteration import ordered_loops
+from tilewright.kernels.schedule.refusals import names
 from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED, Stage, Stages
 
@@ -20,7 +22,7 @@ def find_fault(stages: Stages, local: bool = False) -> ScheduleError | None:
 
 def _faults(stages: Stages, local: bool) -> Iterator[ScheduleError]:
     for stage in stages:
-        if stage.marks or stage.init_at:
+        if stage.marks or stage.init_at or stage.form:
             yield from _own_faults(stage)
     placed = [stage for stage in stages if stage.at or stage.host]
     if not placed or (local and not any(stage.placement == "after" for stage in placed)):
@@ -47,6 +49,11 @@ def _faults(stages: Stages, local: bool) -> Iterator[ScheduleError]:
 def _own_faults(stage: Stage) -> Iterator[ScheduleError]:
     if list(stage.marks.values()).count(PARALLEL) > 1:
         yield ScheduleError("parallel loops cannot nest", "Fuse the loops, and parallelize the result.")
+    ordered = ordered_loops(stage)
+    if ordered != [loop for loop in stage.loops if loop.ordered]:
+        yield ScheduleError("its steps would run out of order", f"Keep {names(ordered)} in that order.")
+    if any(stage.marks.get(loop) == VECTORIZED for loop in ordered[:-1]):
+        yield ScheduleError("lanes run innermost, which is out of order", f"Vectorize {ordered[-1].name} instead.")
     if stage.init_at is not None:
         above = stage.loops[: stage.loops.index(stage.init_at)]
         if blocking := [loop for loop in above if loop.reduces or stage.marks.get(loop) == VECTORIZED]:
@@ -99,6 +106,12 @@ def _follower_faults(graph: StageGraph, stage: Stage) -> Iterator[ScheduleError]
     assert stage.at is not None
     producer = graph.by_block[stage.at.block]
     tensor = graph.result(producer).tensor
+    if not stage.is_pointwise and not stage.reducer:
+        yield ScheduleError(f"{stage.name} is a scan, a scatter or an end of a time loop", _AT_ROOT)
+    if isinstance(producer.form, Scatter | LoopState | LoopResult):
+        yield ScheduleError(f"no part of {tensor.name} is finished before all of it is", _AT_ROOT)
+    if graph.time_loops(stage) != graph.time_loops(producer):
+        yield ScheduleError(f"{tensor.name} is not computed in each step of the time loop of {stage.name}", _AT_ROOT)
     if producer.at is not None:
         yield ScheduleError(f"{producer.name} is not at the root", f"Call compute_root on {producer.name} first.")
     if reducing := [loop for loop in graph.enclosing(stage) if loop.reduces]:

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from math import prod
 
+from tilewright.kernels.expr.forms import running_total
 from tilewright.kernels.index.affine import Affine, affine, ceil_div
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import loop_extents
@@ -35,12 +36,12 @@ def split(stages: Stages, loop: Loop, factors: Sequence[int | None]) -> tuple[St
     suffixes = (
         (".outer", ".inner") if len(sizes) == 2 else [f"{'.' * loop.name[-1].isdigit()}{n}" for n in range(len(sizes))]
     )
-    parts = tuple(Loop(loop.name + suffix, loop.block, loop.reduces) for suffix in suffixes)
+    parts = tuple(Loop(loop.name + suffix, loop.block, loop.reduces, loop.ordered) for suffix in suffixes)
     if len(parts) == 1:
         return stages, (loop,)
     relations, parent = [], loop
     for position in range(len(parts) - 1, 0, -1):
-        outer = parts[0] if position == 1 else Loop(f"{parent.name}.outer", loop.block, loop.reduces)
+        outer = parts[0] if position == 1 else Loop(f"{parent.name}.outer", loop.block, loop.reduces, loop.ordered)
         relations.append(Split(parent, outer, parts[position], sizes[position]))
         parent = outer
     return _replace_loops(stages, stage, (loop,), parts, relations), parts
@@ -57,13 +58,18 @@ def fuse(stages: Stages, loops: Sequence[Loop]) -> tuple[Stages, Loop]:
     if any(loop.reduces != first.reduces for loop in loops):
         remedy = "Fuse the spatial loops and the reduction loops separately."
         raise refusal(stages, "fuse", first, "one of the loops reduces and another does not", remedy)
+    if any(loop.ordered != first.ordered for loop in loops):
+        cause = "one of the loops runs along a scan and another does not"
+        raise refusal(stages, "fuse", first, cause, "Fuse only the loops across the scan.")
     for other in stages:
         if other.at in loops[:-1] or (other is stage and stage.init_at in loops[1:]):
             cause = f"stage {other.name} is placed between the loops"
             raise refusal(stages, "fuse", first, cause, "Fuse first, and place it afterwards.")
     relations, fused = [], first
     for count, inner in enumerate(loops[1:], 2):
-        merged = Loop(".".join(loop.name for loop in loops[:count]) + ".fused", first.block, first.reduces)
+        merged = Loop(
+            ".".join(loop.name for loop in loops[:count]) + ".fused", first.block, first.reduces, first.ordered
+        )
         relations.append(Fuse(fused, inner, merged))
         fused = merged
     return _replace_loops(stages, stage, tuple(loops), (fused,), relations), fused
@@ -87,6 +93,9 @@ def vectorize(stages: Stages, loop: Loop) -> Stages:
         if mark == VECTORIZED:
             remedy = "Fuse the two loops and vectorize the result, or unroll the outer one."
             raise refusal(stages, "vectorize", loop, f"loop {other.name} is vectorized already", remedy)
+    if loop.ordered and not loop.reduces and not (stage.body and running_total(stage.body)):
+        remedy = "Vectorize a loop across the scan. Along it, only `prev + x`, a maximum or a minimum has lanes."
+        raise refusal(stages, "vectorize", loop, "each of its iterations needs the one before", remedy)
     return _marked(stages, stage, loop, VECTORIZED)
 
 
@@ -106,7 +115,7 @@ def unroll(stages: Stages, loop: Loop) -> Stages:
 
 
 def parallel(stages: Stages, loop: Loop) -> Stages:
-    stage = _unmarked(stages, loop, "parallelize")
+    stage = _unordered(stages, loop, "parallelize")
     if loop.reduces:
         spatial = [each for each in stage.loops if not each.reduces]
         element = f"{stage.tensor.name}[{', '.join(axis.name for axis in stage.tensor.axes)}]"
@@ -118,7 +127,7 @@ def parallel(stages: Stages, loop: Loop) -> Stages:
 
 
 def bind(stages: Stages, loop: Loop, thread: str) -> Stages:
-    stage = _unmarked(stages, loop, "bind")
+    stage = _unordered(stages, loop, "bind")
     if thread not in THREAD_NAMES:
         raise refusal(stages, "bind", loop, f"{thread!r} is no thread", f"Use one of {', '.join(THREAD_NAMES)}.")
     if thread != "vthread" and thread in stage.marks.values():
@@ -171,6 +180,14 @@ def _unmarked(stages: Stages, loop: Loop, verb: str) -> Stage:
         described = f"bound to {mark}" if mark in THREAD_NAMES else mark
         remedy = "Split and fuse loops first, and then give each loop at most one mark."
         raise refusal(stages, verb, loop, f"it is already {described}", remedy)
+    return stage
+
+
+def _unordered(stages: Stages, loop: Loop, verb: str) -> Stage:
+    stage = _unmarked(stages, loop, verb)
+    if loop.ordered:
+        remedy = f"Choose a loop that is free of that: {names(each for each in stage.loops if not each.ordered)}."
+        raise refusal(stages, verb, loop, "its iterations must run in order", remedy)
     return stage
 
 

@@ -61,6 +61,9 @@ def can_host(graph: StageGraph, host: Stage, epilogue: Stage) -> bool:
     return (
         host.has_nest
         and not host.is_output
+        and host.form is None
+        and epilogue.is_pointwise
+        and graph.time_loops(host) == graph.time_loops(epilogue)
         and host.block not in graph.epilogues
         and [reader.block for reader in graph.readers(host.tensor)] == [epilogue.block]
         and host.tensor.extents == epilogue.tensor.extents
@@ -117,8 +120,9 @@ def _movable(stages: Stages, block: Block) -> Stage:
 
 def _dissolvable(stages: Stages, block: Block) -> Stage:
     stage = computed_stage(stages, block, "inline")
-    if stage.reducer:
-        raise refusal(stages, "inline", block, "it is a reduction", "Place it inside its consumer with compute_at.")
+    if not stage.is_pointwise:
+        kind = "a reduction" if stage.reducer else "a scan, a scatter or an end of a time loop"
+        raise refusal(stages, "inline", block, f"it is {kind}", "Place it inside its consumer with compute_at.")
     for other in stages:
         if other.host is block or (other.at is not None and other.at.block is block):
             cause = f"stage {other.name} runs inside its loops"

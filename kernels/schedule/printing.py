@@ -2,7 +2,8 @@
 
 from collections.abc import Iterator
 
-from tilewright.kernels.expr.nodes import COMBINER, Binary
+from tilewright.kernels.expr.forms import scatter_parts
+from tilewright.kernels.expr.nodes import COMBINER, Binary, Read, Scatter, Var
 from tilewright.kernels.expr.normal import element
 from tilewright.kernels.expr.printing import format_condition, format_expr
 from tilewright.kernels.schedule.graph import StageGraph
@@ -17,7 +18,13 @@ def format_stages(stages: Stages, only: Block | None = None, here: Loop | None =
     graph = StageGraph(stages)
     nests = Nests(graph)
     roots = graph.root_order() if only is None else [graph.outermost(graph.producer(graph.by_block[only].tensor))]
-    return "\n".join(line for root in roots if root.has_nest for line in _lines(nests, nests[root.block], 0, here))
+    lines, opened = [], tuple[Var, ...]()
+    for root in (root for root in roots if root.has_nest):
+        steps = graph.steps(root)
+        lines += [f"{_INDENT * n}for {t} in range({t.extent}):" for n, t in enumerate(steps) if t not in opened]
+        lines += [_INDENT * len(steps) + line for line in _lines(nests, nests[root.block], 0, here)]
+        opened = steps
+    return "\n".join(lines)
 
 
 def _lines(nests: Nests, nest: Nest, position: int, here: Loop | None) -> Iterator[str]:
@@ -50,7 +57,13 @@ def _statement(nest: Nest) -> Iterator[str]:
     written, reducer = element(nest.stage.tensor, *nest.indices), nest.stage.reducer
     for prefetch in nest.stage.prefetches:
         yield f"prefetch {prefetch.tensor.name} at {prefetch.loop.name} + {prefetch.distance}"
-    if reducer == "sum":
+    if isinstance(form := nest.stage.form, Scatter):
+        indices, value = scatter_parts(nest.body)
+        at = dict(zip(form.dimensions, indices, strict=True))
+        written = Read(written.tensor, tuple(at.get(n, index) for n, index in enumerate(written.indices)))
+        sign = {"sum": "+", "set": ""}.get(form.combine, form.combine)
+        text = f"{format_expr(written)} {sign}= {format_expr(value)}"
+    elif reducer == "sum":
         text = f"{format_expr(written)} += {format_expr(nest.body)}"
     else:
         value = Binary(COMBINER[reducer], written, nest.body, written.dtype) if reducer else nest.body

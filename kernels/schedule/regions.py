@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from tilewright.kernels.errors import ScheduleError
+from tilewright.kernels.expr.forms import whole_dimensions
 from tilewright.kernels.expr.nodes import Expr, Index, Read, Tensor
 from tilewright.kernels.expr.normal import substitute
 from tilewright.kernels.expr.walk import allow_recursion, reads, replace
@@ -138,7 +139,8 @@ class Nests:
         region = tuple(Span(ZERO, extent) for extent in stage.tensor.extents)
         limits: list[tuple[Affine, int | None]] = []
         if stage.placement == "before":
-            region = self._demanded(stage) or region
+            whole, demanded = whole_dimensions(stage.form), self._demanded(stage) or region
+            region = tuple(region[n] if n in whole else span for n, span in enumerate(demanded))
         elif stage.placement == "after":
             region, limits = self._followed(stage)
         extents = loop_extents(stage, [span.extent for span in region])
@@ -193,7 +195,7 @@ def finished_box(nest: Nest, loop: Loop) -> tuple[Span, ...]:
     """The elements that one iteration of `loop` writes, which must fill a box."""
     running = nest.inside(loop)
     box = tuple(span for index in nest.indices if (span := sweep(index, running)))
-    iterations = product(c.extent for c in nest.counters.values() if c in running and c.kind == "spatial" and c.extent)
+    iterations = product(c.extent for c in nest.counters.values() if c in running and c.kind != "reduce" and c.extent)
     if len(box) < len(nest.indices) or product(span.extent for span in box) != iterations:
         raise _not_a_box(nest, loop)
     return box

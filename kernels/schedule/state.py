@@ -8,7 +8,8 @@ from enum import StrEnum
 from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from tilewright.kernels.expr.nodes import Expr, Reducer, Tensor, Var
+from tilewright.kernels.expr.forms import looped_axes
+from tilewright.kernels.expr.nodes import Expr, Form, LoopUpdate, Reducer, Scan, Scatter, Tensor, TimeForm, Var
 from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.expr.workload import Workload
@@ -44,6 +45,7 @@ class Loop:
     name: str
     block: Block
     reduces: bool
+    ordered: bool = False  # its iterations run one after another, as a scan's do
 
 
 class Split(NamedTuple):
@@ -79,6 +81,24 @@ class Fuse(NamedTuple):
         return (self.fused,)
 
 
+class Reverse(NamedTuple):
+    """`parent = extent - 1 - child`."""
+
+    parent: Loop
+    child: Loop
+
+    @property
+    def replaced(self) -> tuple[Loop, ...]:
+        return (self.parent,)
+
+    @property
+    def made(self) -> tuple[Loop, ...]:
+        return (self.child,)
+
+
+Relation: TypeAlias = Split | Fuse | Reverse
+
+
 class PrefetchHint(NamedTuple):
     """Fetch what the stage will read of `tensor`, or write to it, `distance` iterations of `loop` later."""
 
@@ -95,13 +115,14 @@ class Stage(NamedTuple):
 
     block: Block
     tensor: Tensor
-    is_output: bool = False
+    is_output: bool = False  # of the workload or of a time loop's step, and so stored whole
     body: Expr | None = None
     reducer: Reducer | None = None
     reduce_axes: tuple[Var, ...] = ()
+    form: Form | None = None
     sources: tuple[Tensor, ...] = ()  # what `body` reads, in order of first read
-    roots: tuple[Loop, ...] = ()  # one for each spatial axis, then one for each reduction axis
-    relations: tuple[Split | Fuse, ...] = ()
+    roots: tuple[Loop, ...] = ()  # one for each spatial axis, then one for each reduction axis; see `looped_axes`
+    relations: tuple[Relation, ...] = ()
     loops: tuple[Loop, ...] = ()  # the final nest, outermost first
     marks: Mapping[Loop, str] = MappingProxyType({})  # VECTORIZED, UNROLLED, PARALLEL or a thread's name
     placement: Placement = "root"
@@ -124,6 +145,16 @@ class Stage(NamedTuple):
         return self.tensor.axes + self.reduce_axes
 
     @property
+    def looped_axes(self) -> list[Var]:
+        """The roots of the others are never among the stage's loops."""
+        return looped_axes(self.tensor, self.form, self.reduce_axes)
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether each element is just its body, evaluated once and in any order."""
+        return self.reducer is None and (self.form is None or isinstance(self.form, LoopUpdate))
+
+    @property
     def has_nest(self) -> bool:
         return self.body is not None and self.placement not in ("inline", "epilogue")
 
@@ -132,7 +163,8 @@ Stages: TypeAlias = tuple[Stage, ...]  # producers come before their consumers
 
 
 def initial_stages(workload: Workload) -> Stages:
-    return tuple(new_stage(tensor)._replace(is_output=tensor in workload.outputs) for tensor in workload.tensors)
+    stored = {*workload.outputs, *(tensor for tensor in workload.tensors if isinstance(tensor.form, TimeForm))}
+    return tuple(new_stage(tensor)._replace(is_output=tensor in stored) for tensor in workload.tensors)
 
 
 def new_stage(tensor: Tensor, body: Expr | None = None, block: Block | None = None) -> Stage:
@@ -140,9 +172,16 @@ def new_stage(tensor: Tensor, body: Expr | None = None, block: Block | None = No
     block = block or Block(tensor.name)
     if tensor.body is None or tensor.is_empty:
         return Stage(block, tensor)
-    roots = tuple(Loop(axis.name, block, False) for axis in tensor.axes)
-    roots += tuple(Loop(axis.name, block, True) for axis in tensor.reduce_axes)
-    stage = Stage(block, tensor, reducer=tensor.reducer, reduce_axes=tensor.reduce_axes, roots=roots, loops=roots)
+    form, axes = tensor.form, tensor.axes + tensor.reduce_axes
+    ordered = tensor.reduce_axes if isinstance(form, Scatter) and form.combine == "set" else ()
+    ordered = (axes[form.axis],) if isinstance(form, Scan) else ordered
+    roots = {axis: Loop(axis.name, block, place >= tensor.ndim, axis in ordered) for place, axis in enumerate(axes)}
+    loops, relations = [roots[axis] for axis in looped_axes(tensor, form, tensor.reduce_axes)], tuple[Reverse, ...]()
+    if isinstance(form, Scan) and form.reverse:
+        relations = (Reverse(forward := loops[form.axis], Loop(f"{forward.name}.back", block, False, True)),)
+        loops[form.axis] = relations[0].child
+    stage = Stage(block, tensor, False, None, tensor.reducer, tensor.reduce_axes, form)
+    stage = stage._replace(roots=tuple(roots.values()), relations=relations, loops=tuple(loops))
     return with_body(stage, body or normal_body(tensor))
 
 

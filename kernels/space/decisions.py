@@ -28,6 +28,11 @@ _MEANINGS = {
     "prefetch": ("how far ahead inputs are fetched, in steps of a product and else in bytes; 0 is off", ""),
     "prefetch_result": ("whether a tile's results are fetched before they are written", ""),
     "stream": ("whether results are written past the caches", ""),
+    "lanes": ("whether a scan's lanes run along it, across it on an axis counted from the last, or nowhere", ""),
+    "copies.parallel": ("whether threads share the scatter", ""),
+    "copies": ("the private copies of a scatter's result, which threads fill", "copies"),
+    "turns": ("the copies of a scatter's result that one thread updates in turn", "copies"),
+    "vectorize": ("whether a scatter's positions are computed in vectors", ""),
     "side": ("the side of the square that is transposed at a time", "elements"),
     "follow": ("whether a transpose walks in the order of its reads or of its writes", ""),
 }

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from math import prod
 from typing import NamedTuple
 
-from tilewright.kernels.expr.nodes import Index, Read, Var
+from tilewright.kernels.expr.forms import running_total, whole_dimensions
+from tilewright.kernels.expr.nodes import Index, Read, Scan, Scatter, Var
 from tilewright.kernels.expr.normal import index_variables
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
@@ -61,6 +62,9 @@ def group_of(
         uses = [(aligned[r.block], read) for r in readers for read in _reads(graph, r) if read.tensor is result.tensor]
         alignment = _align(stage, uses) if uses else None  # inlining can fold a read away
         if alignment is None or derivation.is_constant(result.tensor) or not admits(stage):
+            continue
+        cut = any(stage.tensor.axes[dimension] in alignment.axes for dimension in whole_dimensions(stage.form))
+        if cut or graph.time_loops(stage) != graph.time_loops(root):
             continue
         last = stage.tensor.axes[-1]
         cuts_vectors = (
@@ -132,10 +136,14 @@ def fuse_rows(site: Site) -> None:
 def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -> list[Stage]:
     """Returns the stages that it has placed."""
     derivation, graph = site.derivation, site.derivation.graph
-    if not any(graph.producer(tensor).has_nest for tensor in graph.sources(site.stage)):
+    form = site.stage.form
+    if isinstance(form, Scatter) or not any(graph.producer(tensor).has_nest for tensor in graph.sources(site.stage)):
         return []
     # `site.axes` would fix the stage's extents, and a stage that fuses nothing may yet be moved itself.
     variables = [axis.var for axis in site.spatial] if site.outer else [a for a in site.stage.tensor.axes if a.hi > 0]
+    scanned = site.stage.tensor.axes[form.axis] if isinstance(form, Scan) else None
+    if scanned in variables:  # its steps can be blocks too, unless that leaves no axis for the lanes
+        variables = variables[: variables.index(scanned) + (scanned is not variables[-1])]
     groups: dict[int, ProducerGroup] = {}
     for depth in range(1, len(variables) + 1):
         group = group_of(derivation, site.stage, variables[:depth], admits)
@@ -159,7 +167,8 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     if not (taken := present(*shared[:-1], outer)):
         return []
     site.arrange([axis.loop for axis in (*taken, *site.axes)], only_if_needed=True)
-    site.outer += parallelize(site, taken, threads, whole=True)
+    free = [axis for axis in taken if axis.var is not scanned]
+    site.outer += parallelize(site, free, threads, whole=True) + [axis.loop for axis in taken[len(free) :]]
     for member in group.members:
         site.sch.compute_at(derivation.site(member).block, site.outer[-1])
     if not heavy:
@@ -175,7 +184,9 @@ def _room(site: Site, group: ProducerGroup, heavy: bool) -> float:
 def _usual_depth(site: Site, variables: list[Var], groups: dict[int, ProducerGroup], threads: int, heavy: bool) -> int:
     """As few shared axes as make a block fit, so long as no producer drops out and every thread gets a block."""
     extents = [site.derivation.points([var]) for var in variables]
-    whole_rows = len(variables) - (site.stage.reducer is None and len(variables) > 1)
+    whole_rows = len(variables) - (site.stage.is_pointwise and len(variables) > 1)
+    if isinstance(form := site.stage.form, Scan) and variables[-1] is site.stage.tensor.axes[form.axis]:
+        extents[-1] = 1  # threads cannot share its steps
     usable = [
         depth
         for depth, group in groups.items()
@@ -196,10 +207,19 @@ def _block_sizes(
     least = _least_rows(site.derivation, [site.stage, *group.members], group) if heavy else 1
     wanted = max(least, group.overlap * _ROWS_PER_OVERLAP, _room(site, group, heavy) / group.row_bytes)
     sizes = even_blocks(extent) if heavy else [*ladder(extent - 1), extent]
+    if any(map(_has_lanes_across_rows, (site.stage, *group.members))):
+        lanes = site.target.lanes(site.stage.tensor.dtype)
+        sizes, wanted = [size for size in sizes if size % lanes == 0 or size == extent], max(wanted, lanes)
     sizes = [size for size in sizes if size <= 8 * wanted]
     even = [size for size in sizes if _is_even(jobs * ceil_div(extent, size), threads)]
     exact = [size for size in even if extent % size == 0 and max(least, wanted / 3) <= size <= wanted]
     return sizes, 1 if heavy and least == 1 else largest_within(exact or even or sizes[:1], wanted)
+
+
+def _has_lanes_across_rows(stage: Stage) -> bool:
+    if not isinstance(form := stage.form, Scan) or form.axis < stage.tensor.ndim - 1:
+        return False
+    return form.reverse or not (stage.body and running_total(stage.body))
 
 
 def _least_rows(derivation: Derivation, stages: list[Stage], group: ProducerGroup) -> float:
@@ -221,7 +241,7 @@ def _is_even(jobs: int, threads: int) -> bool:
 
 
 def _cycles(derivation: Derivation, stage: Stage) -> float:
-    steps = derivation.points(stage.all_axes)
+    steps = derivation.points(stage.looped_axes)
     return steps / derivation.target.lanes(stage.tensor.dtype) * (operations(derivation.graph.body(stage)) / 2 + 1)
 
 

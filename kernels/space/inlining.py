@@ -18,13 +18,13 @@ _HEAVY_REUSE = 100
 def inline_cheap_stages(site: Site) -> None:
     """Inlines a stage unless recomputing it costs more than storing it. Where that is close, the search decides."""
     stage, derivation = site.stage, site.derivation
-    if stage.reducer or stage.is_output or stage.body is None or stage.role:
+    if not stage.is_pointwise or stage.is_output or stage.body is None or stage.role:
         return  # a stage that a primitive added is there to be stored
     uses = _uses(derivation, stage.tensor)
     if len(uses) > _MOST_USES:
         return
-    evaluations = sum(derivation.points(use.host.all_axes) for use in uses)
-    repeats = evaluations / derivation.elements(stage.tensor)
+    evaluations = sum(derivation.evaluations(use.host) for use in uses)
+    repeats = evaluations / derivation.evaluations(stage)
     work = operations(stage.body)
     if derivation.is_constant(stage.tensor) and work:
         return
@@ -43,7 +43,7 @@ def inline_cheap_stages(site: Site) -> None:
 def fuse_epilogue(site: Site) -> None:
     """Applies an elementwise stage to a reduction's results while they are in registers."""
     stage, graph = site.stage, site.derivation.graph
-    if stage.reducer is None:
+    if stage.is_pointwise:
         producers = [graph.by_tensor[tensor] for tensor in graph.own_sources(stage)]
         producers = [host for host in producers if host.reducer and _has_room_for(host.tensor, stage.tensor)]
         if hosts := [host for host in producers if can_host(graph, host, stage)]:

@@ -47,9 +47,8 @@ def operands_of(site: Site) -> list[Operand]:
         # A copy is laid out for the whole tensor, which it cannot be made from a block at a time.
         packable &= variables.isdisjoint(partial) and not any(graph.producer(a.tensor).at for a in accesses)
         number = sum(operand.tensor is read.tensor for operand in operands)
-        operands.append(
-            Operand(read.tensor, number, accesses, variables, packable, site.derivation.is_constant(read.tensor))
-        )
+        constant = site.derivation.is_constant(read.tensor) or graph.outlasts_steps(source, stage)
+        operands.append(Operand(read.tensor, number, accesses, variables, packable, constant))
     return operands
 
 

@@ -8,6 +8,8 @@ from tilewright.kernels.space.fusion import fuse_blocks, fuse_rows
 from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
 from tilewright.kernels.space.reductions import split_reduction, tile_reduction
 from tilewright.kernels.space.rewrites import rewrite_convolution
+from tilewright.kernels.space.scans import tile_scan
+from tilewright.kernels.space.scatters import copy_scatter, tile_scatter
 from tilewright.kernels.space.site import Site
 from tilewright.kernels.space.transpose import tile_transpose
 
@@ -17,11 +19,14 @@ Rule: TypeAlias = Callable[[Site], None]
 RULES: tuple[Rule, ...] = (
     rewrite_convolution,
     split_reduction,  # like a rewrite it starts the stage afresh, so both come first
+    copy_scatter,  # likewise
     inline_cheap_stages,
     fuse_epilogue,  # after inlining, which makes one stage of a chain of them
     fuse_blocks,
     fuse_rows,  # after fuse_blocks, so that it can work within a block
     tile_reduction,  # after fusion, which settles how much of a stage is computed at a time
+    tile_scan,
+    tile_scatter,
     tile_transpose,  # after tile_reduction, which adds the stages that pack
     tile_elementwise,  # last, as it takes anything
 )

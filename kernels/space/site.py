@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright.kernels.analysis.access import AccessAnalyzer
 from tilewright.kernels.expr.dtypes import DTYPES
-from tilewright.kernels.expr.nodes import Expr, Tensor, Var
+from tilewright.kernels.expr.nodes import Expr, Scan, Tensor, Var
 from tilewright.kernels.expr.normal import element, substitute
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.expr.workload import Workload
@@ -81,8 +81,8 @@ class Site:
     def axes(self) -> list[LoopAxis]:
         """The free loops that run more than once, spatial ones first."""
         stage, axes = self.stage, []
-        extents, variables = extents_of(self.sch.stages, stage), stage.all_axes
-        for loop, root, var in zip(self.sch.get_loops(self.block), stage.roots, variables, strict=True):
+        extents = extents_of(self.sch.stages, stage)
+        for loop, root, var in zip(self.sch.get_loops(self.block), stage.loops, stage.looped_axes, strict=True):
             if extents[root].constant == 1:
                 self._idle.append(loop)
             else:
@@ -133,13 +133,15 @@ class Site:
         self._straight = True
         whole = {axis.var: self.derivation.points([axis.var]) for axis in self.axes}
         self.blocked_variables = {axis.var for axis in self.axes if axis.extent != whole[axis.var]}
+        scanned = {self.stage.tensor.axes[form.axis]} if isinstance(form := self.stage.form, Scan) else set()
         for var, divisor in divisors_in(self.inputs).items():
             axis = next((axis for axis in self.axes if axis.var is var), None)
-            if axis and axis.exact and var not in self.blocked_variables and axis.extent % divisor == 0:
+            if axis and axis.exact and var not in self.blocked_variables | scanned and axis.extent % divisor == 0:
                 self._divide(axis, divisor)
         accesses = [*self.inputs, self.output, *(self.accesses(self.epilogue) if self.epilogue else ())]
         tested = tested_variables(self.body) | (tested_variables(self.epilogue) if self.epilogue else set())
         tested |= {var for axis in tested & self._values.keys() for var in self._values[axis].variables}
+        tested |= scanned
         for place in reversed(range(len(self.axes) - 1)):
             outer, inner = self.axes[place : place + 2]
             if outer.reduces == inner.reduces and inner.exact and tested.isdisjoint((outer.var, inner.var)):
@@ -231,6 +233,10 @@ class Derivation:
     def points(self, axes: Iterable[Var]) -> int:
         """How many values the axes take together, at the example sizes."""
         return prod(self.example(axis.extent or ONE) for axis in axes)
+
+    def evaluations(self, stage: Stage) -> int:
+        """Of the stage's body in one call, if it is not recomputed."""
+        return self.points([*self.graph.steps(stage), *stage.looped_axes])
 
     def elements(self, tensor: Tensor) -> int:
         return prod(map(self.example, tensor.extents))

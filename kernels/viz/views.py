@@ -8,18 +8,18 @@ from pathlib import Path
 from typing import TypeAlias
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.nodes import Reduce, Tensor
+from tilewright.kernels.expr.nodes import LoopResult, LoopState, Reduce, Scatter, Tensor
 from tilewright.kernels.expr.printing import format_expr
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.schedule.state import PARALLEL, THREAD_NAMES, UNROLLED, VECTORIZED, Loop, Split, Stage
+from tilewright.kernels.schedule.state import PARALLEL, THREAD_NAMES, UNROLLED, VECTORIZED, Loop, Reverse, Split, Stage
 from tilewright.kernels.viz.dot import GREY, cell, cluster, digraph, escaped, render, table, wrapped
 
 _Path: TypeAlias = str | os.PathLike[str]
 _EDGE_COLOURS = ("#D55E00", "#0072B2", "#009E73", "#CC79A7", "#B8860B", "#7B3FA0")  # none is the root's black
 _LONGEST_EXPRESSION = 240  # characters; a transform of Winograd's would be taller than all the loops together
-# Each kind's colour and meaning. The last three are TVM's, and no primitive of ours makes them.
+# Each kind's colour and meaning. The last two are TVM's, and no primitive of ours makes them.
 _KINDS = {
     "kDataPar": ("#FFFFFF", "spatial"),
     "kCommReduce": ("#FAD7A0", "reduction"),
@@ -92,6 +92,10 @@ def _dataflow_statements(sch: Schedule) -> Iterator[str]:
         yield f"Stage_{s}:O_0 -> Tensor_{s}_0"
         for port, source in enumerate(stage.sources):
             yield f"Tensor_{positions[source]}_0 -> Stage_{s}:I_{port}"
+    carried = (pair for stage in sch.stages if isinstance(stage.form, LoopResult) for pair in stage.form.updates)
+    for state, update in dict.fromkeys(carried):
+        edge = f"Tensor_{positions[update]}_0 -> Stage_{positions[state]}"
+        yield f'{edge} [style=dashed constraint=false label="next step"]'
 
 
 def _dataflow_rows(stage: Stage) -> list[str]:
@@ -116,12 +120,20 @@ def _itervar_statements(nests: Nests, stage: Stage, s: int) -> Iterator[str]:
     for loop, node in reversed(nodes.items()):  # Graphviz fills a cluster from the right
         yield table(node, [variable_row(nests, stage, loop, "itervar")])
     for r, relation in enumerate(stage.relations):
-        halves = {"Outer": relation.outer, "Inner": relation.inner}
-        kind, inputs, outputs = (
-            ("Split", {"Input": relation.parent}, halves)
-            if isinstance(relation, Split)
-            else ("Fuse", halves, {"Fused": relation.fused})
-        )
+        if isinstance(relation, Reverse):
+            kind, inputs, outputs = "Reverse", {"Input": relation.parent}, {"Reversed": relation.child}
+        elif isinstance(relation, Split):
+            kind, inputs, outputs = (
+                "Split",
+                {"Input": relation.parent},
+                {"Outer": relation.outer, "Inner": relation.inner},
+            )
+        else:
+            kind, inputs, outputs = (
+                "Fuse",
+                {"Outer": relation.outer, "Inner": relation.inner},
+                {"Fused": relation.fused},
+            )
         node = f"{kind}_Relation_{s}_{r}"
         yield table(node, [_ports(list(inputs)), cell(kind, colspan=2, bgcolor=GREY), _ports(list(outputs))])
         yield from (_edge(nodes[loop], "itervar", node, port) for port, loop in inputs.items())
@@ -188,7 +200,13 @@ def _note(graph: StageGraph, stage: Stage) -> str | None:
     """What the stage's edge cannot tell."""
     if stage.host is not None:
         return f"fused into the store of {escaped(graph.by_block[stage.host].tensor.name)}"
-    return {"inline": "inlined", "after": "at the end of the iteration"}.get(stage.placement)
+    notes = {"inline": "inlined", "after": "at the end of the iteration"}
+    if stage.placement == "root" and (loops := graph.time_loops(stage)):
+        when = (
+            "in each of" if graph.steps(stage) == loops else "before" if isinstance(stage.form, LoopState) else "after"
+        )
+        return f"{when} {escaped(str(loops[-1].extent))} steps"
+    return f"scatter by {stage.form.combine}" if isinstance(stage.form, Scatter) else notes.get(stage.placement)
 
 
 def legend() -> list[str]:
@@ -215,7 +233,9 @@ def variable_numbers(stage: Stage) -> dict[Loop, int]:
 def variable_row(nests: Nests, stage: Stage, loop: Loop, port: str) -> str:
     """Its place in the final nest, then its kind and range. A stage that has no nest of its own has neither."""
     mark = stage.marks.get(loop)
-    kind = _KIND_OF_MARK[mark] if mark else "kCommReduce" if loop.reduces else "kDataPar"
+    kind = (
+        _KIND_OF_MARK[mark] if mark else "kOrdered" if loop.ordered else "kCommReduce" if loop.reduces else "kDataPar"
+    )
     position = stage.loops.index(loop) if stage.has_nest and loop in stage.loops else -1
     extent = f"min=0, ext={escaped(str(nests[stage.block].extents[loop]))}" if stage.has_nest else "N/A"
     text = f"{wrapped(f'{loop.name}({kind})')}<br/>range({extent})" + (f"<br/>({mark})" * (mark in THREAD_NAMES))

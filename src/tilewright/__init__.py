@@ -40,6 +40,7 @@ if TYPE_CHECKING:
         tanh,
         where,
     )
+    from tilewright.kernels.expr.loops import iterate, scan, scatter
     from tilewright.kernels.expr.nodes import Tensor
     from tilewright.kernels.expr.workload import Workload
     from tilewright.kernels.onnx.model import Model
@@ -61,6 +62,7 @@ else:
         "kernels.expr.einsum": "einsum",
         "kernels.expr.functions": "abs atan2 ceil cos erf exp expm1 floor isnan log log1p max maximum min minimum "
         "prod round sign sin sqrt sum tanh where",
+        "kernels.expr.loops": "iterate scan scatter",
         "kernels.expr.nodes": "Tensor",
         "kernels.expr.workload": "Workload",
         "kernels.onnx.model": "Model",
@@ -118,6 +120,7 @@ __all__ = [
     "expm1",
     "floor",
     "isnan",
+    "iterate",
     "load",
     "load_library",
     "load_model",
@@ -131,6 +134,8 @@ __all__ = [
     "prod",
     "reduce_axis",
     "round",
+    "scan",
+    "scatter",
     "sign",
     "sin",
     "sqrt",

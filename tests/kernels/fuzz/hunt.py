@@ -14,6 +14,7 @@ GENERATORS = {
     "conditionals": "tests.kernels.fuzz.conditionals",
     "reductions": "tests.kernels.fuzz.reductions",
     "exactness": "tests.kernels.fuzz.exactness",
+    "loops": "tests.kernels.fuzz.loops",
     "gpu": "tests.kernels.gpu.fuzzing",
 }
 

@@ -11,7 +11,10 @@ from tilewright.kernels.backends.gpu.lower.reduction import Reduction
 from tilewright.kernels.backends.gpu.lower.share import Share, own_loops
 from tilewright.kernels.backends.gpu.lower.spreading import spread_unscheduled
 from tilewright.kernels.backends.gpu.lower.storage import double_buffered_along, layout_of
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.forms import unsupported_form
 from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.lower.buffers import BufferLayout, whole_layout
 from tilewright.kernels.lower.build import assemble, nests_by_root
 from tilewright.kernels.lower.ir import GLOBAL, Body, BufferStore, LoopProgram
@@ -23,8 +26,14 @@ from tilewright.kernels.schedule.state import Block, Stage
 from tilewright.kernels.target import Target
 
 
+def refuse_forms(workload: Workload) -> None:
+    if named := unsupported_form(workload.tensors):
+        raise InputError(f"{workload.name} uses {named}, which is not supported on a GPU: build it for a CPU")
+
+
 def lower_for_gpu(schedule: Schedule, target: Target) -> LoopProgram:
     """Each step is one launch. Raises `ScheduleError` for a schedule that a GPU cannot run."""
+    refuse_forms(schedule.mod)
     nests = Nests(StageGraph(spread_unscheduled(schedule.stages)))
     members = nests_by_root(nests)
     launches = {root: Launch(group) for root, group in members.items()}

@@ -1,5 +1,6 @@
 """The GPU's rules, in the order in which they are applied."""
 
+from tilewright.kernels.backends.gpu.lower.build import refuse_forms
 from tilewright.kernels.backends.gpu.rules.contraction import tile_contraction
 from tilewright.kernels.backends.gpu.rules.elementwise import spread_elements, tile_transpose
 from tilewright.kernels.backends.gpu.rules.reductions import reduce_across_threads, split_across_blocks
@@ -20,7 +21,13 @@ def inline_rearrangements(site: Site) -> None:
         site.sch.compute_inline(site.block)
 
 
+def refuse_loops(site: Site) -> None:
+    if site.stage.form:
+        refuse_forms(site.sch.mod)
+
+
 GPU_RULES = (
+    refuse_loops,
     split_across_blocks,  # first, as it starts the stage afresh
     inline_cheap_stages,
     inline_rearrangements,

@@ -1,0 +1,68 @@
+"""A scan carries `prev` in registers through the steps of a tile, and takes it from memory when a tile begins.
+
+for j.outer:
+  for i.outer:
+    prev[:] = init if j.outer is the first else S[i, j.outer * 4 - 1]
+    for j.inner in range(4):
+      for i.inner (vectorized): S[i, j] = prev[i.inner] = f(prev[i.inner], i, j)
+"""
+
+from collections.abc import Sequence
+
+from tilewright.kernels.expr.dtypes import identity, is_float
+from tilewright.kernels.expr.forms import previous_in, running_total
+from tilewright.kernels.expr.nodes import Binary, Const, Expr, Load, Scan, Select, Unary
+from tilewright.kernels.expr.normal import all_of, cast, fold, holds
+from tilewright.kernels.expr.walk import replace
+from tilewright.kernels.index.affine import ZERO
+from tilewright.kernels.lower.ir import LAST_LANE, PREFIX, Body, Tile
+from tilewright.kernels.lower.levels import Level, looped
+from tilewright.kernels.lower.statements import Iteration, assign, guarded, involving, tile_buffer
+from tilewright.kernels.schedule.state import VECTORIZED
+
+
+def scan_tile(iteration: Iteration, levels: Sequence[Level]) -> Body:
+    """The innermost `levels`, each of which is static or steps along the scan."""
+    stage = iteration.nest.stage
+    first = next((place for place, level in enumerate(levels) if level.scans), 0)
+    leading, inside = levels[:first], levels[first:]
+    across = [level for level in inside if not level.scans]
+    carried = tile_buffer(f"{stage.name}.prev", iteration.element.dtype, across)
+    if inside and inside[-1].scans and inside[-1].kind == VECTORIZED:
+        step = _vector_step(iteration, carried, inside[-1])
+    else:
+        dtype = stage.tensor.dtype
+        value = replace(iteration.term, dict.fromkeys(previous_in(iteration.term), cast(carried, dtype)))
+        step = guarded(iteration.guards, assign(carried, cast(value, carried.dtype)) + iteration.finish(carried))
+    start = max((place + 1 for place, level in enumerate(inside) if not level.static), default=0)
+    steps = looped(inside[:start], (Tile(looped(inside[start:], iteration.prefetches(of_result=False) + step)),))
+    return looped(leading, looped(across, _resume(iteration, carried, inside)) + steps)
+
+
+def _resume(iteration: Iteration, carried: Load, inside: Sequence[Level]) -> Body:
+    nest, previous = iteration.nest, previous_in(iteration.term)
+    form = nest.stage.form
+    assert isinstance(form, Scan)
+    if not previous:
+        return ()
+    opening = {level.var: ZERO for level in inside if level.scans}
+    indices = [index.substitute(opening) for index in iteration.indices]
+    done = nest.result.extents[form.axis] - indices[form.axis] - 1 if form.reverse else indices[form.axis]
+    indices[form.axis] += 1 if form.reverse else -1
+    before = iteration.element_at(indices)
+    value = fold(Select(holds(done - 1), before, cast(previous[0].initial, carried.dtype), carried.dtype))
+    return guarded([guard.substitute(opening) for guard in iteration.guards], assign(carried, value))
+
+
+def _vector_step(iteration: Iteration, carried: Load, lane: Level) -> Body:
+    """The lanes are neighbours along the scan: each gets the total of those up to it, on top of what is carried."""
+    running, dtype = running_total(iteration.term), carried.dtype
+    assert running is not None, "the schedule lets no other scan be vectorized"
+    op = running.op
+    nothing = Const(identity(op, dtype) if op != "+" else -0.0 if is_float(dtype) else 0, dtype)
+    of_lanes, of_vectors = involving(iteration.guards, {lane.var})
+    terms: Expr = fold(Select(all_of(*map(holds, of_lanes)), running.term, nothing, dtype))
+    totals = tile_buffer(f"{iteration.nest.stage.name}.totals", dtype, [lane])
+    step = assign(totals, Unary(PREFIX + op, terms, dtype))
+    step += guarded(of_lanes, iteration.finish(Binary(op, carried, totals, dtype)))
+    return guarded(of_vectors, step + assign(carried, Binary(op, carried, Unary(LAST_LANE, totals, dtype), dtype)))
