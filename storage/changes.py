@@ -4,10 +4,9 @@ The report, a run's artifact and its notification all show this one summary.
 """
 
 import re
-import shlex
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from itertools import islice
 from typing import Any, Literal, TypeAlias, get_args
@@ -45,7 +44,6 @@ class Change:
     workload_key: str = ""
     threads: int | None = None
     task: tuple[object, ...] | None = None  # its identity; a failure may come before there is a task
-    undo: str = ""  # the command that goes back to the former winner
 
     @property
     def label(self) -> str:
@@ -131,7 +129,7 @@ def changes(store: Store, run: str | None = None) -> Changes:
 _HISTORY = f"""
     SELECT {TASK_SQL}, workload, run, measured_at, seconds, noisy, outcome, is_default, default_seconds,
         previous_seconds, codegen_version || llvm_version AS compiler,
-        lag({{{{'run': run, 'seconds': seconds, 'noisy': noisy, 'compiler': compiler}}}})
+        lag({{{{'seconds': seconds, 'noisy': noisy, 'compiler': compiler}}}})
             OVER (PARTITION BY {TASK_SQL} ORDER BY revision) AS former
     FROM history WHERE outcome <> 'challenger' QUALIFY {{period}} ORDER BY revision
 """
@@ -242,14 +240,14 @@ def _replacement(first: Row, last: Row) -> Change:
     before, note = first["previous_seconds"], ""  # from the race that the former winner lost
     if before is None:
         before, note = former["seconds"], "the two have not raced"
+    elif before == first["seconds"]:  # it was the champion already, which only a pin can have made it
+        before, note = former["seconds"], "pinned"
     elif last["is_default"]:  # which is no gain if the former winner has only slowed down
         before, note = min(before, former["seconds"]), "back to the default schedule"
     kind: ChangeKind = "slower" if last["seconds"] > before * (1 + MIN_REGRESSION) else "faster"
     if kind == "faster" and last["seconds"] >= before:
         kind, note = "default" if last["is_default"] else "new", "another program, as fast as the last"
-    flags = ["--threads", str(last["threads"]), *["--cold"] * last["cold"]]
-    undo = shlex.join(["tilewright", "best", last["workload"], *flags, "--pin", "--run", former["run"]])
-    return replace(_about(last, kind, before, last["seconds"], note), undo=undo)
+    return _about(last, kind, before, last["seconds"], note)
 
 
 def _about(row: Row, kind: ChangeKind, before: float | None, after: float, note: str) -> Change:

@@ -29,3 +29,8 @@ def setting(row: Mapping[str, Any]) -> str:
 
 def factor(ratio: float) -> str:
     return f"{ratio:.2f}×" if ratio < 9.995 else f"{ratio:,.0f}×"
+
+
+def winner_words(row: Mapping[str, Any]) -> list[str]:
+    """The arguments that name a row's winner on the command line."""
+    return [row["workload"], "--threads", str(row["threads"]), *["--cold"] * row["cold"]]

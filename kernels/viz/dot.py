@@ -1,6 +1,7 @@
 """Writing and drawing DOT. Each statement takes one line, and whatever a user named stays text."""
 
 import html
+import re
 import shutil
 import subprocess
 from collections.abc import Iterable
@@ -48,8 +49,13 @@ def escaped(text: str) -> str:
 
 
 def wrapped(text: str) -> str:
-    """Cut before escaping, so that no break lands inside an entity."""
-    return "<br/>".join(escaped(text[start : start + _LINE_LENGTH]) for start in range(0, len(text), _LINE_LENGTH))
+    """Breaks after a space or before a bracket, and so never inside a name or a number."""
+    lines = [""]
+    for piece in re.split(r"(?<= )|(?<=\w)(?=\()", text):
+        if lines[-1] and len(lines[-1] + piece.rstrip()) > _LINE_LENGTH:
+            lines.append("")
+        lines[-1] += piece
+    return "<br/>".join(map(escaped, lines))
 
 
 def _block(header: str, statements: Iterable[str]) -> list[str]:

@@ -192,7 +192,7 @@ def _tree_rows(nests: Nests, stage: Stage, s: int) -> Iterator[str]:
     body = Reduce(stage.reducer, stage.body, stage.reduce_axes, stage.tensor.dtype) if stage.reducer else stage.body
     text = format_expr(body, brackets="()")
     if len(text) > _LONGEST_EXPRESSION:
-        text = f"{text[:_LONGEST_EXPRESSION]} ..."
+        text = f"{text[:_LONGEST_EXPRESSION].rsplit(maxsplit=1)[0]} ..."
     yield cell(wrapped(f"[{text}]"), colspan=2, bgcolor=GREY)
 
 

@@ -1,127 +1,106 @@
-"""The report's charts, drawn by Matplotlib as SVG. No global figure is used, so any thread may draw."""
+"""The report's charts, as SVG that takes its colours from the page, so that they follow its dark mode."""
 
-import io
 import math
-import warnings
-from collections.abc import Callable, Sequence
-from datetime import timedelta
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from html import escape
 from itertools import accumulate
-from typing import Any
+from pathlib import Path
 
-from matplotlib import dates, rc_context, ticker
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
-
-from tilewright.storage.report.data import Winner, winners
+from tilewright.storage.report import data
+from tilewright.storage.report.data import Winner
 from tilewright.storage.store import Store
+from tilewright.storage.wording import duration
 
-BLUE, GREEN, ORANGE, RED, GREY, INK = "#2563c9", "#15803d", "#c2670a", "#c62f2f", "#7b8594", "#1c2430"
-_STYLE: dict[Any, Any] = {
-    "svg.fonttype": "none",  # text stays text, in any script that the browser has a font for
-    "svg.hashsalt": "tilewright",
-    "text.parse_math": False,
-    "font.family": "sans-serif",
-    "font.size": 8.5,
-    "axes.spines.top": False,
-    "axes.spines.right": False,
-    "axes.spines.left": False,
-    "axes.edgecolor": "#c5cbd5",
-    "axes.grid": True,
-    "axes.grid.axis": "y",
-    "axes.axisbelow": True,
-    "axes.labelcolor": GREY,
-    "axes.formatter.useoffset": False,
-    "grid.color": "#e9ecf1",
-    "xtick.color": GREY,
-    "ytick.color": GREY,
-    "ytick.left": False,
-}
+WIDTH, HEIGHT = 360, 170
+_LEFT, _RIGHT, _TOP, _BOTTOM = 52, WIDTH - 10, 18, HEIGHT - 22
+
+
+class _Plot:
+    """Values from 0 up, at evenly spaced places."""
+
+    def __init__(self, places: int, values: Iterable[float], label: Callable[[float], str], unit: str = "") -> None:
+        highest = max(values, default=0) or 1
+        power = 10 ** math.floor(math.log10(highest / 4))
+        step = next(power * factor for factor in (1, 2, 5, 10) if 4 * power * factor >= highest)
+        ticks = [step * number for number in range(math.ceil(highest / step) + 1)]
+        self._places, self._top = places, ticks[-1]
+        self.parts = [_text(_LEFT, 10, unit, "start")]
+        for tick in ticks:
+            self.level(tick, "grid")
+            self.parts.append(_text(_LEFT - 6, self._y(tick) + 4, label(tick) if tick else "0", "end"))
+
+    def level(self, value: float, style: str) -> None:
+        self.parts.append(f'<path class="{style}" d="M{_LEFT} {self._y(value):.1f}H{_RIGHT}"/>')
+
+    def dots(self, values: Mapping[int, float], style: str) -> None:
+        steps = "".join(f"M{self._x(place):.0f} {self._y(value):.0f}h0" for place, value in values.items())
+        self.parts.append(f'<path class="dots {style}" d="{steps}"/>')
+
+    def line(self, values: Sequence[float]) -> None:
+        """Each value holds until the next."""
+        turns = [place for place, value in enumerate(values) if not place or value != values[place - 1]]
+        steps = "".join(f"H{self._x(place):.1f}V{self._y(values[place]):.1f}" for place in turns)
+        start, end = f"M{self._x(0):.1f} {self._y(values[0]):.1f}", f"H{self._x(len(values) - 1):.1f}"
+        self.parts.append(f'<path class="line" d="{start}{steps}{end}"/>')
+
+    def svg(self, title: str, first: str, last: str) -> str:
+        ends = [_text(_LEFT, HEIGHT - 5, first, "start"), _text(_RIGHT, HEIGHT - 5, last, "end")]
+        frame = f'class="chart" role="img" aria-label="{escape(title)}" viewBox="0 0 {WIDTH} {HEIGHT}"'
+        return f"<svg {frame}>{''.join(self.parts + ends)}</svg>"
+
+    def _x(self, place: int) -> float:
+        return _LEFT + 6 + (_RIGHT - _LEFT - 12) * (place / (self._places - 1) if self._places > 1 else 0.5)
+
+    def _y(self, value: float) -> float:
+        return _BOTTOM - (_BOTTOM - _TOP) * value / self._top
 
 
 def curve_chart(winner: Winner) -> str:
-    return _panel(_draw_curve, winner)
+    rates = [winner.rate(seconds) if seconds else 0.0 for seconds in winner.trials]
+    default = winner.rate(winner.row["default_seconds"]) if winner.row["speedup"] else 0.0
+    plot = _Plot(len(rates), [*rates, default], "{:g}".format, winner.unit)
+    if default:
+        plot.level(default, "dashed")
+    plot.dots({place: rate for place, rate in enumerate(rates) if rate}, "trial")
+    plot.dots({place: rate for place, rate in enumerate(rates) if not rate}, "bad")
+    plot.line(list(accumulate(rates, max)))
+    return plot.svg(f"Tuning curve of {winner.row['workload']}", "first trial", f"{len(rates):,} trials")
 
 
 def history_chart(winner: Winner) -> str:
-    return _panel(_draw_history, winner)
+    rows = winner.history
+    times = [row["seconds"] for row in rows]
+    plot = _Plot(len(rows), times, duration)
+    plot.line(times)
+    plot.dots(dict(enumerate(times)), "plain")
+    plot.dots({place: times[place] for place, row in enumerate(rows) if row["outcome"] == "promoted"}, "good large")
+    first, last = (f"{row['measured_at']:%d %b %H:%M}" for row in (rows[0], rows[-1]))
+    return plot.svg(f"History of {winner.row['workload']}", first, last)
 
 
 def tuning_curves(store: Store, run: str, limit: int = 12) -> str | None:
-    """One SVG with the curves of a run's first `limit` tasks, or None if it has no winner yet."""
-    shown = winners(store, run)[:limit]
-    if not shown:
+    """A picture of its own with the curves of a run's first `limit` tasks, or None if it has no winner yet."""
+    shown = [winner for winner in data.winners(store) if winner.row["run"] == run][: 4 * limit]
+    data.add_trials(store, shown, run)
+    if not (shown := [winner for winner in shown if winner.trials][:limit]):
         return None
-    columns = min(2, len(shown))
-    rows = math.ceil(len(shown) / columns)
-
-    def draw(figure: Figure) -> None:
-        for position, winner in enumerate(shown):
-            row, column = divmod(position, columns)
-            axes = figure.add_axes(((column + 0.13) / columns, 1 - (row + 0.83) / rows, 0.82 / columns, 0.65 / rows))
-            name = winner.name if len(winner.name) <= 46 else f"{winner.name[:45]}…"
-            axes.set_title(f"{name}\n{winner.setting}", loc="left", fontsize=8.5, color=INK)
-            _draw_curve(axes, winner)
-
-    return _svg(draw, 4 * columns, 2.6 * rows)
-
-
-def _panel(draw: Callable[[Axes, Winner], None], winner: Winner) -> str:
-    return _svg(lambda figure: draw(figure.add_axes((0.135, 0.19, 0.84, 0.77)), winner), 3.9, 2.1)
-
-
-def _svg(draw: Callable[[Figure], None], width: float, height: float) -> str:
-    text = io.StringIO()
-    with rc_context(_STYLE), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # the browser draws it
-        figure = Figure((width, height))
-        draw(figure)
-        figure.savefig(text, format="svg", metadata=dict.fromkeys(["Date", "Creator", "Format", "Type"]))
-    return text.getvalue()
+    columns, height, parts = min(2, len(shown)), HEIGHT + 44, []
+    for position, winner in enumerate(shown):
+        y, x = position // columns * height, position % columns * WIDTH
+        name = winner.row["workload"]
+        parts += [
+            _text(x + 8, y + 18, name if len(name) <= 52 else f"{name[:51]}…", "start"),
+            _text(x + 8, y + 32, winner.setting, "start"),
+        ]
+        parts.append(f'<svg x="{x}" y="{y + 38}" width="{WIDTH}" height="{HEIGHT}">{curve_chart(winner)}</svg>')
+    width, height = columns * WIDTH, math.ceil(len(shown) / columns) * height
+    style = Path(__file__).with_name("colours.css").read_text(encoding="utf-8")
+    return (
+        f'<svg xmlns="http://www.w3.org/2000/svg" class="chart" width="{width}" height="{height}">'
+        f'<style>{style}</style><rect width="100%" height="100%" style="fill: var(--card)"/>{"".join(parts)}</svg>'
+    )
 
 
-def _draw_curve(axes: Axes, winner: Winner) -> None:
-    numbers = [trial["number"] for trial in winner.trials]
-    rates = [winner.rate(trial["seconds"]) if trial["seconds"] else 0.0 for trial in winner.trials]
-    passed = [(number, rate) for number, rate in zip(numbers, rates, strict=True) if rate]
-    failed = [number for number, rate in zip(numbers, rates, strict=True) if not rate]
-    alpha = 0.5 if len(passed) < 200 else 0.25
-    axes.plot(*zip(*passed, strict=True), ".", color=BLUE, alpha=alpha, markersize=6, markeredgewidth=0)
-    axes.plot(failed, [0] * len(failed), "|", color=RED, markersize=5, clip_on=False)
-    axes.step(numbers, list(accumulate(rates, max)), where="post", color=BLUE, linewidth=1.7)
-    yardsticks = _draw_yardsticks(axes, winner)
-    axes.xaxis.set_major_locator(ticker.MaxNLocator(5, integer=True, min_n_ticks=1))
-    axes.set_xlabel("trial", labelpad=2)
-    _scale(axes, winner, [*rates, *yardsticks])
-
-
-def _draw_history(axes: Axes, winner: Winner) -> None:
-    rates = {night["night"]: winner.rate(night["seconds"]) for night in winner.nights}
-    promoted = [night["night"] for night in winner.nights if night["promoted"]]
-    slower = [day for row in winner.regressions if (day := row["measured_at"].date()) in rates]
-    for days, style, color, size in ((list(rates), ".-", BLUE, 5), (promoted, "^", GREEN, 6), (slower, "v", RED, 7)):
-        axes.plot(dates.date2num(days), [rates[day] for day in days], style, color=color, markersize=size)  # type: ignore[no-untyped-call]
-    yardsticks = _draw_yardsticks(axes, winner)
-    first, last = min(rates), max(rates)
-    step = max(1, math.ceil((last - first).days / 4))
-    ticks = [last - timedelta(days) for days in range(0, (last - first).days + 1, step)]
-    axes.set_xticks(dates.date2num(ticks), [f"{day.day} {day:%b}" for day in ticks])  # type: ignore[no-untyped-call]
-    axes.margins(x=0.06)
-    _scale(axes, winner, [*rates.values(), *yardsticks])
-
-
-def _draw_yardsticks(axes: Axes, winner: Winner) -> list[float]:
-    rates = []
-    for seconds, color, dashes in (
-        (winner.champion.default_seconds, GREY, "--"),
-        (winner.row["numpy_seconds"], ORANGE, ":"),
-    ):
-        if seconds:
-            rates.append(winner.rate(seconds))
-            axes.axhline(rates[-1], color=color, linestyle=dashes, linewidth=1.2, zorder=1)
-    return rates
-
-
-def _scale(axes: Axes, winner: Winner, rates: Sequence[float]) -> None:
-    axes.set_ylim(0, 1.1 * (max(rates, default=0) or 1))
-    axes.yaxis.set_major_locator(ticker.MaxNLocator(4))
-    axes.set_ylabel(winner.unit, labelpad=3)
+def _text(x: float, y: float, text: str, anchor: str) -> str:
+    visible = "".join(letter if letter.isprintable() else " " for letter in text)  # XML has no control characters
+    return f'<text x="{x:.0f}" y="{y:.0f}" text-anchor="{anchor}">{escape(visible)}</text>'

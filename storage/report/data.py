@@ -1,43 +1,39 @@
-"""What the report shows, read from the views. Each query returns a bounded number of rows for each task."""
+"""What the report shows, read from the views. Only a bounded number of kernels get their trials and their past."""
 
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from tilewright.storage.records import TASK_SQL, Champion, task_identity
+from tilewright.storage.changes import Change
+from tilewright.storage.records import TASK_SQL, task_identity
 from tilewright.storage.store import Store
-from tilewright.storage.tables import CHAMPIONS
-from tilewright.storage.wording import conditions, count
+from tilewright.storage.wording import setting
 
 Row = dict[str, Any]
 
 TRIALS_SHOWN = 1000
-NIGHTS_SHOWN = 90
-DAYS_OF_TRIALS = 30  # so that an old store takes no longer than a young one
+RUNS_SHOWN = 60  # in a kernel's history
+DAYS = 30  # of failures, so that an old store takes no longer than a young one
 
 
-@dataclass(frozen=True)
+@dataclass
 class Winner:
-    """A task's champion, with its yardsticks and its past. Rates are GFLOP/s, or GB/s where there is no arithmetic."""
+    """A row of `best`, with its yardsticks. Rates are GFLOP/s, or GB/s where there is no arithmetic."""
 
-    champion: Champion
-    row: Row  # of `best`, with the columns of `baselines` and the workload's bytes
-    trials: list[Row]  # the latest, oldest first
-    nights: list[Row]  # the last confirmation of each day
-    regressions: list[Row]
+    row: Row
+    changes: list[Change] = field(default_factory=list)
+    trials: list[float] = field(default_factory=list)  # their times, 0 for a failure; oldest first, as is the history
+    history: list[Row] = field(default_factory=list)
+    choices: list[Row] = field(default_factory=list)
 
     @property
-    def name(self) -> str:
-        return self.champion.task.workload
+    def task(self) -> tuple[object, ...]:
+        return task_identity(self.row)
 
     @property
     def setting(self) -> str:
-        return ", ".join([count(self.champion.task.threads, "thread"), *self.conditions])
-
-    @property
-    def conditions(self) -> list[str]:
-        return conditions(self.row)
+        return setting(self.row)
 
     @property
     def unit(self) -> str:
@@ -47,79 +43,59 @@ class Winner:
         return float(self.row["flops"] or self.row["bytes"] or 0) / seconds / 1e9
 
     @property
-    def against_default(self) -> float | None:
-        return self._speedup(self.champion.default_seconds)
-
-    @property
-    def against_numpy(self) -> float | None:
-        return self.row["over_numpy"]  # type: ignore[no-any-return]
-
-    @property
     def share_of_peak(self) -> tuple[float, str] | None:
-        """The share of whichever limit is nearer, arithmetic or memory, and that limit's name."""
-        limits = (("flops", "peak_gflops", "FMA"), ("bytes", "peak_gbps", "memory"))
+        """The share of the nearer limit, and its name. A kernel that outruns the probe shows the peak itself."""
+        row, limits = self.row, (("flops", "peak_gflops", "FMA"), ("bytes", "peak_gbps", "memory"))
+        if not row["raced_seconds"] or row["is_rewritten"]:  # it does not do the arithmetic that `flops` counts
+            return None
         shares = [
-            (min(1.0, self.row[work] / self.row["raced_seconds"] / 1e9 / self.row[peak]), name)
+            (row[work] / row["raced_seconds"] / 1e9 / row[peak], name)
             for work, peak, name in limits
-            if self.row[work] and self.row[peak] and self.row["raced_seconds"]
+            if row[work] and row[peak]
         ]
-        return max(shares, default=None)
-
-    @property
-    def open_regression(self) -> Row | None:
-        return next((row for row in self.regressions[:1] if not self.has_recovered(row)), None)
-
-    def has_recovered(self, regression: Row) -> bool:
-        """Whether the champion has since won back half of the loss."""
-        return bool(self.champion.seconds <= (regression["before_seconds"] + regression["after_seconds"]) / 2)
-
-    def _speedup(self, seconds: float | None) -> float | None:
-        return seconds / self.champion.seconds if seconds else None
+        return max(((min(share, 1.0), name) for share, name in shares), default=None)
 
 
-def winners(store: Store, run: str | None = None) -> list[Winner]:
-    """Every task's winner, machine by machine. With `run`, only the tasks that it tuned, with its trials."""
-    best = store.rows(f"""
-        SELECT best.*, numpy_seconds, raced_seconds, over_numpy, peak_gflops, peak_gbps, bytes,
-            machine_description ->> 'cpu' AS cpu
+def winners(store: Store, changes: Sequence[Change] = ()) -> list[Winner]:
+    """Every task's winner, machine by machine."""
+    rows = store.rows(f"""
+        SELECT best.*, raced_seconds, over_numpy, peak_gflops, peak_gbps, bytes, machine_description ->> 'cpu' AS cpu,
+            contains(trace, '"rewrite"') AS is_rewritten
         FROM best LEFT JOIN (SELECT *, raced_fingerprint AS fingerprint FROM baselines) USING ({TASK_SQL}, fingerprint)
-        LEFT JOIN workloads USING (workload_key, sizes)
-        LEFT JOIN machines USING (machine, target)
+        LEFT JOIN workloads USING (workload_key, sizes) LEFT JOIN machines USING (machine, target)
         ORDER BY machine, target, best.workload, threads, sizes, cold
     """)
-    trials = _by_task(
-        store,
-        f"""
-        SELECT {TASK_SQL}, seconds, row_number() OVER (PARTITION BY {TASK_SQL} ORDER BY measured_at, trial) AS number
-        FROM trials JOIN (
-            SELECT {TASK_SQL}, max(measured_at) - INTERVAL {DAYS_OF_TRIALS} DAY AS since FROM trials GROUP BY {TASK_SQL}
-        ) USING ({TASK_SQL})
-        WHERE run = coalesce(?, run) AND measured_at > since
-        QUALIFY number > count(*) OVER (PARTITION BY {TASK_SQL}) - {TRIALS_SHOWN} ORDER BY number
-        """,
-        run,
-    )
-    nights = _by_task(
-        store,
-        f"""
-        SELECT {TASK_SQL}, measured_at::DATE AS night, arg_max(seconds, revision) AS seconds,
-            bool_or(outcome = 'promoted') AS promoted
-        FROM history GROUP BY {TASK_SQL}, night
-        QUALIFY row_number() OVER (PARTITION BY {TASK_SQL} ORDER BY night DESC) <= {NIGHTS_SHOWN} ORDER BY night
-        """,
-    )
-    slowdowns = _by_task(
-        store,
-        f"""
-        FROM regressions QUALIFY row_number() OVER (PARTITION BY {TASK_SQL} ORDER BY measured_at DESC) <= 10
-        ORDER BY measured_at DESC
-        """,
-    )
-    return [
-        Winner(CHAMPIONS.decode(row), row, trials[task], nights[task], slowdowns[task])
-        for task, row in zip(map(task_identity, best), best, strict=True)
-        if run is None or trials[task]
-    ]
+    by_subject = defaultdict(list)
+    for change in changes:
+        by_subject[change.task or (change.workload_key or change.workload, change.threads)].append(change)
+
+    def changes_of(row: Row) -> list[Change]:
+        subjects = [(row[name], threads) for name in ("workload_key", "workload") for threads in (row["threads"], None)]
+        return [change for subject in (*subjects, task_identity(row)) for change in by_subject.get(subject, ())]
+
+    return [Winner(row, changes_of(row)) for row in rows]
+
+
+def add_trials(store: Store, chosen: Sequence[Winner], run: str | None = None) -> None:
+    query = f"""
+        SELECT {TASK_SQL}, max_by(seconds, (measured_at, trial), {TRIALS_SHOWN}) AS seconds
+        FROM (SELECT * REPLACE (coalesce(seconds, 0) AS seconds) FROM trials)
+        WHERE {_IS_CHOSEN} AND run = coalesce(?, run) GROUP BY ALL
+    """
+    trials = _by_task(store, query, chosen, run)
+    for winner in chosen:
+        winner.trials = [seconds for row in trials[winner.task] for seconds in reversed(row["seconds"])]
+
+
+def add_past(store: Store, chosen: Sequence[Winner]) -> None:
+    query = f"""
+        SELECT {TASK_SQL}, run, measured_at, seconds, outcome
+        FROM history WHERE {_IS_CHOSEN} AND outcome <> 'challenger'
+        QUALIFY row_number() OVER (PARTITION BY {TASK_SQL} ORDER BY revision DESC) <= {RUNS_SHOWN} ORDER BY revision
+    """
+    history, choices = _by_task(store, query, chosen), _by_task(store, f"FROM choices WHERE {_IS_CHOSEN}", chosen)
+    for winner in chosen:
+        winner.history, winner.choices = history[winner.task], choices[winner.task]
 
 
 def recent_runs(store: Store, limit: int = 14) -> list[Row]:
@@ -129,25 +105,51 @@ def recent_runs(store: Store, limit: int = 14) -> list[Row]:
             SELECT run, count(*) AS trials, count_if(error_no <> 0) AS failed
             FROM trials SEMI JOIN latest USING (run) GROUP BY run
         ),
-        won AS (SELECT run, count_if(outcome <> 'kept') AS promoted FROM history GROUP BY run)
-        SELECT latest.*, epoch(finished_at - started_at) AS seconds,
+        won AS (
+            SELECT run, count_if(outcome = 'promoted' OR outcome = 'first' AND NOT is_default) AS promoted
+            FROM history GROUP BY run
+        )
+        SELECT latest.* EXCLUDE (settings, failures), epoch(finished_at - started_at) AS seconds,
             coalesce(trials, 0) AS trials, coalesce(failed, 0) AS failed, coalesce(promoted, 0) AS promoted
         FROM latest LEFT JOIN tried USING (run) LEFT JOIN won USING (run) ORDER BY started_at DESC
     """)
 
 
-def outcomes(store: Store) -> list[Row]:
+def failed_trials(store: Store) -> list[Row]:
     """The latest month's trials by error code, success included, each with its commonest workload and message."""
     return store.rows(f"""
-        SELECT error_no, any_value(error) AS error, count(*) AS trials, count(*) / sum(count(*)) OVER () AS share,
-            mode(workload) AS workload, mode(left(error_msg, 240)) AS message
-        FROM trials WHERE measured_at > (SELECT max(measured_at) FROM trials) - INTERVAL {DAYS_OF_TRIALS} DAY
+        SELECT error_no, any_value(error) AS error, count(*) AS trials,
+            mode(workload) FILTER (error_no <> 0) AS workload,
+            mode(left(error_msg, 240)) FILTER (error_no <> 0) AS message
+        FROM trials WHERE measured_at > (SELECT max(measured_at) FROM trials) - INTERVAL {DAYS} DAY
         GROUP BY error_no ORDER BY 3 DESC, error_no
     """)
 
 
-def _by_task(store: Store, query: str, *parameters: object) -> Mapping[tuple[object, ...], list[Row]]:
+def failed_runs(store: Store, limit: int = 20) -> list[Row]:
+    """The latest month's failures outside trials, by message."""
+    return store.rows(f"""
+        SELECT left(coalesce(failures.message, nullif(runs.message, ''), status), 400) AS cause,
+            count(DISTINCT run) AS runs, arg_max(run, started_at) AS run,
+            count(DISTINCT nullif(workload, '')) AS workloads, max(workload) AS workload
+        FROM runs LEFT JOIN failures USING (run)
+        WHERE (status IN ('failed', 'crashed') OR failures.message IS NOT NULL)
+            AND started_at > (SELECT max(started_at) FROM runs) - INTERVAL {DAYS} DAY
+        GROUP BY cause ORDER BY max(started_at) DESC, cause LIMIT {limit}
+    """)
+
+
+def regressions(store: Store, limit: int = 50) -> list[Row]:
+    return store.rows(f"FROM regressions ORDER BY measured_at DESC LIMIT {limit}")
+
+
+_IS_CHOSEN = "workload_key IN (SELECT unnest(?::VARCHAR[]))"
+
+
+def _by_task(
+    store: Store, query: str, chosen: Sequence[Winner], *more: object
+) -> Mapping[tuple[object, ...], list[Row]]:
     groups = defaultdict(list)
-    for row in store.rows(query, *parameters):
+    for row in store.rows(query, [winner.row["workload_key"] for winner in chosen], *more):
         groups[task_identity(row)].append(row)
     return groups

@@ -1,31 +1,36 @@
-"""Puts the report's page together. Everything stored is escaped, and charts and trees are embedded as images."""
+"""Puts the report's page together. Everything stored is escaped, and nothing is fetched."""
 
 import base64
+import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+import shlex
+from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 from statistics import geometric_mean
+from typing import NamedTuple
 
 import jinja2
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.version import __version__
 from tilewright.kernels.viz.dot import render
 from tilewright.kernels.viz.views import tree_dot
+from tilewright.storage.changes import changes
 from tilewright.storage.files import atomically
+from tilewright.storage.records import current_versions
 from tilewright.storage.replay import replay
 from tilewright.storage.report import charts, data
 from tilewright.storage.report.data import Winner
 from tilewright.storage.store import Store
-from tilewright.storage.wording import count, duration
+from tilewright.storage.tables import CHAMPIONS
+from tilewright.storage.wording import count, duration, factor, setting, winner_words
 
-MAX_CHARTED = 48  # winners; the table and the schedules cover them all
+# Kernels with charts and a schedule, and with a picture of it: those that changed, then the latest.
+MOST_DETAILED, MOST_DRAWN = 60, 16
 
 
-@dataclass(frozen=True)
-class _Drawn:
+class _Details(NamedTuple):
+    decisions: list[tuple[object, ...]]
     loops: str
     tree: str | None = None
 
@@ -53,9 +58,15 @@ def require_replaceable(path: str | os.PathLike[str]) -> Path:
 
 
 def render_report(store: Store) -> str:
-    winners, runs = data.winners(store), data.recent_runs(store)
-    charted = sorted(winners, key=lambda winner: winner.champion.measured_at)[-MAX_CHARTED:]
-    tasks = {winner.champion.task for winner in charted}
+    changed = changes(store)
+    winners = data.winners(store, changed.kernels)
+    urgency = {change: place for place, change in enumerate(changed.kernels)}
+    latest = sorted(winners, key=lambda winner: winner.row["measured_at"], reverse=True)
+    detailed = sorted(latest, key=lambda each: min(map(urgency.__getitem__, each.changes), default=len(urgency)))[
+        :MOST_DETAILED
+    ]
+    data.add_trials(store, detailed)
+    data.add_past(store, detailed)
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=True,
@@ -63,44 +74,52 @@ def render_report(store: Store) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {"duration": duration, "count": count, "image": _image, "geometric_mean": _geometric_mean}
-    environment.filters |= {"curve": charts.curve_chart, "history": charts.history_chart}
+    environment.filters |= {each.__name__: each for each in (count, duration, factor, geometric_mean, setting)}
+    environment.filters |= {"curve": charts.curve_chart, "history": charts.history_chart, "commands": _commands}
     return environment.get_template("page.html").render(
         store=store,
         now=datetime.now(UTC),
-        version=__version__,
+        versions=current_versions(),
+        changes=changed,
         winners=winners,
-        anchors={winner.champion.task: f"winner-{number}" for number, winner in enumerate(winners)},
-        charted=[winner for winner in winners if winner.champion.task in tasks],
-        drawn=[_draw(store, winner) for winner in winners],
-        regressions=sorted(_regressions(winners), key=lambda pair: pair[1]["measured_at"], reverse=True)[:50],
-        several_machines=len({(winner.row["machine"], winner.row["target"]) for winner in winners}) > 1,
-        runs=runs,
-        outcomes=data.outcomes(store),
-        days=data.DAYS_OF_TRIALS,
-        damaged=store.directory.skipped,
+        anchors={change: f"kernel-{number}" for number, each in enumerate(winners, 1) for change in each.changes},
+        detailed={each.task: _details(store, each, place < MOST_DRAWN) for place, each in enumerate(detailed)},
+        regressions=data.regressions(store),
+        runs=data.recent_runs(store),
+        outcomes=data.failed_trials(store),
+        failed_runs=data.failed_runs(store),
+        days=data.DAYS,
+        skipped=store.directory.skipped,
     )
 
 
-def _regressions(winners: Sequence[Winner]) -> Iterator[tuple[Winner, data.Row]]:
-    return ((winner, row) for winner in winners for row in winner.regressions)
-
-
-def _draw(store: Store, winner: Winner) -> _Drawn:
+def _details(store: Store, winner: Winner, drawn: bool) -> _Details:
+    champion = CHAMPIONS.decode(winner.row)
+    offers = {row["name"]: row for row in winner.choices if row["space"] == champion.space}
+    decisions: list[tuple[object, ...]] = []
+    for name, value in champion.decisions.items():
+        offer = offers.get(name, {})
+        unit = f" ({offer['unit']})" if offer.get("unit") else ""
+        text = value if isinstance(value, str) else json.dumps(value)
+        decisions.append((name, text, offer.get("default_value"), offer.get("meaning", "") + unit))
     try:
-        schedule = replay(store, winner.champion)
+        schedule = replay(store, champion)
     except ValueError as error:
-        return _Drawn(f"This winner cannot be rebuilt: {error}")
-    try:
-        return _Drawn(str(schedule), render(tree_dot(schedule)).decode())
-    except (InputError, OSError):  # no Graphviz: the page shows the loops alone
-        return _Drawn(str(schedule))
+        return _Details(decisions, f"This winner cannot be rebuilt: {error}")
+    with suppress(InputError, OSError):  # without Graphviz, the page shows the loops alone
+        if drawn:
+            picture = base64.b64encode(render(tree_dot(schedule))).decode()
+            return _Details(decisions, str(schedule), f"data:image/svg+xml;base64,{picture}")
+    return _Details(decisions, str(schedule))
 
 
-def _image(svg: str) -> str:
-    return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"
-
-
-def _geometric_mean(ratios: Iterable[float | None]) -> float | None:
-    known = list(filter(None, ratios))
-    return geometric_mean(known) if known else None
+def _commands(winner: Winner) -> list[str]:
+    row = winner.row
+    commands = [["explain", *winner_words(row), *["--rewrites"] * row["is_rewritten"]]]
+    promotions = [place for place, each in enumerate(winner.history) if place and each["outcome"] == "promoted"]
+    for former in (winner.history[place - 1]["run"] for place in promotions[-1:]):
+        commands += [
+            ["diff", *winner_words(row), former, row["run"]],
+            ["best", *winner_words(row), "--pin", "--run", former],
+        ]
+    return [shlex.join(["tilewright", *words]) for words in commands]

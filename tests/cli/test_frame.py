@@ -62,7 +62,7 @@ def test_a_usage_mistake_gets_one_line_and_status_2(capsys, words, message):
     [
         (tilewright.InputError("bad spec"), 2, "bad spec"),
         (OSError(28, "No space left on device"), 1, "No space left on device"),
-        (ModuleNotFoundError(name="matplotlib.figure"), 1, "pip install 'tilewright[report]'"),
+        (ModuleNotFoundError(name="jinja2.nodes"), 1, "pip install 'tilewright[report]'"),
         (KeyboardInterrupt(), 130, "interrupted"),
     ],
 )

@@ -46,7 +46,6 @@ def test_a_gain_is_told_from_what_to_what_until_the_next_night(store, night):
     night("by hand", (DENSE, "a", 1.0, {}), suite="")
     expected = ["1 faster, 1 unchanged", "Faster: matmul (1 thread): 14.2 µs → 433 ns, 33× as fast"]
     assert lines(store) == lines(store, "two") == expected and not changes(store).needs_attention
-    assert changes(store).kernels[0].undo == "tilewright best matmul --threads 1 --pin --run one"
     night("three", (MATMUL, "b", 440e-9, {}))
     assert lines(store) == ["No kernel changed"] and lines(store, "two") == expected
 

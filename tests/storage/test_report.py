@@ -1,36 +1,82 @@
+import xml.dom.minidom
 from dataclasses import replace
 
+import pytest
+
+from tests.storage.builders import champion, task
 from tests.storage.write_fixture import MATMUL, ODD_NAME
+from tilewright.storage.records import Baseline, Failure
+from tilewright.storage.report import data
+from tilewright.storage.report.charts import tuning_curves
 from tilewright.storage.tables import CHAMPIONS
 
+BRIGHTNESS = "side => getComputedStyle(document.body)[side].match(/\\d+/g).slice(0, 3).reduce((a, b) => +a + +b)"
+OFF_SCREEN = """[...document.querySelectorAll('.line-up > *, .alert')].filter(
+    each => each.getBoundingClientRect().right > innerWidth || each.scrollWidth > each.clientWidth + 1).length"""
 
-def test_the_page_shows_the_whole_store_in_a_browser_and_fetches_nothing(tuned, command, tmp_path, browser, program):
+
+def test_the_page_opens_with_what_changed_on_a_phone_too_and_fetches_nothing(
+    tuned, command, tmp_path, browser, program
+):
     program("dot")
-    (row,) = tuned.rows("FROM best WHERE pinned")
-    tuned.add_champion(replace(CHAMPIONS.decode(row), measured_at=row["measured_at"].timestamp() + 86400))
+    softmax, transpose = (
+        CHAMPIONS.decode(row) for row in tuned.rows("FROM best WHERE workload ~ '(softmax|transpose).*' ORDER BY 1")
+    )
+    night = tuned.start_run("night", {}, "suite")
+    gain = {"fingerprint": "new", "seconds": 433e-9, "previous_seconds": 14.2e-6, "default_seconds": 433e-9 * 1.001}
+    tuned.add_champion(replace(softmax, run="night", measured_at=night.started_at + 1, **gain))
+    failure = Failure(transpose.task.workload, "no <b>luck</b>", transpose.task.workload_key, 1)
+    tuned.finish_run(replace(night, failures=[failure, Failure("", "disk full")]), "failed")
+    tuned.finish_run(tuned.start_run("by hand", {}), "completed")
     path = tmp_path / "new folder" / "report.html"
     assert command("report", "-o", path, "--no-measure")[:2] == (0, f"{path}\n")
 
-    page, fetched = browser.new_page(viewport={"width": 1280, "height": 800}), []
+    page, fetched = browser.new_page(viewport={"width": 390, "height": 844}), []
     page.on("request", lambda request: fetched.append(request.url))
     page.goto(path.as_uri())
 
     def text(selector):
         return page.locator(selector).inner_text()
 
-    assert page.locator("#winners tr:has(td)").count() == 7 and ODD_NAME in text("#winners")
-    pinned = text("#winners tr:has-text('pinned')")
-    assert MATMUL in pinned and pinned.count("×") == 1  # its NumPy time is from no race
-    assert "host another →" in text("#regressions") and "has taken 100% longer" in text(".alert")
-    assert "INSTANTIATION_ERROR" in text("#failures") and "the tile is too wide" in text("#failures")
-    assert [page.locator(f"#{name} img").count() for name in ("history", "curves", "schedules")] == [1, 7, 7]
-    page.locator("#winners").get_by_role("link", name=MATMUL).first.click()
-    assert "for " in text("details[open] pre")
-    assert page.evaluate("[...document.images].every(image => image.naturalWidth > 0)")
+    assert text("#changes h2") == "1 alert; 1 failed, 1 slower, 1 faster" and "disk full" in text(".alert")
+    assert "14.2 µs → 433 ns" in text("#changes .faster") and "no <b>luck</b>" in text("#changes .failed")
+    assert page.locator("#changes .faster").bounding_box()["y"] < 844
+    assert page.locator("summary.kernel").count() == 7 and ODD_NAME in text("#winners")
+    assert "33× as fast" in text("summary:has-text('softmax')") and "failed" in text("summary:has-text('transpose')")
+    assert MATMUL in text("summary:has-text('pinned')") and "host another →" in text("#regressions")
+    assert all(cause in text("#failures") for cause in ("disk full", "no <b>luck</b>", "the tile is too wide"))
+    page.locator("#changes .faster a").click()
+    opened = page.locator("details[open]")
+    assert opened.locator("svg").count() == 2 and "--pin --run first" in opened.inner_text()
+    assert page.evaluate("[...document.images].filter(image => image.naturalWidth > 0).length") == 7
     assert page.locator("script").count() == 0
     assert [url for url in fetched if not url.startswith("data:")] == [path.as_uri()]
-    page.set_viewport_size({"width": 400, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") <= 400
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390 and page.evaluate(OFF_SCREEN) == 0
+    for scheme, sign in (("light", 1), ("dark", -1)):
+        page.emulate_media(color_scheme=scheme)
+        assert sign * (page.evaluate(BRIGHTNESS, "backgroundColor") - page.evaluate(BRIGHTNESS, "color")) > 500
+
+
+@pytest.mark.parametrize(
+    ("race", "over_numpy", "share"),
+    [
+        ({"fingerprint": "a", "seconds": 4.0}, 1.5, (0.5, "FMA")),
+        ({"fingerprint": "a", "seconds": 1.5}, 4.0, (1.0, "FMA")),
+        ({"fingerprint": "a former winner", "seconds": 4.0}, None, None),
+        ({}, None, None),
+    ],
+)
+def test_the_ratio_to_numpy_and_the_share_of_peak_come_from_one_race_of_this_winner(store, race, over_numpy, share):
+    store.add_champion(champion(task(), "a", 0.1))
+    store.add_baseline(Baseline(task=task(), numpy_seconds=6.0, peak_gflops=1.0, **race))
+    (winner,) = data.winners(store)
+    assert (winner.row["over_numpy"], winner.share_of_peak) == (over_numpy, share)
+
+
+def test_a_runs_curves_are_a_picture_of_their_own(tuned):
+    picture = xml.dom.minidom.parseString(tuning_curves(tuned, "first"))
+    assert any(text.firstChild.data == ODD_NAME for text in picture.getElementsByTagName("text"))
+    assert tuning_curves(tuned, "no such run") is None
 
 
 def test_an_empty_store_gets_a_page_that_says_what_to_do(store, command, tmp_path):
@@ -50,7 +96,7 @@ def test_damage_a_failed_run_and_a_lost_winner_are_named_and_the_rest_is_shown(t
 
     page = (tmp_path / "report.html").read_text()
     assert status == 0 and "cut.parquet" in err
-    facts = ["cut.parquet", "build of &lt;b&gt;: no luck", "cannot be rebuilt", "needs Graphviz", "softmax:"]
+    facts = ["cut.parquet", "build of &lt;b&gt;: no luck", "cannot be rebuilt", "softmax:"]
     assert [fact for fact in facts if fact not in page] == []
 
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from tilewright.kernels.errors import InputError, ScheduleError
 
 # Optional package: the extra that installs it.
-EXTRAS = {"dask": "remote", "distributed": "remote", "matplotlib": "report", "onnx": "onnx"}
+EXTRAS = {"dask": "remote", "distributed": "remote", "jinja2": "report", "onnx": "onnx"}
 
 
 def say(message: object) -> None:

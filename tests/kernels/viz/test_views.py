@@ -73,7 +73,7 @@ def test_a_fuse_relates_two_variables_to_one():
 
     dot = viz_itervar_relationship_graph(sch, output_dot_string=True)
 
-    assert "k.outer.k.inner.fused(kCommRed<br/>uce)<br/>range" in node(dot, "IterVar_1_4")
+    assert "k.outer.k.inner.fused<br/>(kCommReduce)<br/>range" in node(dot, "IterVar_1_4")
     assert edges(dot)[3:] == [
         "IterVar_1_2:itervar -> Fuse_Relation_1_1:Outer",
         "IterVar_1_3:itervar -> Fuse_Relation_1_1:Inner",
