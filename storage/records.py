@@ -89,6 +89,7 @@ class Measured:
     trace: str  # `json.dumps(trace.as_json())`; empty if no schedule came about
     fingerprint: str
     run_secs: tuple[float, ...] = ()  # the time of one call in each repeat, as measured
+    seconds: float | None = None  # their median; None on failure
     noisy: bool = False
     host: str = field(default_factory=socket.gethostname)  # the machine that timed it
     measured_at: Instant = field(default_factory=time.time)
@@ -120,7 +121,6 @@ class Trial(Measured):
     origin: Origin
     error_no: int = 0
     error_msg: str = ""
-    seconds: float | None = None  # the median of `run_secs`; None on failure
     corrected_seconds: float | None = None  # for drift: it guides the search, and is no time that was measured
     drift: float = 1.0  # the control kernel's time just then, relative to its usual time
     cost: float = 0.0  # seconds spent building and timing it
@@ -132,7 +132,6 @@ class Retiming(Measured):
     """One program's time in a race. Those that are stored together ran in turns."""
 
     role: Literal["champion", "default", "finalist", "rival"]
-    seconds: float | None = None  # None on failure
     spread: float | None = None
     error_no: int = 0
 
@@ -141,11 +140,11 @@ class Retiming(Measured):
 class Champion(Measured):
     """The winner of one interleaved comparison or re-timing, stored also when it is the old champion again."""
 
-    seconds: float
+    seconds: float = field()  # never None
     spread: float  # the timing's uncertainty, as a share of `seconds`
     default_seconds: float | None = None  # the default schedule, in the same comparison
     previous_seconds: float | None = None  # the champion that it replaces or continues, in the same comparison
-    # Set by a merge that found another winner here. A challenger is no winner until it has won a race.
+    # Set by a merge that found another winner here. A challenger, as a pinned trial is too, has yet to win a race.
     merged: Literal["leader", "challenger"] | None = None
 
 

@@ -23,6 +23,7 @@ from tilewright.storage.records import (
     Champion,
     Json,
     Machine,
+    Measured,
     Pin,
     Regression,
     Retiming,
@@ -118,6 +119,37 @@ class Store:
         rows = lookup.scan(self.directory, tables.WORKLOADS, task.workload_key)
         rows.sort(key=lambda row: row["workload"] != task.workload)
         return (Workload.from_json(row["expression"]) for row in rows if row["sizes"] == task.sizes)
+
+    def named(self, name: str) -> list["Workload"]:
+        """The workloads that were tuned under this name or key."""
+        from tilewright.kernels.expr.workload import Workload
+
+        query = """
+            SELECT DISTINCT ON (workload_key, sizes) expression FROM stored_workloads
+            WHERE ? IN (workload, workload_key) ORDER BY workload_key, sizes
+        """
+        return [Workload.from_json(row["expression"]) for row in self.rows(query, name)]
+
+    def targets(self) -> dict[str, "Target"]:
+        """Each target that was timed, by its key."""
+        from tilewright.kernels.target import Target
+
+        rows = lookup.scan(self.directory, tables.MACHINES)
+        return {
+            key: Target.from_json(text)
+            for key, text in {row["target"]: row["target_description"] for row in rows}.items()
+        }
+
+    def programs(self, workload_key: str, run: str, trial: int | None = None) -> list[Measured]:
+        """For each of a workload's tasks in a run, its winner, or the trial with that number."""
+        if trial is not None:
+            query = "FROM trials WHERE workload_key = ? AND run = ? AND trial = ?"
+            return [*self._select(tables.TRIALS, query, workload_key, run, trial)]
+        query = f"""
+            SELECT DISTINCT ON ({TASK_SQL}) * FROM history WHERE workload_key = ? AND run = ?
+            ORDER BY {TASK_SQL}, outcome = 'challenger', revision DESC
+        """
+        return [*self._select(tables.CHAMPIONS, query, workload_key, run)]
 
     def start_run(self, name: str, settings: Json, suite: str = "") -> Run:
         """Marks a run as running. A resumed one keeps its starting time, its suite and its phases."""

@@ -21,11 +21,9 @@ from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.storage.files import StoreWarning
-from tilewright.storage.lookup import scan
 from tilewright.storage.records import AUTOMATIC_SPACE, Champion
 from tilewright.storage.replay import replay
 from tilewright.storage.store import Store, example_sizes, task_of
-from tilewright.storage.tables import MACHINES
 
 _CLEARLY_SLOWER = 1.2  # a race of a few milliseconds tells no finer
 
@@ -111,8 +109,7 @@ def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) 
 
     Behind one that uses a rewrite stands its task's last winner without any.
     """
-    described = {row["target"]: row["target_description"] for row in scan(store.directory, MACHINES)}
-    targets = {key: Target.from_json(text).for_system_of(target) for key, text in described.items()}
+    targets = {key: each.for_system_of(target) for key, each in store.targets().items()}
     found = []
     for history in store.histories(workload.key):
         for champion in history.winners():

@@ -1,11 +1,13 @@
 """What the report shows, read from the views. Only a bounded number of kernels get their trials and their past."""
 
+import json
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tilewright.storage.changes import Change
+from tilewright.storage.explanation import Explanation
 from tilewright.storage.records import TASK_SQL, task_identity
 from tilewright.storage.store import Store
 from tilewright.storage.wording import setting
@@ -36,6 +38,10 @@ class Winner:
         return setting(self.row)
 
     @property
+    def explanation(self) -> Explanation | None:
+        return Explanation.from_json(json.loads(self.row["explanation"])) if self.row["explanation"] else None
+
+    @property
     def unit(self) -> str:
         return "GFLOP/s" if self.row["flops"] else "GB/s"
 
@@ -59,8 +65,8 @@ class Winner:
 def winners(store: Store, changes: Sequence[Change] = ()) -> list[Winner]:
     """Every task's winner, machine by machine."""
     rows = store.rows(f"""
-        SELECT best.*, raced_seconds, over_numpy, peak_gflops, peak_gbps, bytes, machine_description ->> 'cpu' AS cpu,
-            contains(trace, '"rewrite"') AS is_rewritten
+        SELECT best.*, raced_seconds, over_numpy, peak_gflops, peak_gbps, explanation, bytes,
+            machine_description ->> 'cpu' AS cpu, contains(trace, '"rewrite"') AS is_rewritten
         FROM best LEFT JOIN (SELECT *, raced_fingerprint AS fingerprint FROM baselines) USING ({TASK_SQL}, fingerprint)
         LEFT JOIN workloads USING (workload_key, sizes) LEFT JOIN machines USING (machine, target)
         ORDER BY machine, target, best.workload, threads, sizes, cold

@@ -113,7 +113,7 @@ def _details(store: Store, winner: Winner, drawn: bool) -> _Details:
     return _Details(decisions, str(schedule))
 
 
-def _commands(winner: Winner) -> list[str]:
+def _commands(winner: Winner, store: Store) -> list[str]:
     row = winner.row
     commands = [["explain", *winner_words(row), *["--rewrites"] * row["is_rewritten"]]]
     promotions = [place for place, each in enumerate(winner.history) if place and each["outcome"] == "promoted"]
@@ -122,4 +122,4 @@ def _commands(winner: Winner) -> list[str]:
             ["diff", *winner_words(row), former, row["run"]],
             ["best", *winner_words(row), "--pin", "--run", former],
         ]
-    return [shlex.join(["tilewright", *words]) for words in commands]
+    return [shlex.join(["tilewright", *words, "--store", str(store.path)]) for words in commands]

@@ -121,7 +121,7 @@ def test_a_suite_gives_its_store_and_its_ban_on_rewrites_to_any_command(tmp_path
     ("line", "message"),
     [
         ("sql SELECT * FROM best", "put the query in quotes"),
-        ("show matmul:m=8,n=8,k=8 row_sum:rows=2,cols=2", "show takes one kernel, and that is 2"),
+        ("show matmul:m=8,n=8,k=8 row_sum:rows=2,cols=2", "this takes one kernel, and that is 2"),
         ("bench matmul:m=8,n=8,k=8 --threads 5000", "pass --threads"),
         ("report -o report.pdf", "name it report.html"),
         ("store check --store .", "is not a store"),

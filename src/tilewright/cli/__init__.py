@@ -23,6 +23,7 @@ COMMANDS = {
     "sql": ("sql", "query the store"),
     "show": ("show", "print or draw a workload's schedule and code"),
     "explain": ("explain", "say where a kernel's time goes, what bounds it and what to try"),
+    "diff": ("diff", "compare two runs' winners by their decisions, their loops and a race"),
     "bench": ("bench", "race kernels against the installed libraries"),
     "report": ("report", "write the store's report as one HTML page"),
     "export": ("export", "write kernels as a standalone C library"),

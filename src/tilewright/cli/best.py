@@ -8,9 +8,12 @@ from tilewright.cli import flags
 from tilewright.cli.failures import say
 from tilewright.cli.output import print_result, print_table
 from tilewright.kernels.errors import InputError
+from tilewright.storage.wording import conditions, duration
 
 if TYPE_CHECKING:
+    from tilewright.storage.records import Measured
     from tilewright.storage.store import Store
+    from tilewright.tasks.measure.records import MeasureResult
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -20,17 +23,29 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     pinning = parser.add_mutually_exclusive_group()
     pinning.add_argument("--pin", action="store_true", help="keep these winners, whatever later runs find")
     pinning.add_argument("--unpin", action="store_true", help="let tuning replace them again")
+    flags.add_program(parser, "with --pin, go back to this run's winner, once it has been checked")
+    parser.add_argument("--target", metavar="T", help="only winners for this target")
+    parser.add_argument("--cold", action="store_true", help="only winners of tuning with cold caches")
+    flags.add_device(parser)
     flags.add_store(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from tilewright.storage.store import Store
+    from tilewright.storage.tables import CHAMPIONS
 
     if (args.pin or args.unpin) and not args.workloads:
         raise InputError("name the workloads whose winners to pin or unpin")
-    store, condition = Store(args.store), _condition(args.workloads, args.threads)
+    if args.run and not args.pin:
+        raise InputError("--run goes with --pin; `tilewright show WORKLOAD --run NAME` shows that run's winner")
+    store, condition = Store(args.store), _condition(args)
     query = f"FROM best WHERE {condition} ORDER BY workload, target, machine, threads, sizes, cold"
-    rows = _pinned(store, query, args.pin) if args.pin or args.unpin else store.rows(query)
+    if args.run and not _go_back(store, args):
+        return 1
+    if (args.pin and not args.run) or args.unpin:
+        for champion in map(CHAMPIONS.decode, store.rows(query)):
+            store.pin(champion.task, champion.fingerprint if args.pin else None)
+    rows = store.rows(query)
     if args.format != "table":
         print_result(store.sql(query), args.format)
     elif rows:
@@ -40,26 +55,68 @@ def run(args: argparse.Namespace) -> int:
     return 1 if args.workloads and not rows else 0
 
 
-def _condition(words: Sequence[str], threads: int | None) -> str:
-    condition = "true" if threads is None else f"threads = {threads}"
-    if not words:
-        return condition
-    from tilewright.tasks.suite.resolve import resolve_jobs
+def _condition(args: argparse.Namespace) -> str:
+    tests = ["cold" if args.cold else "true", *[f"threads = {args.threads}"] * bool(args.threads)]
+    if args.target:
+        from tilewright.kernels.target import resolve_target
 
-    return f"{condition} AND workload_key IN {[job.workload.key for job in resolve_jobs(words)]}"
+        tests.append(f"target IN {[resolve_target(args.target).key]}")
+    if args.workloads:
+        from tilewright.cli.winners import jobs_of
+
+        tests.append(f"workload_key IN {[job.workload.key for job in jobs_of(args)]}")
+    return " AND ".join(tests)
 
 
-def _pinned(store: "Store", query: str, pin: bool) -> list[dict[str, Any]]:
-    from tilewright.storage.tables import CHAMPIONS
+def _go_back(store: "Store", args: argparse.Namespace) -> bool:
+    """Pins the run's programs, unless one fails its check. Of many workloads, a run may have tuned only some."""
+    from tilewright.cli.winners import jobs_of, program, programs, race
 
-    for champion in map(CHAMPIONS.decode, store.rows(query)):
-        store.pin(champion.task, champion.fingerprint if pin else None)
-    return store.rows(query)
+    jobs, checked = jobs_of(args), []
+    for job in [job for job in jobs if store.programs(job.workload.key, args.run, args.trial)] or jobs:
+        for stored in (
+            programs(store, job, args.run) if args.trial is None else [program(store, job, args.run, args.trial)]
+        ):
+            present = store.champion(stored.task)
+            results = race(store, job, [present, stored] if present else [stored], args)
+            if results is None:
+                raise InputError(f"code for {stored.task.target} cannot be checked here: give a --device that runs it")
+            if not results[-1].ok:
+                say(f"nothing is pinned, for that program of {stored.task.workload} fails: {results[-1].error_msg}")
+                return False
+            checked.append((stored, results))
+    for stored, results in checked:
+        _pin(store, stored, results)
+    return True
+
+
+def _pin(store: "Store", stored: "Measured", results: Sequence["MeasureResult"]) -> None:
+    from dataclasses import fields
+
+    from tilewright.storage.records import Champion, Measured, current_versions
+
+    task, result = stored.task, results[-1]
+    assert result.seconds
+    if not isinstance(stored, Champion):  # `best` is made of champions' rows, and a trial has none
+        known = {each.name: getattr(stored, each.name) for each in fields(Measured)}
+        timing = {"seconds": result.seconds, "run_secs": tuple(result.costs), "noisy": result.noisy}
+        store.add_champion(
+            Champion(**known | timing | {"versions": current_versions()}, spread=result.spread, merged="challenger")
+        )
+    store.pin(task, stored.fingerprint)
+    for other in store.pinned() - {task}:  # or a pin under the other setting of rewrites might load in its place
+        if other.without_rewrites == task.without_rewrites:
+            store.pin(other, None)
+    until_now = (
+        f", against {duration(results[0].seconds)} for the winner until now"
+        if results[1:] and results[0].seconds
+        else ""
+    )
+    rewrite = "; it uses a rewrite, so load it with rewrites=True" if stored.is_rewritten else ""
+    say(f"checked and pinned {task.workload}: {duration(result.seconds)}{until_now}{rewrite}")
 
 
 def _print_winners(rows: Sequence[dict[str, Any]]) -> None:
-    from tilewright.storage.wording import conditions, duration
-
     several_machines = len({row["machine"] for row in rows}) > 1
     columns = {
         "workload": [row["workload"] for row in rows],

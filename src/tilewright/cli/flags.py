@@ -3,6 +3,8 @@
 import argparse
 from collections.abc import Callable
 
+from tilewright.kernels.errors import InputError
+
 WORKLOAD_HELP = "a spec (matmul:m=512,n=512,k=512), file.py:name, module:name, a suite (.toml, .csv) or a model (.onnx)"
 
 
@@ -17,7 +19,7 @@ def at_least(minimum: int) -> Callable[[str], int]:
     return parse
 
 
-def add_workloads(parser: argparse.ArgumentParser, nargs: str = "+") -> None:
+def add_workloads(parser: argparse.ArgumentParser, nargs: str | int = "+") -> None:
     """Adds `args.workloads`, for `tilewright.tasks.suite.resolve`."""
     parser.add_argument("workloads", metavar="WORKLOAD", nargs=nargs, help=WORKLOAD_HELP)
     parser.add_argument(
@@ -58,8 +60,22 @@ def add_scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="the Dask scheduler; default: $TILEWRIGHT_SCHEDULER")
 
 
+def add_program(parser: argparse.ArgumentParser, text: str) -> None:
+    parser.add_argument("--run", metavar="NAME", help=text)
+    parser.add_argument("--trial", metavar="N", type=at_least(0), help="that run's trial of this number instead")
+
+
+def add_device(parser: argparse.ArgumentParser) -> None:
+    """Where to run stored programs, for `tilewright.cli.winners.race`."""
+    parser.add_argument("--device", metavar="KEY", help="run them on this remote device")
+    add_scheduler(parser)
+    parser.add_argument("--insecure", action="store_true", help="allow a scheduler without TLS")
+
+
 def complete(args: argparse.Namespace) -> None:
     """Applies what the workloads and the other arguments say about one another."""
+    if getattr(args, "trial", None) is not None and not args.run:
+        raise InputError("trials are numbered within a run: give --run NAME too")
     if not hasattr(args, "workloads") or not (args.workloads or args.shape):
         return
     from tilewright.tasks.suite.models import parse_shapes, with_shapes

@@ -1,4 +1,4 @@
-"""`tilewright show`: a workload's winning schedule, or else its default one, as text, code or a picture."""
+"""`tilewright show`: a workload's winner or any stored program, as text, code or a picture."""
 
 import argparse
 from dataclasses import replace
@@ -24,6 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "-o", "--output", metavar="FILE", type=Path, help="for a graph, .dot, .svg, .png or .pdf; default: print it"
     )
+    flags.add_program(parser, "show this run's winner")
     flags.add_winner(parser)
 
 
@@ -50,16 +51,20 @@ def _check_form(form: str, suffix: str) -> None:
 
 
 def _schedule(args: argparse.Namespace) -> "tuple[Schedule, Target]":
-    from tilewright.cli.winners import choose, jobs_of
+    from tilewright.cli.winners import choose, job_of, program
     from tilewright.kernels.backends import backend_of
+    from tilewright.storage.replay import replay
+    from tilewright.storage.store import Store
 
-    job, *others = jobs_of(args)
-    if others:
-        raise InputError(f"show takes one kernel, and that is {1 + len(others)}: give one spec or file.py:name")
+    job = job_of(args)
     if args.form == "ptx":
         job = replace(job, target=job.target or "cuda")
         if backend_of(job.target).native != "cuda":
             raise InputError(f"PTX is a GPU's code, and the target is {job.target}: use --as asm, or --target cuda")
+    if args.run:
+        store = Store(args.store)
+        stored = program(store, job, args.run, args.trial)
+        return replay(store, stored, job.workload), store.targets()[stored.task.target]
     chosen = choose(job, args)
     if chosen.champion is None:
         say(f"warning: {chosen.note}")
