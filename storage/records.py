@@ -300,6 +300,7 @@ class Imported:
     name: str  # what the log calls the computation
     arguments: str  # JSON
     workload: str | None = None  # our equivalent spec, if we have one
+    workload_key: str | None = None
     target: str
     cores: int | None = None
     config: str  # JSON: the knobs, steps or trace

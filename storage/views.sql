@@ -132,6 +132,8 @@ QUALIFY row_number() OVER (PARTITION BY machine, target ORDER BY batch) = 1;
 CREATE VIEW imported AS
 SELECT
     tuner, name, workload, target, cores, seconds, run_secs,
+    coalesce(workload_key, (SELECT min(w.workload_key) FROM stored_workloads w WHERE w.workload = i.workload))
+        AS workload_key,  -- a row that was imported without one gets that of the tuned workload of its name
     error_no, (SELECT error FROM errors WHERE errors.error_no = i.error_no) AS error,
     arguments::JSON AS arguments, config::JSON AS config, measured_at, format_version, source, line, record_key
 FROM stored_imported i;

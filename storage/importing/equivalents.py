@@ -7,7 +7,7 @@ from functools import lru_cache
 from typing import Any
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.ops.specs import make_spec
+from tilewright.kernels.ops.specs import make_spec, workload
 
 _DTYPE = re.compile(r"(b?float|u?int)\d+")
 _OTHER_WORK = {"add", "bias", "relu", "gelu", "sparse", "transpose", "transposed", "backward", "grad"}
@@ -21,6 +21,18 @@ def spec(operator: str, **parameters: object) -> str | None:
     except InputError:
         return None
     return str(made)
+
+
+def constants_of(spec: str) -> tuple[str, ...]:
+    """A layer's weights are constant in use, and TVM's tasks leave their packing out of the time."""
+    return {"conv2d": ("W",), "dense": ("W", "bias")}.get(spec.partition(":")[0], ())
+
+
+@lru_cache(maxsize=4096)
+def key_of(spec: str) -> str:
+    """Of the workload that the suite written from a log tunes."""
+    made, constants = workload(spec), constants_of(spec)
+    return (made.with_constants(*constants) if constants else made).key
 
 
 @lru_cache(maxsize=4096)

@@ -1,11 +1,13 @@
 """What the three log formats have in common. A parser raises `ValueError` for a line that it cannot use."""
 
 import hashlib
+import re
 from typing import Any
 
 import pydantic_core
 
 from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.storage.importing.equivalents import key_of
 from tilewright.storage.records import Imported
 
 _CODES = frozenset(MeasureErrorNo)
@@ -39,6 +41,8 @@ def make_record(
     if instant is not None and not 0 <= instant <= _LAST_INSTANT:
         raise ValueError("its timestamp is not a date")
     config, target = to_json(config), target.strip()
+    if cores is None and "-num-cores" in target and (given := re.search(r"-num-cores[= ](\d{1,9})", target)):
+        cores = int(given[1])
     content = f"{tuner}\n{name}\n{arguments}\n{target}\n{config}\n{result}"
     return Imported(
         record_key=hashlib.blake2b(content.encode(), digest_size=12).hexdigest(),
@@ -49,6 +53,7 @@ def make_record(
         name=name,
         arguments=arguments,
         workload=workload,
+        workload_key=workload and key_of(workload),
         target=target,
         cores=cores if type(cores) is int and 0 < cores < 2**31 else None,
         config=config,

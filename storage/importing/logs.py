@@ -3,7 +3,6 @@
 import io
 import json
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cache, partial
@@ -32,18 +31,19 @@ Warn = Callable[[str], None]
 
 
 @dataclass
-class Summary:
+class ImportSummary:
     tuners: set[str] = field(default_factory=set)
     records: int = 0
     added: int = 0
     failures: int = 0
     damaged: int = 0
-    workloads: Counter[str | None] = field(default_factory=Counter)  # records by equivalent spec
+    unmatched: int = 0  # records with no equivalent spec
+    workloads: dict[tuple[str, int | None], None] = field(default_factory=dict)  # each spec and core count, in order
 
 
-def import_log(store: Store, path: Path, warn: Warn) -> Summary:
+def import_log(store: Store, path: Path, warn: Warn) -> ImportSummary:
     """Adds the log's records that the store lacks. `warn` hears of each line that is skipped."""
-    summary = Summary()
+    summary = ImportSummary()
     for chunk in _chunks(_records(path, summary, warn)):
         rows = without_rows_of(store.directory.files(IMPORTED), IMPORTED, IMPORTED.encode(chunk))
         if len(rows):
@@ -52,7 +52,7 @@ def import_log(store: Store, path: Path, warn: Warn) -> Summary:
     return summary
 
 
-def _records(path: Path, summary: Summary, warn: Warn) -> Iterator[Imported]:
+def _records(path: Path, summary: ImportSummary, warn: Warn) -> Iterator[Imported]:
     source, specs = str(path.resolve()), cache(partial(_workload_specs, path, warn))
     complaints: list[str] = []  # held back until a record shows that this is a log at all
     for number, line in _lines(path):
@@ -65,7 +65,10 @@ def _records(path: Path, summary: Summary, warn: Warn) -> Iterator[Imported]:
             summary.records += 1
             summary.failures += record.error_no != 0
             summary.tuners.add(record.tuner)
-            summary.workloads[record.workload] += 1
+            if record.workload:
+                summary.workloads[record.workload, record.cores] = None
+            else:
+                summary.unmatched += 1
             yield record
         if summary.records:
             for complaint in complaints:

@@ -156,9 +156,16 @@ def test_metaschedule_records_without_their_workloads_are_still_read(store, comm
 
 
 @pytest.mark.parametrize("name", ["suite.toml", "suite.csv"])
-def test_the_suite_names_each_workload_once_and_spares_an_edited_file(command, log, tmp_path, name):
+def test_the_suite_names_each_workload_once_as_it_was_timed_and_spares_an_edited_file(
+    store, command, log, tmp_path, name
+):
     words = ("import", log(autotvm(), old_autotvm(), ansor()), "--suite", tmp_path / name)
     assert command(*words)[0] == command(*words)[0] == 0
-    assert [entry.workload.name for entry in resolve_jobs([str(tmp_path / name)])] == [CONV_SPEC, MATMUL_SPEC]
+    jobs = resolve_jobs([str(tmp_path / name)])
+    assert [(job.workload.name, job.workload.constants, job.threads) for job in jobs] == [
+        (CONV_SPEC, (1,), None),
+        (MATMUL_SPEC, (), 4),
+    ]
+    assert set(imported(store, "workload_key")) == {(job.workload.key,) for job in jobs}
     (tmp_path / name).write_text("mine")
     assert command(*words)[0] == 2 and (tmp_path / name).read_text() == "mine"

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING
 
 from tilewright.cli import flags
 from tilewright.cli.failures import say
-from tilewright.kernels.errors import InputError
 
 if TYPE_CHECKING:
     from tilewright.storage.explanation import Explanation
@@ -22,7 +21,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tilewright.cli.winners import choose, jobs_of
+    from tilewright.cli.winners import choose, job_of
     from tilewright.kernels.backends.compile import build
     from tilewright.kernels.platform.cores import usable_cores
     from tilewright.kernels.target import host_target
@@ -30,12 +29,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.tasks.bench.compare import compare
     from tilewright.tasks.bench.explain import Subject, explain
 
-    job, *others = jobs_of(args)
-    if others:
-        raise InputError(
-            f"explain takes one kernel, and that is {1 + len(others)}: `tilewright best` lists their names"
-        )
-    chosen, raced = choose(job, args), None
+    chosen, raced = choose(job_of(args), args), None
     if chosen.champion is None:
         say(f"warning: {chosen.note}")
     if chosen.target.runs_on(host_target()) and chosen.threads <= usable_cores():

@@ -9,7 +9,7 @@ from tilewright.cli.failures import say
 from tilewright.kernels.errors import InputError
 
 if TYPE_CHECKING:
-    from tilewright.storage.importing.logs import Summary
+    from tilewright.storage.importing.logs import ImportSummary
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,6 +19,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    from tilewright.kernels.platform.cores import usable_cores
     from tilewright.storage.importing.logs import import_log
     from tilewright.storage.importing.metaschedule import records_file
     from tilewright.storage.importing.suite import suite_writer
@@ -26,7 +27,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.storage.wording import count
 
     store, write_suite = Store(args.store), args.suite and suite_writer(args.suite)
-    status, specs = 0, dict[str, None]()
+    status, workloads = 0, dict[tuple[str, int | None], None]()
     for path in dict.fromkeys(map(records_file, args.logs)):
         try:
             summary = import_log(store, path, lambda message: say(f"warning: {message}"))
@@ -35,10 +36,15 @@ def run(args: argparse.Namespace) -> int:
             status = 2
         else:
             print(f"{path}: {_describe(summary)}")
-            specs |= dict.fromkeys(filter(None, summary.workloads))
+            workloads |= summary.workloads
+    specs, most_cores = {spec for spec, _ in workloads}, max((cores or 0 for _, cores in workloads), default=0)
     if write_suite and specs:
-        write_suite(specs)
+        write_suite(workloads)
         print(f"wrote {count(len(specs), 'workload')} to {args.suite}; to tune them: tilewright tune {args.suite}")
+        if most_cores > usable_cores():
+            say(
+                f"it asks for {most_cores} threads, and this machine has {usable_cores()} cores: --threads overrides it"
+            )
     elif write_suite:
         say(f"no record names a computation that we have, so {args.suite} was not written")
         return status or 1
@@ -47,12 +53,12 @@ def run(args: argparse.Namespace) -> int:
     return status
 
 
-def _describe(summary: "Summary") -> str:
+def _describe(summary: "ImportSummary") -> str:
     from tilewright.storage.wording import count
 
     details = {
         "failed": summary.failures,
-        "with no equivalent workload": summary.workloads[None],
+        "with no equivalent workload": summary.unmatched,
     }
     records = count(summary.records, f"{' and '.join(sorted(summary.tuners))} record")
     parts = [f"{records}, {summary.added:,} new", *(f"{n:,} {what}" for what, n in details.items() if n)]
