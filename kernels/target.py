@@ -12,7 +12,7 @@ from difflib import get_close_matches
 from functools import cache
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.dtypes import DTYPES, INDEX
+from tilewright.kernels.expr.dtypes import DTYPES, INDEX, computed_in
 from tilewright.kernels.platform.cuda import NoGpuError, describe_gpu
 from tilewright.kernels.platform.host import HOSTS, LINUX, MACOS, Host, arm_extensions, host_of
 from tilewright.kernels.platform.machine import MachineClass, cache_sizes
@@ -74,7 +74,7 @@ class Target:
 
     def lanes(self, dtype: str, read: Iterable[str] = ()) -> int:
         """As many as fit for the widest data. An int64 that is `read` is taken for an index, often one for all."""
-        return self.vector_bytes // max(DTYPES[each].bytes for each in {dtype, *(set(read) - {INDEX})})
+        return self.vector_bytes // max(DTYPES[computed_in(each)].bytes for each in {dtype, *(set(read) - {INDEX})})
 
     def runs_on(self, host: Target) -> bool:
         alike = (self.architecture, self.system) == (host.architecture, host.system)

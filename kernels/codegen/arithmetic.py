@@ -6,7 +6,8 @@ from math import isnan
 
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.maths import FUNCTIONS
-from tilewright.kernels.expr.dtypes import DTYPES, is_float, is_unsigned, same_width_int
+from tilewright.kernels.codegen.maths.floats import FORMATS
+from tilewright.kernels.expr.dtypes import DTYPES, computed_in, is_float, is_unsigned, same_width_int
 from tilewright.kernels.expr.nodes import COMPARISONS, SHIFTS
 
 _PLAIN: dict[str, Callable[[Value, Value], Value]] = {
@@ -22,6 +23,8 @@ _INTRINSICS = {"abs": "fabs", "sqrt": "sqrt", "floor": "floor", "ceil": "ceil", 
 
 
 def unary(op: str, value: Value) -> Value:
+    if (wide := computed_in(value.dtype)) != value.dtype:
+        return unary(op, value.convert(wide)).convert(value.dtype)
     if op == "-":
         return -value
     if op == "~":
@@ -32,6 +35,9 @@ def unary(op: str, value: Value) -> Value:
 
 
 def binary(op: str, left: Value, right: Value) -> Value:
+    if (wide := computed_in(left.dtype)) != left.dtype:
+        result = binary(op, left.convert(wide), right.convert(wide))
+        return result if op in COMPARISONS else result.convert(left.dtype)
     if op in _PLAIN:
         return _PLAIN[op](left, right)
     if op in COMPARISONS:
@@ -49,7 +55,7 @@ def binary(op: str, left: Value, right: Value) -> Value:
 
 def bounded(op: str, value: Value, limit: float) -> Value:
     """`min` or `max` with a constant, which x86 does in one instruction even though it must keep a NaN."""
-    if not is_float(value.dtype) or isnan(limit) or value.builder.target.architecture != "x86_64":
+    if value.dtype not in FORMATS or isnan(limit) or value.builder.target.architecture != "x86_64":
         return binary(op, value, value.like(limit))
     bound = value.like(limit)
     return bound.compare(">" if op == "max" else "<", value).select(bound, value)

@@ -13,10 +13,12 @@ from ctypes import c_float
 from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
-from tilewright.kernels.expr.dtypes import BOOL, DTYPES, is_float, is_unsigned
+import numpy as np
+
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, computed_in, is_float, is_unsigned, promoted
 from tilewright.kernels.target import Target
 
-_ELEMENTS = {name: dtype.llvm for name, dtype in DTYPES.items()} | {"ptr": "ptr", "void": "void"}
+_ELEMENTS = {name: dtype.llvm for name, dtype in DTYPES.items()} | {name: name for name in ("half", "ptr", "void")}
 _PREDICATES = {"<": "lt", "<=": "le", ">": "gt", ">=": "ge", "==": "eq", "!=": "ne"}
 
 
@@ -28,7 +30,7 @@ def llvm_type(dtype: str, lanes: int = 1) -> str:
 @cache
 def mangled(dtype: str, lanes: int = 1) -> str:
     """The suffix that names a type in an intrinsic."""
-    element = "p0" if dtype == "ptr" else f"f{DTYPES[dtype].bits}" if is_float(dtype) else _ELEMENTS[dtype]
+    element = "p0" if dtype == "ptr" else {"float": "f32", "double": "f64"}.get(_ELEMENTS[dtype], _ELEMENTS[dtype])
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
@@ -90,6 +92,11 @@ class Value:
     def convert(self, dtype: str) -> Value:
         """A numeric conversion. A float outside the integer's range gives some integer, never poison."""
         source, target = self.dtype, llvm_type(dtype, self.lanes)
+        if source != dtype and computed_in(source) != source:
+            return _from_half(self).convert(dtype)
+        if source != dtype and computed_in(dtype) != dtype:
+            fits = promoted(source, "float32") == "float32"
+            return _to_half(self.convert("float32") if fits else _rounded_to_odd(self.convert("float64")), dtype)
         if self.type == target:
             return Value(self.builder, self.ref, dtype, self.lanes, self.depth)
         if dtype == BOOL:
@@ -163,6 +170,52 @@ class Value:
 
     def __rshift__(self, other: Value | int) -> Value:
         return self.instruction("ashr", other)
+
+
+# Registers hold 16-bit floats as integers. For its own types, LLVM would call routines that few systems have.
+
+
+def _converts_float16(builder: Builder) -> bool:
+    return builder.target.architecture == "aarch64" or builder.uses("f16c")
+
+
+def _from_half(value: Value) -> Value:
+    builder, lanes = value.builder, value.lanes
+    if value.dtype == "float16" and _converts_float16(builder):
+        half = builder.pure(f"bitcast {value} to {llvm_type('half', lanes)}", "half", lanes, value)
+        return builder.pure(f"fpext {half} to {llvm_type('float32', lanes)}", "float32", lanes, half)
+    bits = Value(builder, value.ref, "uint16", lanes, value.depth).convert("uint32")
+    if value.dtype == "bfloat16":
+        return (bits << 16).bitcast("float32")
+    size = bits & 0x7FFF
+    normal = (size << 13) + size.compare(">=", 0x7C00).select(size.like(224 << 23), 112 << 23)
+    subnormal = (size.convert("int32").convert("float32") * 2.0**-24).bitcast("uint32")
+    return (size.compare("<", 0x400).select(subnormal, normal) | ((bits & 0x8000) << 16)).bitcast("float32")
+
+
+def _to_half(value: Value, dtype: str) -> Value:
+    """To the nearest, and to the even one in a tie: a carry out of the dropped bits does the rounding."""
+    builder, lanes = value.builder, value.lanes
+    if dtype == "float16" and _converts_float16(builder):
+        return builder.pure(f"fptrunc {value} to {llvm_type('half', lanes)}", "half", lanes, value).bitcast(dtype)
+    bits, missing = value.bitcast("int32"), value.compare("!=", value)
+    if dtype == "bfloat16":
+        rounded = missing.select(bits.like(0x7FC0), (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16)
+    else:
+        size = (bits & 0x7FFFFFFF).intrinsic("smin", 143 << 23)  # which is 2^16, and comes out as infinity
+        normal = (size + (0xFFF - (112 << 23)) + ((size >> 13) & 1)) >> 13
+        subnormal = (size.bitcast("float32") + 0.5).bitcast("int32") - (126 << 23)
+        rounded = size.compare("<", 113 << 23).select(subnormal, normal) | ((bits >> 16) & 0x8000)
+        rounded = missing.select(bits.like(0x7E00), rounded)
+    return rounded.convert("int16").bitcast(dtype)
+
+
+def _rounded_to_odd(value: Value) -> Value:
+    """The float32 that rounds on as the float64 itself would."""
+    near = value.convert("float32")
+    size, wanted = near.convert("float64").intrinsic("fabs"), value.intrinsic("fabs")
+    above, below = size.compare(">", wanted), size.compare("<", wanted)
+    return ((near.bitcast("int32") - above.convert("int32")) | (above | below).convert("int32")).bitcast("float32")
 
 
 class _Scope(NamedTuple):
@@ -317,6 +370,8 @@ def literal(value: float, dtype: str) -> str:
     if not is_float(dtype):
         half = 1 << (DTYPES[dtype].bits - 1)
         return str((int(value) + half) % (2 * half) - half)
+    if computed_in(dtype) != dtype:
+        return str(np.array(value, dtype).view(np.int16))
     if dtype == "float32":  # LLVM writes a float as the double of equal value
         value = c_float(value).value
     return "0x" + struct.pack(">d", value).hex().upper()

@@ -8,8 +8,9 @@ from tilewright.kernels.codegen import arithmetic
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
+from tilewright.kernels.codegen.maths.floats import FORMATS
 from tilewright.kernels.codegen.memory import Memory
-from tilewright.kernels.expr.dtypes import BOOL, INDEX, is_float
+from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Index, Load, Select, Unary, Var
 from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.expr.walk import children, postorder
@@ -106,7 +107,7 @@ class Evaluator:
     def _binary(self, node: Binary) -> Value:
         op, left, right = node.op, node.left, node.right
         # A difference is never fused: `x * s - max(x * s)` and `x * x - y * y` count on equal terms giving zero.
-        if op == "+" and is_float(node.dtype):
+        if op == "+" and node.dtype in FORMATS:
             if isinstance(right, Binary) and right.op == "*":
                 addend = self._value(left)
                 return self._value(right.left).fma(self._value(right.right), addend)

@@ -10,9 +10,10 @@ from string import ascii_uppercase
 from typing import Any, TypeAlias
 
 from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.arrays import astype
 from tilewright.kernels.expr.bounds import checked_tensor
 from tilewright.kernels.expr.define import placeholder
-from tilewright.kernels.expr.dtypes import promoted
+from tilewright.kernels.expr.dtypes import computed_in, promoted
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.expr.workload import Workload
@@ -50,13 +51,16 @@ def contract(subscripts: str, *tensors: Tensor, name: str = "einsum") -> Tensor:
     """`numpy.einsum` on tensors. Operands are contracted in pairs, in the order that takes the fewest operations."""
     _check_count(tensors)
     labelled, result = _parse(subscripts, tensors)
-    return _Contraction(tensors, labelled, result, name).tensor(tuple(range(len(tensors))))[0]
+    dtype = promoted(*(tensor.dtype for tensor in tensors))  # for every step, or an early one could wrap
+    output = _Contraction(tensors, labelled, result, computed_in(dtype), name).tensor(tuple(range(len(tensors))))[0]
+    return output if output.dtype == dtype else astype(output, dtype, name)
 
 
 class _Contraction:
-    def __init__(self, tensors: Sequence[Tensor], labelled: Sequence[Labels], result: Labels, name: str) -> None:
-        self.tensors, self.result, self.name = tensors, result, name
-        self.dtype = promoted(*(tensor.dtype for tensor in tensors))  # for every step, or an early one could wrap
+    def __init__(
+        self, tensors: Sequence[Tensor], labelled: Sequence[Labels], result: Labels, dtype: str, name: str
+    ) -> None:
+        self.tensors, self.result, self.dtype, self.name = tensors, result, dtype, name
         self.extents = _extents(tensors, labelled)
         # A dimension of extent 1 that broadcasts has no label, and is read at 0.
         self.labelled = [

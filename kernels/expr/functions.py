@@ -6,9 +6,19 @@ from typing import Any
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.define import elementwise
-from tilewright.kernels.expr.dtypes import BOOL, is_float, is_unsigned
+from tilewright.kernels.expr.dtypes import BOOL, computed_in, is_float, is_unsigned
 from tilewright.kernels.expr.nodes import Reduce, Reducer, Select, Tensor, Unary, Var
-from tilewright.kernels.expr.terms import Term, are_booleans, as_condition, as_float, as_number, as_term, binary, unify
+from tilewright.kernels.expr.terms import (
+    Term,
+    are_booleans,
+    as_condition,
+    as_float,
+    as_number,
+    as_term,
+    binary,
+    in_float32,
+    unify,
+)
 from tilewright.kernels.expr.walk import free_variables
 
 
@@ -191,4 +201,6 @@ def _reduction(reducer: Reducer, value: Any, axis: Any) -> Term:
     if reducer in ("max", "min") and are_booleans(value):
         return _reduction(reducer, value.astype("uint8"), axis).astype(BOOL)
     term = as_number(value)
+    if axes and computed_in(term.dtype) != term.dtype:
+        return _reduction(reducer, Term(in_float32(term.node)), axis).astype(term.dtype)
     return Term(Reduce(reducer, term.node, tuple(axes), term.node.dtype), term.weak) if axes else term

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from tilewright.kernels.expr.dtypes import BOOL, INDEX, is_float
+from tilewright.kernels.expr.dtypes import BOOL, INDEX, computed_in, is_float
 from tilewright.kernels.expr.nodes import (
     COMPARISONS,
     Binary,
@@ -233,6 +233,9 @@ def _checked(index: Expr, extent: Affine) -> Expr:
 def _expand_power(node: Binary) -> Expr:
     """Small whole and half powers become products and a square root."""
     base, dtype = node.left, node.dtype
+    if computed_in(dtype) != dtype:  # so that it rounds once
+        wide = Const(node.right.value, "float32") if isinstance(node.right, Const) else Cast(node.right, "float32")
+        return Cast(_expand_power(Binary("**", Cast(base, "float32"), wide, "float32")), dtype)
     exponent = node.right.value if isinstance(node.right, Const | Index) else None
     exponent = exponent.constant if isinstance(exponent, Affine) else exponent
     if exponent is None or (is_float(dtype) and (not abs(exponent) <= _LARGEST_EXPANDED_POWER or exponent * 2 % 1)):

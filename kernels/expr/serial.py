@@ -7,7 +7,7 @@ import numpy as np
 
 from tilewright.kernels.expr.bounds import checked_tensor
 from tilewright.kernels.expr.define import placeholder, reduce_axis
-from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, NUMBERS, is_float
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, NUMBERS, dtype_name, is_float
 from tilewright.kernels.expr.nodes import (
     BITWISE,
     COMBINER,
@@ -193,7 +193,8 @@ def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors
     match op, operands:
         case "const", [] if dtype in DTYPES:
             return Const(
-                np.dtype(dtype).type(float(attribute) if is_float(dtype) else _integer(attribute)).item(), dtype
+                np.dtype(dtype_name(dtype)).type(float(attribute) if is_float(dtype) else _integer(attribute)).item(),
+                dtype,
             )
         case "read", _ if types == [INDEX] * tensors[attribute].ndim:
             return Read(tensors[attribute], tuple(operands))
@@ -202,7 +203,7 @@ def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors
         case "at", [index, value] if types == [INDEX, dtype]:
             return Binary(op, index, value, dtype)
         case "cast", [operand] if dtype in DTYPES:
-            return Cast(operand, dtype)
+            return Cast(operand, dtype_name(dtype))
         case "where", [condition, then, otherwise] if types == [BOOL, dtype, dtype]:
             return Select(condition, then, otherwise, dtype)
         case _, [operand] if op in ("-", *_PREFIX_ONLY) and dtype == types[0] and dtype in _OPERAND_TYPES[op]:

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
-from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, dtype_name, is_float, promoted
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, computed_in, dtype_name, is_float, promoted
 from tilewright.kernels.expr.nodes import (
     BITWISE,
     COMBINER,
@@ -152,7 +152,7 @@ def as_term(value: Any) -> Term:
         return Term(Const(bool(value), BOOL), weak=True)
     if isinstance(value, Integral):
         return Term(_constant(int(value), INDEX if int(value) < 2**63 else "uint64"), weak=True)
-    if isinstance(value, Real):
+    if isinstance(value, Real) or (isinstance(value, np.generic) and is_float(value.dtype.name)):
         return Term(Const(float(value), "float64"), weak=True)
     if isinstance(value, Tensor):
         if not value.extents:
@@ -200,8 +200,8 @@ def converted(term: Term, dtype: str) -> Expr:
     node = term.node
     if term.weak and isinstance(node, Const) and node.dtype != BOOL and (is_float(dtype) or not is_float(node.dtype)):
         return _constant(node.value, dtype)
-    if term.weak and node.dtype == "float64" and dtype == "float32":
-        return _as_float32(node)
+    if term.weak and node.dtype == "float64" and computed_in(dtype) == "float32":
+        node = in_float32(node)
     return cast(node, dtype)
 
 
@@ -285,10 +285,11 @@ def _constant(value: int | float, dtype: str) -> Const:
     return Const(int(value), dtype)
 
 
-def _as_float32(root: Expr) -> Expr:
+def in_float32(root: Expr) -> Expr:
+    """The same operations at that precision: those of a weak float, or of 16-bit floats that a reduction takes."""
     narrow: dict[Expr, Expr] = {}
     for node in postorder(root):
-        if node.dtype != "float64":
+        if node.dtype != root.dtype:
             continue
         operands = [narrow.get(child, child) for child in children(node)]
         match node:
@@ -302,6 +303,8 @@ def _as_float32(root: Expr) -> Expr:
                 narrow[node] = Select(node.condition, operands[1], operands[2], "float32")
             case Reduce():
                 narrow[node] = Reduce(node.reducer, operands[0], node.axes, "float32")
+            case Cast() if node.dtype == "float64":
+                narrow[node] = cast(node.operand, "float32")
             case _:
-                narrow[node] = cast(node.operand if isinstance(node, Cast) else node, "float32")
+                narrow[node] = cast(node, "float32")
     return narrow[root]

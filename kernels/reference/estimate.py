@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.expr.dtypes import BOOL, DTYPES, is_float
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, computed_in, float_limits, is_float
 from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, ROUNDINGS
 
 FUNCTION_ULPS = 8  # allowed for `MATH_FUNCTIONS` and atan2
@@ -70,6 +70,8 @@ def rounding_unit(dtype: str) -> float:
 
 
 def unary(op: str, x: Estimate, dtype: str) -> Estimate:
+    if (wide := computed_in(dtype)) != dtype:
+        return cast(unary(op, x, wide), wide, dtype)
     value = _UNARY[op](x.value)
     if op in ("-", "~", "abs"):
         return Estimate(value, x.error)
@@ -83,7 +85,7 @@ def unary(op: str, x: Estimate, dtype: str) -> Estimate:
     if op == "sqrt":
         error = _unless_whole(error, value, dtype, [x])
     if op == "exp":
-        error = error + np.minimum(size, np.finfo(dtype).tiny)
+        error = error + np.minimum(size, float_limits(dtype).tiny)
     elif op in ("sin", "cos"):  # near a zero, reducing the argument leaves an absolute error
         error = error + ulp * np.minimum(np.abs(x.value), 1)
     if x.error is not None:
@@ -92,6 +94,9 @@ def unary(op: str, x: Estimate, dtype: str) -> Estimate:
 
 
 def binary(op: str, a: Estimate, b: Estimate, operand_dtype: str) -> Estimate:
+    if (wide := computed_in(operand_dtype)) != operand_dtype:
+        result = binary(op, a, b, wide)
+        return result if result.value.dtype == BOOL else cast(result, wide, operand_dtype)
     value = _BINARY[op](a.value, b.value)
     exact = a.error is None and b.error is None
     if not is_float(operand_dtype):
@@ -122,9 +127,11 @@ def cast(x: Estimate, source: str, dtype: str) -> Estimate:
         low, high, limits = np.trunc(x.value - x.bound), np.trunc(x.value + x.bound), np.iinfo(dtype)
         defined = (low == high) & (low >= limits.min) & (high < limits.max + 1.0)  # NumPy leaves the rest undefined
         return _known_unless(~defined, x.value.astype(dtype))
+    if computed_in(dtype) != dtype:
+        return _rounded_to_half(x, dtype)
     if x.error is None or not is_float(source):
         return Estimate(x.value.astype(dtype).astype(np.float64), x.error)
-    if dtype == "float64":
+    if DTYPES[dtype].bits >= DTYPES[source].bits:
         return x
     size = np.abs(x.value)
     error = x.error + 2 * rounding_unit("float32") * size + np.minimum(size, np.finfo("float32").tiny)
@@ -145,7 +152,7 @@ def select(condition: Estimate, then: Estimate, otherwise: Estimate) -> Estimate
 
 def settled(value: Any, error: Any, dtype: str, operands: Sequence[Estimate]) -> Estimate:
     """Deals with results beyond the range of `dtype`. An infinity or NaN is demanded only where rounding had no say."""
-    largest = float(np.finfo(dtype).max)
+    largest = float(float_limits(dtype).max)
     if max(np.max(value), -np.min(value)) + np.max(error) <= largest:
         return Estimate(value, error)
     size = np.abs(value)
@@ -155,6 +162,15 @@ def settled(value: Any, error: Any, dtype: str, operands: Sequence[Estimate]) ->
     beyond = np.where(np.isfinite(value), size - error > largest, ~np.asarray(doubtful))
     error = np.where(beyond, 0.0, np.where(size + error <= largest, error, np.inf))
     return Estimate(np.where(beyond, value * np.inf, value), error)
+
+
+def _rounded_to_half(x: Estimate, dtype: str) -> Estimate:
+    """Rounding is monotonic, and so coarse that the ends of the error nearly always come to one number."""
+    ends = (x.value, x.value - x.bound, x.value + x.bound)
+    value, low, high = (end.astype(np.float64).astype(dtype).astype(np.float64) for end in ends)
+    doubtful = (x.bound > 0) & (low != high)
+    error = np.where(np.isfinite(high - low), np.maximum(high - value, value - low), np.inf)
+    return Estimate(value, np.where(doubtful, error, 0.0) if doubtful.any() else None)
 
 
 def is_whole(x: Estimate) -> bool:
@@ -196,7 +212,7 @@ def _arithmetic_error(op: str, a: Estimate, b: Estimate, size: Any, dtype: str) 
     ulp = 2 * rounding_unit(dtype)
     if op in ("+", "-"):
         return size * ulp + (a.bound + b.bound)
-    left, right, underflow = np.abs(a.value), np.abs(b.value), np.minimum(size, np.finfo(dtype).tiny)
+    left, right, underflow = np.abs(a.value), np.abs(b.value), np.minimum(size, float_limits(dtype).tiny)
     if op == "*":
         return size * ulp + underflow + (left * b.bound + (right + b.bound) * a.bound)
     if op == "/":

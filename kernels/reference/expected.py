@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.kernels.expr.dtypes import computed_in, is_float
+
 Array = NDArray[Any]
 
 
@@ -40,8 +42,8 @@ class Expected:
         """With the user's tolerance in place of the band, and nothing on top of it."""
         values = self.values
         with np.errstate(all="ignore"):
-            slack = atol + rtol * np.abs(np.where(np.isfinite(values), values, 0), dtype=np.float64)
-            if values.dtype.kind != "f":
+            slack = atol + rtol * np.nan_to_num(np.abs(values.astype(np.float64)), posinf=0)
+            if not is_float(values.dtype.name):
                 low, high = _integer_band(values, slack)
                 return replace(self, low=low, high=high)
             low, high = (np.array(values + side * slack, values.dtype) for side in (-1, 1))
@@ -51,7 +53,7 @@ class Expected:
 
     def widened(self, extra_error: float) -> "Expected":
         """Allows `extra_error` times the largest finite magnitude of the output, on top of each tolerance."""
-        if self.values.dtype.kind != "f":
+        if not is_float(self.values.dtype.name):
             return self
         extra = extra_error * float(np.max(np.abs(self.values), where=np.isfinite(self.values), initial=0))
         return replace(self, low=self.low - extra, high=self.high + extra)
@@ -79,9 +81,9 @@ class Expected:
 def _band(values: Array, error: Array, rounded: Array) -> tuple[Array, Array]:
     """Rounding is monotonic, so rounding the band to the output's type excludes no result that lay inside it."""
     dtype = rounded.dtype
-    if dtype.kind != "f":
+    if not is_float(dtype.name):
         return _integer_band(rounded, error)
-    error = error + np.finfo(dtype).tiny  # a denormal may be flushed to zero
+    error = error + np.finfo(computed_in(dtype.name)).tiny  # a denormal may be flushed to zero
     low, high = np.array(values - error, dtype, order="C"), np.array(values + error, dtype, order="C")
     unbounded = np.broadcast_to(np.isinf(error), low.shape)
     low[unbounded], high[unbounded] = -np.inf, np.inf

@@ -79,7 +79,8 @@ def checked_arrays(workload: Workload, tensors: Sequence[Tensor], given: Sequenc
         except (TypeError, ValueError) as error:
             raise InputError(f"the {role} {tensor.name} is not an array: {error}") from None
         shape = workload.shape_of(tensor)
-        if array.shape != shape or array.dtype.kind not in ("biuf" if is_float(tensor.dtype) else "biu"):
+        kind = "f" if is_float(array.dtype.name) else array.dtype.kind
+        if array.shape != shape or kind not in ("biuf" if is_float(tensor.dtype) else "biu"):
             raise InputError(
                 f"the {role} {tensor.name} must be {tensor.dtype}{list(shape)}, not {array.dtype}{list(array.shape)}"
             )

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.dtypes import dtype_name, is_float
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.runtime.program import ALIGNMENT
 
@@ -94,6 +95,10 @@ def _view(given: Any, role: str) -> Array | None:
             if given.is_neg():  # which its DLPack ignores
                 raise ValueError("it is negated lazily: pass its .resolve_neg()")
             given = given.detach() if given.requires_grad and not torch.is_grad_enabled() else given
+            if given.dtype == torch.bfloat16 and not given.requires_grad:  # which NumPy's DLPack does not know
+                return np.from_dlpack(given.view(torch.int16)).view(dtype_name("bfloat16"))
+        elif str(getattr(given, "dtype", "")) == "bfloat16":
+            return np.asarray(given, copy=False)
         if hasattr(given, "__dlpack__"):  # and not a tensor's `.numpy()`, after which it can never be resized
             return np.from_dlpack(given)
     except (BufferError, RuntimeError, TypeError, ValueError) as error:
@@ -117,7 +122,7 @@ def _checked(array: Array | None, given: object, role: str, tensor: Tensor) -> A
 
 
 def _from_number(number: float, tensor: Tensor) -> Array:
-    if isinstance(number, int) or np.dtype(tensor.dtype).kind == "f":
+    if isinstance(number, int) or is_float(tensor.dtype):
         with suppress(OverflowError):
             return np.array(number, tensor.dtype)
     raise ArgumentError(f"input {tensor.name} has dtype {tensor.dtype}, which cannot hold {number!r}")

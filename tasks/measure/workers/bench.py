@@ -7,6 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
+from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.guarded import POISON
@@ -32,7 +33,7 @@ class Bench:
         for (name, shape, dtype), raw, expected in listed:
             # The reference of a large workload knows only a sample of the output; poison shows everywhere.
             bits = raw.view(f"u{dtype.itemsize}")
-            poisoned = dtype.kind == "f" and bits.max(initial=0) == np.iinfo(bits.dtype).max
+            poisoned = is_float(dtype.name) and bits.max(initial=0) == np.iinfo(bits.dtype).max
             if poisoned and not np.isnan(expected.values).any():  # a NaN that is due may have the same bits
                 index = ", ".join(map(str, np.unravel_index(bits.argmax(), shape)))
                 message = f"{name}[{index}] was never written, or was computed from memory that was never written"
@@ -43,4 +44,4 @@ class Bench:
 
 
 def poison_for(dtype: np.dtype[Any]) -> int:
-    return POISON if dtype.kind == "f" else INTEGER_POISON
+    return POISON if is_float(dtype.name) else INTEGER_POISON

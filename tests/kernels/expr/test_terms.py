@@ -117,7 +117,7 @@ def test_a_rank_zero_input_takes_a_python_number():
         (lambda x: x // 2, r"write tw\.floor\(a / b\)"),
         (lambda x: x.astype("int32") % 0, "divides by zero"),
         (lambda x: x.astype("int8") + 300, "does not fit in int8"),
-        (lambda x: x.astype("float16"), "use one of float32"),
+        (lambda x: x.astype("complex64"), "use one of float32"),
         (lambda x: x + "1", "a str cannot be part of an expression"),
         (lambda x: x < tw.placeholder(3, name="B"), r"index it, as in B\[i\]"),
         (lambda x: tw.placeholder(3)[x], "is a float"),

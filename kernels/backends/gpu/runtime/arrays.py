@@ -33,7 +33,7 @@ def device_array(given: Any, tensor: Tensor, role: str) -> DeviceArray | None:
     if interface is None:
         return None
     shape, dtype, (address, read_only) = tuple(interface["shape"]), np.dtype(interface["typestr"]), interface["data"]
-    if dtype != tensor.dtype:
+    if dtype != ("V2" if tensor.dtype == "bfloat16" else tensor.dtype):  # the interface has no name for that
         raise ArgumentError(f"{named} must have dtype {tensor.dtype}, not {dtype}: convert it")
     plain = [dtype.itemsize * math.prod(shape[place + 1 :]) for place in range(len(shape))]
     steps = zip(shape, interface.get("strides") or plain, plain, strict=True)
