@@ -192,10 +192,8 @@ def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors
     types = [operand.dtype for operand in operands]
     match op, operands:
         case "const", [] if dtype in DTYPES:
-            return Const(
-                np.dtype(dtype_name(dtype)).type(float(attribute) if is_float(dtype) else _integer(attribute)).item(),
-                dtype,
-            )
+            number = float(attribute) if is_float(dtype) else _integer(attribute)
+            return Const(np.dtype(dtype_name(dtype)).type(number).item(), dtype)
         case "read", _ if types == [INDEX] * tensors[attribute].ndim:
             return Read(tensors[attribute], tuple(operands))
         case "previous", [initial] if types == [dtype]:

@@ -9,6 +9,7 @@ import numpy as np
 
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.codegen.llvm import compile_ir, function_attributes
+from tilewright.kernels.expr.dtypes import computed_in, is_float
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.runtime.arrays import Array, address_of, aligned_empty
@@ -55,7 +56,7 @@ def traffic(workload: Workload) -> tuple[int, int]:
 
 def float_type(workload: Workload) -> str | None:
     """The type whose FMA peak bounds the workload; None for one that works on integers alone."""
-    return max((tensor.dtype for tensor in workload.tensors if tensor.dtype.startswith("float")), default=None)
+    return max((computed_in(tensor.dtype) for tensor in workload.tensors if is_float(tensor.dtype)), default=None)
 
 
 def arithmetic_probe(dtype: str, threads: int) -> Probe:

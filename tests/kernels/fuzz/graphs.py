@@ -10,7 +10,8 @@ from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.walk import tensors_in_order
 
 EXTENTS = (1, 1, 2, 3, 4, 5, 7, 7, 8, 9, 13, 16, 17, 23, 31, 32, 37, 61, 67)
-DTYPES = ("float32",) * 6 + ("float64",) * 2 + ("int8", "int16", "uint16", "uint32", "uint8", "int32", "int64")
+FLOATS = ("float32",) * 8 + ("float64",) * 2 + ("float16", "bfloat16")
+DTYPES = (*FLOATS, "int8", "int16", "uint16", "uint32", "uint8", "int32", "int64")
 MOST_POINTS = 40_000
 LARGEST_SIZE = 24  # of a symbolic extent
 
@@ -44,7 +45,7 @@ def random_operator(rng):
     window = f"{some('n', among=(1, 2))},{some('h', 'w', among=[span + n for n in EXTENTS[:-4]])},kernel={kernel},"
     window += f"stride={rng.choice([1, 1, 2, 3])},pad={rng.randrange(kernel)}"
     channels = some("c", "f", among=[groups * n for n in ((1, 3, 8, 17) if groups == 1 else (1, 1, 2, 3))])
-    any_type, floats = f"dtype={rng.choice(DTYPES)}", f"dtype={rng.choice(DTYPES[:8])}"
+    any_type, floats = f"dtype={rng.choice(DTYPES)}", f"dtype={rng.choice(FLOATS)}"
     spec = rng.choice(
         [
             f"matmul:{some('m', 'n', 'k', among=(*EXTENTS, 127, 130))},{any_type}",
