@@ -13,7 +13,7 @@ def awkward(numbers, shape, dtype, outliers=True):
         limits = np.iinfo(dtype)
         rare = np.array([limits.min, limits.max, limits.max - 1, limits.max // 2 + 1], dtype)
         return np.where(numbers.random(shape) < numbers.choice([0, 0.05, 0.9]), numbers.choice(rare, shape), values)
-    rare = [np.nan, np.inf, -np.inf, -0.0, *[OUTLIER, -OUTLIER] * outliers]
+    rare = [np.nan, np.inf, -np.inf, -0.0, *[OUTLIER, -OUTLIER] * (outliers and dtype != "float16")]
     for _ in range(numbers.integers(3)):
         values.flat[numbers.integers(values.size)] = numbers.choice(rare)
     return values

@@ -52,9 +52,10 @@ _UNDERSTOOD = {
 
 def semantics(name, modifiers):
     """The instruction's function, the types of its operands, and the type of its result."""
-    if "f32x2" in modifiers:  # from sm_100 on: two floats in each 64-bit register
-        one, operands, _ = semantics(name, tuple(modifier.removesuffix("x2") for modifier in modifiers))
-        return partial(_in_pairs, one), [U64] * len(operands), U64
+    if modifiers[-1].endswith("x2"):  # two numbers in each register
+        one, operands, own = semantics(name, tuple(modifier.removesuffix("x2") for modifier in modifiers))
+        pair = TYPES[f"u{16 * own.itemsize}"]
+        return partial(_in_pairs, one, own, pair), [pair] * len(operands), pair
     types = [TYPES[modifier] for modifier in modifiers if modifier in TYPES]
     own = types[-1]
     if name == "setp" and len(modifiers) == 2:
@@ -92,9 +93,9 @@ def semantics(name, modifiers):
     raise NotImplementedError(f"the emulator lacks {name}")
 
 
-def _in_pairs(function, *operands):
-    halves = (np.ascontiguousarray(each).view(np.float32).reshape(-1, 2) for each in operands)
-    return function(*halves).view(U64).reshape(-1)
+def _in_pairs(function, own, pair, *operands):
+    halves = (np.ascontiguousarray(each).view(own).reshape(-1, 2) for each in operands)
+    return function(*halves).view(pair).reshape(-1)
 
 
 def with_carry(name, a, b, carry):
