@@ -108,6 +108,14 @@ class Measured:
             return "rewrite" in self.trace and bool(Trace.from_json(self.trace).rewrites)
         return False
 
+    @property
+    def dot_instructions(self) -> set[str]:
+        from tilewright.kernels.schedule.trace import Trace
+
+        with suppress(InputError):
+            return Trace.from_json(self.trace).dot_instructions if "tensorize" in self.trace else set()
+        return set()
+
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Trial(Measured):

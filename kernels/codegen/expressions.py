@@ -10,10 +10,12 @@ from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.maths.floats import FORMATS
 from tilewright.kernels.codegen.memory import Memory
+from tilewright.kernels.codegen.words import Words
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Index, Load, Select, Unary, Var
 from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.expr.walk import children, postorder
+from tilewright.kernels.instructions import JOIN, has_dots
 from tilewright.kernels.lower.ir import ACROSS, LAST_LANE, PREFIX, REGISTER
 
 _Result = TypeVar("_Result")
@@ -38,6 +40,7 @@ class Evaluator:
         self._masked_at = 0  # the depth of the arm that last narrowed the mask
         self._tests: dict[tuple[Expr, bool], dict[Expr, bool]] = {}
         self._certain: dict[Expr, dict[Expr, None]] = {}
+        self._words = Words(memory, self._value, self._mask_for, self._masks_at)
 
     def evaluate(self, expr: Expr) -> Value:
         self._memos, self._needed = [{}], 0
@@ -80,6 +83,10 @@ class Evaluator:
         match node:
             case Load():
                 return self._load(node)
+            case Binary() if node.op == JOIN:
+                return self._words.join(node)
+            case Binary() if has_dots(node):
+                return self._words.total(node)
             case Binary() if node.dtype != BOOL or node.op not in ("&", "|"):
                 return self._binary(node)
             case Const():
@@ -124,13 +131,16 @@ class Evaluator:
     def _load(self, node: Load) -> Value:
         if node.buffer.scope == REGISTER:
             return self._memory.read_register(node.buffer, node.index)
-        mask = self.context.mask
-        if not mask.full and not self._memory.needs_mask(node):
-            mask = Mask.all(mask.lanes)
-        else:
-            self._needed = max(self._needed, self._masked_at)
+        mask = self._mask_for(node)
         gathered = None if node.gathered is None else self._value(node.gathered)
         return self._memory.read(node, gathered, mask, self._masks_at)
+
+    def _mask_for(self, *loads: Load) -> Mask:
+        mask = self.context.mask
+        if not mask.full and not any(map(self._memory.needs_mask, loads)):
+            return Mask.all(mask.lanes)
+        self._needed = max(self._needed, self._masked_at)
+        return mask
 
     def _masks_at(self, counter: Var, steps: range) -> tuple[Mask, ...] | None:
         frame, path = self._frame, self.context.path

@@ -13,6 +13,7 @@ from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Load, Var
 from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.instructions import WORD
 from tilewright.kernels.target import CACHE_LINE, SHORT_STRIDE
 
 # The masks under which a load is made at other values of an unrolled counter, if all of them are static.
@@ -66,16 +67,33 @@ class Memory:
         return index.lo < 0 or index.hi >= load.buffer.size.lo
 
     def read(self, load: Load, gathered: Value | None, mask: Mask, masks_at: MasksAt) -> Value:
+        return self._read_once(load, gathered, mask, masks_at, 1)
+
+    def read_words(self, load: Load, count: int, mask: Mask, masks_at: MasksAt) -> Value | None:
+        """In each lane, `count` elements from the load's own on, as one word. None unless the lanes are words apart."""
+        stride = self._frame.locate(load.index).stride
+        return None if stride is None or stride % count else self._read_once(load, None, mask, masks_at, count)
+
+    def read_runs(self, load: Load, count: int, step: int, mask: Mask) -> Value | None:
+        """For each lane in turn, `count` elements that lie `step` apart. None unless each run goes on from the last."""
+        position = self._frame.locate(load.index)
+        if position.stride != count * step or abs(step) > SHORT_STRIDE:
+            return None
+        self._flush_strided()
+        each = mask.picked([lane for lane in range(mask.lanes) for _ in range(count)])
+        return self._read(load, position._replace(stride=step), None, each, 1)
+
+    def _read_once(self, load: Load, gathered: Value | None, mask: Mask, masks_at: MasksAt, count: int) -> Value:
         buffer = load.buffer
         if self._strided and any(key[0] is buffer for key in self._strided):
             self._flush_strided()
         position = self._frame.locate(load.index)
-        crosses_rows = gathered is None and abs(position.stride or 0) > SHORT_STRIDE
-        if crosses_rows and (turned := self._read_transposed(load, position, masks_at)):
+        crosses_rows = gathered is None and abs(position.stride or 0) > SHORT_STRIDE * count
+        if crosses_rows and (turned := self._read_transposed(load, position, masks_at, count)):
             return turned  # not remembered under `mask`, which may have more lanes than were loaded
-        key = (buffer, self._versions[buffer], position, gathered, mask)
+        key = (buffer, self._versions[buffer], position, gathered, mask, count)
         if key not in self._known:
-            self._known[key] = self._read(load, position, gathered, mask)
+            self._known[key] = self._read(load, position, gathered, mask, count)
         value: Value = self._known[key]
         return value
 
@@ -137,8 +155,8 @@ class Memory:
         builder.line(f"  store volatile {vector}, {slot}")
         return lambda lane: builder.here(f"{text}, {advanced(slot, vector.dtype, lane)}", vector.dtype)
 
-    def _read(self, load: Load, position: Position, gathered: Value | None, mask: Mask) -> Value:
-        source, stride = self._source(load.buffer), position.stride
+    def _read(self, load: Load, position: Position, gathered: Value | None, mask: Mask, count: int) -> Value:
+        source, stride = self._source(load.buffer, count), position.stride and position.stride // count
         pointer = self._address(load.buffer, position)
         if gathered is not None:
             pointer = advanced(pointer, source.dtype, gathered)
@@ -155,10 +173,10 @@ class Memory:
             pointer = strided.lane_pointers(pointer, source.dtype, stride, mask.lanes)
         return access.load(source, pointer, mask)
 
-    def _read_transposed(self, load: Load, position: Position, masks_at: MasksAt) -> Value | None:
+    def _read_transposed(self, load: Load, position: Position, masks_at: MasksAt, count: int) -> Value | None:
         """If an unrolled loop walks along the rows that the lanes cross, loads a block for several of its steps."""
         frame, buffer = self._frame, load.buffer
-        along = next((var for var in frame.unrolled if load.index.stride(var) in (1, -1)), None)
+        along = next((var for var in frame.unrolled if load.index.stride(var) in (count, -count)), None)
         if along is None or position.stride is None:
             return None
         steps = min(frame.lanes, 1 << int(along.hi).bit_length())
@@ -168,20 +186,22 @@ class Memory:
         if (masks := masks_at(along, inside)) is None:
             return None
         masks += (Mask(frame.lanes, 0),) * (steps - len(inside))
-        if load.index.stride(along) == -1:
+        if load.index.stride(along) == -count:
             step, masks = steps - 1 - step, masks[::-1]
-        corner = position._replace(offset=position.offset - step)
-        key = (buffer, self._versions[buffer], corner, masks)
+        corner = position._replace(offset=position.offset - step * count)
+        key = (buffer, self._versions[buffer], corner, masks, count)
         if key not in self._known:
             pointer = self._address(buffer, corner)
-            self._known[key] = strided.load_transposed(self._source(buffer), pointer, position.stride, masks)
+            self._known[key] = strided.load_transposed(
+                self._source(buffer, count), pointer, position.stride // count, masks
+            )
         value: Value = self._known[key][step]
         return value
 
-    def _source(self, buffer: Buffer) -> Source:
+    def _source(self, buffer: Buffer, count: int = 1) -> Source:
         depth = self._builder.depth
         invariant = self.innermost is not None and self.innermost[0] == depth and buffer not in self.innermost[1]
-        return Source(buffer.dtype, self._versions[buffer], depth - invariant)
+        return Source(buffer.dtype if count == 1 else WORD, self._versions[buffer], depth - invariant)
 
     def _address(self, buffer: Buffer, position: Position) -> Value:
         """That of the first lane, or of every lane if they have no stride."""

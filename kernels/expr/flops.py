@@ -22,6 +22,13 @@ def _operations_per_point(tensor: Tensor) -> int:
     if tensor.body is None:
         return 0
     body = share_equal_nodes(tensor.body)
+    if (
+        tensor.reducer == "sum"
+        and isinstance(body, Binary)
+        and body.op == "*"
+        and any(map(_takes_bits, postorder(body)))
+    ):
+        return 2  # unpacking a factor is a conversion, as a cast is
     varying, from_data = nodes_above(body, Read | Previous | Var), nodes_above(body, Read | Previous)
     counted: dict[Expr, int] = {}  # the operations beneath each node, one bit for each
     for place, node in enumerate(postorder(body)):
@@ -37,3 +44,7 @@ def _operations_per_point(tensor: Tensor) -> int:
             on_values = node in from_data or (node in varying and operands[0].dtype != INDEX)
             counted[node] |= on_values << place
     return counted[body].bit_count() + bool(tensor.reduce_axes)
+
+
+def _takes_bits(node: Expr) -> bool:
+    return isinstance(node, Binary) and node.op in ("&", ">>") and node.dtype != BOOL

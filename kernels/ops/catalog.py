@@ -2,9 +2,11 @@
 
 from collections.abc import Callable
 
+from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.define import placeholder
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.ops import elementwise, layout, linear, normalization, reductions, windows
+from tilewright.kernels.ops.block_quantization import block_matmul
 
 Graph = tuple[list[Tensor], Tensor]  # the inputs in call order, and the output
 
@@ -22,6 +24,19 @@ def _inputs(dtype: str, **shapes: tuple[int, ...]) -> list[Tensor]:
 def matmul(m: int, n: int, k: int, dtype: str = "float32") -> Graph:
     a, b = _inputs(dtype, A=(m, k), B=(k, n))
     return [a, b], linear.matmul(a, b)
+
+
+def qmatmul(m: int, n: int, k: int) -> Graph:
+    a, b = *_inputs("uint8", A=(m, k)), *_inputs("int8", B=(k, n))
+    return [a, b], linear.matmul(a, b, name="qmatmul")
+
+
+def matmul_4bit(m: int, n: int, k: int, block: int = 32, activations: str = "float32") -> Graph:
+    if block % 2 or k % block:
+        raise DefinitionError(f"block must be even and divide k, which {block} does not: use one such as 32")
+    (x,), (scales,) = _inputs("float32", X=(m, k)), _inputs("float32", scales=(n, k // block))
+    (weights,) = _inputs("uint8", W=(n, k // block, block // 2))
+    return [x, weights, scales], block_matmul(x, weights, scales, activations=activations, name="matmul_4bit")
 
 
 def batch_matmul(b: int, m: int, n: int, k: int, dtype: str = "float32") -> Graph:
@@ -115,6 +130,8 @@ _GRAPHS: tuple[Callable[..., Graph], ...] = (
     matmul,
     batch_matmul,
     dense,
+    qmatmul,
+    matmul_4bit,
     conv2d,
     conv2d_bn_relu,
     max_pool2d,

@@ -15,7 +15,7 @@ from tilewright.kernels.ops.catalog import ACTIVATIONS, OPERATORS
 Value = int | float | str
 
 MAX_SPEC_LENGTH = 1000
-_WORDS = {"activation": tuple(ACTIVATIONS), "dtype": tuple(NUMBERS)}
+_WORDS = {"activation": tuple(ACTIVATIONS), "activations": ("float32", "int8"), "dtype": tuple(NUMBERS)}
 
 
 @dataclass(frozen=True)

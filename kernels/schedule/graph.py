@@ -70,7 +70,7 @@ class StageGraph:
         if stage.block not in self._bodies:
             assert stage.body is not None
             inlines = any(self.by_tensor[tensor].placement == "inline" for tensor in stage.sources)
-            self._bodies[stage.block] = self._expand(stage.body) if inlines else stage.body
+            self._bodies[stage.block] = self.expand(stage.body) if inlines else stage.body
         return self._bodies[stage.block]
 
     def epilogue(self, stage: Stage) -> Expr | None:
@@ -164,7 +164,7 @@ class StageGraph:
             )
         ]
 
-    def _expand(self, body: Expr) -> Expr:
+    def expand(self, body: Expr) -> Expr:
         """From the top down, so that each inlined body is copied once for each distinct read of it."""
         known: dict[tuple[object, ...], Expr] = {}
 

@@ -5,11 +5,14 @@ from typing import Any
 
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.instructions import DOTS
 from tilewright.kernels.schedule import caches, loops, placement, winograd
+from tilewright.kernels.schedule.factors import as_product, fit, follows_from
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
 from tilewright.kernels.schedule.sampling import ScheduleSampler
 from tilewright.kernels.schedule.state import Block, Loop, PrefetchHint, stage_of, updated
+from tilewright.kernels.schedule.tensorize import MOST_WRITTEN_OUT, dot_count, tensorize
 from tilewright.kernels.schedule.trace import Handle
 
 HINTS = {
@@ -180,6 +183,38 @@ class Schedule(ScheduleSampler):
         stages, added = winograd.winograd(self.stages, stage, convolution, size)
         self._commit(stages, "rewrite", found)
         return self._record("rewrite", [block, name, size], {}, [each.block for each in added])
+
+    def tensorize(self, block: Handle, instruction: str, *, inline: bool = False) -> list[Any]:
+        """Has a dot-product instruction sum the block's narrow products, and returns the stages that this adds.
+
+        for i, j, k: C[i, j] += A[i, k] * B[k, j]  ->   for i, k: A.words[i, k] = join(A[i, 4 * k : 4 * k + 4])
+                                                        for k, j: B.words[k, j] = ...
+                                                        for i, j, k: C[i, j] += vpdpbusd(A.words[i, k], B.words[k, j])
+
+        The block starts unscheduled. With `inline`, a short sum is written out wherever the block is read.
+        """
+        found = self._block(block)
+        stage = caches.without_guests(self.stages, computed_stage(self.stages, found, "tensorize"), "tensorize", False)
+
+        def refused(cause: str, remedy: str = "Schedule it as it is.") -> ScheduleError:
+            return refusal(self.stages, "tensorize", found, cause, remedy)
+
+        if instruction not in DOTS:
+            raise refused(f"there is no instruction {instruction!r}", f"Use one of {', '.join(DOTS)}.")
+        constants = {self.mod.inputs[position] for position in self.mod.constants}
+        product = as_product(self.stages, stage, lambda tensor: follows_from(tensor, constants))
+        if product is None or found in StageGraph(self.stages).epilogues:
+            raise refused("it is not a plain sum of the products of two narrow factors")
+        if (operands := fit(product, DOTS[instruction])) is None:
+            exact = ", ".join(name for name in DOTS if fit(product, DOTS[name]))
+            raise refused(f"{instruction} could not hold its factors exactly", f"Use {exact or 'no instruction'}.")
+        if inline and (stage.is_output or dot_count(stage, product, DOTS[instruction]) > MOST_WRITTEN_OUT):
+            raise refused(f"only an inner sum of up to {MOST_WRITTEN_OUT} words can be inlined", "Leave out `inline`.")
+        stages, added = tensorize(self.stages, stage, product, DOTS[instruction], operands, inline)
+        self._commit(stages, "tensorize", found)
+        return self._record(
+            "tensorize", [block, instruction], {"inline": True} if inline else {}, [s.block for s in added]
+        )
 
     def decompose_reduction(self, block: Handle, loop: Handle) -> None:
         """Writes the reduction's starting value in a nest of its own, just before `loop`, not in its first step."""

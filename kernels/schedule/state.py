@@ -29,6 +29,7 @@ class Role(StrEnum):
     PACKED = "pack"
     PARTIAL = "factor"
     WINOGRAD = "winograd"
+    WORDS = "words"
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -14,11 +14,11 @@ FORMAT = 1
 
 SAMPLING = ("sample_perfect_tile", "sample_tile", "sample_categorical", "sample_compute_location")
 _PURE = ("get_block", "get_loops", "sample_perfect_tile", "sample_tile", "sample_categorical")
-_RETURN_A_LIST = ("get_loops", "split", "rewrite", "sample_perfect_tile", "sample_tile")
+_RETURN_A_LIST = ("get_loops", "split", "rewrite", "tensorize", "sample_perfect_tile", "sample_tile")
 KINDS = frozenset(
     {*SAMPLING, *_PURE, "split", "fuse", "reorder", "vectorize", "unroll", "parallel", "bind", "compute_at"}
     | {"reverse_compute_at", "compute_inline", "reverse_compute_inline", "compute_root", "cache_read", "cache_write"}
-    | {"rfactor", "decompose_reduction", "prefetch", "annotate", "rewrite", "enter_postproc"}
+    | {"rfactor", "decompose_reduction", "prefetch", "annotate", "rewrite", "tensorize", "enter_postproc"}
 )
 
 
@@ -54,6 +54,10 @@ class Trace:
     def rewrites(self) -> tuple[str, ...]:
         """The names of the algebraic rewrites that it applies, sorted."""
         return tuple(sorted({str(name) for inst in self.insts if inst.kind == "rewrite" for name in inst.inputs[1:2]}))
+
+    @property
+    def dot_instructions(self) -> set[str]:
+        return {str(name) for inst in self.insts if inst.kind == "tensorize" for name in inst.inputs[1:2]}
 
     def apply_to_schedule(self, sch: _Replayer, remove_postproc: bool = False) -> None:
         """Replays the calls on `sch`, drawing afresh where a decision is missing."""

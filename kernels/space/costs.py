@@ -4,6 +4,7 @@ from functools import lru_cache
 
 from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Cast, Expr, Unary
 from tilewright.kernels.expr.walk import postorder
+from tilewright.kernels.instructions import has_dots
 from tilewright.kernels.space.site import Site
 from tilewright.kernels.target import SHORT_STRIDE
 
@@ -16,9 +17,13 @@ _OPERATIONS |= {"checked": 8, "/": 8, "sqrt": 8, "&": 0, "|": 0}
 @lru_cache(maxsize=256)
 def operations(expr: Expr) -> int:
     """Vector instructions, without loads and tests of indices."""
-    nodes = postorder(expr)
-    counted = sum(_OPERATIONS.get(node.op, 1) for node in nodes if isinstance(node, Unary | Binary))
-    return counted + sum(isinstance(node, Cast) for node in nodes)
+    return sum(map(own_operations, postorder(expr)))
+
+
+def own_operations(node: Expr) -> int:
+    if isinstance(node, Binary) and node.op == "+" and has_dots(node):
+        return 0  # the instruction adds
+    return _OPERATIONS.get(node.op, 1) if isinstance(node, Unary | Binary) else int(isinstance(node, Cast))
 
 
 def moves(stride: int | None, lanes: int, transposable: bool) -> float:

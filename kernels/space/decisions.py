@@ -5,6 +5,7 @@ from string import digits
 # By a decision's own name, less any number at its end: its meaning, and the unit of its value.
 _MEANINGS = {
     "winograd": ("the side of Winograd's output tile, or 0 for none", "elements"),
+    "instruction": ("the dot-product instruction that sums the narrow products, if any", ""),
     "split": ("whether threads take parts of the reduction", ""),
     "inline": ("whether the stage is recomputed wherever it is read", ""),
     "parallel": ("whether threads share the stage", ""),

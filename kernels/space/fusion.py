@@ -57,7 +57,7 @@ def group_of(
         readers, stage = graph.readers(result.tensor), graph.producer(result.tensor)
         if not readers or not all(reader.block in aligned for reader in readers) or result.is_output:
             continue
-        if not stage.has_nest or derivation.site(stage).finished or derivation.site(stage).outer:
+        if not stage.has_nest or (site := derivation.site(stage)).finished or site.outer or site.dissolves:
             continue
         uses = [(aligned[r.block], read) for r in readers for read in _reads(graph, r) if read.tensor is result.tensor]
         alignment = _align(stage, uses) if uses else None  # inlining can fold a read away
@@ -136,6 +136,8 @@ def fuse_rows(site: Site) -> None:
 def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -> list[Stage]:
     """Returns the stages that it has placed."""
     derivation, graph = site.derivation, site.derivation.graph
+    if site.dissolves:
+        return []
     form = site.stage.form
     if isinstance(form, Scatter) or not any(graph.producer(tensor).has_nest for tensor in graph.sources(site.stage)):
         return []

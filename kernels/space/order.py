@@ -11,6 +11,7 @@ from tilewright.kernels.space.rewrites import rewrite_convolution
 from tilewright.kernels.space.scans import tile_scan
 from tilewright.kernels.space.scatters import copy_scatter, tile_scatter
 from tilewright.kernels.space.site import Site
+from tilewright.kernels.space.tensorize import plan_words, tile_words, use_dot_instructions
 from tilewright.kernels.space.transpose import tile_transpose
 
 Rule: TypeAlias = Callable[[Site], None]
@@ -18,15 +19,18 @@ Rule: TypeAlias = Callable[[Site], None]
 # Each rule in turn is shown every unfinished stage, consumers first.
 RULES: tuple[Rule, ...] = (
     rewrite_convolution,
-    split_reduction,  # like a rewrite it starts the stage afresh, so both come first
+    use_dot_instructions,
+    split_reduction,  # like a rewrite it starts the stage afresh, so these come first
     copy_scatter,  # likewise
     inline_cheap_stages,
     fuse_epilogue,  # after inlining, which makes one stage of a chain of them
+    plan_words,  # after inlining, which settles what they are made from
     fuse_blocks,
     fuse_rows,  # after fuse_blocks, so that it can work within a block
     tile_reduction,  # after fusion, which settles how much of a stage is computed at a time
     tile_scan,
     tile_scatter,
+    tile_words,  # after tile_reduction, which may pack them again
     tile_transpose,  # after tile_reduction, which adds the stages that pack
     tile_elementwise,  # last, as it takes anything
 )

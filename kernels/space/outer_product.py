@@ -36,6 +36,7 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
     depth = _choose_depth(form, packing)
     panel_bytes = vectors * site.target.vector_bytes * depth * prod(axis.extent for axis in site.reducing[1:])
 
+    panel_bytes *= max(1, len(form.packable))
     panels, lanes = site.split(form.vector, vectors * site.lanes)
     row_tiles, unrolled_rows = site.split(form.row, rows) if form.row else (None, None)
     row_loops = present(*(row_tiles if axis is form.row else axis for axis in form.row_axes))

@@ -1,13 +1,16 @@
 """The shape of a reduction's register tile: which axis fills the lanes, which gives the rows, and how many of each."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from math import gcd, prod
 from typing import NamedTuple
 
 from tilewright.kernels.expr.dtypes import DTYPES
-from tilewright.kernels.index.affine import ceil_div
-from tilewright.kernels.space.costs import LATENCY, moves, operations
+from tilewright.kernels.expr.nodes import Expr
+from tilewright.kernels.expr.walk import children, free_variables, postorder
+from tilewright.kernels.index.affine import Var, ceil_div
+from tilewright.kernels.space.costs import LATENCY, moves, operations, own_operations
 from tilewright.kernels.space.operands import Operand
 from tilewright.kernels.space.site import LoopAxis, Site
 from tilewright.kernels.space.strides import StridedAccess
@@ -24,6 +27,15 @@ class _Load(NamedTuple):
     wide: bool  # once for each vector
     high: bool  # once for each row
     cost: float
+
+
+class _Work(NamedTuple):
+    """The operations of a step."""
+
+    each: int  # for each accumulator
+    wide: int  # once for each vector, as in unpacking weights
+    high: int  # once for each row
+    held: int  # the registers that a vector's results take while the rows use them
 
 
 class OuterForm:
@@ -49,7 +61,7 @@ class OuterForm:
         ]
         self.strided = any(not operand.is_contiguous(vector.var) for operand in self.packable)
         self.constant = bool(self.packable) and all(operand.constant for operand in self.packable)
-        self._work = max(1, operations(site.body))
+        self._work = _work_of(site.body, vector.var, self.row and self.row.var)
         self._clear_rows = min([_rows_without_conflict(access, self.row) for access in site.inputs], default=_MOST_ROWS)
         along = reducing[-1:]
         self._copy = sum(operand.moves(vector.var, site.lanes, along) + 1 for operand in self.packable) / 2
@@ -65,15 +77,21 @@ class OuterForm:
 
     def most_vectors(self) -> int:
         turned = any(load.cost > 2 for load in self._loads)  # each vector then takes registers to be transposed in
-        return min(self.vectors, 2 if turned else _MOST_VECTORS, max(1, _MOST_OPERATIONS // self._work))
+        return min(
+            self.vectors,
+            2 if turned else _MOST_VECTORS,
+            max(1, _MOST_OPERATIONS // (self._work.each + self._work.wide)),
+        )
 
     def most_rows(self, vectors: int, spare: int = 1) -> int:
         """Beside the accumulators, the registers hold one row of vectors and `spare` temporaries."""
-        fitting = (self.site.target.registers - spare - vectors) // vectors
-        return max(1, min(self.rows, fitting, _MOST_ROWS, _MOST_OPERATIONS // (self._work * vectors)))
+        fitting = (self.site.target.registers - spare - vectors * self._work.held) // vectors
+        return max(1, min(self.rows, fitting, _MOST_ROWS, _MOST_OPERATIONS // (self._work.each * vectors)))
 
     def best_rows(self, vectors: int) -> int:
-        spare = 2 if self._work == 1 and self.site.target.architecture == "x86_64" else 4  # NEON loads scalars in pairs
+        spare = (
+            2 if self._work.each == 1 and self.site.target.architecture == "x86_64" else 4
+        )  # NEON loads scalars in pairs
         most = min(self._clear_rows, self.most_rows(vectors, spare))
         options = range(most, most // 2, -1)
         return min(options, key=lambda rows: self.step_cycles(rows, vectors))
@@ -135,6 +153,22 @@ class DotForm(NamedTuple):
         return results * (steps * (max(1, operations(site.body), loads) / 2 + 0.15 * loads) + finish)
 
 
+@lru_cache(maxsize=256)
+def _work_of(body: Expr, vector: Var, row: Var | None) -> _Work:
+    follows: dict[Expr, tuple[bool, bool]] = {}
+    counts: Counter[tuple[bool, bool]] = Counter()
+    held: set[Expr] = set()
+    for node in postorder(body):
+        if operands := children(node):
+            follows[node] = any(follows[each][0] for each in operands), any(follows[each][1] for each in operands)
+        else:
+            follows[node] = vector in free_variables(node), row is None or row in free_variables(node)
+        counts[follows[node]] += own_operations(node)
+        if follows[node] == (True, True):
+            held.update(each for each in operands if follows[each] == (True, False) and own_operations(each))
+    return _Work(max(1, counts[True, True]), counts[True, False], counts[False, True], max(1, len(held)))
+
+
 def _rows_without_conflict(access: StridedAccess, row: LoopAxis | None) -> int:
     """Rows that are a multiple of a page apart fall into one set of the first-level cache, which has few ways."""
     step = ((access.stride(row.var) or 0) if row else 0) * DTYPES[access.tensor.dtype].bytes
@@ -142,13 +176,17 @@ def _rows_without_conflict(access: StridedAccess, row: LoopAxis | None) -> int:
 
 
 @lru_cache(maxsize=4096)  # every point of a space asks about the same few tiles
-def _step_cycles(loads: tuple[_Load, ...], work: int, rows: tuple[int, int], vectors: tuple[int, int]) -> float:
+def _step_cycles(loads: tuple[_Load, ...], work: _Work, rows: tuple[int, int], vectors: tuple[int, int]) -> float:
     """`rows` and `vectors` each give how many there are in all, and in a tile."""
 
     def tile_cycles(m: int, n: int) -> float:
         loading = sum((n if load.wide else 1) * (m if load.high else 1) * load.cost for load in loads)
         # Vectors come from further out than the scalars that are broadcast.
-        return max(m * n * work / 2, loading / 2, LATENCY) + 0.06 * (loading + n) + 0.1
+        return (
+            max((m * n * work.each + n * work.wide + m * work.high) / 2, loading / 2, LATENCY)
+            + 0.06 * (loading + n)
+            + 0.1
+        )
 
     tiles = [(a * b, m, n) for a, m in _pieces(*rows) for b, n in _pieces(*vectors)]
     return sum(count * tile_cycles(m, n) for count, m, n in tiles) * (1 + 0.003 * len(tiles))

@@ -47,6 +47,7 @@ class Site:
         self.derivation, self.identity, self.label = derivation, identity, label
         self.sch, self.target, self.threads = derivation.sch, derivation.target, derivation.threads
         self.finished = False
+        self.dissolves = False  # whether it will be inlined once its readers have their loops
         self.outer: list[Handle] = []  # the loops that fusion has taken
         self._idle: list[Handle] = []  # loops that run once
         self._values: dict[Var, Affine] = {}

@@ -14,6 +14,7 @@ from tilewright.kernels.backends import backend_of
 from tilewright.kernels.backends.compile import build
 from tilewright.kernels.errors import InputError, ScheduleError
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.instructions import forms_of
 from tilewright.kernels.platform.cuda import NoGpuError
 from tilewright.kernels.platform.machine import MachineClass, machine_class
 from tilewright.kernels.runtime.arrays import Array
@@ -113,7 +114,8 @@ def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) 
     found = []
     for history in store.histories(workload.key):
         for champion in history.winners():
-            if (timed_on := targets.get(champion.task.target)) and timed_on.runs_on(target):
+            timed_on = targets.get(champion.task.target)
+            if timed_on and timed_on.runs_on(target) and all(forms_of(n, timed_on) for n in champion.dot_instructions):
                 found.append(_Runnable(champion, timed_on, champion.fingerprint == history.pin))
             if not champion.is_rewritten:
                 break

@@ -11,7 +11,7 @@ from tilewright.kernels.target import Target
 from tilewright.storage.records import Baseline, Champion
 from tilewright.storage.replay import replay
 from tilewright.storage.store import Store
-from tilewright.tasks.bench.ceilings import float_type, peak_gflops, traffic
+from tilewright.tasks.bench.ceilings import arithmetic_of, peak_gflops, traffic
 from tilewright.tasks.bench.compare import Comparison, compare
 from tilewright.tasks.bench.explain import Subject, explain
 from tilewright.tasks.bench.peers import NUMPY
@@ -27,7 +27,7 @@ def measure_baseline(store: Store, champion: Champion) -> Baseline:
     if not here or 8 * sum(traffic(workload)) > available_memory():
         return Baseline(task=task, fingerprint=champion.fingerprint)
     if task.cold or champion.seconds > LONGEST_CALL:  # a race is with warm caches
-        dtype = float_type(workload)
+        dtype = arithmetic_of(workload)
         with timing_alone(), on_timing_cores(task.threads):
             peak = peak_gflops(dtype, task.threads) if dtype else None
         return Baseline(task=task, fingerprint=champion.fingerprint, peak_gflops=peak)

@@ -1,24 +1,32 @@
 """What the machine can do at best: loops of nothing but multiply-adds, or of nothing but loads and stores."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial
 from itertools import product
 
 import numpy as np
 
+from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.codegen.llvm import compile_ir, function_attributes
+from tilewright.kernels.codegen.words import add_dots
 from tilewright.kernels.expr.dtypes import computed_in, is_float
+from tilewright.kernels.expr.flops import count_flops
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.instructions import DotInstruction, forms_of
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.runtime.arrays import Array, address_of, aligned_empty
 from tilewright.kernels.runtime.stopwatch import Stopwatch
+from tilewright.kernels.schedule.factors import as_product
+from tilewright.kernels.schedule.state import initial_stages
+from tilewright.kernels.space.tensorize import best_instructions
 from tilewright.kernels.target import host_target
 from tilewright.tasks.bench.race import race
 
 _LARGEST_WORKING_SET = 1 << 29  # beyond every cache, so that more would measure the same
 _STEP = 32  # vectors that one turn of the streaming loop moves
+_LONGEST_RUN = 8  # of the products of 4-bit weights that 16 bits can add up
 
 
 class Probe:
@@ -54,18 +62,29 @@ def traffic(workload: Workload) -> tuple[int, int]:
     return read, written
 
 
-def float_type(workload: Workload) -> str | None:
-    """The type whose FMA peak bounds the workload; None for one that works on integers alone."""
+def arithmetic_of(workload: Workload) -> str | None:
+    """The dot-product instruction, or else the type of FMA, whose peak bounds the workload; None if neither does."""
+    stages = initial_stages(workload)
+    busiest = max(stages, key=lambda stage: count_flops(stage.tensor, workload.value_of))
+    found = as_product(stages, busiest, lambda _: False)
+    if found and not is_float(busiest.tensor.dtype) and (names := best_instructions(found, host_target())):
+        return names[0]
     return max((computed_in(tensor.dtype) for tensor in workload.tensors if is_float(tensor.dtype)), default=None)
 
 
 def arithmetic_probe(dtype: str, threads: int) -> Probe:
+    """`dtype` may also name a dot-product instruction."""
     target = host_target()
     chains, turns, jobs = min(target.registers - 2, 24), 1 << 13, 16 * min(threads, usable_cores())
     zeros = aligned_empty((chains * target.vector_bytes,), np.uint8)
     zeros[:] = 0
-    call = _timed(_multiply_adds(dtype, chains), [zeros, zeros], [jobs, turns], threads, repeats=1)
-    return Probe([call], 2.0 * target.lanes(dtype) * chains * turns * jobs)
+    if row := max(forms_of(dtype, target), key=lambda row: row.lanes, default=None):
+        chains, run = chains - 4, _LONGEST_RUN if row.widen else 1
+        compiled, products = _dot_products(row, chains, run), row.lanes * row.products * run
+    else:
+        compiled, products = _multiply_adds(dtype, chains), target.lanes(dtype)
+    call = _timed(compiled, [zeros, zeros], [jobs, turns], threads, repeats=1)
+    return Probe([call], 2.0 * products * chains * turns * jobs)
 
 
 def memory_probe(read: int, written: int, threads: int) -> Probe:
@@ -109,6 +128,18 @@ def _multiply_adds(dtype: str, chains: int) -> Compiled:
 
 
 @cache
+def _dot_products(row: DotInstruction, chains: int, run: int) -> Compiled:
+    """The same, with `run` dot products in each step of a chain."""
+    builder, vector = Builder(host_target(), {}), llvm_type(row.total, row.lanes)
+    old = [Value(builder, f"%old{i}", row.total, row.lanes) for i in range(chains)]
+    new = [add_dots(row.name, each, [(each, other) for other in old[:run]], run) for each in old]
+    before = [f"%first{i} = load volatile {vector}, ptr %source" for i in range(chains)]
+    loop = [f"%old{i} = phi {vector} [ %first{i}, %entry ], [ {new[i].ref}, %loop ]" for i in range(chains)]
+    after = [f"store volatile {each}, ptr %sink" for each in new]
+    return _probe(before, loop + builder.text().splitlines()[1:], after, builder.declarations.values())
+
+
+@cache
 def _streams(stores: int, streams: int, past_cache: bool) -> Compiled:
     size = host_target().vector_bytes
     vector = f"<{size // 4} x float>"
@@ -129,7 +160,7 @@ def _streams(stores: int, streams: int, past_cache: bool) -> Compiled:
     return _probe([], loop, ["fence seq_cst"])
 
 
-def _probe(before: list[str], loop: list[str], after: list[str]) -> Compiled:
+def _probe(before: list[str], loop: list[str], after: list[str], declarations: Iterable[str] = ()) -> Compiled:
     """A kernel of two buffers and the sizes (jobs, turns) that runs `loop` for each turn of each job."""
     target = host_target()
     before_text, loop_text, after_text = ("\n  ".join(lines) for lines in (before, loop, after))
@@ -171,4 +202,5 @@ define i32 @probe(ptr %buffers, ptr %sizes, ptr %context) {{
   ret i32 0
 }}
 """
+    text += "\n".join(declarations)
     return Compiled(object_code=compile_ir(text, target), symbol="probe", target=target, prepared=(), parallel=True)

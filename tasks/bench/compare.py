@@ -12,7 +12,7 @@ from tilewright.kernels.platform.topology import on_timing_cores, timing_cores
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.arrays import Array, aligned_copy, aligned_empty
 from tilewright.kernels.runtime.kernel import Kernel
-from tilewright.tasks.bench.ceilings import arithmetic_probe, float_type, memory_probe, traffic
+from tilewright.tasks.bench.ceilings import arithmetic_of, arithmetic_probe, memory_probe, traffic
 from tilewright.tasks.bench.peers import PEERS, Call, Problem, load_peer, missing_packages
 from tilewright.tasks.bench.race import RaceTime, race
 
@@ -70,7 +70,7 @@ class Comparison:
 
 def compare(kernel: Kernel, seconds: float, peers: Iterable[str] = PEERS) -> Comparison:
     """Races for about `seconds`."""
-    workload, threads, dtype = kernel.workload, kernel.threads, float_type(kernel.workload)
+    workload, threads, dtype = kernel.workload, kernel.threads, arithmetic_of(kernel.workload)
     with ExitStack() as settings:
         with between_timings():
             reference = Reference(workload)

@@ -1,5 +1,6 @@
 """The libraries that we race. Each module gives every good way that we know to compute an operator in one library."""
 
+import ctypes
 import os
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -9,6 +10,8 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Any, Protocol, TypeAlias, cast
+
+import llvmlite.binding as llvm
 
 from tilewright.kernels.runtime.arrays import Array
 
@@ -30,6 +33,10 @@ class Problem:
     out: Array
     threads: int
     constants: Sequence[int] = ()
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.operator in ("qmatmul", "matmul_4bit")
 
 
 @dataclass(frozen=True)
@@ -64,4 +71,17 @@ def load_peer(name: str) -> Peer:
     sys.modules.setdefault("openvino_telemetry", None)  # type: ignore[arg-type]  # OpenVINO does without it
     os.environ.setdefault("ONEDNN_MAX_CPU_ISA", "AVX512_CORE_BF16")
     os.environ.setdefault("MKL_ENABLE_INSTRUCTIONS", "AVX512_E3")
+    is_amx_off()
     return cast(Peer, import_module(f"{__name__}.{_MODULES[name]}"))
+
+
+@cache
+def is_amx_off() -> bool:
+    """ONNX Runtime has no setting for it. But Linux grants AMX to no process that has a small stack for signals."""
+    if not (llvm.get_process_triple().startswith("x86_64") and llvm.get_host_cpu_features().get("amx-tile")):
+        return True
+    libc, size = ctypes.CDLL(None), 8192
+    libc.malloc.restype = ctypes.c_size_t
+    failed = libc.sigaltstack((ctypes.c_size_t * 3)(libc.malloc(size), 0, size), None)
+    arch_prctl, request_permission, tile_data = map(ctypes.c_long, (158, 0x1023, 18))
+    return not failed and libc.syscall(arch_prctl, request_permission, tile_data) != 0

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from onnx import helper, numpy_helper
+from onnx import TensorProto, helper, numpy_helper
 
 from tilewright.kernels.runtime.arrays import Array
 from tilewright.tasks.bench.peers import Problem
+
+_MIDDLE = np.array(128, np.uint8)
 
 
 def variable_inputs(problem: Problem) -> dict[str, Array]:
@@ -50,6 +52,16 @@ def _graphs(problem: Problem, inputs: list[str]) -> Iterator[_OnnxBuilder]:
     match problem.operator:
         case "matmul" | "batch_matmul":
             graph.node("MatMul", *inputs)
+        case "qmatmul":
+            graph.node("MatMulInteger", *inputs)
+            yield graph
+            graph = _OnnxBuilder()  # without VNNI the first saturates, and two unsigned operands do not
+            signed = graph.node("Cast", inputs[1], to=TensorProto.UINT8)
+            graph.node("MatMulInteger", x, graph.node("BitwiseXor", signed, _MIDDLE), np.zeros_like(_MIDDLE), _MIDDLE)
+        case "matmul_4bit":
+            sizes = {"K": p["k"], "N": p["n"], "bits": 4, "block_size": p["block"]}
+            level = 4 if p["activations"] == "int8" else 0
+            graph.node("MatMulNBits", *inputs, domain="com.microsoft", accuracy_level=level, **sizes)
         case "dense":
             yield from _dense(p["activation"], *inputs)
             return

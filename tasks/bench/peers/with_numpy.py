@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import cache, partial
 from itertools import product
 
 import numpy as np
@@ -30,6 +30,40 @@ def _matmul(problem: Problem) -> Iterator[Call]:
     yield lambda: np.matmul(a, b, out)
     if a.ndim == 2:
         yield lambda: a.dot(b, out)
+
+
+def _qmatmul(problem: Problem) -> Iterator[Call]:
+    """BLAS takes no integers. Floats hold these sums exactly: float32 up to 512 terms."""
+    (a, b), out = problem.inputs, problem.out
+    exact = np.float32 if a.shape[1] <= 512 else np.float64
+    weights = _ahead(problem, lambda: b.astype(exact))
+
+    def multiply() -> Array:
+        np.copyto(out, a.astype(exact) @ weights(), "unsafe")
+        return out
+
+    yield multiply
+
+
+def _matmul_4bit(problem: Problem) -> Iterator[Call]:
+    (x, packed, scales), out = problem.inputs, problem.out
+
+    def unpacked() -> Array:
+        levels = np.stack([packed & 15, packed >> 4], -1).reshape(*scales.shape, -1)
+        return np.reshape((levels - np.float32(8)) * scales[..., None], (len(scales), -1)).T
+
+    def rounded() -> Array:
+        blocks = x.reshape(len(x), scales.shape[1], -1)
+        steps = np.abs(blocks).max(-1, keepdims=True) / 127
+        return np.reshape(np.rint(blocks / np.where(steps, steps, 1)) * steps, x.shape)
+
+    weights = _ahead(problem, unpacked)
+    yield lambda: np.matmul(rounded() if problem.parameters["activations"] == "int8" else x, weights(), out)
+
+
+def _ahead(problem: Problem, convert: Callable[[], Array]) -> Callable[[], Array]:
+    """Once, if all the weights are constant."""
+    return cache(convert) if set(problem.constants) >= set(range(1, len(problem.inputs))) else convert
 
 
 def _dense(problem: Problem) -> Iterator[Call]:
@@ -194,6 +228,8 @@ def _attention(problem: Problem) -> Iterator[Call]:
 _OPERATORS: dict[str, Callable[[Problem], Iterator[Call]]] = {
     "matmul": _matmul,
     "batch_matmul": _matmul,
+    "qmatmul": _qmatmul,
+    "matmul_4bit": _matmul_4bit,
     "dense": _dense,
     "conv2d": _conv2d,
     "conv2d_bn_relu": _conv2d_bn_relu,

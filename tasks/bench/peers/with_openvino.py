@@ -20,7 +20,9 @@ def using_threads(threads: int) -> AbstractContextManager[object]:
 
 
 def calls(problem: Problem) -> Iterator[Call]:
-    if problem.out.dtype != np.float32:  # it would compute a float64 in float32
+    if problem.out.dtype != np.float32 and not problem.is_quantized:  # it would compute a float64 in float32
+        return
+    if problem.operator == "matmul_4bit" and not {1, 2} <= set(problem.constants):
         return
     for model in models(problem):
         for channels_last in (False, True)[: 1 + (problem.out.ndim == 4)]:
@@ -30,6 +32,7 @@ def calls(problem: Problem) -> Iterator[Call]:
 def compile_model(model: Any, threads: int) -> Any:
     """Left alone, it may choose bfloat16, and it would pin the threads of the whole process."""
     settings = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "ENABLE_CPU_PINNING": False}
+    settings["DYNAMIC_QUANTIZATION_GROUP_SIZE"] = 0  # or it would round the activations of 4-bit products unasked
     return openvino.Core().compile_model(model, "CPU", settings | {"INFERENCE_NUM_THREADS": threads})
 
 

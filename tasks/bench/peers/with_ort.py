@@ -12,7 +12,7 @@ import onnx
 import onnxruntime
 
 from tilewright.kernels.runtime.arrays import Array, aligned_copy
-from tilewright.tasks.bench.peers import Call, InOwnLayout, Problem, on_first_call
+from tilewright.tasks.bench.peers import Call, InOwnLayout, Problem, is_amx_off, on_first_call
 from tilewright.tasks.bench.peers.onnx_graphs import models, variable_inputs
 
 
@@ -21,6 +21,8 @@ def using_threads(threads: int) -> AbstractContextManager[object]:
 
 
 def calls(problem: Problem) -> Iterator[Call]:
+    if problem.is_quantized and not is_amx_off():
+        return
     for model in models(problem):
         yield on_first_call(partial(_bound, model, variable_inputs(problem), problem.out, problem.threads))
         if problem.out.ndim == 4:

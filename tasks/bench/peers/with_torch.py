@@ -23,6 +23,8 @@ def using_threads(threads: int) -> Iterator[None]:
 
 
 def calls(problem: Problem) -> Iterator[Call]:
+    if problem.is_quantized:  # it has these only on its own tensors and layouts
+        return
     yield from eager_calls(problem)
     yield on_first_call(partial(_compiled, problem))
 

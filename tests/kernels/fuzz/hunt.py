@@ -15,6 +15,7 @@ GENERATORS = {
     "reductions": "tests.kernels.fuzz.reductions",
     "exactness": "tests.kernels.fuzz.exactness",
     "loops": "tests.kernels.fuzz.loops",
+    "products": "tests.kernels.fuzz.products",
     "gpu": "tests.kernels.gpu.fuzzing",
 }
 

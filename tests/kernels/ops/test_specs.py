@@ -25,12 +25,25 @@ def softmax(x):
     return np.exp(x) / np.exp(x).sum(-1, keepdims=True)
 
 
+def four_bits(x, packed, scales):
+    levels = np.stack([packed % 16, packed // 16], -1).reshape(*scales.shape, -1)
+    return x @ ((levels - 8.0) * scales[..., None]).reshape(len(scales), -1).T
+
+
+def rounded_blocks(x):
+    steps = np.abs(x.reshape(-1, 32)).max(1, keepdims=True) / 127
+    return (np.round(x.reshape(-1, 32) / steps) * steps).reshape(x.shape)
+
+
 IMAGE = "n=2,c=6,h=9,w=11"
 TABLE = {
     "matmul:m=5,n=17,k=7": np.matmul,
     "matmul:m=5,n=17,k=7,dtype=float64": np.matmul,
     "matmul:m=5,n=17,k=7,dtype=uint8": np.matmul,
     "batch_matmul:b=3,m=5,n=17,k=7": np.matmul,
+    "qmatmul:m=5,n=17,k=7": lambda a, b: a.astype("int32") @ b,
+    "matmul_4bit:m=2,n=17,k=48,block=16": four_bits,
+    "matmul_4bit:m=2,n=17,k=64,activations=int8": lambda x, *weights: four_bits(rounded_blocks(x), *weights),
     "dense:m=5,n=17,k=7": lambda x, w, b: x @ w.T + b,
     "dense:m=5,n=17,k=7,activation=relu": lambda x, w, b: np.maximum(x @ w.T + b, 0),
     "dense:m=5,n=17,k=7,activation=gelu": lambda x, w, b: (y := x @ w.T + b) * (1 + erf(y / np.sqrt(2))) / 2,

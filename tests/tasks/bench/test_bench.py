@@ -24,6 +24,8 @@ from tilewright.tasks.bench.table import tabulate, verdict
 SPECS = [
     "matmul:m=5,n=7,k=9",
     "batch_matmul:b=2,m=5,n=7,k=9",
+    "qmatmul:m=5,n=7,k=9",
+    *(f"matmul_4bit:m=2,n=7,k=64,activations={kind}" for kind in ("float32", "int8")),
     *(f"dense:m=5,n=7,k=9,activation={activation}" for activation in ("none", "relu", "gelu")),
     "conv2d:n=2,c=4,h=9,w=8,f=6,kernel=3,stride=2,pad=2,dilation=2,groups=2",
     "conv2d:n=1,c=4,h=5,w=5,f=6,kernel=1",
@@ -49,14 +51,17 @@ def test_every_way_of_every_peer_computes_every_operator(name, weighted, monkeyp
         monkeypatch.setattr("torch.compile", lambda module, **options: module)
     for workload in map(tw.workload, SPECS):
         spec, reference = spec_of(workload), Reference(workload)
-        out = np.empty(workload.shape_of(workload.outputs[0]), np.float32)
+        out = np.empty(workload.shape_of(workload.outputs[0]), workload.outputs[0].dtype)
         constants = tuple(range(1, len(workload.inputs))) if weighted else ()
         faults = []
         with peer.using_threads(1):
             for call in peer.calls(Problem(spec.operator, spec.parameters, reference.inputs, out, 1, constants)):
-                out[...] = np.nan
+                out.view(np.uint8)[...] = 0xFF
                 faults.append(reference.check(np.asarray(call()), PEER_ERROR))
-        assert set(faults) == {None}, workload.name
+        if workload.name.startswith(("qmatmul", "matmul_4bit")):  # a way may saturate, or not round activations
+            assert None in faults or name not in (NUMPY, *[ORT] * weighted), (workload.name, faults)
+        else:
+            assert set(faults) == {None}, workload.name
 
 
 def test_rivals_run_in_turns_and_a_team_counts_with_its_fastest_way(monkeypatch):

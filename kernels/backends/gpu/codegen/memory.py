@@ -51,6 +51,12 @@ class ThreadMemory(Memory):
             scalars[piece.first : piece.first + piece.lanes] = map(value.lane, range(piece.lanes))
         return packed(scalars)
 
+    def read_words(self, load: Load, count: int, mask: Mask, masks_at: MasksAt) -> None:
+        """They might not be aligned."""
+
+    def read_runs(self, load: Load, count: int, step: int, mask: Mask) -> None:
+        """Nor might these."""
+
     def write(self, buffer: Buffer, index: Affine, value: Value, mask: Mask, stream: bool) -> None:
         builder, value = self._builder, value.broadcast(mask.lanes)
         self.changed(buffer)

@@ -1,0 +1,209 @@
+"""Words of narrow elements: making them with whole-vector loads where they lie together, and their dot products."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache, reduce
+from operator import add
+
+from tilewright.kernels.codegen import arithmetic
+from tilewright.kernels.codegen.builder import Value, llvm_type
+from tilewright.kernels.codegen.masks import Mask
+from tilewright.kernels.codegen.memory import MasksAt, Memory
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, is_float, is_unsigned
+from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Load, Select, Unary
+from tilewright.kernels.expr.walk import children
+from tilewright.kernels.instructions import DOTS, WORD, DotInstruction, forms_of, has_dots, is_dot, joined, parts_of
+
+Parts = tuple[Expr, ...]
+
+
+class Words:
+    """`value` evaluates any expression, and `mask_for` gives the mask that some loads need."""
+
+    def __init__(
+        self, memory: Memory, value: Callable[[Expr], Value], mask_for: Callable[..., Mask], masks_at: MasksAt
+    ) -> None:
+        self._memory, self._value, self._mask_for, self._masks_at = memory, value, mask_for, masks_at
+
+    def join(self, node: Binary) -> Value:
+        parts = parts_of(node)
+        if hoisted := _with_shared_condition(node):
+            return self._value(hoisted)
+        loads = [load for part in parts if isinstance(load := _same_bits(part), Load)]
+        together = len(loads) == len(parts) and _step(loads) == 1
+        if together and (word := self._memory.read_words(loads[0], len(loads), self._mask_for(*loads), self._masks_at)):
+            return word
+        if (spread := self._spread(parts, {})) and spread.lanes > 1:
+            return _recast(spread, WORD)
+        bits = 32 // len(parts)
+        values = [_recast(self._value(part), f"uint{bits}").convert(WORD) for part in parts]
+        return reduce(Value.__or__, [value << bits * place if place else value for place, value in enumerate(values)])
+
+    def total(self, node: Expr) -> Value:
+        """Of a dot product, or of a sum with some among its terms: those accumulate, one after another."""
+        terms = _terms(node)
+        dots = [term for term in terms if isinstance(term, Binary) and is_dot(term)]
+        values = [self._value(term) for term in terms if not is_dot(term)]
+        pairs = [(self._value(dot.left), self._value(dot.right)) for dot in dots]
+        total = reduce(add, values) if values else pairs[0][0].builder.constant(0, node.dtype)
+        for name in dict.fromkeys(dot.op for dot in dots):
+            own = [pair for pair, dot in zip(pairs, dots, strict=True) if dot.op == name]
+            total = add_dots(name, total, own, min(_safe_chain(dot) for dot in dots if dot.op == name))
+        return total
+
+    def _spread(self, parts: Parts, known: dict[Parts, Value | None]) -> Value | None:
+        """All parts of all lanes as one long vector, or a scalar, if they do the same to neighbouring elements."""
+        if parts not in known:
+            known[parts] = self._spread_anew(parts, known)
+        return known[parts]
+
+    def _spread_anew(self, parts: Parts, known: dict[Parts, Value | None]) -> Value | None:
+        first, loads = parts[0], [part for part in parts if isinstance(part, Load)]
+        step = _step(loads) if len(loads) == len(parts) else None
+        if step == 0 or all(part is first for part in parts):
+            value = self._value(first)
+            return value if value.lanes == 1 else value.shuffle([n for n in range(value.lanes) for _ in parts])
+        if step is not None:
+            return self._memory.read_runs(loads[0], len(loads), step, self._mask_for(*loads))
+        if not isinstance(first, Cast | Unary | Binary) or first.dtype == BOOL or getattr(first, "op", "") == "checked":
+            return None
+        if (
+            len(
+                {
+                    (type(part), getattr(part, "op", ""), part.dtype, children(part)[:1] and children(part)[0].dtype)
+                    for part in parts
+                }
+            )
+            > 1
+        ):
+            return None
+        spread = [self._spread(operands, known) for operands in zip(*map(children, parts), strict=True)]
+        values = [value for value in spread if value is not None]
+        if len(values) < len(spread):
+            return None
+        match first:
+            case Cast():
+                return values[0].convert(first.dtype)
+            case Unary():
+                return arithmetic.unary(first.op, values[0])
+            case Binary(op="min" | "max", right=Const(value=limit)) if all(
+                children(p)[1] is first.right for p in parts
+            ):
+                return arithmetic.bounded(first.op, values[0], limit)
+        return arithmetic.binary(first.op, *values)
+
+
+def _terms(node: Expr) -> list[Expr]:
+    if isinstance(node, Binary) and node.op == "+" and has_dots(node):
+        return _terms(node.left) + _terms(node.right)
+    return [node]
+
+
+@lru_cache(maxsize=256)  # unrolled code asks again and again
+def _with_shared_condition(word: Expr) -> Expr | None:
+    """Padding is chosen for the whole word."""
+    parts = parts_of(word)
+    conditions = {part.condition if isinstance(part, Select) else None for part in parts if not isinstance(part, Const)}
+    if len(conditions) != 1 or (condition := conditions.pop()) is None:
+        return None
+    then = joined([part.then if isinstance(part, Select) else part for part in parts])
+    return Select(
+        condition, then, joined([part.otherwise if isinstance(part, Select) else part for part in parts]), WORD
+    )
+
+
+def _same_bits(node: Expr) -> Expr:
+    while (
+        isinstance(node, Cast)
+        and not is_float(node.dtype)
+        and DTYPES[node.dtype].llvm == DTYPES[node.operand.dtype].llvm
+        and not is_float(node.operand.dtype)
+    ):
+        node = node.operand
+    return node
+
+
+def _step(loads: Sequence[Load]) -> int | None:
+    """The distance from each load to the next, if they are evenly spaced in one buffer."""
+    first = loads[0]
+    if any(load.buffer is not first.buffer or load.gathered is not None for load in loads):
+        return None
+    step = (loads[1].index - first.index).constant
+    return (
+        step if step is not None and all(load.index == first.index + step * n for n, load in enumerate(loads)) else None
+    )
+
+
+def _recast(value: Value, dtype: str) -> Value:
+    """The same bits, in as many lanes as they fill."""
+    lanes = value.lanes * DTYPES[value.dtype].bits // DTYPES[dtype].bits
+    return value.builder.pure(f"bitcast {value} to {llvm_type(dtype, lanes)}", dtype, lanes, value)
+
+
+def _safe_chain(dot: Binary) -> int:
+    """How many pairs of products 16 bits can add up. One is known to be safe; a mask can show that more are."""
+    masked = isinstance(dot.left, Binary) and dot.left.op == "&" and isinstance(dot.left.right, Const)
+    largest = int(getattr(children(dot.left)[1], "value", 0)) & 0xFF if masked else 0xFF
+    return max(1, 2**15 // (2 * max(1, largest) * 128))
+
+
+def add_dots(name: str, total: Value, pairs: list[tuple[Value, Value]], chain: int) -> Value:
+    """`chain` of the dot products may be summed in 16 bits."""
+    builder = total.builder
+    lanes, forms = max(value.lanes for pair in [(total,), *pairs] for value in pair), forms_of(name, builder.target)
+    if not forms:
+        return reduce(lambda sum, pair: _add_products(DOTS[name], sum, *pair), pairs, total)
+    row = min(forms, key=lambda row: (row.lanes < lanes, abs(row.lanes - lanes)))
+
+    def rearranged(picks: Sequence[int]) -> Value:
+        def picked(value: Value) -> Value:
+            return value.broadcast(len(picks)) if value.lanes == 1 else value.shuffle(picks)
+
+        return add_dots(name, picked(total), [(picked(left), picked(right)) for left, right in pairs], chain)
+
+    if lanes < row.lanes:
+        return rearranged([lane % lanes for lane in range(row.lanes)]).shuffle(range(lanes))
+    if lanes > row.lanes:
+        return rearranged(range(lanes // 2)).shuffle(range(lanes), rearranged(range(lanes // 2, lanes)))
+    total, pairs = total.broadcast(lanes), [(left.broadcast(lanes), right.broadcast(lanes)) for left, right in pairs]
+    if row.widen:
+        for start in range(0, len(pairs), chain):
+            sums = reduce(add, [_call(row, "int16", *pair) for pair in pairs[start : start + chain]])
+            total = add_dots(row.widen, total, [(_recast(sums, WORD), builder.constant(0x10001, WORD))], 1)
+        return total
+    for left, right in pairs:
+        total = (
+            _call(row, row.total, left, right, total) if row.accumulates else total + _call(row, row.total, left, right)
+        )
+    return total
+
+
+def _call(row: DotInstruction, dtype: str, left: Value, right: Value, *total: Value) -> Value:
+    builder = left.builder
+    for feature in row.features:
+        builder.uses(feature)
+
+    def elements(word: Value) -> Value:
+        if not is_float(row.total):
+            return _recast(word, row.left)
+        kind = f"<{2 * word.lanes} x bfloat>"  # only here, as LLVM calls a library for much else on that type
+        halves = builder.pure(f"bitcast {word} to {kind}", "uint16", 2 * word.lanes, word)
+        halves.type = kind
+        return halves
+
+    lanes = row.lanes * 32 // DTYPES[dtype].bits
+    return builder.call(f"llvm.{row.intrinsic}", dtype, lanes, *total, elements(left), elements(right))
+
+
+def _add_products(row: DotInstruction, total: Value, left: Value, right: Value) -> Value:
+    """Without the instruction."""
+    bits = 32 // row.products
+
+    def part(word: Value, dtype: str, place: int) -> Value:
+        highest = word << 32 - bits * (place + 1)
+        if is_float(row.total):
+            return (highest & 0xFFFF0000).bitcast(row.total)
+        return highest.instruction("lshr" if is_unsigned(dtype) else "ashr", 32 - bits).convert(row.total)
+
+    for place in range(row.products):
+        total += part(left, row.left, place) * part(right, row.right, place)
+    return total

@@ -1,0 +1,122 @@
+"""The dot-product instructions. Each multiplies the narrow elements of two 32-bit words, and adds up the products.
+
+In an expression, `Binary(name, left, right)` is that sum for two words, and `Binary(JOIN, low, high)` puts the bits
+of two values side by side to make a word. Both mean the same on any target, with or without the instruction.
+"""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from tilewright.kernels.expr.dtypes import DTYPES
+from tilewright.kernels.expr.nodes import Binary, Expr
+from tilewright.kernels.target import Target
+
+WORD, JOIN = "uint32", "join"
+
+
+class DotInstruction(NamedTuple):
+    name: str
+    left: str
+    right: str
+    total: str
+    products: int  # in each lane
+    lanes: int
+    features: tuple[str, ...]  # or the architecture, if all its CPUs have it
+    intrinsic: str
+    accumulates: bool = True
+    widen: str | None = None  # if pairs of products are first summed in 16 bits, which saturate: what adds those up
+
+
+def _x86(
+    name: str,
+    types: str,
+    products: int,
+    *forms: tuple[int, str, str],
+    accumulates: bool = True,
+    widen: str | None = None,
+) -> list[DotInstruction]:
+    """Each form is its lanes, its features and its intrinsic."""
+    left, right, total = types.split()
+    return [
+        DotInstruction(name, left, right, total, products, lanes, (*has.split(),), f"x86.{call}", accumulates, widen)
+        for lanes, has, call in forms
+    ]
+
+
+def _vnni(name: str) -> list[tuple[int, str, str]]:
+    short = [(lanes, has) for has in ("avx512vnni avx512vl", "avxvnni") for lanes in (8, 4)]
+    return [(lanes, has, f"avx512.{name}.{32 * lanes}") for lanes, has in [(16, "avx512vnni avx512f"), *short]]
+
+
+def _arm(name: str, left: str, right: str, feature: str) -> DotInstruction:
+    return DotInstruction(name, left, right, "int32", 4, 4, (feature,), f"aarch64.neon.{name}.v4i32.v16i8")
+
+
+# The better come first.
+DOT_INSTRUCTIONS = (
+    *_x86("vpdpbusd", "uint8 int8 int32", 4, *_vnni("vpdpbusd")),
+    *_x86(
+        "pmaddubsw",
+        "uint8 int8 int32",
+        4,
+        (16, "avx512bw", "avx512.pmaddubs.w.512"),
+        (8, "avx2", "avx2.pmadd.ub.sw"),
+        (4, "ssse3", "ssse3.pmadd.ub.sw.128"),
+        accumulates=False,
+        widen="pmaddwd",
+    ),
+    *_x86("vpdpwssd", "int16 int16 int32", 2, *_vnni("vpdpwssd")),
+    *_x86(
+        "pmaddwd",
+        "int16 int16 int32",
+        2,
+        (16, "avx512bw", "avx512.pmaddw.d.512"),
+        (8, "avx2", "avx2.pmadd.wd"),
+        (4, "x86_64", "sse2.pmadd.wd"),
+        accumulates=False,
+    ),
+    *_x86(
+        "vdpbf16ps",
+        "bfloat16 bfloat16 float32",
+        2,
+        *[(lanes, "avx512bf16 avx512vl", f"avx512bf16.dpbf16ps.{32 * lanes}") for lanes in (16, 8, 4)],
+    ),
+    _arm("sdot", "int8", "int8", "dotprod"),
+    _arm("udot", "uint8", "uint8", "dotprod"),
+    _arm("usdot", "uint8", "int8", "i8mm"),
+)
+DOTS = {row.name: row for row in DOT_INSTRUCTIONS}  # for what the rows of one name have in common
+
+
+def forms_of(name: str, target: Target) -> list[DotInstruction]:
+    """The instruction's rows that the target has."""
+    present = {target.architecture, *target.instructions}
+    return [row for row in DOT_INSTRUCTIONS if row.name == name and present.issuperset(row.features)]
+
+
+def is_dot(node: Expr) -> bool:
+    return isinstance(node, Binary) and node.op in DOTS
+
+
+@lru_cache(maxsize=4096)
+def has_dots(node: Expr) -> bool:
+    """Whether the node is a dot product, or a sum with one among its terms."""
+    return is_dot(node) or (
+        isinstance(node, Binary) and node.op == "+" and (has_dots(node.right) or has_dots(node.left))
+    )
+
+
+def joined(parts: Sequence[Expr]) -> Expr:
+    """The first part takes the lowest bits."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = joined(parts[: len(parts) // 2]), joined(parts[len(parts) // 2 :])
+    return Binary(JOIN, low, high, f"uint{2 * DTYPES[low.dtype].bits}")
+
+
+def parts_of(word: Expr) -> tuple[Expr, ...]:
+    """The inverse of `joined`."""
+    if isinstance(word, Binary) and word.op == JOIN:
+        return parts_of(word.left) + parts_of(word.right)
+    return (word,)

@@ -1,0 +1,110 @@
+"""Dot-product instructions: which are chosen, and that no sum saturates. The `products` generator has the rest."""
+
+import re
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tests.kernels.targets.test_targets import call, link
+from tests.storage.builders import crown
+from tilewright.kernels.backends.compile import compile_schedule, emit_assembly
+from tilewright.kernels.backends.derive import default_schedule
+from tilewright.kernels.instructions import DOT_INSTRUCTIONS, DOTS, forms_of
+from tilewright.kernels.platform.processors import PROCESSORS
+from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.target import host_target, resolve_target
+from tilewright.loading import choose_schedule
+
+QMATMUL = tw.workload("qmatmul:m=5,n=19,k=64")
+FOUR_BITS = tw.workload("matmul_4bit:m=2,n=16,k=64,activations=int8")
+LIMITS = np.full((5, 64), 255, "uint8"), np.full((64, 19), 127, "int8")
+
+
+def product(left, right, first=lambda value: value):
+    A, B, k = tw.placeholder((5, 64), left, "A"), tw.placeholder((64, 19), right, "B"), tw.reduce_axis(64)
+    C = tw.compute((5, 19), lambda i, j: tw.sum(first(A[i, k]).astype("int32") * B[k, j].astype("int32"), k), "C")
+    return tw.Workload([A, B], [C])
+
+
+@pytest.mark.parametrize(
+    ("workload", "cpu", "mnemonic"),
+    [
+        (QMATMUL, "x86-64", r"\tpmaddwd"),
+        (QMATMUL, "x86-64-v3", "vpmaddwd.*ymm"),
+        (QMATMUL, "alderlake", r"\{vex\}\s+vpdpbusd.*ymm"),
+        (QMATMUL, "cascadelake", "vpdpbusd.*zmm"),
+        (QMATMUL, "neoverse-n1", r"\t[su]dot"),
+        (QMATMUL, "neoverse-v1", "usdot"),
+        (product("uint8", "int8", lambda value: value >> 1), "x86-64-v3", "vpmaddubsw"),
+        (product("int16", "int16"), "cascadelake", "vpdpwssd"),
+        (FOUR_BITS, "x86-64-v3", "vpmaddubsw"),
+        (FOUR_BITS, "apple-m1", "sdot"),
+    ],
+)
+def test_the_default_uses_the_best_exact_instruction(workload, cpu, mnemonic):
+    target = resolve_target(cpu)
+    assembly = emit_assembly(default_schedule(workload, target, 1), target)
+    assert re.search(mnemonic, assembly)
+    assert "pmaddubsw" in mnemonic or "pmaddubsw" not in assembly
+
+
+@pytest.mark.parametrize("cpu", ["native", "x86-64", "x86-64-v3", "x86-64-v4", "alderlake"])
+def test_the_largest_products_do_not_saturate(cpu):
+    if not resolve_target(cpu).runs_on(host_target()):
+        pytest.skip(f"this machine cannot run code for {cpu}")
+    np.testing.assert_array_equal(tw.build(QMATMUL, 1, cpu)(*LIMITS), np.full((5, 19), 64 * 255 * 127))
+
+
+@pytest.mark.parametrize("cpu", ["neoverse-n1", "neoverse-v1"])
+def test_arm_s_instructions_are_exact_under_qemu(cpu, program, tmp_path):
+    compiler, qemu, target = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64"), resolve_target(cpu)
+    workloads = [QMATMUL, product("uint8", "uint8"), product("int8", "int8"), FOUR_BITS]
+    executable = link(compiler, [default_schedule(each, target, 1) for each in workloads], target, tmp_path)
+
+    assert (call([qemu, executable, "0"], QMATMUL, LIMITS)[0] == 64 * 255 * 127).all()
+    for position, reference in enumerate(map(Reference, workloads)):
+        assert reference.check(call([qemu, executable, str(position)], workloads[position], reference.inputs)) is None
+
+
+def test_every_row_of_the_table_is_some_cpu_s():
+    targets = [resolve_target(name) for name in PROCESSORS]
+    assert {row for target in targets for name in DOTS for row in forms_of(name, target)} == set(DOT_INSTRUCTIONS)
+
+
+@pytest.mark.parametrize(
+    ("workload", "instruction", "message"),
+    [
+        (QMATMUL, "pmaddubsw", "could not hold its factors exactly.*Use vpdpbusd, vpdpwssd"),
+        (QMATMUL, "amx", "there is no instruction 'amx'"),
+        (product("int32", "int8"), "pmaddwd", "could not hold.*Use no instruction"),
+        (tw.workload("matmul:m=4,n=4,k=4"), "sdot", "not a plain sum of the products of two narrow factors"),
+    ],
+)
+def test_what_would_not_be_exact_is_refused(workload, instruction, message):
+    sch = tw.Schedule(workload)
+    with pytest.raises(tw.ScheduleError, match=f"(?s){message}"):
+        sch.tensorize(sch.get_block(workload.outputs[0]), instruction)
+
+
+def test_a_kernel_needs_only_the_extensions_that_it_uses():
+    target = resolve_target("znver5")
+    for workload, needed in ((QMATMUL, ("avx512vnni",)), (tw.workload("matmul:m=4,n=16,k=4"), ())):
+        assert compile_schedule(default_schedule(workload, target, 1), target).target.extensions == needed
+
+
+def test_a_winner_is_passed_over_where_its_instruction_is_missing(tmp_path):
+    store = tw.Store(tmp_path)
+    crown(store, QMATMUL, default_schedule(QMATMUL, resolve_target("neoverse-v1"), 1), target="neoverse-v1")
+
+    assert choose_schedule(QMATMUL, 1, "neoverse-v2", store).champion is not None
+    assert choose_schedule(QMATMUL, 1, "neoverse-n1", store).champion is None
+
+
+def test_requantisation_is_an_epilogue():
+    (A, B), (C,) = QMATMUL.inputs, QMATMUL.outputs
+    Y = tw.compute(C.shape, lambda i, j: tw.minimum(tw.round(C[i, j].astype("float32") / 9000), 255).astype("uint8"))
+    sch = default_schedule(tw.Workload([A, B], [Y]), host_target(), 1)
+
+    assert sch.stages[-1].placement == "epilogue"
+    assert (tw.build(sch)(*LIMITS) == 230).all()
