@@ -132,8 +132,10 @@ def _dot_products(row: DotInstruction, chains: int, run: int) -> Compiled:
     """The same, with `run` dot products in each step of a chain."""
     builder, vector = Builder(host_target(), {}), llvm_type(row.total, row.lanes)
     old = [Value(builder, f"%old{i}", row.total, row.lanes) for i in range(chains)]
-    new = [add_dots(row.name, each, [(each, other) for other in old[:run]], run) for each in old]
-    before = [f"%first{i} = load volatile {vector}, ptr %source" for i in range(chains)]
+    factors = [Value(builder, f"%first{chains + i}", row.total, row.lanes) for i in range(run)]
+    # A product that is no part of the chain would be taken out of the loop.
+    new = [add_dots(row.name, each, [(f if row.accumulates else each, f) for f in factors], run) for each in old]
+    before = [f"%first{i} = load volatile {vector}, ptr %source" for i in range(chains + run)]
     loop = [f"%old{i} = phi {vector} [ %first{i}, %entry ], [ {new[i].ref}, %loop ]" for i in range(chains)]
     after = [f"store volatile {each}, ptr %sink" for each in new]
     return _probe(before, loop + builder.text().splitlines()[1:], after, builder.declarations.values())
