@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Binary, Expr
+from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.target import Target
 
 WORD, JOIN = "uint32", "join"
@@ -105,6 +106,29 @@ def has_dots(node: Expr) -> bool:
     return is_dot(node) or (
         isinstance(node, Binary) and node.op == "+" and (has_dots(node.right) or has_dots(node.left))
     )
+
+
+def dot_count(node: Expr) -> int:
+    return sum(map(is_dot, postorder(node)))
+
+
+def terms_of(node: Expr) -> list[Expr]:
+    """Of a sum with dot products in it: those, and the other terms."""
+    if isinstance(node, Binary) and node.op == "+" and has_dots(node):
+        return terms_of(node.left) + terms_of(node.right)
+    return [node]
+
+
+@lru_cache(maxsize=256)
+def inner_sum(term: Expr) -> Expr | None:
+    """A sum within a reduction's term whose dot products would each wait for the one before."""
+    for node in reversed(postorder(term)):
+        if has_dots(node):
+            chained = [
+                dot for dot in terms_of(node) if isinstance(dot, Binary) and is_dot(dot) and DOTS[dot.op].accumulates
+            ]
+            return node if node is not term and len(chained) > 2 else None
+    return None
 
 
 def joined(parts: Sequence[Expr]) -> Expr:

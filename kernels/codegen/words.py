@@ -8,10 +8,10 @@ from tilewright.kernels.codegen import arithmetic
 from tilewright.kernels.codegen.builder import Value, llvm_type
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import MasksAt, Memory
-from tilewright.kernels.expr.dtypes import BOOL, DTYPES, is_float, is_unsigned
-from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Load, Select, Unary
-from tilewright.kernels.expr.walk import children
-from tilewright.kernels.instructions import DOTS, WORD, DotInstruction, forms_of, has_dots, is_dot, joined, parts_of
+from tilewright.kernels.expr.dtypes import DTYPES, is_float, is_unsigned
+from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Load, Select, Unary
+from tilewright.kernels.expr.walk import children, postorder
+from tilewright.kernels.instructions import DOTS, WORD, DotInstruction, forms_of, is_dot, joined, parts_of, terms_of
 
 Parts = tuple[Expr, ...]
 
@@ -40,7 +40,7 @@ class Words:
 
     def total(self, node: Expr) -> Value:
         """Of a dot product, or of a sum with some among its terms: those accumulate, one after another."""
-        terms = _terms(node)
+        terms = terms_of(node)
         dots = [term for term in terms if isinstance(term, Binary) and is_dot(term)]
         values = [self._value(term) for term in terms if not is_dot(term)]
         pairs = [(self._value(dot.left), self._value(dot.right)) for dot in dots]
@@ -64,17 +64,7 @@ class Words:
             return value if value.lanes == 1 else value.shuffle([n for n in range(value.lanes) for _ in parts])
         if step is not None:
             return self._memory.read_runs(loads[0], len(loads), step, self._mask_for(*loads))
-        if not isinstance(first, Cast | Unary | Binary) or first.dtype == BOOL or getattr(first, "op", "") == "checked":
-            return None
-        if (
-            len(
-                {
-                    (type(part), getattr(part, "op", ""), part.dtype, children(part)[:1] and children(part)[0].dtype)
-                    for part in parts
-                }
-            )
-            > 1
-        ):
+        if not _is_lanewise(first) or len({_operation(part) for part in parts}) > 1:
             return None
         spread = [self._spread(operands, known) for operands in zip(*map(children, parts), strict=True)]
         values = [value for value in spread if value is not None]
@@ -83,19 +73,26 @@ class Words:
         match first:
             case Cast():
                 return values[0].convert(first.dtype)
+            case Select():
+                return values[0].select(values[1], values[2])
             case Unary():
                 return arithmetic.unary(first.op, values[0])
-            case Binary(op="min" | "max", right=Const(value=limit)) if all(
-                children(p)[1] is first.right for p in parts
-            ):
+            case Binary(op="min" | "max", right=Const(value=limit)) if len({children(each)[1] for each in parts}) == 1:
                 return arithmetic.bounded(first.op, values[0], limit)
+        assert isinstance(first, Binary)
         return arithmetic.binary(first.op, *values)
 
 
-def _terms(node: Expr) -> list[Expr]:
-    if isinstance(node, Binary) and node.op == "+" and has_dots(node):
-        return _terms(node.left) + _terms(node.right)
-    return [node]
+def _is_lanewise(node: Expr) -> bool:
+    """Whether the node is plain arithmetic on its operands. A condition that guards a read is not."""
+    if isinstance(node, Select):
+        return not any(isinstance(each, Holds) or _operation(each)[1] == "checked" for each in postorder(node))
+    return isinstance(node, Cast | Unary | Binary) and _operation(node)[1] != "checked"
+
+
+def _operation(node: Expr) -> tuple[object, ...]:
+    op = node.op if isinstance(node, Unary | Binary) else None
+    return type(node), op, node.dtype, *(operand.dtype for operand in children(node))
 
 
 @lru_cache(maxsize=256)  # unrolled code asks again and again
@@ -112,12 +109,7 @@ def _with_shared_condition(word: Expr) -> Expr | None:
 
 
 def _same_bits(node: Expr) -> Expr:
-    while (
-        isinstance(node, Cast)
-        and not is_float(node.dtype)
-        and DTYPES[node.dtype].llvm == DTYPES[node.operand.dtype].llvm
-        and not is_float(node.operand.dtype)
-    ):
+    while isinstance(node, Cast) and {node.dtype, node.operand.dtype} in ({"int8", "uint8"}, {"int16", "uint16"}):
         node = node.operand
     return node
 
@@ -141,8 +133,11 @@ def _recast(value: Value, dtype: str) -> Value:
 
 def _safe_chain(dot: Binary) -> int:
     """How many pairs of products 16 bits can add up. One is known to be safe; a mask can show that more are."""
-    masked = isinstance(dot.left, Binary) and dot.left.op == "&" and isinstance(dot.left.right, Const)
-    largest = int(getattr(children(dot.left)[1], "value", 0)) & 0xFF if masked else 0xFF
+    match dot.left:
+        case Binary(op="&", right=Const(value=mask)):
+            largest = int(mask) & 0xFF
+        case _:
+            largest = 0xFF
     return max(1, 2**15 // (2 * max(1, largest) * 128))
 
 

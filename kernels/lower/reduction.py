@@ -14,7 +14,9 @@ from collections.abc import Sequence
 from tilewright.kernels.expr.dtypes import identity
 from tilewright.kernels.expr.nodes import COMBINER, Binary, Buffer, Const, Expr, Load, Select, Unary
 from tilewright.kernels.expr.normal import FALSE, all_of, fold, holds, negate
+from tilewright.kernels.expr.walk import paths_to_nodes, replace
 from tilewright.kernels.index.affine import ZERO, affine
+from tilewright.kernels.instructions import inner_sum, terms_of
 from tilewright.kernels.lower.ir import ACROSS, Body, Tile, when
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.statements import Iteration, assign, guarded, involving, tile_buffer
@@ -63,13 +65,25 @@ class ReductionTile:
     def _accumulate(self, accumulator: Load) -> Body:
         lanes = {level.var for level in self._inside if level.kind == VECTORIZED}
         of_lanes, of_vectors = involving(self._term_guards, lanes)
-        value = self._combine(accumulator, self._iteration.term)
-        value = fold(Select(all_of(*map(holds, of_lanes)), value, accumulator, self._dtype))
-        step = self._iteration.prefetches(of_result=False) + assign(accumulator, value)
-        step = guarded([*self.element_guards, *of_vectors], step)
-        levels = self._inside
+        levels, guards = self._inside, [*self.element_guards, *of_vectors]
         start = max((place + 1 for place, level in enumerate(levels) if not level.static), default=0)
-        body = looped(levels[:start], (Tile(looped(levels[start:], step)),))
+        middle = next(
+            (place for place in range(start, len(levels)) if levels[place].var in accumulator.index.variables), start
+        )
+        term, steps = self._iteration.term, list[Body]()
+        if not of_lanes and (inner := inner_sum(term)) and not all(paths_to_nodes(term)[inner]):
+            # The whole tile takes each of an inner sum's terms in turn, so that none waits for the one before.
+            running = tile_buffer(f"{self._iteration.nest.stage.name}.inner", inner.dtype, levels[middle:])
+            first, *others = terms_of(inner)
+            steps = [
+                assign(running, first),
+                *(assign(running, Binary("+", running, each, inner.dtype)) for each in others),
+            ]
+            term = replace(term, {inner: running})
+        value = fold(Select(all_of(*map(holds, of_lanes)), self._combine(accumulator, term), accumulator, self._dtype))
+        steps.append(self._iteration.prefetches(of_result=False) + assign(accumulator, value))
+        tile = tuple(each for step in steps for each in looped(levels[middle:], guarded(guards, step)))
+        body = looped(levels[:start], (Tile(looped(levels[start:middle], tile)),))
         return in_blocks(self._iteration.nest.stage, levels, accumulator, body)
 
     def _write_back(self, total: Load, spatial: list[Level]) -> Body:

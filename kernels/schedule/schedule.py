@@ -12,7 +12,7 @@ from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
 from tilewright.kernels.schedule.sampling import ScheduleSampler
 from tilewright.kernels.schedule.state import Block, Loop, PrefetchHint, stage_of, updated
-from tilewright.kernels.schedule.tensorize import MOST_WRITTEN_OUT, dot_count, tensorize
+from tilewright.kernels.schedule.tensorize import MOST_WRITTEN_OUT, sum_length, tensorize
 from tilewright.kernels.schedule.trace import Handle
 
 HINTS = {
@@ -208,7 +208,7 @@ class Schedule(ScheduleSampler):
         if (operands := fit(product, DOTS[instruction])) is None:
             exact = ", ".join(name for name in DOTS if fit(product, DOTS[name]))
             raise refused(f"{instruction} could not hold its factors exactly", f"Use {exact or 'no instruction'}.")
-        if inline and (stage.is_output or dot_count(stage, product, DOTS[instruction]) > MOST_WRITTEN_OUT):
+        if inline and (stage.is_output or sum_length(stage, product, DOTS[instruction]) > MOST_WRITTEN_OUT):
             raise refused(f"only an inner sum of up to {MOST_WRITTEN_OUT} words can be inlined", "Leave out `inline`.")
         stages, added = tensorize(self.stages, stage, product, DOTS[instruction], operands, inline)
         self._commit(stages, "tensorize", found)

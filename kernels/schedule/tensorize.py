@@ -25,7 +25,7 @@ from tilewright.kernels.schedule.state import Role, Stage, Stages, updated, with
 MOST_WRITTEN_OUT = 128  # dot products
 
 
-def dot_count(stage: Stage, found: Product, instruction: DotInstruction) -> float:
+def sum_length(stage: Stage, found: Product, instruction: DotInstruction) -> float:
     """How many dot products make one element."""
     others = prod(axis.hi + 1 for axis in stage.reduce_axes if axis is not found.axis)
     return others * _word_count(found, instruction).hi * found.fields

@@ -2,6 +2,7 @@
 
 from functools import lru_cache
 
+from tilewright.kernels.expr.dtypes import BOOL
 from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Cast, Expr, Unary
 from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.instructions import has_dots
@@ -11,7 +12,7 @@ from tilewright.kernels.target import SHORT_STRIDE
 LATENCY = 4  # of the addition that each step of a reduction waits for
 
 _OPERATIONS = dict.fromkeys(MATH_FUNCTIONS, 16) | dict.fromkeys(("**", "//", "%", "atan2"), 48)
-_OPERATIONS |= {"checked": 8, "/": 8, "sqrt": 8, "&": 0, "|": 0}
+_OPERATIONS |= {"checked": 8, "/": 8, "sqrt": 8}
 
 
 @lru_cache(maxsize=256)
@@ -23,6 +24,8 @@ def operations(expr: Expr) -> int:
 def own_operations(node: Expr) -> int:
     if isinstance(node, Binary) and node.op == "+" and has_dots(node):
         return 0  # the instruction adds
+    if isinstance(node, Binary) and node.op in ("&", "|") and node.dtype == BOOL:
+        return 0
     return _OPERATIONS.get(node.op, 1) if isinstance(node, Unary | Binary) else int(isinstance(node, Cast))
 
 

@@ -13,6 +13,7 @@ from math import prod
 
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.index.affine import ceil_div
+from tilewright.kernels.instructions import dot_count
 from tilewright.kernels.schedule.tilings import divisors, even_blocks, largest_within
 from tilewright.kernels.schedule.trace import Handle
 from tilewright.kernels.space.marks import mark_tile, parallelize, threads_for
@@ -62,7 +63,7 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
             sch.compute_at(copy, above[-1])
 
     transposes = packing == "none" and any(not o.is_contiguous(form.vector.var) for o in form.vector_operands)
-    innermost = _unroll_steps(site, reducing, rows * vectors, transposes)
+    innermost = _unroll_steps(site, reducing, rows * vectors * max(1, dot_count(site.body)), transposes)
     mark_tile(site, present(unrolled_rows), lanes)
     if innermost and site.stage.at is None:
         _prefetch(form, packed, innermost)

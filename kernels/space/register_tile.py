@@ -10,6 +10,7 @@ from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Expr
 from tilewright.kernels.expr.walk import children, free_variables, postorder
 from tilewright.kernels.index.affine import Var, ceil_div
+from tilewright.kernels.instructions import dot_count, inner_sum
 from tilewright.kernels.space.costs import LATENCY, moves, operations, own_operations
 from tilewright.kernels.space.operands import Operand
 from tilewright.kernels.space.site import LoopAxis, Site
@@ -36,6 +37,7 @@ class _Work(NamedTuple):
     wide: int  # once for each vector, as in unpacking weights
     high: int  # once for each row
     held: int  # the registers that a vector's results take while the rows use them
+    totals: int = 1  # the registers that an accumulator takes, with that of an inner sum
 
 
 class OuterForm:
@@ -85,19 +87,20 @@ class OuterForm:
 
     def most_rows(self, vectors: int, spare: int = 1) -> int:
         """Beside the accumulators, the registers hold one row of vectors and `spare` temporaries."""
-        fitting = (self.site.target.registers - spare - vectors * self._work.held) // vectors
+        fitting = (self.site.target.registers - spare - vectors * self._work.held) // (vectors * self._work.totals)
         return max(1, min(self.rows, fitting, _MOST_ROWS, _MOST_OPERATIONS // (self._work.each * vectors)))
 
     def best_rows(self, vectors: int) -> int:
-        spare = (
-            2 if self._work.each == 1 and self.site.target.architecture == "x86_64" else 4
-        )  # NEON loads scalars in pairs
+        lean = self._work.each == 1 or self._work.totals > 1
+        spare = 2 if lean and self.site.target.architecture == "x86_64" else 4  # NEON loads scalars in pairs
         most = min(self._clear_rows, self.most_rows(vectors, spare))
         options = range(most, most // 2, -1)
         return min(options, key=lambda rows: self.step_cycles(rows, vectors))
 
     def best_vectors(self) -> int:
-        return min(range(self.most_vectors(), 0, -1), key=lambda n: self.step_cycles(self.best_rows(n), n))
+        streams = self.rows == 1 and dot_count(self.site.body) > 2  # a step is long, and wider ones fetch more slowly
+        most = min(2, self.most_vectors()) if streams else self.most_vectors()
+        return min(range(most, 0, -1), key=lambda n: self.step_cycles(self.best_rows(n), n))
 
     def step_cycles(self, rows: int, vectors: int) -> float:
         """For one step of the reduction, over all rows and vectors."""
@@ -166,7 +169,8 @@ def _work_of(body: Expr, vector: Var, row: Var | None) -> _Work:
         counts[follows[node]] += own_operations(node)
         if follows[node] == (True, True):
             held.update(each for each in operands if follows[each] == (True, False) and own_operations(each))
-    return _Work(max(1, counts[True, True]), counts[True, False], counts[False, True], max(1, len(held)))
+    work = _Work(max(1, counts[True, True]), counts[True, False], counts[False, True], max(1, len(held)))
+    return work._replace(held=2, totals=2) if inner_sum(body) else work  # whose terms the tile takes one at a time
 
 
 def _rows_without_conflict(access: StridedAccess, row: LoopAxis | None) -> int:

@@ -6,7 +6,7 @@ from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.instructions import DOTS, forms_of, parts_of
 from tilewright.kernels.schedule.factors import Product, as_product, fit
 from tilewright.kernels.schedule.state import Role
-from tilewright.kernels.schedule.tensorize import MOST_WRITTEN_OUT, dot_count
+from tilewright.kernels.schedule.tensorize import MOST_WRITTEN_OUT, sum_length
 from tilewright.kernels.space.costs import stage_cycles
 from tilewright.kernels.space.elementwise import tile_elementwise
 from tilewright.kernels.space.marks import mark_tile, parallelize, threads_for
@@ -32,7 +32,7 @@ def use_dot_instructions(site: Site) -> None:
         usual = "none" if slow else usual
     if (name := site.choose("instruction", names, usual)) == "none":
         return
-    label, inline = site.label, _is_partial_sum(site) and dot_count(stage, found, DOTS[name]) <= MOST_WRITTEN_OUT
+    label, inline = site.label, _is_partial_sum(site) and sum_length(stage, found, DOTS[name]) <= MOST_WRITTEN_OUT
     added = [site.sch.get(block) for block in site.sch.tensorize(site.block, name, inline=inline)]
     derivation.name(site.identity, label)
     for number, each in enumerate(added):
