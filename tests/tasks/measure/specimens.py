@@ -2,8 +2,10 @@
 
 import os
 import time
+from contextlib import suppress
 from functools import cache
-from pathlib import Path
+
+import psutil
 
 import tilewright as tw
 from tilewright.kernels.codegen.compiled import Compiled, pack
@@ -159,11 +161,12 @@ def wait_until(condition):
 
 
 def children(process):
-    return [int(pid) for path in Path(f"/proc/{process}/task").glob("*/children") for pid in path.read_text().split()]
+    with suppress(psutil.NoSuchProcess):
+        return [child.pid for child in psutil.Process(process).children()]
+    return []
 
 
 def has_ended(process):
-    try:
-        return Path(f"/proc/{process}/stat").read_text().rpartition(")")[2].split()[0] == "Z"
-    except OSError:
-        return True
+    with suppress(psutil.NoSuchProcess):
+        return psutil.Process(process).status() == psutil.STATUS_ZOMBIE
+    return True
