@@ -65,7 +65,9 @@ def traffic(workload: Workload) -> tuple[int, int]:
 def arithmetic_of(workload: Workload) -> str | None:
     """The dot-product instruction, or else the type of FMA, whose peak bounds the workload; None if neither does."""
     stages = initial_stages(workload)
-    busiest = max(stages, key=lambda stage: count_flops(stage.tensor, workload.value_of))
+    busiest = max(
+        stages, key=lambda stage: count_flops(stage.tensor, workload.time_loops[stage.tensor], workload.value_of)
+    )
     found = as_product(stages, busiest, lambda _: False)
     if found and not is_float(busiest.tensor.dtype) and (names := best_instructions(found, host_target())):
         return names[0]

@@ -9,7 +9,8 @@ from typing import Literal, NamedTuple
 from tilewright.kernels.backends import backend_of
 from tilewright.kernels.backends.derive import derive
 from tilewright.kernels.errors import ScheduleError
-from tilewright.kernels.expr.nodes import Binary, Unary
+from tilewright.kernels.expr.forms import evaluated_over
+from tilewright.kernels.expr.nodes import Binary, Unary, Var
 from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.platform.timing_lock import between_timings, timing_alone
@@ -38,6 +39,8 @@ BUSY = 0.25  # of the time spent waiting for a core; the sampling itself takes l
 SHORT_CALL = 2e-6  # seconds, of which the call from Python is then a good part
 _SUMS_IN_FLIGHT = 8  # four cycles of latency, on two ports
 _LONG_RUN = 64  # steps of a reduction, beside which its store does not count
+_PACKING = (Role.PACKED, Role.WORDS)
+_ROLES: dict[Role | None, str] = {Role.PARTIAL: "reduces in parts", Role.WINOGRAD: "is a step of Winograd's"}
 _FUNCTIONS = {"exp", "log", "tanh", "erf", "sin", "cos", "pow", "log1p", "expm1", "atan2"}
 
 
@@ -107,10 +110,15 @@ def _roofline(raced: Comparison) -> Roofline:
 def _stages(subject: Subject, shares: Mapping[Block, float]) -> list[_Stage]:
     schedule, target, threads, _ = subject
     in_a_call = list(shares) or stages_in_a_call(lower(schedule, target))
+
+    def points(axes: Sequence[Var]) -> int:
+        return math.prod(schedule.mod.value_of(axis.extent) for axis in axes if axis.extent)
+
     stages = []
     for nest, features in nest_features(schedule, target, threads):
         stage = nest.stage
-        points = math.prod(schedule.mod.value_of(axis.extent) for axis in stage.all_axes if axis.extent)
+        iterations = features.waste * points([*stage.tensor.axes, *stage.tensor.reduce_axes])
+        needed = points(evaluated_over(stage.tensor, nest.graph.time_loops(stage)))
         traffic = features.l1_traffic, features.l2_traffic, features.l3_traffic
         facts = StageFacts(
             stage.name,
@@ -118,8 +126,8 @@ def _stages(subject: Subject, shares: Mapping[Block, float]) -> list[_Stage]:
             shares.get(stage.block),
             round(features.accumulators * target.registers) if stage.reducer else 0,
             features.lane_use if features.vectors else 1 / target.lanes(stage.tensor.dtype),
-            max(0.0, features.waste - 1),
-            *(each * features.waste * points for each in traffic),
+            max(0.0, iterations / needed - 1),
+            *(each * iterations for each in traffic),
         )
         stages.append(_Stage(nest, features, facts))
     return stages
@@ -127,10 +135,9 @@ def _stages(subject: Subject, shares: Mapping[Block, float]) -> list[_Stage]:
 
 def _work(nest: Nest) -> str:
     stage = nest.stage
-    if stage.role is Role.PACKED:
+    if stage.role in _PACKING:
         return f"packs {', '.join(tensor.name for tensor in nest.graph.sources(stage))}"
-    words = {Role.PARTIAL: "reduces in parts", Role.WINOGRAD: "is a step of Winograd's"}
-    work = words[stage.role] if stage.role else "reduces" if stage.reducer else "computes"
+    work = _ROLES.get(stage.role, "reduces" if stage.reducer else "computes")
     return work + (f", then {nest.result.name}" if nest.epilogue else "")
 
 
@@ -156,7 +163,7 @@ def _findings(
         yield "Operations are counted as the expression has them. Its rewrite does fewer, and so may pass the peak."
     elif roofline.share_of_bound >= AT_THE_LIMIT:
         return
-    if (packing := sum(each.facts.share or 0 for each in stages if each.nest.stage.role is Role.PACKED)) >= NOTABLE:
+    if (packing := sum(each.facts.share or 0 for each in stages if each.nest.stage.role in _PACKING)) >= NOTABLE:
         yield f"Packing takes {packing:.0%} of the time."
     if subject.threads > 1 and waiting >= NOTABLE:
         yield f"The threads wait for one another, or for work, {waiting:.0%} of the time."

@@ -130,6 +130,13 @@ def test_the_facts_are_those_of_the_loops():
     assert (stage.accumulators, stage.lane_use, stage.extra_iterations) == (6, 0.75, pytest.approx(0.2))
 
 
+def test_the_steps_of_a_time_loop_are_not_extra_work():
+    x = tw.placeholder((8, 64), name="x")
+    workload = tw.Workload([x], [tw.iterate(10, lambda u: tw.compute(u.shape, lambda i, j: u[i, j] + u[i, 63 - j]), x)])
+    subject = Subject(default_schedule(workload, host_target(), 1), host_target(), 1, None)
+    assert {stage.extra_iterations for stage in explain(tw.Store(), subject, None).stages} == {0}
+
+
 def test_the_command_explains_the_winner_here_and_what_it_can_of_one_from_elsewhere(capsys, monkeypatch):
     monkeypatch.setattr("tilewright.cli.explain._RACE_SECONDS", 0.02)
     workload = tw.workload("softmax:rows=64,cols=256")
