@@ -46,7 +46,8 @@ def tune(
         rtol: With `atol`, replaces the tolerance that is derived from the expression.
         shapes: Fixes a model's dynamic shapes, as for `load_model`.
         options: The flags of `tilewright tune`: `trials`, `time`, `threads`, `store`, `strategy`, `seed`, `run` and so
-            on. `strategy`, `space` and `cost_model` also take objects.
+            on. `strategy`, `space` and `cost_model` also take objects. `task_scheduler` is a subclass of
+            `TaskScheduler`, and `measure_callbacks` a list that hears of each round.
 
     Raises:
         TuningError: A workload could not be tuned. The others' winners are in the store, as is the best kernel so
@@ -57,6 +58,9 @@ def tune(
     if shapes:
         words = with_shapes(words, shapes)
     objects = {name: options.pop(name) for name in PARTS if not isinstance(options.get(name), str | None)}
+    if isinstance(options.get("task_scheduler"), str):
+        options["allocation"] = options.pop("task_scheduler")
+    objects |= {name: part for name in ("task_scheduler", "measure_callbacks") if (part := options.pop(name, None))}
     space = objects.pop("space", None)
     of_jobs = {"space": space, "inputs": inputs, "reference": reference, "rtol": rtol, "atol": atol}
     of_jobs = {name: value for name, value in of_jobs.items() if value is not None}

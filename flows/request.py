@@ -6,7 +6,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.target import resolve_target
 from tilewright.storage.store import Store
 from tilewright.tasks.search.stages import StageWrapper, call_directly
 from tilewright.tasks.suite.resolve import absolute, rejoined, resolve_jobs, suite_settings
@@ -48,24 +47,14 @@ class Request:
 
     def check(self) -> None:
         """Raises for a mistake that would otherwise show only once a server has started, or in the night."""
-        from tilewright.tasks.measure.device import local_device
-        from tilewright.tasks.tuning.parts import Parts
-        from tilewright.tasks.tuning.plan import check_runnable
+        from tilewright.tasks.tuning.run import check_jobs
 
         settings = self.settings
-        Store(settings.store).directory.require_writable()
-        resolve_target(settings.target)
-        parts = Parts(settings, len(self.jobs), **self.objects)
-        for job in self.jobs:
-            parts.spaces.of(job)
-            for tensor in job.workload.inputs:
-                job.workload.shape_of(tensor)  # raises for a symbolic extent that has no example size
+        check_jobs(self.jobs, settings, **self.objects)
         if settings.device or settings.build_device or any(job.device for job in self.jobs):
             from tilewright.tasks.measure.remote.address import scheduler_address
 
             scheduler_address(settings.scheduler, insecure=settings.insecure)
-        elif len(self.jobs) == 1:  # among several, one that cannot run here must not stop the others
-            check_runnable(self.jobs[0], settings, local_device())
 
     def named(self, run: str) -> Self:
         """With this run name, unless the user gave one."""

@@ -12,7 +12,7 @@ from prefect import Task, task
 from prefect.cache_policies import NO_CACHE
 from prefect.client.schemas.objects import State, TaskRun
 
-from tilewright.tasks.search.stages import Stage
+from tilewright.tasks.search.stages import TuningStage
 
 T = TypeVar("T")
 
@@ -33,7 +33,7 @@ class StageTasks:
     def __init__(self, max_round_tasks: int = MAX_ROUND_TASKS) -> None:
         self._remaining = itertools.count(max_round_tasks, -1)
 
-    def __call__(self, stage: Stage, work: Callable[[], T], /) -> T:
+    def __call__(self, stage: TuningStage, work: Callable[[], T], /) -> T:
         if stage.round is not None and next(self._remaining) <= 0:
             try:
                 return work()

@@ -18,6 +18,7 @@ from tilewright.storage.files import Directory
 from tilewright.storage.records import (
     AUTOMATIC_SPACE,
     IS_TASK_SQL,
+    TASK_COLUMNS,
     TASK_SQL,
     Baseline,
     Champion,
@@ -94,7 +95,8 @@ class Store:
 
     def register_all(self, items: Iterable[tuple["Workload", "Target", "MachineClass"]]) -> None:
         """Stores any number of expressions and machines in two files."""
-        workloads, machines = {}, {}
+        workloads: dict[StoredWorkload, None] = {}
+        machines = {}
         for workload, target, machine in items:
             workloads[describe(workload)] = None
             machines[machine.key, target.key] = Machine(
@@ -168,6 +170,9 @@ class Store:
         now = time.time()
         self._add(tables.RUNS, [replace(run, status=status, message=message, finished_at=now, updated_at=now)])
 
+    def add_run(self, run: Run) -> None:
+        self._add(tables.RUNS, [run])
+
     def run(self, name: str) -> Run | None:
         return next(iter(self._select(tables.RUNS, "FROM runs WHERE run = ?", name)), None)
 
@@ -177,37 +182,53 @@ class Store:
             first = trials[0]
             self._add(tables.TRIALS, trials, slot=[first.run, *first.task.identity, first.round, first.trial])
 
-    def trials(self, task: Task, *, run: str | None = None, earlier: int = 0) -> list[Trial]:
-        """A task's trials, oldest first: all of `run`, and up to `earlier` of the others, fastest and latest."""
+    def trials(self, *tasks: Task, run: str | None = None, earlier: int = 0) -> list[Trial]:
+        """The tasks' trials, oldest first: all of `run`, and for each up to `earlier` others, fastest and latest."""
+        if not tasks:
+            return []
+        keys, conditions = (
+            ", ".join("?" * len(tasks)),
+            ", ".join([f"({', '.join('?' * len(TASK_COLUMNS))})"] * len(tasks)),
+        )
         query = f"""
-            WITH ranked AS (
-                SELECT run, trial, run IS NOT DISTINCT FROM ? AS wanted,
-                    row_number() OVER (PARTITION BY wanted ORDER BY corrected_seconds, run, trial) AS by_speed,
-                    row_number() OVER (PARTITION BY wanted ORDER BY measured_at DESC, run, trial) AS by_age
-                FROM trials WHERE {IS_TASK_SQL}
+            WITH ours AS MATERIALIZED (
+                SELECT *, run IS NOT DISTINCT FROM ? AS wanted
+                FROM trials SEMI JOIN (VALUES {conditions}) tasks({TASK_SQL}) USING ({TASK_SQL})
+                WHERE workload_key IN ({keys}) AND (wanted OR ? > 0)
+            ), ranked AS (
+                SELECT {TASK_SQL}, run, trial, wanted,
+                    row_number() OVER (PARTITION BY {TASK_SQL}, wanted ORDER BY seconds, run, trial) AS by_speed,
+                    row_number() OVER (PARTITION BY {TASK_SQL}, wanted ORDER BY measured_at DESC, run, trial) AS by_age
+                FROM ours
             ), chosen AS (
-                FROM ranked QUALIFY wanted
-                    OR row_number() OVER (PARTITION BY wanted ORDER BY least(by_speed, by_age), by_speed) <= ?
+                FROM ranked QUALIFY wanted OR
+                row_number() OVER (PARTITION BY {TASK_SQL}, wanted ORDER BY least(by_speed, by_age), by_speed) <= ?
             )
-            FROM trials SEMI JOIN chosen USING (run, trial) WHERE {IS_TASK_SQL} ORDER BY measured_at, run, trial
+            FROM ours SEMI JOIN chosen USING ({TASK_SQL}, run, trial) ORDER BY measured_at, run, trial
         """
-        return self._select(tables.TRIALS, query, run, *task.identity, earlier, *task.identity)
+        identities = (value for task in tasks for value in task.identity)
+        return self._select(tables.TRIALS, query, run, *identities, *(t.workload_key for t in tasks), earlier, earlier)
 
     def fastest(self, task: Task, limit: int) -> list[Trial]:
-        """A task's successful trials by rising mean time, ties oldest first."""
-        order = "list_avg(run_secs), measured_at, trial"
-        query = f"FROM trials WHERE error_no = 0 AND {IS_TASK_SQL} ORDER BY {order} LIMIT ?"
-        return self._select(tables.TRIALS, query, *task.identity, limit)
+        """A task's successful trials, with rewrites permitted or not, by rising mean time, ties oldest first."""
+        where, order = IS_TASK_SQL.removesuffix(" AND rewrites = ?"), "list_avg(run_secs), measured_at, trial"
+        query = f"FROM trials WHERE error_no = 0 AND {where} ORDER BY {order} LIMIT ?"
+        return self._select(tables.TRIALS, query, *task.identity[:-1], limit)
 
-    def fingerprints(self, task: Task) -> list[tuple[str, int]]:
-        """(fingerprint, error code) of every program that the present versions have tried for a task."""
+    def fingerprints(self, task: Task) -> list[tuple[str, int, float | None]]:
+        """(fingerprint, error code, seconds) of every program that the present versions have tried for a task."""
         versions = current_versions()
         query = f"""
-            SELECT DISTINCT fingerprint, error_no FROM trials
-            WHERE {IS_TASK_SQL} AND codegen_version = ? AND llvm_version = ?
+            SELECT fingerprint, error_no, min(seconds) FROM trials
+            WHERE {IS_TASK_SQL} AND codegen_version = ? AND llvm_version = ? GROUP BY ALL ORDER BY ALL
         """
         rows = self.rows(query, *task.identity, versions.codegen_version, versions.llvm_version)
-        return [(row["fingerprint"], row["error_no"]) for row in rows]
+        return [tuple(row.values()) for row in rows]
+
+    def raced_twice(self, task: Task) -> set[str]:
+        """The fingerprints of the programs that two runs or more have re-timed."""
+        query = f"SELECT fingerprint FROM retimings WHERE {IS_TASK_SQL} GROUP BY ALL HAVING count(DISTINCT run) > 1"
+        return {row["fingerprint"] for row in self.rows(query, *task.identity)}
 
     def other_trials(self, task: Task, *, tasks: int = 16, each: int = 128) -> list[Trial]:
         """A sample of successful trials from the latest other tasks on this task's target, to warm a cost model."""
@@ -242,6 +263,12 @@ class Store:
 
     def best(self) -> dict[Task, Champion]:
         return {champion.task: champion for champion in self._select(tables.CHAMPIONS, "FROM best")}
+
+    def best_before(self, run: str) -> dict[Task, Champion]:
+        """Each task's latest champion from another run."""
+        latest = f"row_number() OVER (PARTITION BY {TASK_SQL} ORDER BY revision DESC) = 1"
+        query = f"FROM history WHERE run <> ? AND outcome <> 'challenger' QUALIFY {latest}"
+        return {champion.task: champion for champion in self._select(tables.CHAMPIONS, query, run)}
 
     def pinned(self) -> set[Task]:
         return {champion.task for champion in self._select(tables.CHAMPIONS, "FROM best WHERE pinned")}

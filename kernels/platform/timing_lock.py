@@ -7,6 +7,7 @@ import fcntl
 import logging
 import os
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 
@@ -20,6 +21,7 @@ PATIENCE = 60.0  # seconds of waiting before we say why
 class _Hold(threading.local):
     descriptor = -1
     mode = fcntl.LOCK_UN
+    waited = 0.0
 
 
 _hold = _Hold()
@@ -33,6 +35,11 @@ def timing_alone() -> AbstractContextManager[None]:
 def between_timings() -> AbstractContextManager[None]:
     """Wraps heavy work, such as compiling or fitting a model. Any number share it; none overlaps a timing."""
     return _holding(fcntl.LOCK_SH)
+
+
+def seconds_waited() -> float:
+    """For the lock, by this thread so far."""
+    return _hold.waited
 
 
 def lock_path() -> str:
@@ -79,10 +86,12 @@ def _wait_for(descriptor: int, mode: int) -> None:
         message = "waiting for another Tilewright process, perhaps a suspended one, to release %s"
         notice = threading.Timer(PATIENCE, logging.getLogger("tilewright").warning, (message, lock_path()))
         notice.start()
+        began = time.monotonic()
         try:
             fcntl.flock(descriptor, mode)
         finally:
             notice.cancel()
+            _hold.waited += time.monotonic() - began
 
 
 def _open(path: str) -> int:

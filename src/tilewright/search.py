@@ -6,23 +6,26 @@ from typing import TYPE_CHECKING
 from tilewright.kernels.schedule.choice import Choice, following
 from tilewright.kernels.space.order import RULES
 from tilewright.kernels.space.site import Site
-from tilewright.tasks.search.auto import AutoSearch
-from tilewright.tasks.search.boosted import BoostedModel
-from tilewright.tasks.search.callbacks import (
-    AddToDatabase,
-    EchoStatistics,
-    MeasureCallback,
-    RemoveBuildArtifact,
-    UpdateCostModel,
+from tilewright.tasks.measure.measurer import MeasureCallback
+from tilewright.tasks.measure.records import RunnerResult
+from tilewright.tasks.search.callbacks import AddToDatabase, EchoStatistics, RemoveBuildArtifact, UpdateCostModel
+from tilewright.tasks.search.context import CostModel, Database, Postproc, SearchStrategy, SpaceGenerator, TuneContext
+from tilewright.tasks.search.cost_models.models import BoostedModel, RandomModel
+from tilewright.tasks.search.databases import MemoryDatabase, StoreDatabase
+from tilewright.tasks.search.points import instantiate
+from tilewright.tasks.search.records import MeasureCandidate, TuningRecord
+from tilewright.tasks.search.scheduler import GradientBased, RoundRobin, TaskScheduler
+from tilewright.tasks.search.spaces import (
+    LimitUnrolling,
+    ParallelizeOutermost,
+    RuleSpace,
+    ScheduleFn,
+    VectorizeInnermost,
 )
-from tilewright.tasks.search.candidate import MeasureCandidate, RunnerResult, instantiate
-from tilewright.tasks.search.context import TuneContext
-from tilewright.tasks.search.cost_model import CostModel, RandomModel
-from tilewright.tasks.search.database import Database, MemoryDatabase, TuningRecord
-from tilewright.tasks.search.descent import CoordinateDescent
-from tilewright.tasks.search.evolution import EvolutionarySearch
-from tilewright.tasks.search.grid import GridSearch
-from tilewright.tasks.search.mutators import (
+from tilewright.tasks.search.strategies.auto import AutoSearch
+from tilewright.tasks.search.strategies.evolution import EvolutionarySearch
+from tilewright.tasks.search.strategies.local import CoordinateDescent
+from tilewright.tasks.search.strategies.mutators import (
     MutateComputeLocation,
     MutateDecision,
     MutateParallel,
@@ -31,18 +34,13 @@ from tilewright.tasks.search.mutators import (
     Mutator,
     default_mutators,
 )
-from tilewright.tasks.search.postprocs import LimitUnrolling, ParallelizeOutermost, Postproc, VectorizeInnermost
-from tilewright.tasks.search.replay import ReplayFunc, ReplayTrace
-from tilewright.tasks.search.scheduler import GradientBased, RoundRobin, TaskScheduler
-from tilewright.tasks.search.space import RuleSpace, ScheduleFn, SpaceGenerator
-from tilewright.tasks.search.store_database import StoreDatabase
-from tilewright.tasks.search.strategy import SearchStrategy
+from tilewright.tasks.search.strategies.simple import GridSearch, ReplayFunc, ReplayTrace
 
 if TYPE_CHECKING:
-    from tilewright.tasks.search.samplers import OptunaSearch
+    from tilewright.tasks.search.strategies.samplers import OptunaSearch
     from tilewright.tasks.search.study import open_study
 else:
-    _NEED_OPTUNA = {"OptunaSearch": "samplers", "open_study": "study"}
+    _NEED_OPTUNA = {"OptunaSearch": "strategies.samplers", "open_study": "study"}
 
     def __getattr__(name):
         if name not in _NEED_OPTUNA:

@@ -31,7 +31,7 @@ from tilewright.storage.wording import count, duration
 from tilewright.tasks.bench.advice import ranges_to_widen, tried, variants
 from tilewright.tasks.bench.compare import Comparison
 from tilewright.tasks.bench.shares import StageSampler, stages_in_a_call
-from tilewright.tasks.search.features import NestFeatures, nest_features
+from tilewright.tasks.search.cost_models.features import NestFeatures, nest_features
 
 AT_THE_LIMIT = 0.85  # of the ceiling
 NOTABLE = 0.1  # a share of the time, or of the work, that is worth a sentence

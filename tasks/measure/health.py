@@ -1,13 +1,13 @@
 """Whether a run is worth continuing, and whether its timings are worth believing."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.tasks.measure.records import MeasureResult
 
 HOPELESS_AFTER = 16  # failures without one success
+HOPELESSLY_INVALID = 256  # invalid points cost next to nothing, so a space may offer many before its first kernel
 NOISY_DRIFT = 0.10
 NOISY_SHARE = 0.25  # of the timings
 
@@ -35,30 +35,15 @@ def explain_failures(results: Sequence[MeasureResult]) -> str:
     return f"every candidate failed, {count} of {len(results)} with error {code} ({cause}): {example}. {REMEDIES[code]}"
 
 
-@dataclass(slots=True)
-class Health:
-    """Follows the results of one task."""
+def require_success(failures: Sequence[MeasureResult], patient: bool) -> None:
+    """Raises `MeasurementError` for a task that has had only these. If `patient`, only once it is hopeless."""
+    built = [result for result in failures if result.error_no != MeasureErrorNo.INSTANTIATION_ERROR]
+    if len(built) >= HOPELESS_AFTER:
+        raise MeasurementError(explain_failures(built))
+    if len(failures) >= (HOPELESSLY_INVALID if patient else 1):
+        raise MeasurementError(explain_failures(failures))
 
-    timed: int = 0
-    disturbed: int = 0
-    failures: list[MeasureResult] = field(default_factory=list)  # kept only until the first success
 
-    def add(self, results: Iterable[MeasureResult]) -> None:
-        """Raises `MeasurementError` once enough have failed, and none succeeded, to give up."""
-        for result in results:
-            if result.ok:
-                self.timed += 1
-                self.disturbed += result.noisy or abs(result.drift - 1) > NOISY_DRIFT
-            elif not self.timed:
-                self.failures.append(result)
-        if len(self.failures) >= HOPELESS_AFTER:
-            self.require_success()
-
-    def require_success(self) -> None:
-        """Raises `MeasurementError` if every result so far has failed."""
-        if self.failures and not self.timed:
-            raise MeasurementError(explain_failures(self.failures))
-
-    @property
-    def noisy(self) -> bool:
-        return self.disturbed > NOISY_SHARE * self.timed
+def is_noisy(results: Sequence[MeasureResult]) -> bool:
+    disturbed = [result.noisy or abs(result.drift - 1) > NOISY_DRIFT for result in results if result.ok]
+    return sum(disturbed) > NOISY_SHARE * len(disturbed)

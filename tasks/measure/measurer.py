@@ -59,8 +59,8 @@ class ProgramRunner(Closing, ABC):
         """Like `run`, for rival kernels of one task. Our runners time them in turns, in one fresh process."""
         return self.run(inputs, build_results, verbose=0)
 
-    def hurry(self) -> None:
-        """From now on comparisons should be short, as time is."""
+    def hurry(self, hurried: bool) -> None:
+        """Says whether the next comparisons should be cut short."""
 
 
 def check_timeout(timeout: float | None) -> float | None:

@@ -48,8 +48,8 @@ class JobRunner(ProgramRunner):
     def compare(self, inputs: Sequence[MeasureInput], build_results: Sequence[BuildResult]) -> list[MeasureResult]:
         return _with_built_files(inputs, build_results, self._compare_jobs)
 
-    def hurry(self) -> None:
-        self.timing = replace(self.timing, hurried=True)
+    def hurry(self, hurried: bool) -> None:
+        self.timing = replace(self.timing, hurried=hurried)
 
     def _compare_jobs(self, jobs: list[RunJob]) -> list[MeasureResult]:
         if len({task.token for task, _ in jobs}) > 1:

@@ -1,23 +1,21 @@
 """Re-times stored winners against their stored times. It writes nothing, so a failed check fails again."""
 
-import contextvars
+import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
 from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeAlias, TypeVar
 
-from tilewright.kernels.target import Target
 from tilewright.storage.records import Champion, Regression, Task, current_versions
 from tilewright.storage.replay import replay
-from tilewright.storage.store import Store, task_of
+from tilewright.storage.store import Store
 from tilewright.storage.wording import duration
 from tilewright.tasks.measure.measurer import ProgramMeasurer
-from tilewright.tasks.measure.records import MeasureInput, MeasureResult, MeasureTask
+from tilewright.tasks.measure.records import MeasureResult
+from tilewright.tasks.search.context import TuneContext
 from tilewright.tasks.tuning.job import Job
-from tilewright.tasks.tuning.lane import Workers
-from tilewright.tasks.tuning.parts import Spaces
-from tilewright.tasks.tuning.plan import check_runnable, resolve, timing_device
+from tilewright.tasks.tuning.parts import Parts
+from tilewright.tasks.tuning.plan import plan
+from tilewright.tasks.tuning.run import Connect, on_each_device
 from tilewright.tasks.tuning.settings import TuneSettings
 
 T = TypeVar("T")
@@ -50,55 +48,34 @@ class Checkup:
         }
 
 
-@dataclass(frozen=True)
-class Patient:
-    """A job as its device sees it."""
-
-    job: Job
-    task: Task
-    target: Target
-    host: str
-    measurer: ProgramMeasurer
-
-
 def check_winners(jobs: Sequence[Job], settings: TuneSettings, tolerance: float) -> list[Checkup]:
-    store = Store(settings.store)
+    store, parts = Store(settings.store), Parts(settings, len(jobs))
 
-    def check(job: Job, workers: Workers) -> Checkup:
-        patient = admit(job, settings, workers)
-        return examine(patient, store.champion(patient.task), store, "check", tolerance)
+    def check(job: Job, connect: Connect) -> Checkup:
+        context = plan(job, parts, connect().runner.device)
+        return examine(context, connect(), store.champion(context.task), store, "check", tolerance)
 
-    return on_each_device(jobs, settings, check)
-
-
-def admit(job: Job, settings: TuneSettings, workers: Workers) -> Patient:
-    measurer = workers.open()
-    device = measurer.runner.device
-    check_runnable(job, settings, device)
-    device = timing_device(job, settings, device)
-    target, threads = resolve(job, settings, device)
-    rewrites = Spaces(settings).of(job).possible_rewrites(job.workload)
-    task = task_of(job.workload, target, device.machine, threads, cold=_is_cold(job, settings), rewrites=rewrites)
-    return Patient(job, task, target, device.host, measurer)
+    return for_each_job(jobs, settings, check)
 
 
-def examine(patient: Patient, champion: Champion | None, store: Store, run: str, tolerance: float) -> Checkup:
+def examine(
+    context: TuneContext, measurer: ProgramMeasurer, champion: Champion | None, store: Store, run: str, tolerance: float
+) -> Checkup:
     """Rebuilds `champion` from its trace, checks its answer and times it. `tolerance` is a share of its stored time."""
-    task = patient.task
+    task = context.task
     if champion is None:
-        return Checkup(task, "missing", f"no winner for {patient.target.name} on this machine class")
+        return Checkup(task, "missing", f"no winner for {context.target.name} on this machine class")
     stored = champion.seconds
     try:
-        schedule = replay(store, champion, patient.job.workload)
+        schedule = replay(store, champion, context.workload)
     except ValueError as error:
         return Checkup(task, "broken", f"its trace no longer replays: {str(error).splitlines()[0]}", stored)
-    inputs = [MeasureInput(MeasureTask(schedule.mod, patient.target, task.threads), schedule)]
     timings: list[Champion] = []
     for _ in range(ATTEMPTS):
-        (result,) = patient.measurer.runner.compare(inputs, patient.measurer.builder.build(inputs, verbose=0))
+        (result,) = measurer.compare(context.measure_task, [schedule])
         if not result.ok:
             return Checkup(task, "broken", result.first_line, stored)
-        timings.append(_retimed(champion, patient, result, run))
+        timings.append(_retimed(champion, context, result, run))
         if timings[-1].seconds <= stored * (1 + tolerance) and not timings[-1].noisy:
             break
     return judge(champion, timings, tolerance)
@@ -117,42 +94,27 @@ def judge(champion: Champion, timings: Sequence[Champion], tolerance: float) -> 
     return Checkup(now.task, "cannot tell", f"{slower}, but the machine is noisy: {why}", stored, now.seconds)
 
 
-def on_each_device(jobs: Sequence[Job], settings: TuneSettings, visit: Callable[[Job, Workers], T]) -> list[T]:
+def for_each_job(jobs: Sequence[Job], settings: TuneSettings, visit: Callable[[Job, Connect], T]) -> list[T]:
     """Visits the jobs of one device in order, and different devices at the same time."""
-    lanes: dict[tuple[str | None, bool], list[Job]] = {}
-    for job in jobs:
-        lanes.setdefault((job.device or settings.device, _is_cold(job, settings)), []).append(job)
-    results: dict[Job, T] = {}
+    results: dict[int, T] = {}
+    stopping = threading.Event()
 
-    def work_through(lane: tuple[str | None, bool]) -> None:
-        with closing(Workers(settings, *lane)) as workers:
-            while lanes[lane]:
-                job = lanes[lane].pop(0)
-                results[job] = visit(job, workers)
+    def work(group: dict[int, Job], connect: Connect) -> None:
+        results.update((position, visit(job, connect)) for position, job in group.items() if not stopping.is_set())
 
-    with ThreadPoolExecutor(len(lanes) or 1) as pool:
-        try:
-            for running in [pool.submit(contextvars.copy_context().run, work_through, lane) for lane in lanes]:
-                running.result()
-        finally:  # after an interrupt, which only this thread hears, the others stop at their next job
-            for waiting in lanes.values():
-                waiting.clear()
-    return [results[job] for job in jobs]
+    on_each_device(jobs, settings, work, stopping)
+    return [results[position] for position in range(len(jobs))]
 
 
-def _is_cold(job: Job, settings: TuneSettings) -> bool:
-    return settings.cold if job.cold is None else job.cold
-
-
-def _retimed(champion: Champion, patient: Patient, result: MeasureResult, run: str) -> Champion:
+def _retimed(champion: Champion, context: TuneContext, result: MeasureResult, run: str) -> Champion:
     return replace(
         champion,
-        task=patient.task,
+        task=context.task,
         run=run,
         seconds=result.seconds or 0.0,
         spread=result.spread,
         noisy=result.noisy,
-        host=patient.host,
+        host=context.device.host,
         measured_at=result.timestamp,
         versions=current_versions(),
     )

@@ -12,10 +12,13 @@ from tilewright.storage.store import Store
 from tilewright.tasks.bench.baseline import measure_baseline
 from tilewright.tasks.measure.health import MeasurementError
 from tilewright.tasks.nightly.agenda import agenda
-from tilewright.tasks.nightly.checkup import Checkup, Patient, admit, examine, on_each_device
+from tilewright.tasks.nightly.checkup import Checkup, examine, for_each_job
+from tilewright.tasks.search.context import TuneContext
 from tilewright.tasks.tuning.job import Job
-from tilewright.tasks.tuning.lane import Workers
+from tilewright.tasks.tuning.parts import Parts
+from tilewright.tasks.tuning.plan import plan
 from tilewright.tasks.tuning.result import TuneResult
+from tilewright.tasks.tuning.run import Connect
 from tilewright.tasks.tuning.settings import TuneSettings
 
 T = TypeVar("T")
@@ -56,11 +59,12 @@ class Night:
 
     def prepare(self, jobs: Sequence[Job]) -> list[Job]:
         """Re-times the champions, records the regressions, and returns the jobs as tonight should tune them."""
+        parts = Parts(self.settings, len(jobs))
 
-        def visit(job: Job, workers: Workers) -> Task | None:
-            return self.step("retime", job.workload.name, lambda: self._retime(admit(job, self.settings, workers)))
+        def visit(job: Job, connect: Connect) -> Task | None:
+            return self.step("retime", job.workload.name, partial(self._retime, job, parts, connect))
 
-        visited = zip(jobs, on_each_device(jobs, self.settings, visit), strict=True)
+        visited = zip(jobs, for_each_job(jobs, self.settings, visit), strict=True)
         tasks = {job: task for job, task in visited if task}
         ordered = self.step("prioritise", self.suite, partial(agenda, tasks, self._changed, self.store, self.run))
         return list(tasks) if ordered is None else ordered
@@ -82,15 +86,16 @@ class Night:
         run = self.store.run(self.run) or self.store.start_run(self.run, {})
         self.store.finish_run(run, "failed", "\n".join(self.failures))
 
-    def _retime(self, patient: Patient) -> Task:
-        task = patient.task
-        champion = self.store.champion(task) or self._predecessor(patient)
+    def _retime(self, job: Job, parts: Parts, connect: Connect) -> Task:
+        context = plan(job, parts, connect().runner.device)
+        task = context.task
+        champion = self.store.champion(task) or self._predecessor(job, context)
         if champion is None or champion.run == self.run:  # nothing to re-time, or an earlier attempt has done it
             return task
         if not champion.is_current:
             self._changed.add(task)
         if time.time() - self.started_at < _RETIMING_SHARE * self._seconds:
-            checkup = examine(patient, champion, self.store, self.run, self.tolerance)
+            checkup = examine(context, connect(), champion, self.store, self.run, self.tolerance)
             if checkup.regression:
                 self.store.add_regression(checkup.regression)
             if checkup.verdict in ("regression", "broken"):
@@ -98,13 +103,13 @@ class Night:
             self.checkups.append(checkup)
         return task
 
-    def _predecessor(self, patient: Patient) -> Champion | None:
+    def _predecessor(self, job: Job, context: TuneContext) -> Champion | None:
         """Where the CPU has changed under the suite, the winner on the one before."""
-        for champion in self.store.champions(patient.task.workload_key):
-            same_kernel = replace(champion.task, machine=patient.task.machine, target=patient.task.target)
+        for champion in self.store.champions(context.task.workload_key):
+            same_kernel = replace(champion.task, machine=context.task.machine, target=context.task.target)
             # A cloud machine gets a new name along with its new CPU; but a device's winner is never this machine's.
-            ours = champion.host == patient.host or (not patient.job.device and self._timed_here(champion))
-            if same_kernel == patient.task and champion.task.machine != patient.task.machine and ours:
+            ours = champion.host == context.device.host or (not job.device and self._timed_here(champion))
+            if same_kernel == context.task and champion.task.machine != context.task.machine and ours:
                 return champion
         return None
 

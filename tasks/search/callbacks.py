@@ -1,66 +1,37 @@
 """What a task scheduler does with each measured batch."""
 
-from __future__ import annotations
-
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from tilewright.kernels.outcomes import MeasureErrorNo
-from tilewright.tasks.measure.records import BuildResult
-from tilewright.tasks.search.candidate import MeasureCandidate, RunnerResult
-from tilewright.tasks.search.database import TuningRecord
+from tilewright.tasks.measure.measurer import MeasureCallback
+from tilewright.tasks.measure.records import BuildResult, MeasureResult
+from tilewright.tasks.search.records import MeasureCandidate
+from tilewright.tasks.search.scheduler import TaskScheduler
 
-if TYPE_CHECKING:
-    from tilewright.tasks.search.scheduler import TaskScheduler
-
-Candidates: TypeAlias = Sequence[MeasureCandidate]
+Batch: TypeAlias = Sequence[MeasureCandidate]
 Builds: TypeAlias = Sequence[BuildResult]
-Runs: TypeAlias = Sequence[RunnerResult]
-
-
-class MeasureCallback(ABC):
-    @abstractmethod
-    def apply(
-        self,
-        scheduler: TaskScheduler,
-        task_id: int,
-        candidates: Candidates,
-        builder_results: Builds,
-        runner_results: Runs,
-    ) -> None:
-        """Called after the strategy has been told of the batch, and before that task's next one."""
+Runs: TypeAlias = Sequence[MeasureResult]
 
 
 class AddToDatabase(MeasureCallback):
     """Commits the batch, failures too."""
 
     def apply(
-        self,
-        scheduler: TaskScheduler,
-        task_id: int,
-        candidates: Candidates,
-        builder_results: Builds,
-        runner_results: Runs,
+        self, scheduler: TaskScheduler, task_id: int, candidates: Batch, builder_results: Builds, runner_results: Runs
     ) -> None:
         context = scheduler.tasks[task_id]
         if context.database is not None:
-            pairs = zip(candidates, runner_results, strict=True)
-            context.database.commit_tuning_records([TuningRecord.of(context, *pair) for pair in pairs])
+            context.database.commit_batch(context, candidates, runner_results)
 
 
 class RemoveBuildArtifact(MeasureCallback):
     """Deletes built files, for runners that do not do so themselves."""
 
     def apply(
-        self,
-        scheduler: TaskScheduler,
-        task_id: int,
-        candidates: Candidates,
-        builder_results: Builds,
-        runner_results: Runs,
+        self, scheduler: TaskScheduler, task_id: int, candidates: Batch, builder_results: Builds, runner_results: Runs
     ) -> None:
         for built in builder_results:
             if built.filename:
@@ -71,20 +42,15 @@ class EchoStatistics(MeasureCallback):
     """Prints each trial and the task's best to stderr."""
 
     def apply(
-        self,
-        scheduler: TaskScheduler,
-        task_id: int,
-        candidates: Candidates,
-        builder_results: Builds,
-        runner_results: Runs,
+        self, scheduler: TaskScheduler, task_id: int, candidates: Batch, builder_results: Builds, runner_results: Runs
     ) -> None:
-        context, standing = scheduler.tasks[task_id], scheduler.standings[task_id]
+        context = scheduler.tasks[task_id]
 
         def speed(seconds: float) -> str:
             return f"{seconds * 1e3:.4g} ms, {context.workload.flops / seconds / 1e9:.4g} GFLOP/s"
 
-        best = f"; best {speed(standing.best)}" if standing.best else ""
-        for trial, result in enumerate(runner_results, standing.trials - len(runner_results)):
+        best = f"; best {speed(context.best_seconds)}" if context.best_seconds else ""
+        for trial, result in enumerate(runner_results, context.trials - len(runner_results)):
             outcome = speed(result.seconds) if result.seconds else f"failed: {result.error_msg}"
             print(f"{context.task_name} trial {trial}: {outcome}{best}", file=sys.stderr)
 
@@ -93,12 +59,7 @@ class UpdateCostModel(MeasureCallback):
     """Teaches the cost model every candidate that built."""
 
     def apply(
-        self,
-        scheduler: TaskScheduler,
-        task_id: int,
-        candidates: Candidates,
-        builder_results: Builds,
-        runner_results: Runs,
+        self, scheduler: TaskScheduler, task_id: int, candidates: Batch, builder_results: Builds, runner_results: Runs
     ) -> None:
         context = scheduler.tasks[task_id]
         built = [i for i, result in enumerate(builder_results) if result.error_no == MeasureErrorNo.NO_ERROR]

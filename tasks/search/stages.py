@@ -6,11 +6,12 @@ from typing import Literal, Protocol, TypeVar
 
 T = TypeVar("T")
 StageName = Literal["plan", "sample", "build", "run", "record", "confirm"]
+Ending = Literal["trials", "time", "early stopping", "exhausted", "unreached", "interrupted", "failed"]  # of a search
 
 
 @dataclass(frozen=True)
-class Stage:
-    """One stage of one workload. `plan` and `confirm` happen once, and have no round."""
+class TuningStage:
+    """One stage of one workload, or for `plan` of all on one device. `plan` and `confirm` have no round."""
 
     name: StageName
     workload: str
@@ -21,7 +22,7 @@ class Stage:
 
 
 class StageWrapper(Protocol):
-    def __call__(self, stage: Stage, work: Callable[[], T], /) -> T:
+    def __call__(self, stage: TuningStage, work: Callable[[], T], /) -> T:
         """Calls `work` in this process and thread, and returns its result or lets its exception through.
 
         Results are live objects: never cache or persist them, for the store is the only checkpoint. After an
@@ -29,5 +30,5 @@ class StageWrapper(Protocol):
         """
 
 
-def call_directly(stage: Stage, work: Callable[[], T], /) -> T:
+def call_directly(stage: TuningStage, work: Callable[[], T], /) -> T:
     return work()

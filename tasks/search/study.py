@@ -1,9 +1,10 @@
-"""A stored run as an Optuna study, for its plots and parameter importances."""
+"""Stored trials as an Optuna study, for its plots and parameter importances."""
 
 import json
 import os
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from datetime import datetime
 from typing import Any
 
 import optuna
@@ -12,36 +13,43 @@ from optuna.trial import TrialState
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
-from tilewright.storage.store import Store
-from tilewright.tasks.search.samplers import quietly
+from tilewright.storage.records import TASK_SQL, task_identity
+from tilewright.storage.store import Store, example_sizes
+from tilewright.tasks.search.strategies.samplers import quietly
 
-_TASK = ("workload", "threads", "workload_key", "sizes", "target", "cold")
+_QUERY = f"""
+    SELECT {TASK_SQL}, workload, space, run, trial, origin, decisions::VARCHAR AS decisions, seconds, cost,
+        epoch(measured_at) AS ended
+    FROM trials
+    WHERE coalesce(list_contains(?::VARCHAR[], run), true) AND coalesce(? IN (workload, workload_key), true)
+        AND coalesce(threads = ?, true) AND coalesce(space = ?, true) AND coalesce(sizes = ?, true)
+    ORDER BY measured_at, run, trial
+"""
 
 
 def open_study(
-    run: str,
+    run: str | Sequence[str] | None = None,
     workload: Workload | str | None = None,
     *,
     threads: int | None = None,
+    space: str | None = None,
     store: Store | str | os.PathLike[str] | None = None,
 ) -> optuna.Study:
-    """An in-memory study that minimises seconds, with a parameter for each decision, whichever strategy ran.
+    """An in-memory study that minimises seconds, with a parameter for each decision, whichever strategies ran.
 
-    `workload` (an object or its stored name) and `threads` pick one task of a run that has several.
+    It pools the runs that are named, or all. `workload` (an object or its stored name) and `threads` pick a task.
+    Of that task's machines, conditions and spaces, it holds the latest trial's, since no others compare with those.
     """
-    query = """
-        SELECT workload, workload_key, sizes, target, threads, cold, decisions::VARCHAR AS decisions, seconds, origin
-        FROM trials WHERE run = ? AND threads = coalesce(?, threads) ORDER BY trial
-    """
-    wanted = workload.key if isinstance(workload, Workload) else workload
-    rows = Store(store).rows(query, run, threads)
-    rows = [row for row in rows if wanted in (None, row["workload"], row["workload_key"])]
-    tasks = {tuple(row[column] for column in _TASK) for row in rows}
-    if not tasks:
-        raise InputError(f"run {run!r} has no such trials: `SELECT run, workload FROM trials` lists what is stored")
+    runs = [run] if isinstance(run, str) else run and list(run)
+    wanted, sizes = (workload.key, example_sizes(workload)) if isinstance(workload, Workload) else (workload, None)
+    rows = Store(store).rows(_QUERY, runs, wanted, threads, space, sizes)
+    if not rows:
+        raise InputError("the store has no such trials: `SELECT DISTINCT run, workload FROM trials` lists its own")
+    tasks = {(row["workload_key"], row["sizes"], row["threads"]): row["workload"] for row in rows}
     if len(tasks) > 1:
-        listed = "; ".join(sorted({f"{task[0]} on {task[1]} threads" for task in tasks}))
-        raise InputError(f"run {run!r} tuned several tasks, so name a workload and threads: {listed}")
+        listed = "; ".join(sorted(f"{name} on {threads} threads" for (*_, threads), name in tasks.items())[:8])
+        raise InputError(f"these runs tuned several tasks, so name a workload and threads, such as: {listed}")
+    rows = [row for row in rows if (task_identity(row), row["space"]) == (task_identity(rows[-1]), rows[-1]["space"])]
 
     points = [json.loads(row["decisions"]) for row in rows]
     values = defaultdict(list)
@@ -50,17 +58,18 @@ def open_study(
             values[name].append(value)
     ranges = {name: _distribution(dict.fromkeys(seen)) for name, seen in values.items()}
     with quietly():
-        study = optuna.create_study(study_name=f"{run} {rows[0]['workload']}", direction="minimize")
-        study.add_trials(
-            optuna.trial.create_trial(
+        study = optuna.create_study(study_name=rows[0]["workload"], direction="minimize")
+        for row, point in zip(rows, points, strict=True):
+            trial = optuna.trial.create_trial(
                 state=TrialState.COMPLETE if row["seconds"] else TrialState.FAIL,
                 value=row["seconds"],
                 params=point,
                 distributions={name: ranges[name] for name in point},
-                user_attrs={"origin": row["origin"]},
+                user_attrs={name: row[name] for name in ("run", "trial", "origin")},
             )
-            for row, point in zip(rows, points, strict=True)
-        )
+            trial.datetime_complete = datetime.fromtimestamp(row["ended"])
+            trial.datetime_start = datetime.fromtimestamp(row["ended"] - row["cost"])
+            study.add_trial(trial)
     return study
 
 

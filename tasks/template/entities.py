@@ -40,6 +40,11 @@ class Entity:
     def value(self) -> Any:
         return getattr(self, self.attribute)
 
+    @property
+    def stored_value(self) -> Any:
+        """The same for all entities that act alike."""
+        return self.value
+
     def copy(self) -> Self:
         return type(self)(self.value)
 
@@ -51,7 +56,7 @@ class Entity:
         return list(self.value)
 
     def acts_like(self, other: object) -> bool:
-        return self == other
+        return isinstance(other, type(self)) and bool(self.stored_value == other.stored_value)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Entity) and self.tag == other.tag and bool(self.value == other.value)
@@ -69,8 +74,9 @@ class SplitEntity(Entity):
     def __init__(self, size: Iterable[int]) -> None:
         super().__init__([operator.index(each) for each in size])
 
-    def acts_like(self, other: object) -> bool:
-        return isinstance(other, SplitEntity) and self.size[1:] == other.size[1:]
+    @property
+    def stored_value(self) -> list[int]:
+        return [-1, *self.size[1:]]
 
     def apply(self, sch: Schedule, op: Any, axis: Any) -> list[Any]:
         """Splits a loop of the stage `op`, and returns the new loops, outermost first."""

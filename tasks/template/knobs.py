@@ -76,7 +76,7 @@ class ListedKnob(Knob):
     def decide(self, name: str, choose: Choose, default: Entity | None) -> Entity:
         positions: dict[Any, int] = {}
         for position, entity in enumerate(self._entities):
-            positions.setdefault(as_option(entity.value, f"#{position}"), position)
+            positions.setdefault(as_option(entity.stored_value, f"#{position}"), position)
         ordered = all(is_number(option) and not isinstance(option, bool) for option in positions)
         options = sorted(positions) if ordered else list(positions)
         matching = (option for option, position in positions.items() if self._entities[position].acts_like(default))

@@ -7,7 +7,8 @@ from typing import Any, TypeAlias
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.schedule.choice import Chooser
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.tasks.search.space import SpaceGenerator
+from tilewright.tasks.search.context import SpaceGenerator
+from tilewright.tasks.search.spaces import ChoiceSpace
 from tilewright.tasks.template.config import ConfigSpace
 from tilewright.tasks.template.entities import Entity, InstantiationError
 from tilewright.tasks.template.fallback import FallbackConfigEntity
@@ -28,7 +29,7 @@ def config_space(template: Template, workload: Workload) -> ConfigSpace:
     return space
 
 
-class TemplateSpace(SpaceGenerator):
+class TemplateSpace(ChoiceSpace):
     """Each run decides the knobs as the template defines them, so a knob may exist only under another's value."""
 
     def __init__(self, template: Template) -> None:
@@ -45,7 +46,7 @@ class TemplateSpace(SpaceGenerator):
         sch = Schedule(mod, seed, chooser=chooser)
         return [_run(self.template, sch, _SearchedConfig(sch, self._defaults[mod]))]
 
-    def default_space(self) -> SpaceGenerator:
+    def fallback_space(self) -> SpaceGenerator:
         return _FallbackSpace(self.template)
 
 
@@ -88,4 +89,4 @@ def _take_default(name: str, options: Sequence[Any], /, *, default: Any, ordered
 def _record_whole(sch: Schedule, name: str, entity: Entity) -> None:
     """A decision with one option, which only serves to store the knob's value under the knob's name."""
     if name not in sch.decisions:
-        sch.choose(name, [as_option(entity.value, "object")])
+        sch.choose(name, [as_option(entity.stored_value, "object")])

@@ -1,90 +1,193 @@
-"""The end of a task: its finalists, the default and the stored champion are timed side by side, and one is kept."""
+"""The end of a task: its finalists, the automatic default and the stored winners are timed side by side."""
 
-import json
+import heapq
 import math
 import statistics
-from dataclasses import dataclass, replace
+import time
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import fields, replace
+from typing import Any
 
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.storage.records import Champion, Measured
+from tilewright.storage.records import AUTOMATIC_SPACE, Champion, Measured, Retiming, Trial
+from tilewright.storage.replay import replay
+from tilewright.tasks.measure.health import is_noisy
 from tilewright.tasks.measure.measurer import ProgramMeasurer
-from tilewright.tasks.measure.records import MeasureInput
-from tilewright.tasks.measure.timing_process import RACE_ROUNDS, RACE_SAMPLE_MS, RACE_SECONDS
+from tilewright.tasks.measure.records import MeasureResult
+from tilewright.tasks.measure.timing_process import race_seconds
 from tilewright.tasks.measure.winner import choose_winner, standings
-from tilewright.tasks.search.candidate import Decisions
 from tilewright.tasks.search.context import TuneContext
-from tilewright.tasks.search.trial_log import TrialLog
-from tilewright.tasks.tuning.transfer import default_candidate, schedule_of
+from tilewright.tasks.search.databases import StoreDatabase, trace_text
+from tilewright.tasks.search.points import follow
+from tilewright.tasks.search.records import Decisions, TuningRecord
+from tilewright.tasks.tuning.plan import automatic_default, fallback
 
 FINALISTS = 5
 # The longer the search, the more of its fastest trials owe their place to luck. So more are timed again, in heats.
 _HEAT, _TRIALS_PER_HEAT, _MOST_HEATS = 8, 128, 5
-_FRESH_PROCESS = 0.3  # seconds
 CONTENTION = 1.2  # a trial this much slower than the second fastest is no finalist; the fastest may be a fluke
+_SECOND_CHANCES = 2  # for programs that an earlier comparison left out, or that lost it by no clear margin
 
 
-@dataclass(frozen=True)
-class _Rival:
-    sch: Schedule
-    space: str
-    decisions: Decisions
+class FinalComparison:
+    """Decides one task's winner. A pinned champion wins as long as it works; any other, unless clearly beaten."""
 
+    def __init__(self, context: TuneContext, database: StoreDatabase, measurer: ProgramMeasurer, hurried: bool) -> None:
+        self.context, self.database, self.store = context, database, database.store
+        self.measurer, self.hurried = measurer, hurried
+        self._schedules: dict[str, Schedule] = {}
 
-def crown(
-    context: TuneContext,
-    log: TrialLog,
-    measurer: ProgramMeasurer,
-    holder: Champion | None,
-    *,
-    pinned: bool,
-    noisy: bool,
-    most_nominees: int,
-) -> tuple[Champion, Schedule]:
-    """Stores and returns the winner. A pinned champion wins as long as it works; any other, unless clearly beaten."""
-    rivals: dict[str, _Rival] = {}
+    def decide(self, pinned: bool, most_nominees: int) -> tuple[Champion, Champion | None]:
+        """Stores and returns the winner. Where that is not from the user's own space, that space's best comes too."""
+        context, holder = self.context, self.store.champion(self.context.task)
+        champion = self._stored("champion", [holder] if holder else [])
+        plain = automatic_default(context)
+        default = [self._entry("default", plain.sch, AUTOMATIC_SPACE, plain.decisions)] if plain else []
+        own, others = self._own_best(), []
+        if not (pinned and champion):
+            others = self._stored("rival", self.store.rivals(context.task))
+            others += self._finalists(self._trials(self._nominees(holder)[:most_nominees]))
+            others += [] if self.hurried else self._trials(self._second_chances(holder))
+        field: dict[str, Retiming] = {}
+        for entry in (*champion, *default, *others, *own):
+            field.setdefault(entry.fingerprint, entry)
+        results = dict(zip(field, self._race(list(field.values())), strict=True))
 
-    def enter(sch: Schedule | None, space: str, decisions: Decisions) -> int | None:
-        if sch is None:
-            return None
-        fingerprint = sch.fingerprint()
-        rivals.setdefault(fingerprint, _Rival(sch, space, decisions))
-        return list(rivals).index(fingerprint)
+        def position(entries: list[Retiming]) -> int | None:
+            return list(field).index(entries[0].fingerprint) if entries else None
 
-    champion = None
-    if holder:
-        champion = enter(schedule_of(log.store, holder, context.workload), holder.space, holder.decisions)
-    plain = default_candidate(context)
-    default = enter(plain.sch, log.author.space, plain.decisions) if plain and plain.error is None else None
-    if not (pinned and champion is not None):
-        trials = _contenders(log, holder)[:most_nominees]
-        revived = ((schedule_of(log.store, trial, context.workload), trial) for trial in trials)
-        nominees = [_Rival(sch, trial.space, trial.decisions) for sch, trial in revived if sch is not None]
-        for finalist in _finalists(context, measurer, nominees):
-            enter(finalist.sch, finalist.space, finalist.decisions)
-    if not rivals:
-        raise ValueError(f"the space's default is invalid ({plain and plain.error}), and nothing else was measured")
+        def as_champion(entry: Retiming) -> Champion:
+            result = results[entry.fingerprint]
+            return Champion(
+                **{each.name: getattr(entry, each.name) for each in fields(Measured)} | self._timing(result),
+                default_seconds=results[default[0].fingerprint].seconds if default else None,
+                previous_seconds=results[champion[0].fingerprint].seconds if champion else None,
+            )
 
-    results = measurer.compare(context.measure_task, [rival.sch for rival in rivals.values()])
-    held = pinned and champion is not None and results[champion].ok
-    winner = champion if held and champion is not None else choose_winner(results, default=default, champion=champion)
-    (fingerprint, rival), result = list(rivals.items())[winner], results[winner]
-    record = Champion(
-        task=log.task,
-        run=log.author.run,
-        space=rival.space,
-        decisions=dict(rival.decisions),
-        trace=json.dumps(rival.sch.trace.as_json(), separators=(",", ":")),
-        fingerprint=holder.fingerprint if holder and winner == champion else fingerprint,  # a pin goes by this
-        run_secs=tuple(result.costs),
-        seconds=result.seconds or 0.0,
-        spread=result.spread,
-        noisy=noisy or result.noisy,
-        default_seconds=None if default is None else results[default].seconds,
-        previous_seconds=None if champion is None else results[champion].seconds,
-    )
-    record = replace(record, host=result.device.host) if result.device else record
-    log.store.add_champion(record)
-    return record, rival.sch
+        chosen = choose_winner(list(results.values()), default=position(default), champion=position(champion))
+        held = pinned and champion and results[champion[0].fingerprint].ok
+        entry = champion[0] if held else list(field.values())[chosen]
+        winner = as_champion(entry)
+        if holder and entry in champion:  # a pin goes by the stored fingerprint, which another release may have made
+            winner = replace(winner, fingerprint=holder.fingerprint)
+        winner = replace(winner, noisy=winner.noisy or is_noisy([r.result for r in context.history() if r.ours]))
+        self.database.register(context)
+        self.store.add_champion(winner)
+
+        mine = [each for each in (*champion, *others, *own) if each.space == context.space.name]
+        mine = [each for each in mine if results[each.fingerprint].ok]
+        best = mine[standings([results[each.fingerprint] for each in mine])[0]] if own and mine else None
+        if plain:
+            self.store.add_choices(context.task, AUTOMATIC_SPACE, plain.choices)
+        searched = entry if entry.space == context.space.name else best
+        if searched and searched not in default and (point := follow(context, searched.decisions)):
+            self.store.add_choices(context.task, searched.space, point.choices)
+        return winner, as_champion(best) if best and entry.space != context.space.name else None
+
+    def _nominees(self, holder: Champion | None) -> list[TuningRecord]:
+        """This run's fastest trials, and those of any run that ended before its own comparison."""
+        since = holder.measured_at if holder else 0.0
+        records = [record for record, row in self._eligible() if record.ours or row.measured_at > since]
+        ranked = sorted(records, key=lambda record: record.corrected_seconds or 0)
+        limit = CONTENTION * max((record.corrected_seconds or 0 for record in ranked[:2]), default=0)
+        nominees = [record for record in ranked if (record.corrected_seconds or 0) <= limit]
+        # The correction for drift may be wrong, but a time that was measured is never too good.
+        fastest = heapq.nsmallest(1, records, key=lambda record: record.result.seconds or 0)
+        return list(dict.fromkeys([*nominees[:1], *fastest, *nominees[1:]]))
+
+    def _second_chances(self, holder: Champion | None) -> list[TuningRecord]:
+        """Earlier trials that were faster than the champion's stored time, and that have not lost twice."""
+        if holder is None:
+            return []
+        faster = {
+            row.fingerprint: record
+            for record, row in self._eligible()
+            if not record.ours and (row.seconds or 0) < holder.seconds and row.fingerprint != holder.fingerprint
+        }
+        beaten = self.store.raced_twice(self.context.task) if faster else set()
+        untried = [record for fingerprint, record in faster.items() if fingerprint not in beaten]
+        return heapq.nsmallest(_SECOND_CHANCES, untried, key=lambda record: record.result.seconds or 0)
+
+    def _own_best(self) -> list[Retiming]:
+        """The fastest trial in a space of the user's own, or else its fallback."""
+        context = self.context
+        if context.space.name == AUTOMATIC_SPACE:
+            return []
+        records = [record for record, row in self._eligible() if row.space == context.space.name]
+        if records:
+            return self._trials([min(records, key=lambda record: record.corrected_seconds or 0)])
+        first = fallback(context)
+        return (
+            [self._entry("finalist", first.sch, context.space.name, first.decisions)]
+            if first and not first.error
+            else []
+        )
+
+    def _eligible(self) -> Iterable[tuple[TuningRecord, Trial]]:
+        for record in self.context.history():
+            if record.run_secs and record.row and record.row.is_current:
+                yield record, record.row
+
+    def _finalists(self, nominees: list[Retiming]) -> list[Retiming]:
+        if len(nominees) <= _HEAT:
+            return nominees
+        heats, qualified = math.ceil(len(nominees) / _HEAT), []
+        for heat in (nominees[first::heats] for first in range(heats)):
+            order = standings(self._race(heat)) or range(len(heat))  # a lost device says nothing about them
+            qualified += [heat[position] for position in order[: math.ceil(FINALISTS / heats)]]
+        return qualified
+
+    def _race(self, entries: Sequence[Retiming]) -> list[MeasureResult]:
+        tried = self.context.results.get(entries[0].fingerprint)
+        if self.hurried and len(entries) == 1 and self.context.trials and tried and tried.ok:
+            return [tried]  # nothing to decide, and it has just been checked and timed
+        self.measurer.runner.hurry(self.hurried)
+        results = self.measurer.compare(self.context.measure_task, [self._schedules[e.fingerprint] for e in entries])
+        pairs = zip(entries, results, strict=True)
+        self.store.add_retimings([replace(e, error_no=int(r.error_no), **self._timing(r)) for e, r in pairs])
+        return results
+
+    def _timing(self, result: MeasureResult) -> dict[str, Any]:
+        return {
+            "run_secs": tuple(result.run_secs or ()),
+            "seconds": result.seconds,
+            "spread": result.spread if result.ok else None,
+            "noisy": result.noisy,
+            "host": (result.device or self.context.device).host,
+            "measured_at": time.time(),
+        }
+
+    def _trials(self, records: Iterable[TuningRecord]) -> list[Retiming]:
+        entries = []
+        for record in records:
+            with suppress(ValueError):  # this release refuses the trace
+                sch, row = record.schedule(), record.row
+                # A rewrite comes only from a task that permits it, or from this run's own space.
+                if row and (row.task.rewrites or record.ours or not sch.trace.rewrites):
+                    entries.append(self._entry("finalist", sch, row.space, row.decisions))
+        return entries
+
+    def _stored(self, role: Any, champions: Iterable[Champion]) -> list[Retiming]:
+        entries = []
+        for each in champions:
+            with suppress(ValueError):
+                entries.append(
+                    self._entry(role, replay(self.store, each, self.context.workload), each.space, each.decisions)
+                )
+        return entries
+
+    def _entry(self, role: Any, sch: Schedule, space: str, decisions: Decisions) -> Retiming:
+        self._schedules[fingerprint := sch.fingerprint()] = sch
+        return Retiming(
+            task=self.context.task,
+            run=self.database.run.run,
+            role=role,
+            space=space,
+            decisions=dict(decisions),
+            trace=trace_text(sch),
+            fingerprint=fingerprint,
+        )
 
 
 def nominee_count(trials: int) -> int:
@@ -92,46 +195,26 @@ def nominee_count(trials: int) -> int:
     return heats * _HEAT if heats > 1 else FINALISTS
 
 
-def _contenders(log: TrialLog, holder: Champion | None) -> list[Measured]:
-    """This run's fastest trials, and those of any run that was killed before its own comparison."""
-    since = holder.measured_at if holder else 0.0
-    unjudged = [trial for trial in log.earlier if trial.seconds and trial.is_current and trial.measured_at > since]
-    ranked = sorted([*log.leaders, *unjudged], key=lambda trial: trial.seconds or 0)
-    limit = CONTENTION * max((trial.seconds or 0 for trial in ranked[:2]), default=0)
-    return [trial for trial in ranked if (trial.seconds or 0) <= limit]
-
-
-def _finalists(context: TuneContext, measurer: ProgramMeasurer, nominees: list[_Rival]) -> list[_Rival]:
-    if len(nominees) <= _HEAT:
-        return nominees
-    heats, qualified = math.ceil(len(nominees) / _HEAT), []
-    for heat in (nominees[first::heats] for first in range(heats)):
-        inputs = [MeasureInput(context.measure_task, nominee.sch) for nominee in heat]
-        results = measurer.runner.compare(inputs, measurer.builder.build(inputs, verbose=0))
-        order = standings(results) or range(len(heat))  # a lost device says nothing about them
-        qualified += [heat[position] for position in order[: math.ceil(FINALISTS / heats)]]
-    return qualified
-
-
-def affordable_nominees(log: TrialLog, set_up_seconds: float, shortfall: float) -> int:
+def affordable_nominees(context: TuneContext, hurried: bool, shortfall: float) -> int:
     """How many there is time for, when `shortfall` seconds of the expected cost are missing."""
-    limit = expected_cost(log, set_up_seconds) - shortfall
-    counts = range(nominee_count(len(log.trials)), 0, -1)
-    return next((count for count in counts if expected_cost(log, set_up_seconds, count) <= limit), 1)
+    limit = expected_seconds(context, hurried) - shortfall
+    counts = range(FINALISTS if hurried else nominee_count(context.trials), 0, -1)
+    return next((count for count in counts if expected_seconds(context, hurried, count) <= limit), 1)
 
 
-def expected_cost(log: TrialLog, set_up_seconds: float, nominees: int | None = None) -> float:
-    """How many seconds `crown` may take. Time that it leaves over goes to the tasks that are still searching."""
-    if not log.leaders:
+def expected_seconds(context: TuneContext, hurried: bool, nominees: int | None = None) -> float:
+    """How long the final comparison may take. Time that it leaves over goes to the tasks that are still searching."""
+    history = context.history()
+    timed = (record.result for record in history if record.ours and record.run_secs)
+    leaders = heapq.nsmallest(_HEAT, timed, key=lambda result: result.seconds or 0)
+    if not leaders:
         return 0.0
-    call, trial = log.leaders[0].seconds or 0, statistics.median_low(each.cost for each in log.leaders[:_HEAT])
+    trial = statistics.median_low(each.all_cost for each in leaders)
 
     def comparison(rivals: int) -> float:
-        one_round = rivals * (2 * call + RACE_SAMPLE_MS / 1e3)
-        race = max(RACE_ROUNDS[0] * one_round, min(RACE_ROUNDS[-1] * one_round, RACE_SECONDS))
-        return _FRESH_PROCESS + set_up_seconds + rivals * trial + 1.25 * race
+        return context.setup_seconds + rivals * trial + race_seconds(rivals, leaders[0].seconds or 0, hurried)
 
-    finalists, cost = nominees or nominee_count(len(log.trials)), 0.0
+    finalists, cost = nominees or (FINALISTS if hurried else nominee_count(context.trials)), 0.0
     if (heats := math.ceil(finalists / _HEAT)) > 1:
         finalists, cost = heats * math.ceil(FINALISTS / heats), heats * comparison(math.ceil(finalists / heats))
-    return cost + comparison(min(len(log.trials), finalists + 1) + bool(log.earlier))
+    return cost + comparison(min(context.trials, finalists + 1) + (len(history) > context.trials))

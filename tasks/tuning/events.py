@@ -1,10 +1,18 @@
 """What a run tells its listener. `task` is a job's position in the run; jobs on different devices interleave."""
 
-from collections.abc import Callable
+from __future__ import annotations
+
+import math
+import threading
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 from tilewright.tasks.tuning.result import RunResult, TuneResult
+
+if TYPE_CHECKING:
+    from tilewright.tasks.search.budget import Budget
+    from tilewright.tasks.search.context import TuneContext
 
 
 @dataclass(frozen=True)
@@ -18,7 +26,7 @@ class RunStarted:
 
 @dataclass(frozen=True)
 class Progress:
-    """A job's standing, sent once it is planned and after each round is stored."""
+    """A job's standing, sent after each round is stored."""
 
     task: int
     workload: str
@@ -52,3 +60,43 @@ class RunFinished:
 
 Event: TypeAlias = RunStarted | Progress | Notice | JobFinished | RunFinished
 Listener: TypeAlias = Callable[[Event], None]
+
+
+class Reporter:
+    """Turns a run's state into events, one at a time, whichever thread they come from."""
+
+    def __init__(self, listener: Listener | None, budget: Budget, limits: Sequence[int | None]) -> None:
+        self.listener, self.budget = listener, budget
+        self._trials_left = [math.inf if limit is None else limit for limit in limits]
+        self._measured, self._began = 0, budget.elapsed
+        self._lock = threading.RLock()
+
+    def send(self, event: Event) -> None:
+        with self._lock:
+            if self.listener is not None:
+                self.listener(event)
+
+    def progress(self, task: int, context: TuneContext, measured: int) -> None:
+        self._measured += measured
+        self._trials_left[task] = (
+            math.inf if context.max_trials is None else max(0, context.max_trials - context.trials)
+        )
+        best, flops = context.best_seconds, context.task.flops
+        gflops = flops / best / 1e9 if best and flops else None
+        failures = sum(record.ours and not record.run_secs for record in context.history())
+        elapsed = self.budget.elapsed
+        self.send(Progress(task, context.task_name, context.trials, failures, best, gflops, elapsed, self._time_left()))
+
+    def finished(self, task: int, result: TuneResult) -> None:
+        self._trials_left[task] = 0
+        if result.noisy and result.champion and result.champion.run == result.run:
+            self.send(Notice(f"{result.workload.name} was timed on a noisy machine: `tilewright doctor` may say why"))
+        if result.ending != "unreached":
+            self.send(JobFinished(task, result))
+
+    def _time_left(self) -> float | None:
+        left = self.budget.seconds_left
+        if self._measured:
+            trials = min(sum(self._trials_left), self.budget.trials_left)
+            left = min(left, trials * (self.budget.elapsed - self._began) / self._measured)
+        return max(0.0, left) if left < math.inf else None

@@ -12,7 +12,7 @@ from tilewright.kernels.errors import InputError
 
 if TYPE_CHECKING:
     from tilewright.kernels.expr.workload import Workload
-    from tilewright.tasks.search.space import SpaceGenerator
+    from tilewright.tasks.search.context import SpaceGenerator
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,20 +4,21 @@ from __future__ import annotations
 
 import html
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any
 
-from tilewright.storage.wording import duration
+from tilewright.storage.wording import count, duration
 
 if TYPE_CHECKING:
     from tilewright.kernels.expr.workload import Workload
     from tilewright.kernels.runtime.kernel import Kernel
     from tilewright.kernels.schedule.schedule import Schedule
     from tilewright.kernels.target import Target
-    from tilewright.storage.records import Champion
-
-Ending: TypeAlias = Literal["trials", "time", "early stopping", "exhausted", "unreached", "interrupted", "failed"]
+    from tilewright.storage.records import Champion, RunStatus
+    from tilewright.storage.store import Store
+    from tilewright.tasks.search.stages import Ending
 
 
 class TuningError(RuntimeError):
@@ -33,14 +34,35 @@ class TuneResult:
     threads: int
     run: str
     ending: Ending  # why the search stopped; "unreached" if the time ran out before its turn
-    schedule: Schedule | None = None  # the winner; None only if the workload failed
-    champion: Champion | None = None  # its stored record, if it was timed
+    store: Store
+    champion: Champion | None = None  # the winner's stored record, if it was timed
     previous: Champion | None = None  # the task's champion before this run
+    own_best: Champion | None = None  # the fastest of the user's own space, if the winner is not from it
+    own_trial: int | None = None  # its number, if it is a trial of this run
     pinned: bool = False
     trials: int = 0
+    measured: int = 0  # those of them that were not there when the run was resumed
     failures: Mapping[str, int] = field(default_factory=dict)  # failed trials by error name
-    curve: Sequence[tuple[int, float, float]] = ()  # (trials, elapsed, seconds) at each improvement
+    curve: Sequence[tuple[int, float, float]] = field(
+        default_factory=list
+    )  # (trials, elapsed, seconds) at each improvement
     error: str | None = None
+
+    @cached_property
+    def schedule(self) -> Schedule | None:
+        """The winner, or with none the default. None only if the workload failed."""
+        from tilewright.kernels.backends.derive import default_schedule
+        from tilewright.storage.replay import replay
+
+        if self.champion:
+            with suppress(ValueError):  # an earlier release's trace, which no run has come to replace
+                return replay(self.store, self.champion, self.workload)
+        return None if self.ending == "failed" else default_schedule(self.workload, self.target, self.threads)
+
+    @cached_property
+    def space_best(self) -> TuneResult:
+        """The result that the searched space would have given, had nothing from outside it taken part."""
+        return self if self.own_best is None else replace(self, champion=self.own_best, own_best=None, pinned=False)
 
     @cached_property
     def kernel(self) -> Kernel:
@@ -65,7 +87,9 @@ class TuneResult:
 
     @property
     def decisions(self) -> Mapping[str, Any]:
-        return self.champion.decisions if self.champion else {}
+        """They mean something only within a space, so in a space of the user's own they are those of `space_best`."""
+        best = self.own_best or self.champion
+        return best.decisions if best else {}
 
     @property
     def noisy(self) -> bool:
@@ -73,8 +97,10 @@ class TuneResult:
 
     @property
     def promoted(self) -> bool:
-        """Whether this run changed the store's champion."""
-        return self.champion is not None and self.champion.fingerprint != (self.previous and self.previous.fingerprint)
+        """Whether this run changed what `tw.load` gives: the store's champion or, before the first, the default."""
+        if self.champion is None or self.champion.run != self.run:
+            return False
+        return self.champion.fingerprint != self.previous.fingerprint if self.previous else self.speedup != 1
 
     @property
     def gflops(self) -> float | None:
@@ -103,13 +129,19 @@ class TuneResult:
             "target": f"{self.target.name}, {self.threads} thread{'s' * (self.threads != 1)}",
             "trials": f"{self.trials}" + (f" ({failed})" if failed else "") + _ENDINGS.get(self.ending, ""),
         }
+        if not self.measured and self.ending not in ("failed", "unreached", "interrupted"):
+            facts["trials"] += "; nothing to do" + (", as the run already had them" if self.trials else "")
         if self.seconds is not None:
             spread = f" ± {self.spread:.1%}" if self.spread is not None else ""
             speed = f", {self.gflops:.3g} GFLOP/s" if self.gflops else ""
             facts["time"] = duration(self.seconds) + spread + speed + ", on a noisy machine" * self.noisy
-            facts["winner"] = "new" if self.promoted else "the pinned one" if self.pinned else "the stored one stays"
+            stays = "the pinned one" if self.pinned else "the stored one stays" if self.previous else "the default"
+            facts["winner"] = "new" if self.promoted else stays
         if self.speedup and self.default_seconds:
             facts["default"] = f"{duration(self.default_seconds)}; the winner is {self.speedup:.2f}× as fast"
+        if self.own_best:
+            trial = "" if self.own_trial is None else f", in trial {self.own_trial}"
+            facts["space"] = f"{self.own_best.space} reached {duration(self.own_best.seconds)}{trial}, and did not win"
         if self.error:
             facts["error"] = self.error
         return facts | {"run": self.run}
@@ -132,9 +164,39 @@ class RunResult:
     """The outcome of a run: one result for each job, in order."""
 
     run: str
-    status: Literal["completed", "failed", "interrupted"]
+    status: RunStatus
     elapsed: float
     results: Sequence[TuneResult]
+
+    @property
+    def measured(self) -> int:
+        """The trials of this attempt."""
+        return sum(result.measured for result in self._distinct())
+
+    @property
+    def message(self) -> str:
+        """The outcome in a line, or each error in one."""
+        if errors := [result.error for result in self._distinct() if result.error]:
+            return "\n".join(errors)
+        trials, promoted = (
+            sum(each.trials for each in self._distinct()),
+            sum(each.promoted for each in self._distinct()),
+        )
+        facts = f"{count(trials, 'trial')}, {count(promoted, 'new winner')}"
+        if unreached := sum(result.ending == "unreached" for result in self.results):
+            facts += f", {count(unreached, 'workload')} not reached"
+        if self.measured or self.status != "completed":
+            return facts
+        why = (
+            f"run {self.run} had finished ({facts}); name another, or raise a limit"
+            if trials
+            else "no trials were asked for"
+        )
+        return f"nothing to do: {why}"
+
+    def _distinct(self) -> list[TuneResult]:
+        """Jobs that repeat a task share its curve."""
+        return list({id(result.curve): result for result in self.results}.values())
 
     def raise_on_failure(self) -> None:
         if errors := [result.error for result in self.results if result.error]:
@@ -142,7 +204,8 @@ class RunResult:
 
     def as_json(self) -> dict[str, Any]:
         results = [result.as_json() for result in self.results]
-        return {"run": self.run, "status": self.status, "elapsed": self.elapsed, "results": results}
+        facts = {name: getattr(self, name) for name in ("run", "status", "message", "elapsed")}
+        return facts | {"results": results}
 
     def __repr__(self) -> str:
         return "\n".join(map(repr, self.results))

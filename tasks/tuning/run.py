@@ -1,153 +1,445 @@
 """A whole tuning run. `tw.tune`, `--direct` and the flows all call `tune_jobs`; a flow only wraps its stages."""
 
 import contextvars
+import logging
+import math
+import threading
 import time
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from typing import Any, Literal
+from functools import cache, partial
+from typing import Any, TypeAlias
 
 from tilewright.kernels.errors import InputError
+from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.kernels.platform.timing_lock import between_timings, seconds_waited
 from tilewright.kernels.target import resolve_target
 from tilewright.storage.maintenance import compact
-from tilewright.storage.records import Run
+from tilewright.storage.records import TASK_SQL, Failure, Task, task_identity
 from tilewright.storage.store import Store
 from tilewright.tasks.measure.device import local_device
-from tilewright.tasks.search.stages import StageWrapper, call_directly
-from tilewright.tasks.search.store_database import new_run_name
-from tilewright.tasks.tuning.budget import Budget
-from tilewright.tasks.tuning.events import Listener, RunFinished, RunStarted
+from tilewright.tasks.measure.health import MeasurementError, require_success
+from tilewright.tasks.measure.measurer import MeasureCallback, ProgramMeasurer
+from tilewright.tasks.measure.setup import open_measurer
+from tilewright.tasks.search.budget import Budget
+from tilewright.tasks.search.callbacks import Batch, Builds, Runs
+from tilewright.tasks.search.context import TuneContext
+from tilewright.tasks.search.databases import StoreDatabase, new_run_name
+from tilewright.tasks.search.scheduler import TaskScheduler
+from tilewright.tasks.search.stages import Ending, StageWrapper, T, TuningStage, call_directly
+from tilewright.tasks.tuning.confirmation import FinalComparison, affordable_nominees, expected_seconds
+from tilewright.tasks.tuning.events import Listener, Notice, Reporter, RunFinished, RunStarted
 from tilewright.tasks.tuning.job import Job
-from tilewright.tasks.tuning.lane import Lane, Roster, Workers, unplanned_result
-from tilewright.tasks.tuning.parts import Parts
-from tilewright.tasks.tuning.plan import Shared, check_runnable, trial_limit
-from tilewright.tasks.tuning.progress import Reporter
-from tilewright.tasks.tuning.result import Ending, RunResult
+from tilewright.tasks.tuning.parts import Parts, code_digest
+from tilewright.tasks.tuning.plan import equip, is_cold, plan, trial_limit
+from tilewright.tasks.tuning.recovery import recover
+from tilewright.tasks.tuning.result import RunResult, TuneResult
 from tilewright.tasks.tuning.settings import TuneSettings
+from tilewright.tasks.tuning.status import ActiveRun, Interrupts
 
-# Changing one of these reopens a finished run.
-_LIMITS = ("total_trials", "time", "early_stopping", "strategy", "space", "rewrites")
+Connect: TypeAlias = Callable[[], ProgramMeasurer]
+
+_LIMITS = ("total_trials", "time", "early_stopping", "strategy", "space", "rewrites", "limits")  # reopen a finished run
+_MEASURER = ("scheduler", "build_device", "priority", "insecure", "build_timeout", "run_timeout")
 _UNTIDY = 64  # files, from which a run compacts the store
+_CROWDED = 3.0  # seconds of the budget for each workload, below which the final comparisons are hurried
+_RECOVERY_SHARE = 0.25  # of the time, for what dead runs have left
+_PHASES = {"build": "build_seconds", "run": "waiting_seconds", "confirm": "confirmation_seconds"}
 
 
 def tune_jobs(
     jobs: Sequence[Job],
     settings: TuneSettings,
     *,
-    strategy: object = None,
-    cost_model: object = None,
+    run: ActiveRun | None = None,
     stage: StageWrapper = call_directly,
     listener: Listener | None = None,
     started_at: float | None = None,
+    **objects: Any,
 ) -> RunResult:
     """Tunes each job, and returns also when some have failed: see `RunResult.raise_on_failure`.
 
-    `strategy` and `cost_model` are objects that replace those which the settings name. `started_at` is the Unix time
-    from which `settings.time` counts. An interruption is raised again once the best kernels so far are stored.
+    `run` is for a caller that owns the run for longer. `objects` are as for `Parts`. `started_at` is the Unix time from
+    which `settings.time` counts. An interruption is raised again once the best kernels so far are stored.
     """
-    started_at = started_at or time.time()
-    parts = Parts(settings, len(jobs), strategy, cost_model)
-    _check(jobs, settings, parts)
-    by_device: dict[tuple[str | None, bool], dict[int, Job]] = {}
-    for task, job in enumerate(jobs):
-        cold = settings.cold if job.cold is None else job.cold
-        by_device.setdefault((job.device or settings.device, cold), {})[task] = job
-
+    started_at, parts = started_at or time.time(), check_jobs(jobs, settings, **objects)
     with ExitStack() as stack:
-        workers = {key: Workers(settings, *key) for key in by_device}
-        for each in workers.values():
-            stack.callback(each.close)
-        limits = tuple(trial_limit(job, settings) for job in jobs)
-        shared, roster = _begin(settings, parts, limits, started_at)
-        reporter = Reporter(listener, shared.budget, limits)
-        seconds_left = None if settings.time is None else max(0.0, shared.budget.seconds_left)
-        names = tuple(job.workload.name for job in jobs)
-        try:
-            reporter.send(RunStarted(shared.run.run, names, limits, seconds_left, shared.resumed))
-            _drive([Lane(by_device[key], workers[key], shared, roster, stage, reporter) for key in by_device], shared)
-        except BaseException as error:
-            with suppress(Exception):  # the first cause matters, and may well be that the store is full
-                _end(jobs, shared, roster, reporter, error)
-            raise
-        return _end(jobs, shared, roster, reporter)
+        before = "confirmation_seconds" if run else "waiting_seconds"  # a night has re-timed its winners meanwhile
+        run = run or stack.enter_context(ActiveRun(Store(settings.store), settings.run or new_run_name()))
+        run.phases[before] += time.time() - started_at
+        return TuningRun(jobs, parts, run, started_at, stage, listener).tune()
 
 
-def _check(jobs: Sequence[Job], settings: TuneSettings, parts: Parts) -> None:
+def check_jobs(jobs: Sequence[Job], settings: TuneSettings, **objects: Any) -> Parts:
+    """Raises `InputError` for a mistake that would otherwise show only once a server has started, or in the night."""
     if not jobs:
         raise InputError("there is nothing to tune: give at least one workload")
+    Store(settings.store).directory.require_writable()
+    parts = Parts(settings, len(jobs), **objects)
     for job in jobs:
-        parts.spaces.of(job)
+        parts.space(job)
         resolve_target(job.target or settings.target)
-    if len(jobs) == 1 and not (jobs[0].device or settings.device):
-        check_runnable(jobs[0], settings, local_device())
+        for tensor in job.workload.inputs:
+            job.workload.shape_of(tensor)  # raises for a symbolic extent that has no example size
+    if len(jobs) == 1 and not (jobs[0].device or settings.device):  # one of several must not stop the others
+        plan(jobs[0], parts, local_device())
+    return parts
 
 
-def _begin(settings: TuneSettings, parts: Parts, limits: Sequence[int | None], began: float) -> tuple[Shared, Roster]:
-    """Opens the run, or resumes it with the time that it has left and the jobs that it has finished."""
-    store = Store(settings.store)
-    earlier = store.run(settings.run) if settings.run else None
-    recorded = settings.model_dump() | {"strategy": parts.strategy_name, "limits": list(limits)}
-    endings: dict[str, Ending] = {}
-    spent = owed = 0.0
-    if earlier is not None:
-        query = "SELECT coalesce(max(elapsed), 0) AS spent FROM trials WHERE run = ?"
-        spent = store.rows(query, earlier.run)[0]["spent"]
-        if all(earlier.settings.get(name) == recorded[name] for name in (*_LIMITS, "limits")):
-            endings = earlier.settings.get("endings", {})
-        if earlier.status == "failed" and settings.time:  # the others have used up the failed jobs' share
-            owed = settings.time * max(0, 1 - len(endings) / len(limits))
-    run = store.start_run(settings.run or new_run_name(), recorded | {"endings": endings})
-    budget = Budget(settings, began, spent, owed)
-    return Shared(settings, parts, store, run, earlier is not None, budget), Roster(endings)
+def on_each_device(
+    jobs: Sequence[Job],
+    settings: TuneSettings,
+    work: Callable[[dict[int, Job], Connect], None],
+    stopping: threading.Event,
+) -> None:
+    """Calls `work` for all devices at once, with each one's jobs by position and a function that gives its measurer.
 
+    Only the main thread hears an interrupt, so it sets `stopping` for the others.
+    """
+    groups: dict[tuple[str | None, bool], dict[int, Job]] = {}
+    for position, job in enumerate(jobs):
+        groups.setdefault((job.device or settings.device, is_cold(job, settings)), {})[position] = job
 
-def _drive(lanes: Sequence[Lane], shared: Shared) -> None:
-    """Devices work at the same time. Only the main thread hears an interrupt, so it passes the word on."""
-    if len(lanes) == 1:
-        return lanes[0].run()
-    with ThreadPoolExecutor(len(lanes), "tilewright-device") as pool:
+    def work_on(key: tuple[str | None, bool]) -> None:
+        device, cold = key
+        options = {name: getattr(settings, name) for name in _MEASURER}
+        with ExitStack() as stack:
+            work(
+                groups[key],
+                cache(lambda: stack.enter_context(open_measurer(device=device, cold=cold, **options))),
+            )
+
+    if len(groups) == 1:
+        return work_on(next(iter(groups)))
+    with ThreadPoolExecutor(len(groups) or 1, "tilewright-device") as pool:
         try:
-            for running in [pool.submit(contextvars.copy_context().run, lane.run) for lane in lanes]:
+            for running in [pool.submit(contextvars.copy_context().run, work_on, key) for key in groups]:
                 running.result()
         except BaseException:
-            shared.budget.stopping.set()
+            stopping.set()
             raise
 
 
-def _end(
-    jobs: Sequence[Job], shared: Shared, roster: Roster, reporter: Reporter, error: BaseException | None = None
-) -> RunResult:
-    results = []
-    for task, job in enumerate(jobs):
-        owner = roster.twins.get(task, task)
-        result = roster.results.get(owner)
-        if result is None:
-            planned = roster.planned.get(owner)
-            result = planned.unconfirmed("interrupted") if planned else unplanned_result(job, shared, "interrupted")
-        results.append(result if owner == task else replace(result, workload=job.workload))
-        if owner != task:
-            reporter.finished(task, results[-1])
+class TuningRun:
+    """What a run's devices share: the budget, the store's state at the start, and the results."""
 
-    errors = [result.error for result in results if result.error] + [str(error)] * isinstance(error, Exception)
-    status: Literal["completed", "failed", "interrupted"] = "failed" if errors else "completed"
-    if error is not None and not isinstance(error, Exception):
-        status = "interrupted"
-    outcome = RunResult(shared.run.run, status, shared.budget.elapsed, results)
-    try:
-        shared.store.finish_run(_with_endings(shared.run, roster), status, "\n".join(errors))
-        if status == "completed" and shared.budget.seconds_left + shared.budget.grace > 1:
-            compact(shared.store, min_files=_UNTIDY)
-    except (OSError, InputError) as failure:
-        reporter.notice(f"could not close the run in the store: {failure}")
-    reporter.send(RunFinished(outcome))
-    return outcome
+    def __init__(
+        self,
+        jobs: Sequence[Job],
+        parts: Parts,
+        run: ActiveRun,
+        started_at: float,
+        stage: StageWrapper,
+        listener: Listener | None,
+    ) -> None:
+        self.jobs, self.parts, self.settings, self.run, self.store = jobs, parts, parts.settings, run, run.store
+        accounted_until = time.time()
+        self.stage, self.limits = stage, tuple(trial_limit(job, self.settings) for job in jobs)
+        self.contexts: dict[int, TuneContext] = {}
+        self.results: dict[int, TuneResult] = {}
+        self.first_of: dict[Task, int] = {}  # a job that repeats a task shares the first one's result
+        self.budget = self._resume(started_at)
+        self._unaccounted = accounted_until - self.budget.began - sum(run.phases.values())  # a killed attempt stored no phases
+        self.reporter = Reporter(listener, self.budget, self.limits)
+
+    def tune(self) -> RunResult:
+        left = None if self.settings.time is None else max(0.0, self.budget.seconds_left)
+        names = tuple(job.workload.name for job in self.jobs)
+        try:
+            self.reporter.send(RunStarted(self.run.name, names, self.limits, left, self.run.earlier is not None))
+            on_each_device(
+                self.jobs, self.settings, lambda *group: DeviceRun(self, *group).tune(), self.budget.stopping
+            )
+        except BaseException as error:
+            with suppress(Exception):  # the first cause matters
+                self._end(error)
+            raise
+        return self._end(None)
+
+    def _resume(self, started_at: float) -> Budget:
+        """Records the settings, and takes up the time that an earlier attempt has left and the tasks that it ended."""
+        settings, run, earlier = self.settings, self.run, self.run.settings
+        recorded: dict[str, Any] = (
+            settings.model_dump() | self.parts.names | {"limits": list(self.limits)} | self._provenance()
+        )
+        changed = [
+            name for name, code in recorded["spaces"].items() if earlier.get("spaces", {}).get(name, code) != code
+        ]
+        same_limits = not changed and all(earlier.get(name) == recorded[name] for name in _LIMITS)
+        self.endings: dict[str, Ending] = dict(earlier.get("endings", {})) if same_limits else {}
+        query = f"SELECT {TASK_SQL}, max(elapsed) AS spent FROM trials WHERE run = ? GROUP BY ALL"
+        rows = self.store.rows(query, run.name) if run.earlier else []
+        self.begun = {task_identity(row) for row in rows}
+        spent, seconds = max([earlier.get("elapsed", 0.0), *(row["spent"] for row in rows)]), settings.time
+        if seconds and run.earlier and (changed or run.earlier.status == "failed"):
+            seconds = max(
+                seconds, spent + seconds * (1 - len(self.endings) / len(self.jobs))
+            )  # others took their share
+        edited = earlier.get("edited", {}) | dict.fromkeys(changed, time.time())  # trials from before do not count
+        # The next run confirms what this one leaves, unless only the user's own check can tell what is right.
+        run.settings = recorded | {"endings": self.endings, "edited": edited, "unconfirmed": not recorded["checks"]}
+        run.save("running")
+        overtime = 0.0 if run.earlier and run.earlier.status == "completed" else max(0.0, 3 - 0.1 * (seconds or 0))
+        return Budget(started_at - spent, seconds, settings.total_trials, settings.early_stopping, overtime)
+
+    def _provenance(self) -> dict[str, Any]:
+        spaces = [self.parts.space(job) for job in {id(job.space): job for job in self.jobs}.values()]
+        tolerances = {name: getattr(job, name) for job in self.jobs for name in ("rtol", "atol")}
+        checks = {
+            name for job in self.jobs for name in ("inputs", "reference", *tolerances) if getattr(job, name) is not None
+        }
+        own = {"space": spaces[0].name} if self.jobs[0].space is not None and len(spaces) == 1 else {}
+        return (
+            own | tolerances | {"spaces": {each.name: code_digest(each) for each in spaces}, "checks": sorted(checks)}
+        )
+
+    def unplanned(self, job: Job, ending: Ending, error: str | None = None) -> TuneResult:
+        target, threads = resolve_target(job.target or self.settings.target), job.threads or self.settings.threads
+        facts: dict[str, Any] = {"target": target, "threads": threads or local_device().cores, "run": self.run.name}
+        return TuneResult(workload=job.workload, store=self.store, ending=ending, error=error, **facts)
+
+    def _end(self, error: BaseException | None) -> RunResult:
+        run, results = self.run, []
+        for position, job in enumerate(self.jobs):
+            first = self.first_of[self.contexts[position].task] if position in self.contexts else position
+            result = self.results.get(first) or self.unplanned(job, "interrupted")
+            results.append(result if first == position else replace(result, workload=job.workload))
+            if first != position:
+                self.reporter.finished(position, results[-1])
+        if error is None and all(result.ending == "unreached" for result in results):
+            advice = f"run {run.name} has used it up, so name another" if run.earlier else "give it more"
+            results[0] = replace(results[0], error=f"the time ran out before the first trial: {advice}")
+            run.failures.append(Failure("", results[0].error or ""))
+        outcome = RunResult(run.name, run.status_after(error), self.budget.elapsed, results)
+        if (
+            not any(each.trials and not (each.champion and each.champion.run == run.name) for each in results)
+            and not error
+        ):
+            run.settings["unconfirmed"] = False
+        run.message, run.settings["elapsed"] = outcome.message, outcome.elapsed
+        run.phases["waiting_seconds"] += max(0.0, outcome.elapsed - self._unaccounted - sum(run.phases.values()))
+        if error is None and self.budget.seconds_left + self.budget.overtime > 1:
+            self.tidy()
+        self.reporter.send(RunFinished(outcome))
+        return outcome
+
+    def tidy(self) -> None:
+        try:
+            with between_timings():
+                compact(self.store, min_files=_UNTIDY)
+        except (OSError, InputError) as failure:
+            self.reporter.send(Notice(f"could not compact the store: {failure}"))
 
 
-def _with_endings(run: Run, roster: Roster) -> Run:
-    """Notes which jobs need nothing more. That the time ran out, or the space, cannot be told from their trials."""
-    endings: dict[str, Any] = dict(roster.finished_before)
-    for task, result in roster.results.items():
-        if result.ending not in ("failed", "interrupted"):
-            endings[roster.planned[task].key] = result.ending
-    return replace(run, settings=run.settings | {"endings": endings})
+class DeviceRun(MeasureCallback):
+    """The part of a run that one device times: it plans the jobs, runs the loop on them, and confirms each."""
+
+    def __init__(self, whole: TuningRun, jobs: Mapping[int, Job], connect: Connect) -> None:
+        self.whole, self.jobs, self.connect, self.budget, self.run = whole, jobs, connect, whole.budget, whole.run
+        self.database = StoreDatabase(whole.store, run=whole.run.record, began=whole.budget.began)
+        self.positions: list[int] = []  # in the run, of each of the scheduler's tasks
+        self._crowded = (whole.settings.time or math.inf) < _CROWDED * len(jobs)
+        self._interrupts, self._confirmed, self._run_seconds = Interrupts(), 0, 0.0
+        names = [job.workload.name for job in jobs.values()]
+        self._latest = TuningStage("plan", names[0] if len(names) == 1 else f"{len(names)} workloads")
+
+    def tune(self) -> None:
+        with self._interrupts:
+            try:
+                self._staged(self._latest, self._plan)
+            except Exception as error:
+                for position in [position for position in self.jobs if position not in self.whole.results]:
+                    self._fail(position, error, TuningStage("plan", self.jobs[position].workload.name))
+                return
+            try:
+                self._search()
+            except BaseException as interruption:
+                if not isinstance(interruption, Exception):
+                    self._keep_the_best()
+                raise
+
+    def _plan(self) -> None:
+        """It asks the store the same few questions however many jobs there are."""
+        whole, machine = self.whole, self.connect().runner.device
+        self.champions, self.pinned = whole.store.best(), whole.store.pinned()
+        self.previous = whole.store.best_before(self.run.name) if self.run.earlier else self.champions
+        for position, job in self.jobs.items():
+            if position not in whole.contexts and position not in whole.results:  # else a first attempt has got to it
+                try:
+                    context = plan(job, whole.parts, machine)
+                    equip(context, whole.parts, self.database)
+                except Exception as error:
+                    self._fail(position, error, TuningStage("plan", job.workload.name))
+                    continue
+                whole.contexts[position] = context
+                if (first := whole.first_of.setdefault(context.task, position)) == position:
+                    self.positions.append(position)
+                else:
+                    whole.contexts[first].weight += job.weight
+        tasks = [whole.contexts[position] for position in self.positions]
+        begun = [task for task in tasks if task.task.identity in whole.begun]
+        self.database.expect([*begun, *tasks])
+        for task in begun:
+            task.recall()
+        for task in tasks:
+            task.ending = whole.endings.get(_key(task.task))
+        self.budget.claim(sum(task.trials for task in begun))
+
+    def _search(self) -> None:
+        whole, measurer = self.whole, self.connect()
+        deadline = time.time() + _RECOVERY_SHARE * self.budget.seconds_left
+        cold = is_cold(next(iter(self.jobs.values())), whole.settings)
+        if recover(whole.store, self.run.name, measurer, cold, deadline, self._staged, whole.reporter):
+            self.champions = whole.store.best()
+            self.previous = self.previous if self.run.earlier else self.champions
+        tasks = [whole.contexts[position] for position in self.positions]
+        callbacks = [*whole.parts.callbacks, self]
+        scheduler = whole.parts.scheduler(tasks, measurer.builder, measurer.runner, self.database, None, callbacks)
+        scheduler.budget, scheduler.skip_repeats = self.budget, True
+        scheduler.stage, scheduler.finish = self._staged, lambda task_id: self._finish(self.positions[task_id])
+        scheduler.tune()
+        for position in self._unfinished():  # a subclass may stop sooner
+            self._finish(position)
+
+    def apply(
+        self, scheduler: TaskScheduler, task_id: int, candidates: Batch, builder_results: Builds, runner_results: Runs
+    ) -> None:
+        context = scheduler.tasks[task_id]
+        timing = sum(ran.all_cost - built.time_cost for built, ran in zip(builder_results, runner_results, strict=True))
+        timing = min(timing, self._run_seconds)  # remote devices may time several at once
+        self.run.phases["timing_seconds"] += timing
+        self.run.phases["waiting_seconds"] -= timing
+        self.budget.reserve(context, expected_seconds(context, self._crowded))
+        self.whole.reporter.progress(self.positions[task_id], context, len(runner_results))
+        if context.best_seconds is None:
+            require_success(_new_results(context), patient=True)
+
+    def _keep_the_best(self) -> None:
+        self._interrupts.forget()
+        self.budget.stopping.set()
+        self.whole.reporter.send(
+            Notice("interrupted: confirming the best kernels so far (interrupt again to skip that)")
+        )
+        contexts = {position: self.whole.contexts[position] for position in self._unfinished()}
+        for context in contexts.values():
+            context.ending = "interrupted"
+            if self._latest.name == "record" and self._latest.workload == context.task_name:
+                self.database.forget(context)  # it may have come between storing a round and noting that
+        try:
+            for position in contexts:
+                self._finish(position)
+        finally:
+            for position in self._unfinished():
+                self._report(
+                    position, self._result(contexts[position], champion=self.champions.get(contexts[position].task))
+                )
+
+    def _unfinished(self) -> list[int]:
+        return [position for position in self.positions if position not in self.whole.results]
+
+    def _finish(self, position: int) -> None:
+        context = self.whole.contexts[position]
+        try:
+            if context.error:
+                raise context.error
+            champion, own_best = self.champions.get(context.task), None
+            if self._needs_confirming(context):
+                champion, own_best = self._staged(
+                    TuningStage("confirm", context.task_name), partial(self._confirm, context)
+                )
+            self._report(position, self._result(context, champion=champion, own_best=own_best))
+        except Exception as error:
+            self._fail(position, error, self._latest)
+
+    def _needs_confirming(self, context: TuneContext) -> bool:
+        if context.ending == "unreached" or (context.ending == "interrupted" and context.best_seconds is None):
+            return False
+        held = self.champions.get(context.task)
+        if not (self.run.earlier and held and held.is_current and held.measured_at >= self.run.started_at):
+            return True
+        return any(record.row.measured_at > held.measured_at for record in context.history() if record.row)
+
+    def _confirm(self, context: TuneContext) -> tuple[Any, Any]:
+        if context.best_seconds is None:
+            require_success(_new_results(context), patient=False)
+        shortfall = -self.budget.seconds_to_search - 0.2 * max(5.0, 0.1 * (self.whole.settings.time or 0))
+        hurried = self._crowded or self.budget.stopping.is_set()
+        comparison = FinalComparison(context, self.database, self.connect(), hurried)
+        outcome = comparison.decide(context.task in self.pinned, affordable_nominees(context, hurried, shortfall))
+        self._confirmed += 1
+        if self._confirmed % _UNTIDY == 0 and not self.budget.stopping.is_set():  # each look-up opens every file
+            self.whole.tidy()
+        return outcome
+
+    def _result(self, context: TuneContext, **outcome: Any) -> TuneResult:
+        records = [record for record in context.history() if record.ours] if context.trials else []
+        best, curve, own_best, own_trial = math.inf, [], outcome.get("own_best"), None
+        for count, row in enumerate((record.row for record in records if record.row), 1):
+            if row.seconds and row.seconds < best:
+                curve.append((count, row.elapsed, best := row.seconds))
+            if own_best and row.fingerprint == own_best.fingerprint:
+                own_trial = row.trial
+        failures = Counter(MeasureErrorNo(each.result.error_no).name for each in records if not each.run_secs)
+        return TuneResult(
+            workload=context.workload,
+            target=context.target,
+            threads=context.num_threads,
+            run=self.run.name,
+            store=self.whole.store,
+            ending="failed" if "error" in outcome else context.ending or "trials",
+            previous=self.previous.get(context.task),
+            own_trial=own_trial,
+            pinned=context.task in self.pinned,
+            trials=len(records),
+            measured=min(len(records), context.trials - context.resumed_trials),
+            failures=dict(failures.most_common()),
+            curve=curve,
+            **outcome,
+        )
+
+    def _fail(self, position: int, error: Exception, stage: TuningStage) -> None:
+        """A failure ends this job and no other."""
+        logging.getLogger("tilewright").debug("%s failed", stage, exc_info=error)
+        name = "run" if isinstance(error, MeasurementError) and stage.name == "record" else stage.name
+        kind = "" if isinstance(error, InputError | MeasurementError) else f"{type(error).__name__}: "
+        message, context = f"{name} of {stage.workload}: {kind}{error}", self.whole.contexts.get(position)
+        result = self.whole.unplanned(self.jobs[position], "failed", message)
+        if context is not None:
+            with suppress(OSError):  # the store may be what failed
+                result = self._result(context, error=message)
+        self.run.failures.append(Failure(result.workload.name, message, result.workload.key, result.threads, name))
+        self._report(position, result)
+
+    def _report(self, position: int, result: TuneResult) -> None:
+        self.whole.results[position] = result
+        if context := self.whole.contexts.get(position):
+            if result.ending not in ("failed", "interrupted", "unreached"):  # its trials alone do not tell these
+                self.whole.endings[_key(context.task)] = result.ending
+            self.budget.release(context)
+            self.database.forget(context)
+            context.release()
+        self.whole.reporter.finished(position, result)
+
+    def _staged(self, stage: TuningStage, work: Callable[[], T], /) -> T:
+        self._latest, began, waited = stage, time.monotonic(), seconds_waited()
+        try:
+            return self.whole.stage(stage, work)
+        finally:
+            waited = seconds_waited() - waited
+            seconds = time.monotonic() - began - waited
+            self._run_seconds = seconds if stage.name == "run" else self._run_seconds
+            self.run.phases["waiting_seconds"] += waited
+            self.run.phases[_PHASES.get(stage.name, "search_seconds")] += seconds
+            self.run.beat()
+            self._interrupts.raise_if_lost()
+
+
+def _new_results(context: TuneContext) -> Runs:
+    return [record.result for record in context.history() if record.ours and not record.resumed]
+
+
+def _key(task: Task) -> str:
+    return " ".join(map(str, task.identity))

@@ -27,9 +27,9 @@ from pydantic.json_schema import SkipJsonSchema
 
 from tilewright.kernels.errors import InputError
 from tilewright.tasks.durations import parse_duration
+from tilewright.tasks.search.strategies import STRATEGIES
 from tilewright.tasks.tuning.job import check_count
 
-STRATEGIES = ("auto", "evolutionary", "replay-trace", "replay-func", "descent", "grid", "tpe", "cmaes", "nsga2", "qmc")
 ALLOCATIONS = ("gradient", "round-robin")
 DEFAULT_TRIALS = 128
 
@@ -106,6 +106,7 @@ class TuneSettings(BaseModel):
     )
     cost_model: str | Unset = _option(None, "search", "FILE.py:NAME", "your own cost model")
     transfer: StrictBool = _option(True, "search", None, "learn from other workloads' records")
+    fresh: StrictBool = _option(False, "search", None, "neither read nor skip earlier trials, to compare searches")
     seed: Count = _option(0, "search", "N", "seeds the search")
 
     device: str | Unset = _option(None, "measurement", "KEY", "time on the Dask workers of this key")

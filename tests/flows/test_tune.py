@@ -20,7 +20,7 @@ from tests.flows.processes import finished, heed_permissions, rows, started, til
 from tilewright.cli import main
 from tilewright.flows.progress import LiveTable
 from tilewright.flows.request import Request
-from tilewright.tasks.search.stages import Stage
+from tilewright.tasks.search.stages import TuningStage
 from tilewright.tasks.tuning.events import Progress, RunStarted
 
 MATMUL = "matmul:m=24,n=40,k=16"
@@ -165,8 +165,8 @@ def test_late_in_a_long_run_only_a_failing_round_gets_a_task(monkeypatch):
             raise error
 
     for number in range(50):
-        wrapper(Stage("run", "w", number), fails_once if number == 40 else int)
-    wrapper(Stage("confirm", "w"), int)
+        wrapper(TuningStage("run", "w", number), fails_once if number == 40 else int)
+    wrapper(TuningStage("confirm", "w"), int)
 
     assert labels == ["run w round 0", "run w round 1", "run w round 40", "confirm w"]
 

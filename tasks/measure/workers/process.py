@@ -64,8 +64,13 @@ class Worker:
             self._ready = True
 
     def call(self, method: str, *arguments: object, timeout: float) -> Any:
-        self.send(method, *arguments)
-        return self.receive(timeout)
+        try:
+            self.send(method, *arguments)
+            return self.receive(timeout)
+        except BaseException as error:
+            if not isinstance(error, Exception):  # an interrupt between the two would leave an answer on its way
+                self.stop()
+            raise
 
     def send(self, method: str, *arguments: object) -> None:
         self.wait_until_ready()

@@ -50,7 +50,8 @@ import sys, warnings
 import numpy as np
 import tilewright as tw
 from tilewright.tasks.measure.remote import roster
-from tilewright.tasks.tuning.plan import timing_device
+from tilewright.tasks.tuning.plan import plan
+from tilewright.tasks.tuning.parts import Parts
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.settings import TuneSettings
 
@@ -64,8 +65,8 @@ print(tw.Store(sys.argv[1]).sql("SELECT target, machine, threads, error_no FROM 
 
 worker = {"last_seen": 1, "status": "running", "resources": {"device:a": 1}, roster.ENTRY: roster.description()}
 (remote,) = roster.read_roster({"address": worker}, "a", 0, builds=False).usable.values()
-assert timing_device(Job(workload), TuneSettings(target="cuda"), remote).target == result.target
-assert timing_device(Job(workload), TuneSettings(), remote) is remote
+assert plan(Job(workload), Parts(TuneSettings(target="cuda"), 1), remote).target == result.target
+assert plan(Job(workload), Parts(TuneSettings(), 1), remote).device is remote
 """
 
 

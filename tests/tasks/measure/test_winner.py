@@ -5,7 +5,7 @@ import tilewright as tw
 from tests.tasks.measure.specimens import codes
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.measure import MeasureErrorNo, MeasurementError, MeasureResult, MeasureTask
-from tilewright.tasks.measure.health import HOPELESS_AFTER, REMEDIES, Health
+from tilewright.tasks.measure.health import HOPELESS_AFTER, REMEDIES, is_noisy, require_success
 from tilewright.tasks.measure.setup import open_measurer
 from tilewright.tasks.measure.winner import choose_winner
 
@@ -79,7 +79,7 @@ def test_confirming_rebuilds_from_traces_and_drops_a_champion_that_no_longer_app
 
     with open_measurer() as measurer:
         results = measurer.compare(task, [tw.Schedule(task.workload), default.trace, stale])
-        measurer.runner.hurry()
+        measurer.runner.hurry(True)
         (hurried,) = measurer.compare(task, [default])
 
     assert codes(results) == [E.NO_ERROR, E.NO_ERROR, E.INSTANTIATION_ERROR]
@@ -95,23 +95,13 @@ def test_a_time_is_the_median_as_measured_and_outliers_leave_the_spread_alone():
 
 
 def test_a_run_in_which_everything_fails_stops_early_and_names_the_commonest_cause():
-    health = Health()
-    health.add([failed(E.WRONG_ANSWER)] * 3 + [failed(E.RUN_TIMEOUT, "too slow\nmore")] * (HOPELESS_AFTER - 4))
+    failures = [failed(E.WRONG_ANSWER)] * 3 + [failed(E.RUN_TIMEOUT, "too slow\nmore")] * (HOPELESS_AFTER - 3)
+    require_success(failures[1:] + [failed(E.INSTANTIATION_ERROR)] * 100, patient=True)
 
-    with pytest.raises(
-        MeasurementError, match=r"13 of 16 with error 7 \(run timeout\): too slow\. Raise --run-timeout"
-    ):
-        health.add([failed(E.RUN_TIMEOUT)])
-
-
-def test_one_success_keeps_a_run_going_and_none_fails_it_at_the_end():
-    lucky, unlucky = Health(), Health()
-    lucky.add([failed(E.WRONG_ANSWER), timed(1.0)] + [failed(E.WRONG_ANSWER)] * 100)
-    unlucky.add([failed(E.WRONG_ANSWER)])
-
-    lucky.require_success()
+    with pytest.raises(MeasurementError, match=r"13 of 16 with error 7 \(run timeout\): too slow\. Raise --run-"):
+        require_success(failures, patient=True)
     with pytest.raises(MeasurementError, match="rtol"):
-        unlucky.require_success()
+        require_success(failures[:1], patient=False)
 
 
 def test_every_error_has_a_remedy():
@@ -121,6 +111,4 @@ def test_every_error_has_a_remedy():
 @pytest.mark.parametrize(("disturbed", "noisy"), [(2, False), (3, True)])
 @pytest.mark.parametrize("how", [{"drift": 1.2}, {"noisy": True}])
 def test_a_run_is_noisy_when_over_a_quarter_of_it_was_disturbed(disturbed, noisy, how):
-    health = Health()
-    health.add([timed(1.0, **how)] * disturbed + [timed(1.0)] * (10 - disturbed))
-    assert health.noisy == noisy
+    assert is_noisy([timed(1.0, **how)] * disturbed + [timed(1.0)] * (10 - disturbed)) == noisy

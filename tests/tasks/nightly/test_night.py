@@ -13,7 +13,7 @@ from tilewright.cli import main
 from tilewright.storage.records import Versions
 from tilewright.tasks.nightly import checkup
 from tilewright.tasks.nightly.agenda import agenda
-from tilewright.tasks.nightly.checkup import judge, on_each_device
+from tilewright.tasks.nightly.checkup import for_each_job, judge
 from tilewright.tasks.nightly.night import Night
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.settings import TuneSettings
@@ -145,7 +145,7 @@ def test_devices_are_visited_at_the_same_time_and_each_ones_jobs_in_order():
         both.wait()
         return job.device, job.workload.name
 
-    visited = on_each_device(jobs, TuneSettings(), visit)
+    visited = for_each_job(jobs, TuneSettings(), visit)
 
     assert visited == [("arm", FIRST), ("zen", FIRST), ("arm", SECOND), ("zen", SECOND)]
 

@@ -9,8 +9,8 @@ import tilewright as tw
 from tests.tasks.search.spaces import RESULT, matmul, proposals, started
 from tilewright.kernels.target import resolve_target
 from tilewright.search import BoostedModel, RandomModel, ReplayFunc, RunnerResult
-from tilewright.tasks.search import boosted
-from tilewright.tasks.search.features import COUNT, NestFeatures, features
+from tilewright.tasks.search.cost_models import models
+from tilewright.tasks.search.cost_models.features import COUNT, NestFeatures, features
 
 AVX2 = resolve_target("x86-64-v3")
 
@@ -89,7 +89,7 @@ def test_a_saved_boosted_model_predicts_the_same(taught, tmp_path):
 
 def test_without_lightgbm_the_model_says_so_and_scores_all_alike(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
-    monkeypatch.setattr(boosted, "_lightgbm", boosted._lightgbm.__wrapped__)
+    monkeypatch.setattr(models, "_lightgbm", models._lightgbm.__wrapped__)
     context = started(ReplayFunc(60, 60), register_tiled, cost_model=BoostedModel())
     candidates = proposals(context, by_reuse)
     with caplog.at_level(logging.WARNING):

@@ -2,8 +2,7 @@ import pytest
 
 from tests.tasks.search.spaces import bowl, branching, proposals, started
 from tilewright.search import AutoSearch, Postproc, RunnerResult, following, instantiate
-from tilewright.tasks.search.atlas import REJECTED, Atlas
-from tilewright.tasks.search.moves import follow, keeping, resetting
+from tilewright.tasks.search.points import REJECTED, ChoiceTree, follow, keeping, resetting
 
 
 def dependent(sch):
@@ -22,18 +21,18 @@ def test_a_change_may_reset_just_the_decisions_that_it_invalidates(move, rows):
     assert instantiate(context, move(parent, {"columns": 2})).decisions == {"columns": 2, "rows": rows, "depth": 8}
 
 
-def test_the_atlas_knows_where_decisions_lead_without_running_the_space():
+def test_the_tree_of_choices_knows_where_decisions_lead_without_running_the_space():
     class NoSplitK(Postproc):
         def apply(self, sch):
             runs.append(sch)
             return not sch.decisions["split_k"]
 
     runs = []
-    atlas = Atlas(started(AutoSearch(), branching, postprocs=[NoSplitK()]))
-    made, rejected = atlas.make(following({"rows": 13})), atlas.make(following({"split_k": True}))
+    tree = ChoiceTree(started(AutoSearch(), branching, postprocs=[NoSplitK()]))
+    made, rejected = tree.make(following({"rows": 13})), tree.make(following({"split_k": True}))
     points = [{"rows": 99, "depth": 2}, {"split_k": True}, {"rows": 12}, {"split_k": True, "depth": 2}]
 
-    assert [atlas.find(following(point)) for point in points] == [made.fingerprint, REJECTED, None, None]
+    assert [tree.find(following(point)) for point in points] == [made.fingerprint, REJECTED, None, None]
     assert rejected is None and len(runs) == 2
 
 

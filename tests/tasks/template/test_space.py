@@ -92,7 +92,7 @@ def test_grid_search_records_every_configuration_and_the_winner_loads_without_th
         "SELECT decisions ->> 'tile' AS tile, decisions ->> 'lanes[0]' AS lanes, error_no FROM trials ORDER BY trial"
     )
     fallback, *searched = (tuple(row.values()) for row in rows.to_pylist())
-    assert fallback == ("[2,6]", "none", 0)
+    assert fallback == ("[-1,6]", "none", 0)
     assert sorted(searched) == [
         (f"[-1,{size}]", lanes, int(lanes == "vec" and size < 4)) for size in (1, 2, 4, 8) for lanes in ("none", "vec")
     ]

@@ -9,7 +9,7 @@ from tests.tasks.search.spaces import bowl, branching, matmul
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.tasks.measure.measurer import ProgramBuilder, ProgramMeasurer, ProgramRunner
 from tilewright.tasks.measure.records import BuildResult, MeasureResult
-from tilewright.tasks.tuning import lane
+from tilewright.tasks.tuning import run
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.run import tune_jobs
 from tilewright.tasks.tuning.settings import TuneSettings
@@ -21,6 +21,7 @@ class FormulaDevice(ProgramBuilder, ProgramRunner):
     def __init__(self, store):
         self.store, self.timed, self.compared = store, [], []
         self.fault = lambda sch: None  # may raise, or return an error code
+        self.default_factor = 10  # the time of the automatic default
 
     def build(self, inputs, verbose=1):
         return [BuildResult("", (), 0, "", 0.0) for _ in inputs]
@@ -40,6 +41,8 @@ class FormulaDevice(ProgramBuilder, ProgramRunner):
         return MeasureResult([self.formula(sch)] * 3, 0, "", 0.0, time.time())
 
     def formula(self, sch):
+        if not any(inst.kind == "get_block" and inst.inputs[0] == "matmul" for inst in sch.trace.insts):
+            return self.default_factor * sch.mod.flops / 65536e6
         sizes = [inst.inputs[1][1] for inst in sch.trace.insts if inst.kind == "split"]
         point = tw.Schedule(sch.mod)
         point.decisions = {"rows": 1, "columns": 1} | {
@@ -61,5 +64,5 @@ class FormulaDevice(ProgramBuilder, ProgramRunner):
 @pytest.fixture
 def device(tmp_path, monkeypatch):
     device = FormulaDevice(tw.Store(tmp_path / "store"))
-    monkeypatch.setattr(lane, "open_measurer", lambda **options: ProgramMeasurer(device, device))
+    monkeypatch.setattr(run, "open_measurer", lambda **options: ProgramMeasurer(device, device))
     return device

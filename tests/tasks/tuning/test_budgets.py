@@ -6,11 +6,12 @@ import pytest
 import tilewright as tw
 from tests.tasks.search.spaces import branching, five_programs, matmul
 from tilewright.measure import MeasureResult
-from tilewright.tasks.tuning import budget, campaign, confirmation
-from tilewright.tasks.tuning.budget import Budget
+from tilewright.tasks.search import budget, scheduler
+from tilewright.tasks.search.budget import Budget
+from tilewright.tasks.search.strategies import STRATEGIES
+from tilewright.tasks.tuning import confirmation
 from tilewright.tasks.tuning.job import Job
-from tilewright.tasks.tuning.plan import PlannedJob
-from tilewright.tasks.tuning.settings import STRATEGIES, TuneSettings
+from tilewright.tasks.tuning.settings import TuneSettings
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -20,21 +21,21 @@ def test_every_strategy_gets_exactly_its_trials_and_no_program_twice(device, str
     assert (result.trials, result.ending) == (21, "trials")
     assert len(device.timed) == len(set(device.timed)) == 21
     rows = device.rows("trial, origin, strategy")
-    assert rows == [{"trial": n, "origin": "search" if n else "default", "strategy": strategy} for n in range(21)]
+    assert rows == [{"trial": n, "origin": "search" if n else "fallback", "strategy": strategy} for n in range(21)]
 
 
 @pytest.mark.parametrize("trials", [0, 1])
-def test_without_a_search_the_default_wins(device, trials):
+def test_without_a_search_the_fallback_wins_where_it_beats_the_default(device, trials):
     (result,) = device.tune(trials=trials).results
     assert len(device.timed) == len(device.rows()) == trials
     assert result.decisions == {"rows": 4, "columns": 4, "split_k": False}
-    assert result.seconds == result.default_seconds
+    assert result.default_seconds == 1e-5 > result.seconds and ("nothing to do" in repr(result)) == (not trials)
 
 
 @pytest.mark.parametrize("trials", [1, 4, 16])
 def test_lucky_timings_never_unseat_a_faster_default(device, trials):
     def is_default(sch):
-        return sch.fingerprint() == device.timed[0]
+        return device.formula(sch) == 1e-5
 
     def compare(inputs, builds):
         return [MeasureResult([1.0 if is_default(each.state) else 1.1] * 3, 0, "", 0.0, 0.0) for each in inputs]
@@ -52,21 +53,20 @@ def test_a_run_that_is_behind_its_time_compares_fewer_finalists(device, monkeypa
         return work()
 
     device.tune(trials=16, time=30, hooks={"stage": run_late})
-    assert len(device.compared[-1]) == 2
+    assert len(device.compared[-1]) == 2  # the default and the fastest trial
 
 
-@pytest.mark.parametrize(("ending", "late", "races"), [("trials", 0, 3), ("trials", 1.5, 1), ("interrupted", 0, 1)])
-def test_heats_are_left_out_when_there_is_no_time_for_them(device, monkeypatch, ending, late, races):
-    def confirm(job, measurer, _, real=PlannedJob.confirm):
-        job.campaign.first_trial_seconds = 0
-        monkeypatch.setattr(Budget, "seconds_to_search", -late)
-        return real(job, measurer, ending)
+@pytest.mark.parametrize(("late", "seconds", "races"), [(0, None, 3), (2.5, None, 1), (0, 2.9, 1)])
+def test_heats_are_left_out_when_there_is_no_time_for_them(device, monkeypatch, late, seconds, races):
+    def run_late(stage, work):
+        monkeypatch.setattr(Budget, "seconds_to_search", -late if stage.name == "confirm" else 1e6)
+        return work()
 
     device.formula = lambda sch: 1e-6
     monkeypatch.setattr(confirmation, "_TRIALS_PER_HEAT", 10)
-    monkeypatch.setattr(PlannedJob, "confirm", confirm)
+    monkeypatch.setattr(scheduler, "time", SimpleNamespace(monotonic=lambda: 0.0))
 
-    device.tune(trials=20, strategy="replay-func")
+    device.tune(trials=20, time=seconds, strategy="replay-func", hooks={"stage": run_late})
 
     assert len(device.compared) == races and len(device.compared[-1]) >= 5
 
@@ -105,7 +105,7 @@ def test_the_time_is_kept_with_a_winner_for_every_workload(device, monkeypatch):
 
     clock = SimpleNamespace(now=(began := time.time()), time=lambda: clock.now, monotonic=lambda: clock.now)
     monkeypatch.setattr(budget, "time", clock)
-    monkeypatch.setattr(campaign, "time", clock)
+    monkeypatch.setattr(scheduler, "time", clock)
     device.fault = a_second_passes
     monkeypatch.setattr(device, "compare", lambda inputs, builds: [MeasureResult([1e-6], 0, "", 0, 0) for _ in inputs])
     jobs = [Job(matmul(n), space=branching) for n in (16, 32, 48)]
@@ -116,10 +116,34 @@ def test_the_time_is_kept_with_a_winner_for_every_workload(device, monkeypatch):
     assert [(result.ending, result.seconds is not None) for result in run.results] == [("time", True)] * 3
 
 
-def test_a_workload_that_the_time_never_reached_keeps_its_default(device):
-    (result,) = device.tune(time=1, hooks={"started_at": time.time() - 60}).results
+def test_a_run_that_the_time_never_let_start_fails_and_keeps_the_default(device):
+    run = device.tune(time=1, run="r", hooks={"started_at": time.time() - 60})
+    (result,) = run.results
+
     assert (result.ending, result.seconds, device.timed) == ("unreached", None, [])
-    assert result.schedule.decisions["rows"] == 4
+    assert device.formula(result.schedule) == 1e-5
+    assert run.status == device.store.run("r").status == "failed" and "before the first trial" in run.message
+
+
+def test_planning_asks_the_store_no_more_for_many_workloads_than_for_two(device, monkeypatch, tmp_path):
+    def queries_before_the_first_trial(count):
+        queries.clear()
+        with pytest.raises(KeyboardInterrupt):
+            device.tune([Job(matmul(n)) for n in range(1, count + 1)], time=600, store=str(tmp_path / str(count)))
+        return len(queries)
+
+    def interrupt(sch):
+        raise KeyboardInterrupt
+
+    queries, rows, device.fault = [], tw.Store.rows, interrupt
+    monkeypatch.setattr(tw.Store, "rows", lambda store, *query: queries.append(query) or rows(store, *query))
+    assert queries_before_the_first_trial(2) == queries_before_the_first_trial(100)
+
+
+def test_a_workload_that_cannot_fit_in_memory_is_refused_before_anything_starts(device):
+    with pytest.raises(tw.InputError, match="GiB of memory"):
+        device.tune([Job(tw.workload("matmul:m=900000,n=900000,k=8"))])
+    assert not device.store.path.exists()
 
 
 @pytest.mark.parametrize(("allocation", "least", "most"), [("gradient", 2, 10), ("round-robin", 0.8, 1.25)])

@@ -42,7 +42,7 @@ def test_invalid_points_are_recorded_without_being_built(device):
     (result,) = device.tune([Job(matmul(), space=fussy)], trials=80, strategy="replay-func").results
     invalid = device.column("error_msg", "error_no = 1")
     assert set(invalid) == {"only 13 will do"} and len(invalid) + len(device.timed) == 80
-    assert result.decisions["rows"] == 13 and result.default_seconds is None
+    assert result.decisions["rows"] == 13 and result.speedup > 1
 
 
 @pytest.mark.parametrize("name", ["plan", "sample", "build", "run", "record", "confirm"])
@@ -66,7 +66,7 @@ def test_a_stage_may_be_tried_again(device, name, monkeypatch):
 
     stages, retried, store = [], [], type(device.store)
     places = {
-        "plan": (store, "trials"),
+        "plan": (store, "best"),
         "sample": (store, "nearest"),
         "build": (device, "build"),
         "run": (device, "run"),

@@ -45,7 +45,7 @@ def test_example_sizes_cold_caches_and_own_inputs(tmp_path):
 def test_round_robin_visits_tasks_in_turn_and_calls_back_in_order(capsys):
     class Note(search.MeasureCallback):
         def apply(self, scheduler, task_id, candidates, builder_results, runner_results):
-            assert scheduler.tasks[task_id].search_strategy.done == scheduler.standings[task_id].trials
+            assert scheduler.tasks[task_id].search_strategy.done == scheduler.tasks[task_id].trials
             visits.append((task_id, len(candidates), len(scheduler.database)))
 
     class Taught(search.RandomModel):

@@ -1,6 +1,7 @@
 import json
 import signal
-from dataclasses import replace
+import time
+from dataclasses import asdict, replace
 
 import optuna
 import pytest
@@ -9,8 +10,11 @@ import tilewright as tw
 from tests.tasks.search.spaces import branching, matmul
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.storage import records
+from tilewright.tasks.tuning import status
 from tilewright.tasks.tuning.events import RunFinished
 from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.tuning.run import DeviceRun
+from tilewright.tasks.tuning.status import ActiveRun, Cancelled
 
 
 def interrupt_after(device, trials):
@@ -88,7 +92,8 @@ def test_a_resumed_sampler_goes_on_exactly_as_if_it_had_not_stopped(device, stra
 def test_a_finished_run_measures_nothing(device, budget):
     (first,) = device.tune(run="r", **budget).results
     before = len(device.timed), len(device.compared)
-    (again,) = device.tune(run="r", **budget).results
+    (again,) = (run := device.tune(run="r", **budget)).results
+    assert run.message == device.store.run("r").message and run.message.startswith("nothing to do") and again.promoted
     assert (len(device.timed), len(device.compared)) == before
     assert (again.seconds, again.trials, again.ending) == (first.seconds, first.trials, first.ending)
 
@@ -123,13 +128,13 @@ def test_after_an_upgrade_the_old_leaders_are_measured_again_first(device, monke
 
 
 @pytest.mark.parametrize("transfer", [True, False])
-def test_a_new_shape_starts_from_its_neighbours_winner_and_lessons(device, transfer, monkeypatch):
-    def learn(model, lessons):
-        taught.update(lesson.fingerprint for lesson in lessons if lesson.sch.mod.key == matmul().key)
+def test_a_new_shape_starts_from_its_neighbours_winner_and_timings(device, transfer, monkeypatch):
+    def learn(model, sch, target, threads, fingerprint, result):
+        taught.update([fingerprint] * (sch.mod.key == matmul().key))
 
     taught = set()
     (neighbour,) = device.tune(trials=17).results
-    monkeypatch.setattr(tw.search.BoostedModel, "learn", learn)
+    monkeypatch.setattr(tw.search.BoostedModel, "_learn", learn)
     device.tune([Job(matmul(40), space=branching)], trials=4, run="new", transfer=transfer)
     origin, decisions = device.rows("origin, decisions::VARCHAR", "run = 'new'")[1].values()
 
@@ -146,11 +151,11 @@ def test_a_champion_is_replaced_only_by_a_faster_kernel_and_never_while_pinned(d
 
     device.store.pin(first.champion.task, None)
     (second,) = device.tune(trials=20).results
-    assert second.promoted and second.seconds < first.seconds
+    assert second.promoted and second.seconds == min(device.column("seconds"))  # also of the run that the pin held back
 
     (third,) = device.tune(trials=0).results
     assert not third.promoted and third.decisions == second.decisions
-    assert set(device.compared[-1]) == {first.champion.fingerprint, second.champion.fingerprint}
+    assert second.champion.fingerprint in device.compared[-1]
 
 
 def test_a_stored_run_opens_as_an_optuna_study(device):
@@ -167,3 +172,76 @@ def test_a_stored_run_opens_as_an_optuna_study(device):
     for run, cause in (("r", "several tasks"), ("other", "no such trials")):
         with pytest.raises(tw.InputError, match=cause):
             tw.search.open_study(run, store=device.store)
+
+
+def test_a_study_pools_runs_and_has_their_true_times(device):
+    for run in ("monday", "tuesday"):
+        device.tune(trials=5, run=run, strategy="replay-func")
+
+    study = tw.search.open_study(store=device.store)
+
+    assert [trial.user_attrs["run"] for trial in study.trials] == ["monday"] * 5 + ["tuesday"] * 5
+    assert [trial.datetime_complete.timestamp() for trial in study.trials] == pytest.approx(
+        device.column("epoch(measured_at)"), abs=1e-3
+    )
+    assert len(tw.search.open_study(["tuesday"], store=device.store).trials) == 5
+
+
+def test_a_fresh_run_repeats_a_first_one_and_inherits_nothing(device):
+    device.tune([Job(matmul(16), space=branching)], trials=3, run="neighbour")
+    for run, fresh in (("first", True), ("again", True), ("usual", False)):
+        device.tune(trials=12, run=run, fresh=fresh)
+
+    first, again, usual = (device.column("fingerprint", f"run = '{run}'") for run in ("first", "again", "usual"))
+    assert first == again and set(first) & set(usual) == {first[0]}
+    assert set(device.column("inherited", "run = 'again'")) == {0}
+    assert min(device.column("inherited", "run = 'usual'")) >= 24
+
+
+def test_an_edited_space_gets_its_trials_again_under_the_same_run_name(device, tmp_path):
+    def tune(sizes):
+        split = f"sch.split(sch.get_loops(sch.get_block('matmul'))[0], [None, sch.choose('rows', {sizes})])"
+        (tmp_path / "mine.py").write_text(f"def space(sch):\n    {split}\n")
+        return device.tune([Job(matmul(), space=f"{tmp_path}/mine.py:space")], trials=3, run="r").measured
+
+    assert [tune(sizes) for sizes in (range(2, 6), range(2, 6), range(10, 16), range(10, 16))] == [3, 0, 3, 0]
+    assert device.column("trial") == list(range(6))
+
+
+def test_the_next_run_of_any_workload_confirms_what_a_killed_run_left(device, monkeypatch):
+    with monkeypatch.context() as killed:
+        killed.setattr(DeviceRun, "_keep_the_best", lambda run: None)
+        killed.setattr(ActiveRun, "__exit__", lambda run, *error: run._lock.release())
+        interrupt_after(device, 17)
+        with pytest.raises(KeyboardInterrupt):
+            device.tune(trials=40, run="killed")
+    assert device.store.run("killed").status == "running" and not device.store.best()
+
+    device.tune([Job(matmul(16))], trials=1)
+    compared = len(device.compared)
+    device.tune([Job(matmul(16))], trials=1)
+
+    (champion,) = device.store.champions(matmul().key)
+    assert (champion.run, champion.seconds) == ("killed", min(device.column("seconds", "run = 'killed'")))
+    assert device.store.run("killed").status == "crashed" and len(device.compared) == compared + 1
+
+
+def test_a_live_run_is_left_alone_and_its_name_is_refused(device, monkeypatch):
+    monkeypatch.setattr(status, "_HANDOVER", 0)
+    with pytest.raises(Cancelled), ActiveRun(device.store, "live"):
+        with pytest.raises(tw.InputError, match="another process"):
+            device.tune(trials=1, run="live")
+        assert device.store.run("live").status == "running"
+        raise Cancelled
+    assert device.store.run("live").status == "cancelled"
+
+
+def test_a_run_accounts_for_its_wall_time(device):
+    def slow_builds(stage, work):
+        time.sleep(0.2 * (stage.name == "build"))
+        return work()
+
+    run = device.tune(trials=1, run="r", hooks={"stage": slow_builds})
+
+    phases = asdict(device.store.run("r").phases)
+    assert phases["build_seconds"] >= 0.2 and sum(phases.values()) == pytest.approx(run.elapsed, abs=0.1)

@@ -8,12 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from tilewright.kernels.schedule.choice import Chooser
-from tilewright.tasks.search.candidate import Decisions, MeasureCandidate, RunnerResult
-from tilewright.tasks.search.cost_model import is_trained
-from tilewright.tasks.search.database import Observation
-from tilewright.tasks.search.informed import InformedSearch, Reviver, ranked
-from tilewright.tasks.search.moves import alternatives, follow, keeping, random_change, resetting
-from tilewright.tasks.search.surrogate import Code, Surrogate, encode
+from tilewright.tasks.measure.records import RunnerResult
+from tilewright.tasks.search.context import is_trained
+from tilewright.tasks.search.points import alternatives, follow, keeping, random_change, resetting
+from tilewright.tasks.search.records import Decisions, MeasureCandidate, TuningRecord
+from tilewright.tasks.search.strategies.local import CandidateCache, LocalSearch, ranked
+from tilewright.tasks.search.strategies.surrogate import Code, Surrogate, encode
 
 PARENTS = 5
 RIVALRY = 1.25  # times the best: another structure within this gets a quarter of the trials
@@ -39,7 +39,7 @@ class _Move(NamedTuple):
         return encode([c for c in self.parent.choices if c.name in point and point[c.name] in c.options], point)
 
 
-class AutoSearch(InformedSearch):
+class AutoSearch(LocalSearch):
     """Local search from the fastest schedules, guided by two models.
 
     It first tries each structural alternative to the fastest. Then a pool holds changes to one decision or a few, and
@@ -51,7 +51,7 @@ class AutoSearch(InformedSearch):
         super().start()
         self._codes: dict[str, Code | None] = {}
         self._shortlisted: dict[str, MeasureCandidate] = {}  # lately, and not taken; some will be again
-        self._revive_rivals = Reviver(self.context)
+        self._rivals = CandidateCache(self.context)
         self._surveyed: set[str] = set()
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
@@ -62,17 +62,17 @@ class AutoSearch(InformedSearch):
     def _note(self, fingerprint: str, point: MeasureCandidate | None) -> None:
         self._codes[fingerprint] = encode(point.choices, point.decisions) if point else None
         if point:
-            self.atlas.add(point)
+            self.tree.add(point)
 
     def propose(self, count: int) -> list[MeasureCandidate]:
         leaders = ranked(self.history)
-        parents = list(islice(self.revive(leaders), PARENTS))
+        parents = list(islice(self.remake(leaders), PARENTS))
         if not parents:
             return self.take([follow(self.context, {})], 1) or self.fill([], count)
         known = len(self.history)
         guided = count - ((known + count) // EXPLORE - known // EXPLORE if known > 2 * EXPLORE else 0)
         batch = self.take(self._forks(parents[0]), guided - guided // 4)
-        if rivals := list(self._revive_rivals(islice(_rivals(leaders), PARENTS))):
+        if rivals := list(self._rivals(islice(_rivals(leaders), PARENTS))):
             share = min(count // 4, (guided - len(batch)) // 2)
             batch += self.take(self._guided(rivals, share), share)
         batch += self.take(self._guided(parents, guided - len(batch)), guided - len(batch))
@@ -86,7 +86,7 @@ class AutoSearch(InformedSearch):
         for choice in best.choices:
             if choice.name not in self._surveyed and len(choice.options) <= BRANCHES[choice.ordered]:
                 for option in alternatives(choice, best.decisions[choice.name], self.rng, len(choice.options)):
-                    fork = self.atlas.make(resetting(best, {choice.name: option}))
+                    fork = self.tree.make(resetting(best, {choice.name: option}))
                     if fork and (not choice.ordered or fork.decisions.keys() - best.decisions.keys()):
                         yield fork
             self._surveyed.add(choice.name)
@@ -114,9 +114,9 @@ class AutoSearch(InformedSearch):
         shortlist: dict[str, tuple[MeasureCandidate, float]] = {}
         for position, hope in islice(surrogate.ranked(OPTIMISM), 4 * count):
             chooser = moves[position].chooser
-            if self.is_spent(chooser) or (known := self.atlas.find(chooser)) in shortlist:
+            if self.is_spent(chooser) or (known := self.tree.find(chooser)) in shortlist:
                 continue
-            candidate = self._shortlisted.get(known or "") or self.atlas.make(chooser)
+            candidate = self._shortlisted.get(known or "") or self.tree.make(chooser)
             if candidate and candidate.fingerprint not in self.seen and candidate.fingerprint not in shortlist:
                 shortlist[candidate.fingerprint] = candidate, hope
                 surrogate.expect(position)
@@ -152,24 +152,24 @@ class AutoSearch(InformedSearch):
 
     def _evidence(self) -> tuple[list[Code], list[float]]:
         usable = [each for each in self.history if each.decisions is not None]
-        fastest = sorted(usable, key=lambda each: each.seconds or math.inf)[: MEMORY // 2]
+        fastest = sorted(usable, key=lambda each: each.corrected_seconds or math.inf)[: MEMORY // 2]
         chosen = {each.fingerprint: each for each in (*fastest, *usable[-(MEMORY - len(fastest)) :])}
-        best = fastest[0].seconds or 0.0
+        best = fastest[0].corrected_seconds or 0.0
         codes, values = [], []
-        for mark, observation in chosen.items():
+        for mark, record in chosen.items():
             if mark not in self._codes:
-                self._note(mark, follow(self.context, observation.decisions or {}))
+                self._note(mark, follow(self.context, record.decisions or {}))
             if (code := self._codes[mark]) is not None:
                 codes.append(code)
-                values.append(math.log(max(FLOOR, best / (observation.seconds or math.inf))))
+                values.append(math.log(max(FLOOR, best / (record.corrected_seconds or math.inf))))
         return codes, values
 
 
-def _rivals(leaders: Sequence[Observation]) -> Iterator[Observation]:
+def _rivals(leaders: Sequence[TuningRecord]) -> Iterator[TuningRecord]:
     """The fastest of each other structure that is not far behind: it has had less tuning, and may yet win."""
     asked = set(leaders[0].decisions or ())
     for other in leaders[1:]:
-        if (other.seconds or 0) > RIVALRY * (leaders[0].seconds or 0):
+        if (other.corrected_seconds or 0) > RIVALRY * (leaders[0].corrected_seconds or 0):
             return
         if len(names := set(other.decisions or ()) - asked) > 1:
             asked |= names

@@ -117,7 +117,7 @@ class _Loop(NamedTuple):
     mark: str | None
 
 
-class _Access:
+class _Footprint:
     """A tensor's box, which grows as loops are taken in from the innermost outwards."""
 
     def __init__(self, tensor: Tensor, indices: list[Affine | None], sizes: _Sizes) -> None:
@@ -170,11 +170,11 @@ def _describe(nest: Nest, sizes: _Sizes, target: Target, threads: int, ideal: fl
     def copies(among: list[_Loop]) -> int:
         return math.prod(vectors if loop is vector else loop.extent for loop in among)
 
-    write = _Access(nest.result, list(nest.indices), sizes)
+    write = _Footprint(nest.result, list(nest.indices), sizes)
     distinct = {
         (read.tensor, *(i.value if isinstance(i, Index) else None for i in read.indices)) for read in nest.reads
     }
-    reads = [_Access(tensor, indices, sizes) for tensor, *indices in distinct]  # type: ignore[arg-type]
+    reads = [_Footprint(tensor, indices, sizes) for tensor, *indices in distinct]  # type: ignore[arg-type]
     loads = [copies([loop for loop in body if loop.counter in read.variables]) for read in reads]
     strided = [n for n, read in zip(loads, reads, strict=True) if vector and read.stride(vector.counter) > 1]
     iterations = math.prod(loop.extent for loop in loops)
@@ -223,7 +223,9 @@ def _bound(loops: list[_Loop], axes: str) -> int:
     return math.prod(loop.extent for loop in loops if loop.mark and loop.mark.startswith(axes))
 
 
-def _cache_use(loops: list[_Loop], accesses: list[_Access], caches: tuple[int, ...]) -> tuple[list[float], list[float]]:
+def _cache_use(
+    loops: list[_Loop], accesses: list[_Footprint], caches: tuple[int, ...]
+) -> tuple[list[float], list[float]]:
     """A cache is refilled on each trip of the innermost loop whose single trip still fits in it."""
     traffic, fill = [0.0] * len(caches), [0.0] * len(caches)
     iterations, inner = 1, 0

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tilewright.kernels.schedule.choice import Choice
-from tilewright.tasks.search.candidate import Decisions
-from tilewright.tasks.search.cost_model import Floats
+from tilewright.tasks.search.context import Floats
+from tilewright.tasks.search.records import Decisions
 
 # A point as its departures from the defaults: a number for an ordered decision, and a tuple of the option otherwise.
 Code: TypeAlias = Mapping[str, float | tuple[Any]]

@@ -1,22 +1,44 @@
-"""Random search, the baseline that every other strategy has to beat."""
+"""Random and exhaustive search, the baselines that every other strategy has to beat."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from itertools import islice
 from random import Random
 
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.schedule.choice import drawing, following
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Trace
-from tilewright.tasks.search.candidate import MeasureCandidate, instantiate, replay
-from tilewright.tasks.search.context import TuneContext
-from tilewright.tasks.search.strategy import SearchStrategy
+from tilewright.tasks.search.context import SearchStrategy, TuneContext
+from tilewright.tasks.search.points import instantiate, replay, sweep
+from tilewright.tasks.search.records import MeasureCandidate
 
 _REJECTIONS = 100  # in a row, after which a slot of the batch stays empty
 
 
+class GridSearch(SearchStrategy):
+    """Proposes every program of the space once, in order."""
+
+    reads_design_spaces = reads_cost_model = False
+
+    def start(self) -> None:
+        self._programs = self._distinct_programs()
+
+    def propose(self, count: int) -> list[MeasureCandidate]:
+        return list(islice(self._programs, count))
+
+    def _distinct_programs(self) -> Iterator[MeasureCandidate]:
+        seen = set()
+        for candidate in filter(None, sweep(self.context)):
+            if candidate.fingerprint not in seen:
+                seen.add(candidate.fingerprint)
+                yield candidate
+
+
 class _RandomSearch(SearchStrategy):
+    reads_cost_model = False
+
     @abstractmethod
     def draw(self) -> MeasureCandidate | None:
         """One random candidate, or None if it was rejected."""

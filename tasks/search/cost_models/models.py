@@ -1,27 +1,30 @@
-"""The learned cost model: gradient-boosted trees on schedule features."""
+"""Gradient-boosted trees on schedule features, and a model that knows nothing."""
 
 import json
 import logging
+import math
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from random import Random
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.target import Target
-from tilewright.tasks.search.candidate import MeasureCandidate, RunnerResult
-from tilewright.tasks.search.context import TuneContext
-from tilewright.tasks.search.cost_model import CostModel, FilePath, Floats
-from tilewright.tasks.search.features import COUNT, features
+from tilewright.kernels.target import Target, resolve_target
+from tilewright.tasks.measure.records import RunnerResult
+from tilewright.tasks.search.context import CostModel, FilePath, Floats, TuneContext
+from tilewright.tasks.search.cost_models.features import COUNT, features
+from tilewright.tasks.search.records import MeasureCandidate, TuningRecord
 
-_FEWEST = 32  # lessons, below which trees are no better than chance and not worth loading their library
+_FEWEST = 32  # samples, below which trees are no better than chance and not worth loading their library
 _MOST = 1024  # of one task: beyond that, the older of its slow ones are forgotten
-_GROWTH = 1.25  # of the lessons, between fits
+_GROWTH = 1.25  # of the samples, between fits
 _TREES = 60
 _PARAMETERS = {
     "objective": "regression",
@@ -38,51 +41,67 @@ _PARAMETERS = {
 }
 
 
-class Lesson(NamedTuple):
-    sch: Schedule
-    target: Target
-    threads: int
-    fingerprint: str
-    seconds: float | None
+class RandomModel(CostModel):
+    """Predicts uniformly in [0, `max_range`). `path` names a saved state to go on from."""
+
+    def __init__(self, seed: int | None = None, path: FilePath | None = None, max_range: float = 100) -> None:
+        self.max_range = max_range
+        self._rng = Random(seed)
+        if path is not None:
+            self.load(path)
+
+    def update(
+        self, context: TuneContext, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]
+    ) -> None:
+        """Ignores the results."""
+
+    def predict(self, context: TuneContext, candidates: Sequence[MeasureCandidate]) -> Floats:
+        return np.array([self._rng.random() * self.max_range for _ in candidates])
+
+    def save(self, path: FilePath) -> None:
+        Path(path).write_text(json.dumps(self._rng.getstate()))
+
+    def load(self, path: FilePath) -> None:
+        version, state, gauss = json.loads(Path(path).read_text())
+        self._rng.setstate((version, tuple(state), gauss))
 
 
 class BoostedModel(CostModel):
     """Predicts a schedule's speed as a share of the best known for its task. One model can serve many workloads.
 
-    `warm_start` yields earlier lessons, and is called at the first prediction. Until there are enough lessons, or if
+    `warm_start` yields earlier records, and is called at the first prediction. Until there are enough timings, or if
     LightGBM cannot be loaded, all candidates score the same.
     """
 
-    def __init__(self, warm_start: Callable[[], Iterable[Lesson]] | None = None) -> None:
+    def __init__(self, *, warm_start: Callable[[], Iterable[TuningRecord]] | None = None) -> None:
         self._warm_start = warm_start
         self._tasks: dict[str, dict[str, tuple[float, list[float]]]] = {}  # speed and features, by task and program
         self._features: WeakKeyDictionary[Schedule, list[float]] = WeakKeyDictionary()
         self._booster: Any = None
-        self._lessons = self._fitted_on = 0
-
-    def learn(self, lessons: Iterable[Lesson]) -> None:
-        for sch, target, threads, fingerprint, seconds in lessons:
-            known = self._tasks.setdefault(f"{sch.mod.key} {dict(sch.mod.sizes)} {target.key} {threads}", {})
-            self._lessons += fingerprint not in known
-            known[fingerprint] = 1 / seconds if seconds else 0.0, self._features_of(sch, target, threads)
-            if len(known) > _MOST:
-                middle = np.median([speed for speed, _ in known.values()])
-                del known[next(mark for mark, (speed, _) in known.items() if speed <= middle)]
+        self._samples = self._fitted_on = 0
 
     def update(
         self, context: TuneContext, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]
     ) -> None:
-        self.learn(
-            Lesson(candidate.sch, context.target, context.num_threads, candidate.fingerprint, result.seconds)
-            for candidate, result in zip(candidates, results, strict=True)
-        )
+        for candidate, result in zip(candidates, results, strict=True):
+            self._learn(candidate.sch, context.target, context.num_threads, candidate.fingerprint, result)
+
+    def _learn(self, sch: Schedule, target: Target, threads: int, fingerprint: str, result: RunnerResult) -> None:
+        known = self._tasks.setdefault(f"{sch.mod.key} {dict(sch.mod.sizes)} {target.key} {threads}", {})
+        self._samples += fingerprint not in known
+        known[fingerprint] = 1 / (result.corrected_seconds or math.inf), self._features_of(sch, target, threads)
+        if len(known) > _MOST:
+            middle = np.median([speed for speed, _ in known.values()])
+            del known[next(mark for mark, (speed, _) in known.items() if speed <= middle)]
 
     def is_trained(self) -> bool:
         """Fits the trees first, if enough has been learnt since the last time."""
         warm_start, self._warm_start = self._warm_start, None
-        if warm_start is not None:
-            self.learn(warm_start())
-        if self._lessons >= max(_FEWEST, min(_GROWTH * self._fitted_on, self._fitted_on + 256)):
+        for record in warm_start() if warm_start else ():
+            with suppress(ValueError):  # a trace that this release refuses
+                target, threads = resolve_target(record.target), record.threads or 1
+                self._learn(record.schedule(), target, threads, record.fingerprint, record.result)
+        if self._samples >= max(_FEWEST, min(_GROWTH * self._fitted_on, self._fitted_on + 256)):
             self._fit()
         return self._booster is not None
 
@@ -93,7 +112,7 @@ class BoostedModel(CostModel):
         return np.asarray(self._booster.predict(np.array(rows, dtype=np.float64), num_threads=1), dtype=np.float64)
 
     def save(self, path: FilePath) -> None:
-        """Writes the lessons as JSON. Fitting them again is quick, and lets the model go on learning."""
+        """Writes the samples as JSON. Fitting them again is quick, and lets the model go on learning."""
         Path(path).write_text(json.dumps(self._tasks))
 
     def load(self, path: FilePath) -> None:
@@ -106,7 +125,7 @@ class BoostedModel(CostModel):
         if not fits:
             raise InputError(f"{path} is not a cost model that this version saved: train a new one")
         self._tasks, self._booster, self._fitted_on = tasks, None, 0
-        self._lessons = sum(map(len, tasks.values()))
+        self._samples = sum(map(len, tasks.values()))
 
     def _features_of(self, sch: Schedule, target: Target, threads: int) -> list[float]:
         if sch not in self._features:
@@ -114,7 +133,7 @@ class BoostedModel(CostModel):
         return self._features[sch]
 
     def _fit(self) -> None:
-        self._fitted_on = self._lessons
+        self._fitted_on = self._samples
         rows, labels = [], []
         for known in self._tasks.values():
             best = max(speed for speed, _ in known.values()) or 1.0

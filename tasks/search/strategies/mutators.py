@@ -1,12 +1,10 @@
 """Mutators: small random changes to a schedule, for evolution."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from random import Random
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tilewright.kernels.backends import backend_of
 from tilewright.kernels.errors import ScheduleError
@@ -15,11 +13,9 @@ from tilewright.kernels.schedule.state import position_of
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.schedule.trace import Handle, Instruction, Trace
 from tilewright.kernels.target import Target
-from tilewright.tasks.search.candidate import MeasureCandidate, instantiate, replay
-from tilewright.tasks.search.moves import keeping, random_change, resetting
-
-if TYPE_CHECKING:
-    from tilewright.tasks.search.context import TuneContext
+from tilewright.tasks.search.context import TuneContext
+from tilewright.tasks.search.points import instantiate, keeping, random_change, replay, resetting
+from tilewright.tasks.search.records import MeasureCandidate
 
 
 class Mutator(ABC):

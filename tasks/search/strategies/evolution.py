@@ -2,16 +2,16 @@
 
 import heapq
 from collections.abc import Sequence
+from contextlib import suppress
 from itertools import accumulate, chain, islice
+from statistics import fmean
 
-from tilewright.tasks.search.candidate import MeasureCandidate, replay
-from tilewright.tasks.search.cost_model import is_trained
-from tilewright.tasks.search.database import TuningRecord
-from tilewright.tasks.search.informed import Reviver, ranked
-from tilewright.tasks.search.moves import follow
-from tilewright.tasks.search.mutators import offspring
-from tilewright.tasks.search.replay import redrawing
-from tilewright.tasks.search.strategy import SearchStrategy
+from tilewright.tasks.search.context import SearchStrategy, is_trained
+from tilewright.tasks.search.points import follow, replay
+from tilewright.tasks.search.records import MeasureCandidate, TuningRecord
+from tilewright.tasks.search.strategies.local import CandidateCache, ranked
+from tilewright.tasks.search.strategies.mutators import offspring
+from tilewright.tasks.search.strategies.simple import redrawing
 
 _BARREN_ROUNDS = 5
 _PRESSURE = 8  # speeds differ by percents, too little for drawing parents in proportion to them
@@ -55,14 +55,15 @@ class EvolutionarySearch(SearchStrategy):
     def start(self) -> None:
         if self.context.database is None or self.context.cost_model is None:
             raise ValueError("EvolutionarySearch needs a task scheduler with a database and a cost model")
-        self._database, self._model = self.context.database, self.context.cost_model
+        self._model = self.context.cost_model
         self._draw = redrawing(self.context, self.design_spaces, self.rng)
         self._seen: set[str] = set()
-        self._revived: dict[str, MeasureCandidate | None] = {}
+        self._remade: dict[str, MeasureCandidate | None] = {}
 
     def propose(self, count: int) -> list[MeasureCandidate]:
-        self._seen.update(each.fingerprint for each in self.context.observations() if each.settled)
-        measured = self._measured()
+        history = self.context.history()
+        self._seen.update(each.fingerprint for each in history if each.settled)
+        measured = self._measured(history)
         unmeasured = self._unmeasured(max(1, self.population_size - len(measured)))
         best = self._evolve(measured + unmeasured, count)
         self.rng.shuffle(unmeasured)
@@ -72,20 +73,24 @@ class EvolutionarySearch(SearchStrategy):
         self._seen.update(each.fingerprint for each in batch)
         return batch
 
-    def _measured(self) -> list[MeasureCandidate]:
-        context, earlier = self.context, self._revived
+    def _measured(self, history: Sequence[TuningRecord]) -> list[MeasureCandidate]:
+        earlier = self._remade
         wanted = int(self.population_size * self.init_measured_ratio)
-        records = self._database.get_top_k(context.workload, wanted, context.target, context.num_threads)
-        self._revived = {each.fingerprint: earlier.get(each.fingerprint) or self._revive(each) for each in records}
-        return list(filter(None, self._revived.values()))
+        records = sorted((each for each in history if each.run_secs), key=lambda each: fmean(each.run_secs or ()))[
+            :wanted
+        ]
+        self._remade = {each.fingerprint: earlier.get(each.fingerprint) or self._remake(each) for each in records}
+        return list(filter(None, self._remade.values()))
 
-    def _revive(self, record: TuningRecord) -> MeasureCandidate | None:
+    def _remake(self, record: TuningRecord) -> MeasureCandidate | None:
         """Through the space where that gives the same program, for a replay does not meet every choice."""
         if record.decisions:
             point = follow(self.context, record.decisions)
             if point is not None and point.fingerprint == record.fingerprint:
                 return point
-        return replay(self.context, record.trace, self.rng.getrandbits(31), record.decisions)
+        with suppress(ValueError):  # a stored trace that this release refuses
+            return replay(self.context, record.trace, self.rng.getrandbits(31), record.decisions)
+        return None
 
     def _unmeasured(self, per_round: int) -> list[MeasureCandidate]:
         found: dict[str, MeasureCandidate] = {}
@@ -149,23 +154,22 @@ class QuickEvolution(EvolutionarySearch):
 
     def start(self) -> None:
         super().start()
-        self._reviver = Reviver(self.context)
+        self._cache = CandidateCache(self.context)
 
     def propose(self, count: int) -> list[MeasureCandidate]:
         self.population_size = max(12, count)
         return super().propose(count)
 
-    def _measured(self) -> list[MeasureCandidate]:
-        """From memory, as asking the store in every round would take longer than breeding."""
-        self._leaders = ranked(self.context.observations())[: int(self.population_size * self.init_measured_ratio)]
-        return list(self._reviver(self._leaders))
+    def _measured(self, history: Sequence[TuningRecord]) -> list[MeasureCandidate]:
+        self._leaders = ranked(history)[: int(self.population_size * self.init_measured_ratio)]
+        return list(self._cache(self._leaders))
 
     def _scores(self, population: Sequence[MeasureCandidate]) -> list[float]:
         """Until the model is trained, the nearer a program's decisions are to a fast one's, the better."""
         if is_trained(self._model) or not self._leaders:
             return [score**_PRESSURE for score in super()._scores(population)]
-        best = self._leaders[0].seconds or 0.0
-        speeds = [(leader.decisions or {}, best / (leader.seconds or best)) for leader in self._leaders]
+        best = self._leaders[0].corrected_seconds or 0.0
+        speeds = [(leader.decisions or {}, best / (leader.corrected_seconds or best)) for leader in self._leaders]
         return [
             max(speed * _KINSHIP ** len(each.decisions.items() - known.items()) for known, speed in speeds) ** _PRESSURE
             for each in population

@@ -1,58 +1,33 @@
-"""Design spaces. A space is code that puts named choices to a chooser and makes a schedule from the answers.
+"""The spaces of a schedule function and of the rules, and postprocessors, which have the last word on a candidate."""
 
-It is never enumerated: strategies rerun it with other answers, so its size costs nothing, and its Python may branch.
-"""
-
-from __future__ import annotations
-
-import inspect
-from abc import ABC, abstractmethod
+import math
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
 
 from tilewright.kernels.backends.derive import derive
-from tilewright.kernels.errors import InputError
+from tilewright.kernels.errors import InputError, ScheduleError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.schedule.choice import Chooser, following
+from tilewright.kernels.schedule.regions import loop_nests
 from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED
 from tilewright.kernels.space.order import RULES, Rule
 from tilewright.kernels.space.rewrites import possible_rewrites, rewrite_convolution
-
-if TYPE_CHECKING:
-    from tilewright.tasks.search.context import TuneContext
+from tilewright.tasks.search.context import Postproc, SpaceGenerator
 
 _SKETCHES = 31
 _ATTEMPTS = 100  # at drawing a valid point
 
 
-class SpaceGenerator(ABC):
-    """A design space. Subclasses implement `schedules`."""
-
-    name: str  # stored with each trial: decisions mean something only within the space that asked for them
-    records_invalid = True  # whether a point that raises costs a trial, with error 1, or is silently passed over
-
-    def initialize_with_tune_context(self, context: TuneContext) -> None:
-        self.context = context
+class ChoiceSpace(SpaceGenerator):
+    """Code that puts each decision to a chooser, by a sampling instruction or `sch.choose`, and may branch on it."""
 
     @abstractmethod
     def schedules(self, mod: Workload, chooser: Chooser | None, seed: int | None) -> list[Schedule]:
-        """Runs the space once, on `Schedule(mod, seed, chooser=chooser)`, and returns one schedule or several.
-
-        Every decision must be put to the chooser, by a sampling instruction or `sch.choose`. To mark the point as
-        invalid, raise a `ValueError`, as `ScheduleError` and `InstantiationError` are.
-        """
-
-    def possible_rewrites(self, mod: Workload) -> tuple[str, ...]:
-        """The algebraic rewrites that the space may apply of its own accord."""
-        return ()
-
-    def default_space(self) -> SpaceGenerator:
-        """The space whose defaults make trial 0. A template's fallback may lie outside the space that is searched."""
-        return self
+        """Runs the code once, on `Schedule(mod, seed, chooser=chooser)`."""
 
     def generate_design_space(self, mod: Workload) -> list[Schedule]:
-        """Schedules whose traces, read without their decisions, describe the space."""
         context = getattr(self, "context", None)
         for _ in range(_ATTEMPTS):
             with suppress(ValueError):
@@ -60,7 +35,7 @@ class SpaceGenerator(ABC):
         return self.schedules(mod, following({}), None)
 
 
-class ScheduleFn(SpaceGenerator):
+class ScheduleFn(ChoiceSpace):
     """The space of a function that schedules its argument, or returns the schedule or schedules to use instead."""
 
     def __init__(self, sch_fn: Callable[[Schedule], Schedule | Sequence[Schedule] | None]) -> None:
@@ -79,7 +54,7 @@ class ScheduleFn(SpaceGenerator):
         raise TypeError(f"a schedule function returns None, a Schedule or a list of them, not {made!r}")
 
 
-class RuleSpace(SpaceGenerator):
+class RuleSpace(ChoiceSpace):
     """The space that rules derive from the expression: `rules`, else the context's `sch_rules`, else `RULES`.
 
     `rewrites` permits the built-in rules that change the algebra, and so the rounding. None leaves that to the run.
@@ -111,19 +86,42 @@ class RuleSpace(SpaceGenerator):
         return self.schedules(mod, following({}), None) + [sch for _ in range(_SKETCHES) for sch in draw(mod)]
 
 
-def as_space(space: SpaceGenerator | Callable[..., Any] | None) -> SpaceGenerator:
-    """None is the rules' space, a function of one argument a schedule function, and one of two a knob template."""
-    if space is None:
-        return RuleSpace()
-    if isinstance(space, SpaceGenerator):
-        return space
-    if callable(space):
-        parameters = inspect.signature(space).parameters.values()
-        required = [p for p in parameters if p.default is p.empty and p.kind < p.VAR_POSITIONAL]
-        if len(required) == 1:
-            return ScheduleFn(space)
-        if len(required) == 2:
-            from tilewright.tasks.template.space import TemplateSpace
+class VectorizeInnermost(Postproc):
+    """Vectorizes each stage's innermost loop, where that is legal and the schedule has not vectorized another."""
 
-            return TemplateSpace(space)
-    raise InputError(f"{space!r} is not a space: give a schedule function f(sch) or a knob template f(sch, cfg)")
+    def apply(self, sch: Schedule) -> bool:
+        for position in _unmarked(sch, VECTORIZED):
+            with suppress(ScheduleError):
+                sch.vectorize(sch.get_loops(sch.get_block(position))[-1])
+        return True
+
+
+class ParallelizeOutermost(Postproc):
+    """With several threads, shares out each root stage's outermost loop, unless the schedule has chosen another."""
+
+    def apply(self, sch: Schedule) -> bool:
+        for position in _unmarked(sch, PARALLEL) if self.context.num_threads > 1 else ():
+            if sch.stages[position].placement == "root":
+                with suppress(ScheduleError):
+                    sch.parallel(sch.get_loops(sch.get_block(position))[0])
+        return True
+
+
+class LimitUnrolling(Postproc):
+    """Rejects a schedule that makes more than `max_copies` of a loop body: slow to compile, and never fast."""
+
+    def __init__(self, max_copies: int = 256) -> None:
+        self.max_copies = max_copies
+
+    def apply(self, sch: Schedule) -> bool:
+        return all(
+            math.prod(nest.extents[loop].hi for loop, mark in nest.stage.marks.items() if mark == UNROLLED)
+            <= self.max_copies
+            for nest in loop_nests(sch.stages)
+        )
+
+
+def _unmarked(sch: Schedule, mark: str) -> list[int]:
+    return [
+        i for i, stage in enumerate(sch.stages) if stage.has_nest and stage.loops and mark not in stage.marks.values()
+    ]

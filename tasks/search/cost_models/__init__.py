@@ -1,0 +1,1 @@
+"""Cost models, and the features of a schedule that they read."""
