@@ -41,7 +41,7 @@ from tilewright.kernels.target import host_target
 from tilewright.measure import MeasureInput, MeasureTask, ProgramMeasurer
 from tilewright.search import BoostedModel, MeasureCandidate, RunnerResult, TuneContext
 from tilewright.tasks.measure.setup import open_measurer
-from tilewright.tasks.tuning import lane
+from tilewright.tasks.tuning import run as tuning_run
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.run import tune_jobs
 from tilewright.tasks.tuning.settings import TuneSettings
@@ -99,7 +99,7 @@ def run(plan, kind, name, warm=None, **settings):
         shutil.copytree(plan.file(kind, warm), store)
     programs = plan.file(kind, "neighbour.jsonl" if neighbour else "programs.jsonl")
     device = CachedDevice(programs, plan.measurer, confirming=neighbour or name == "reference")
-    with mock.patch.object(lane, "open_measurer", lambda **options: ProgramMeasurer(device, device)):
+    with mock.patch.object(tuning_run, "open_measurer", lambda **options: ProgramMeasurer(device, device)):
         tuning = TuneSettings(store=str(store), threads=1, **settings)
         outcome = tune_jobs([Job(workload_of(kind, neighbour))], tuning)
     outcome.raise_on_failure()
@@ -130,7 +130,7 @@ def reference(plan):
 
 def throughput(plan):
     """From the first stage to the last round: whatever is not building or timing is search, recording or Prefect."""
-    spent, marks, staged = Counter(), {}, lane.Lane._staged
+    spent, marks, staged = Counter(), {}, tuning_run.DeviceRun._staged
 
     def clocked_stage(self, stage, work):
         def clocked():
@@ -147,7 +147,7 @@ def throughput(plan):
     for name in ("direct", "flow"):
         spent.clear()
         marks.clear()
-        with tempfile.TemporaryDirectory() as store, mock.patch.object(lane.Lane, "_staged", clocked_stage):
+        with tempfile.TemporaryDirectory() as store, mock.patch.object(tuning_run.DeviceRun, "_staged", clocked_stage):
             result = tw.tune(
                 MILLISECOND, trials=2 * plan.trials, threads=1, store=store, direct=name == "direct", progress=False
             )

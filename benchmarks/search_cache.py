@@ -59,7 +59,7 @@ class CachedDevice(ProgramBuilder, ProgramRunner):
                         "trace": each.state.trace.as_json(),
                         "build": built.time_cost,
                         "run": result.all_cost - built.time_cost,
-                        "seconds": result.seconds and result.seconds * scale,
+                        "seconds": result.corrected_seconds * scale if result.ok else None,
                         "error": (int(result.error_no), result.error_msg),
                     }
                     file.write(json.dumps(self.programs[mark]) + "\n")
@@ -72,7 +72,7 @@ class CachedDevice(ProgramBuilder, ProgramRunner):
             if first := next(iter(self.programs.values()), None):
                 again = [MeasureInput(task, tw.Trace.from_json(first["trace"]))]
                 (result,) = self.measurer.runner.run(again, self.measurer.builder.build(again, 0), 0)
-                self.scales[self.path] = first["seconds"] / result.seconds
+                self.scales[self.path] = first["seconds"] / result.corrected_seconds
         return self.scales[self.path]
 
 

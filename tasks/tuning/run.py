@@ -136,13 +136,12 @@ class TuningRun:
         listener: Listener | None,
     ) -> None:
         self.jobs, self.parts, self.settings, self.run, self.store = jobs, parts, parts.settings, run, run.store
-        accounted_until = time.time()
+        self._phases_began = time.time() - sum(run.phases.values())
         self.stage, self.limits = stage, tuple(trial_limit(job, self.settings) for job in jobs)
         self.contexts: dict[int, TuneContext] = {}
         self.results: dict[int, TuneResult] = {}
         self.first_of: dict[Task, int] = {}  # a job that repeats a task shares the first one's result
         self.budget = self._resume(started_at)
-        self._unaccounted = accounted_until - self.budget.began - sum(run.phases.values())  # a killed attempt stored no phases
         self.reporter = Reporter(listener, self.budget, self.limits)
 
     def tune(self) -> RunResult:
@@ -220,7 +219,7 @@ class TuningRun:
         ):
             run.settings["unconfirmed"] = False
         run.message, run.settings["elapsed"] = outcome.message, outcome.elapsed
-        run.phases["waiting_seconds"] += max(0.0, outcome.elapsed - self._unaccounted - sum(run.phases.values()))
+        run.phases["waiting_seconds"] += max(0.0, time.time() - self._phases_began - sum(run.phases.values()))
         if error is None and self.budget.seconds_left + self.budget.overtime > 1:
             self.tidy()
         self.reporter.send(RunFinished(outcome))
