@@ -13,7 +13,8 @@ from typing import Any, Literal, TypeAlias, get_args
 
 from tilewright.storage.records import MIN_REGRESSION, TASK_SQL, task_identity
 from tilewright.storage.store import Store
-from tilewright.storage.wording import count, duration, factor, setting
+from tilewright.storage.tables import USAGE
+from tilewright.storage.wording import count, duration, factor, saving, setting
 
 Row = dict[str, Any]
 ChangeKind: TypeAlias = Literal["failed", "slower", "doubted", "faster", "new", "default"]  # the most urgent first
@@ -72,6 +73,7 @@ class Changes:
     kernels: list[Change]  # the most urgent first
     unchanged: int
     promoted: int  # new winners; the default that wins a first run is none
+    savings: Sequence[str] = ()  # sentences on the production time that winners save, where usage is recorded
 
     @property
     def needs_attention(self) -> bool:
@@ -96,7 +98,7 @@ class Changes:
         return "\n".join([f"### {self.headline}", "", *(f"- {escaped(line)}" for line in self._lines())])
 
     def _lines(self) -> Iterator[str]:
-        lines = [*self.alerts, *(f"{each.label.capitalize()}: {each}" for each in self.kernels)]
+        lines = [*self.alerts, *self.savings, *(f"{each.label.capitalize()}: {each}" for each in self.kernels)]
         yield from (" ".join(line.split())[:400] for line in islice(lines, _LISTED))
         if len(lines) > _LISTED:
             yield f"{len(lines) - _LISTED:,} more are in the report."
@@ -121,9 +123,9 @@ def changes(store: Store, run: str | None = None) -> Changes:
     failures = store.rows(_FAILURES, list(standing))
     kernels = [*_failed_kernels(failures), *found.values()]
     kernels.sort(key=lambda each: (get_args(ChangeKind).index(each.kind), -_size(each), each.workload))
-    return Changes(
-        since, list(_alerts(list(standing.values()), failures)), kernels, len(histories.keys() - found.keys()), promoted
-    )
+    alerts, unchanged = list(_alerts(list(standing.values()), failures)), len(histories.keys() - found.keys())
+    savings = _savings(store, {row["run"] for rows in histories.values() for row in rows}, _start(since))
+    return Changes(since, alerts, kernels, unchanged, promoted, list(savings))
 
 
 _HISTORY = f"""
@@ -208,6 +210,22 @@ def _slowdowns(store: Store, run: str | None) -> Iterator[Change]:
         if row["kind"] == "doubted":
             note = "timed on a noisy machine; the old time stands until a quiet timing settles it"
         yield _about(row, row["kind"], row["before_seconds"], row["after_seconds"], note)
+
+
+def _savings(store: Store, runs: set[str], since: datetime) -> Iterator[str]:
+    """What the winners of `runs` should save, and what those of the week before are seen to."""
+    if not store.directory.files(USAGE):
+        return
+    rows = store.rows("FROM savings WHERE measured_at > ? AND expected IS NOT NULL", since - timedelta(days=7))
+    if new := [row for row in rows if row["run"] in runs]:
+        expected, spent = (sum(row[column] for row in new) for column in ("expected", "seconds_a_day"))
+        yield f"The new winners should {saving(expected)} a day in production, of their {duration(spent)}."
+    if seen := [row for row in rows if row["observed"] is not None]:
+        observed, expected = (sum(row[column] for row in seen) for column in ("observed", "expected"))
+        yield (
+            f"Production has run {count(len(seen), 'new winner')} of the last week, seen to {saving(observed)} a day "
+            f"and expected to {saving(expected)}."
+        )
 
 
 def _is_new_winner(row: Row) -> bool:

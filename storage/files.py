@@ -80,10 +80,11 @@ class Directory:
             name = digest(name)
         self._create(table, path, rows)
 
-    def write_joined(self, table: Table[Any], rows: pa.Table, mode: int | None = None) -> None:
+    def write_joined(self, table: Table[Any], rows: pa.Table, mode: int | None = None) -> Path:
         """Adds a file with the rows of several others, sorted so that a look-up can skip most of it."""
         ordered = rows.sort_by([(column, "ascending") for column in table.order])
-        self._create(table, self._path(table, f"{_JOINED}{uuid.uuid4().hex}", len(rows)), ordered, mode)
+        self._create(table, path := self._path(table, f"{_JOINED}{uuid.uuid4().hex}", len(rows)), ordered, mode)
+        return path
 
     def last_revision(self, table: Table[Any]) -> int:
         last = 0
@@ -111,7 +112,7 @@ class Directory:
         return fault is None
 
     def _path(self, table: Table[Any], name: str, rows: int) -> Path:
-        return self.path / table.name / f"{name}{_FULL if fills_a_file(rows) else ''}.parquet"
+        return self.path / table.name / f"{name}{_FULL if fills_a_file(rows) and not table.rolled_up else ''}.parquet"
 
     def _create(self, table: Table[Any], path: Path, rows: pa.Table, mode: int | None = None) -> None:
         self.require_writable()

@@ -6,8 +6,11 @@ already put all its rows into a new file, or found them in a full one, which nob
 
 import stat
 import warnings
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import reduce
+from itertools import chain
+from operator import and_
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +23,7 @@ from tilewright.storage.records import TASK_SQL
 from tilewright.storage.replay import replay
 from tilewright.storage.store import Store
 from tilewright.storage.tables import TABLES, Table
+from tilewright.storage.usage import roll_up
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,8 @@ def compact(store: Store, min_files: int = 2) -> Compaction:
         small = [path for path in paths if not is_full(path)]
         if len(small) < min_files:
             continue
-        for group, mode, rows in read_groups(directory, table, small):
+        groups = read_groups(directory, table, small)
+        for group, mode, rows in _rolled_up(list(groups)) if table.rolled_up else groups:
             if new := without_rows_of(filter(is_full, paths), table, rows):
                 directory.write_joined(table, new, mode)
                 written += 1
@@ -44,6 +49,12 @@ def compact(store: Store, min_files: int = 2) -> Compaction:
                 path.unlink(missing_ok=True)
             removed += len(group)
     return Compaction(removed, written)
+
+
+def _rolled_up(groups: Sequence[tuple[list[Path], int, pa.Table]]) -> Iterator[tuple[list[Path], int, pa.Table]]:
+    if groups:
+        paths, modes, rows = zip(*groups, strict=True)
+        yield list(chain(*paths)), reduce(and_, modes), roll_up(pa.concat_tables(rows, promote_options="permissive"))
 
 
 def without_rows_of(paths: Iterable[Path], table: Table[Any], rows: pa.Table) -> pa.Table:

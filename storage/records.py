@@ -296,6 +296,29 @@ class Machine:
     target_description: str  # `Target.to_json()`, as text
 
 
+@dataclass(slots=True, kw_only=True)
+class Usage:
+    """One process's calls of one program at one size, over a day so far. Of several such rows, the largest counts."""
+
+    workload: str
+    workload_key: str
+    target: str  # that was asked for, which is the one to tune for
+    machine: str
+    threads: int
+    sizes: str
+    cold: bool
+    with_rewrites: bool  # whether loading permitted them
+    tuned: bool
+    fingerprint: str
+    host: str
+    day: str  # in UTC, as 2026-01-31
+    process: str  # a random name; empty for the sum of all the host's processes
+    calls: int = 0
+    seconds: float = 0.0
+    started_at: Instant
+    recorded_at: Instant
+
+
 @dataclass(slots=True, kw_only=True)  # not frozen, which is slow to make by the million
 class Imported:
     """A record of another tuner's log. It never counts as a trial or a winner."""

@@ -406,6 +406,14 @@ def example_sizes(workload: "Workload") -> str:
     return ",".join(map(str, workload.sizes.values()))
 
 
+def at_sizes(workload: "Workload", sizes: str) -> "Workload":
+    """With the example sizes of a `Task.sizes`."""
+    if not sizes:
+        return workload
+    pairs = zip(workload.size_vars, sizes.split(","), strict=True)
+    return workload.with_sizes(**{variable.name: int(size) for variable, size in pairs})
+
+
 def _default_path() -> Path:
     from platformdirs import user_data_path
 

@@ -60,6 +60,7 @@ class Table(Generic[R]):
     order: tuple[str, ...]  # compaction sorts by these columns, so that look-ups skip most of a file
     identity: str = "batch"
     revised: bool = False  # whether later rows supersede earlier ones, by a `revision` column
+    rolled_up: bool = False  # whether compaction sums old rows, and so may rewrite any file
 
     @property
     def _leaves(self) -> tuple[tuple[str, str, _ColumnType], ...]:
@@ -100,6 +101,7 @@ BASELINES = Table("baselines", records.Baseline, ("measured_at",))
 REGRESSIONS = Table("regressions", records.Regression, ("measured_at",))
 WORKLOADS = Table("workloads", records.StoredWorkload, ("workload_key",))
 MACHINES = Table("machines", records.Machine, ("machine",))
+USAGE = Table("usage", records.Usage, ("day", "workload_key"), rolled_up=True)
 IMPORTED = Table("imported", records.Imported, ("source", "line"), identity="record_key")
 
 # In the order that keeps a copy consistent at every moment: what a row refers to comes before it.
@@ -114,6 +116,7 @@ TABLES: tuple[Table[Any], ...] = (
     CHOICES,
     BASELINES,
     REGRESSIONS,
+    USAGE,
     IMPORTED,
 )
 

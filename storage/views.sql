@@ -137,3 +137,65 @@ SELECT
     error_no, (SELECT error FROM errors WHERE errors.error_no = i.error_no) AS error,
     arguments::JSON AS arguments, config::JSON AS config, measured_at, format_version, source, line, record_key
 FROM stored_imported i;
+
+CREATE VIEW usage AS
+WITH processes AS (  -- a process's later rows of a day include its earlier ones
+    SELECT * EXCLUDE (batch, calls, seconds, started_at, recorded_at),
+        max(calls) AS calls, max(seconds) AS seconds, min(started_at) AS started_at, max(recorded_at) AS recorded_at
+    FROM stored_usage GROUP BY ALL
+)
+SELECT  -- and a row with no process includes those of all
+    workload, target, threads, sizes, day::DATE AS day,
+    greatest(sum(calls) FILTER (process <> ''), max(calls) FILTER (process = ''))::BIGINT AS calls,
+    greatest(sum(seconds) FILTER (process <> ''), max(seconds) FILTER (process = '')) AS seconds,
+    tuned, host, min(started_at) AS started_at, max(recorded_at) AS recorded_at,
+    fingerprint, workload_key, machine, cold, with_rewrites
+FROM processes GROUP BY ALL;
+
+CREATE VIEW savings AS
+WITH winners AS (
+    SELECT *, if(outcome = 'first', default_seconds, previous_seconds) AS before_seconds
+    FROM history SEMI JOIN usage USING (workload_key, machine, threads, cold)
+    WHERE outcome = 'promoted' OR outcome = 'first' AND NOT is_default
+),
+served AS (  -- each recorded size belongs to the task that was tuned nearest to it
+    SELECT usage.* REPLACE (best.sizes AS sizes), usage.sizes AS called_sizes, best.rewrites
+    FROM usage JOIN best USING (workload_key, machine, threads, cold)
+    WHERE with_rewrites OR NOT contains(best.trace, '"rewrite"')
+    QUALIFY row_number() OVER (
+        PARTITION BY usage.workload, workload_key, usage.target, machine, threads, cold, with_rewrites, usage.sizes, day,
+            usage.host, usage.fingerprint, tuned
+        ORDER BY abs(
+            list_sum([ln(try_cast(size AS DOUBLE) + 1) FOR size IN string_split(usage.sizes, ',')])
+            - list_sum([ln(try_cast(size AS DOUBLE) + 1) FOR size IN string_split(best.sizes, ',')])
+        ), best.measured_at DESC
+    ) = 1
+),
+weeks AS (  -- the days that the records of the week before a winner span, and at least one
+    SELECT revision, greatest(1, epoch(least(max(recorded_at), measured_at) - min(started_at)) / 86400) AS days
+    FROM (SELECT DISTINCT revision, measured_at FROM winners)
+    JOIN (SELECT min(started_at) AS started_at, max(recorded_at) AS recorded_at FROM usage GROUP BY day)
+        ON started_at < measured_at AND recorded_at > measured_at - INTERVAL 7 DAY
+    GROUP BY revision, measured_at
+),
+by_size AS (
+    SELECT w.run, w.workload, w.target, threads, w.measured_at, before_seconds, w.seconds AS after_seconds,
+        workload_key, machine, sizes, cold, rewrites, called_sizes,
+        sum(s.calls / days) FILTER (s.fingerprint <> w.fingerprint) AS calls,
+        sum(s.seconds / days) FILTER (s.fingerprint <> w.fingerprint) AS spent,
+        sum(s.seconds) FILTER (s.fingerprint = w.fingerprint) / sum(s.calls) FILTER (s.fingerprint = w.fingerprint) AS per_call
+    FROM winners w JOIN served s USING (workload_key, machine, threads, sizes, cold, rewrites) JOIN weeks USING (revision)
+    WHERE if(
+        s.fingerprint = w.fingerprint,
+        recorded_at > w.measured_at,
+        started_at < w.measured_at AND recorded_at > w.measured_at - INTERVAL 7 DAY
+    )
+    GROUP BY ALL
+)
+SELECT
+    run, workload, target, threads, sum(calls) AS calls_a_day, sum(spent) AS seconds_a_day,
+    sum(spent) * (1 - after_seconds / before_seconds) AS expected, sum(spent - calls * per_call) AS observed,
+    measured_at, workload_key, machine, sizes, cold, rewrites
+FROM by_size
+GROUP BY run, workload, target, threads, measured_at, before_seconds, after_seconds, workload_key, machine, sizes, cold, rewrites
+HAVING sum(calls) > 0;

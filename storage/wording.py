@@ -13,6 +13,10 @@ def duration(seconds: float) -> str:
     return f"{seconds / 60:.0f} min" if seconds < 7200 else f"{seconds / 3600:.1f} h"
 
 
+def saving(seconds: float) -> str:
+    return f"save {duration(seconds)}" if seconds >= 0 else f"lose {duration(-seconds)}"
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

@@ -27,7 +27,7 @@ def wrappers_ir(kernel: ExportedKernel, prefix: str) -> str:
     lines.append(f"@{kernel.name}.offsets = internal constant [{len(offsets)} x i64] [{table}]")
     for record, unpacked in (("kernel", len(kernel.packed)), ("bound", 0)):
         numbers = f"i64 {kernel.threads}, i64 {first}, i64 {unpacked}"
-        fields = f"ptr {run}, ptr {prepare}, {numbers}, ptr @{kernel.name}.offsets"
+        fields = f"ptr {run}, ptr {prepare}, {numbers}, ptr @{kernel.name}.offsets, ptr null"
         lines.append(f"@{kernel.name}.{record} = internal constant %kernel {{ {fields} }}")
     lines += [_Wrapper(kernel, function).text(prefix) for function in functions_of(kernel)]
     if kernel.constants:

@@ -35,6 +35,7 @@ class KernelRecord(Structure):
         ("first_packed", c_int64),
         ("packed_count", c_int64),
         ("offsets", c_void_p),
+        ("meter", c_void_p),
     )
 
 
@@ -57,6 +58,7 @@ class Binding(Signature):
         self.record = KernelRecord(
             program.run, program.prepare, threads, len(self.positions), len(prepared), addressof(self._offsets)
         )
+        self.record.meter = addressof(program.meter.header)
         self.fixed_sizes = solve_sizes(self.bound_shapes)
         self.fixed_buffers = (c_void_p * (len(self.positions) + len(prepared)))()
         for tensor, array in constants.items():

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.platform.cores import usable_cores
@@ -29,11 +30,13 @@ class Kernel:
     """
 
     # `__call__` is a slot that holds a built-in function, so a call passes through no Python frame.
-    __slots__ = ("__call__", "__weakref__", "_binding")
+    __slots__ = ("__call__", "__weakref__", "_binding", "origin")
     __call__: Callable[..., Any]
+    origin: Any  # where `tw.load` got it, and those that are bound from it; else None
 
     def __init__(self, workload: Workload, compiled: Compiled, threads: int | None = None) -> None:
         self._attach(Binding(workload, LoadedKernel(compiled), thread_count(threads), {}))
+        self.note_origin(None)
 
     @property
     def workload(self) -> Workload:
@@ -50,8 +53,12 @@ class Kernel:
         return int(self._binding.record.threads)
 
     @property
+    def loaded(self) -> LoadedKernel:
+        return self._binding.program
+
+    @property
     def compiled(self) -> Compiled:
-        return self._binding.program.compiled
+        return self.loaded.compiled
 
     @property
     def target(self) -> Target:
@@ -64,9 +71,27 @@ class Kernel:
         """
         given = self._match_constants(constants, named)
         arrays: dict[Tensor, Array] = {t: aligned_copy(input_array(value, t)) for t, value in given.items()}
-        bound = Kernel.__new__(Kernel)
+        bound, origin = Kernel.__new__(Kernel), self.origin  # read first, in case it is replaced meanwhile
         bound._attach(Binding(self.workload, self._binding.program, self.threads, arrays))
+        bound.note_origin(origin)
         return bound
+
+    def note_origin(self, origin: object) -> None:
+        self.origin = origin
+        if origin is not None:
+            _WITH_ORIGIN[id(self)] = self
+
+    def replacing(self, other: Kernel) -> Callable[[], None]:
+        """Binds `other` as this one is bound, and gives the step that puts it in this one's place, which cannot fail.
+
+        A call in flight holds the code and the constants that it began with.
+        """
+        successor = other.bind(*self._bound_arrays()) if self._binding.bound_shapes else other
+
+        def commit() -> None:
+            self._binding, self.__call__, self.origin = successor._binding, successor.__call__, other.origin
+
+        return commit
 
     def __repr__(self) -> str:
         signature = f"({', '.join(map(repr, self.inputs))}) -> {', '.join(map(repr, self.workload.outputs))}"
@@ -75,8 +100,11 @@ class Kernel:
     def __reduce__(self) -> tuple[Any, ...]:
         if self._binding.constants:
             unbound = Kernel(self.workload, self.compiled, self.threads)
-            return Kernel.bind, (unbound, *self._binding.constants.values())
+            return Kernel.bind, (unbound, *self._bound_arrays())
         return Kernel, (self.workload, self.compiled, self.threads)
+
+    def _bound_arrays(self) -> list[Array]:
+        return list(self._binding.constants.values())
 
     def _attach(self, binding: Binding) -> None:
         self._binding = binding
@@ -96,6 +124,13 @@ class Kernel:
         if len(ordered) > len(tensors) or sorted(named) != sorted(tensor.name for tensor in rest):
             raise ArgumentError(f"bind takes the constant inputs ({names(tensors)}), each once, in order or by name")
         return dict(zip(tensors, [*ordered, *(named[tensor.name] for tensor in rest)], strict=True))
+
+
+_WITH_ORIGIN: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
+
+
+def kernels_with_origin() -> list[Kernel]:
+    return [kernel for reference in _WITH_ORIGIN.valuerefs() if (kernel := reference()) is not None]
 
 
 def thread_count(threads: int | None) -> int:

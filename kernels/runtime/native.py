@@ -25,7 +25,7 @@ class Runtime:
     """The functions of `ir/`. Each releases the GIL."""
 
     def __init__(self) -> None:
-        self.code = load_ir(runtime_ir(llvm.get_process_triple(), "stopwatch"), _SIGNATURES)
+        self.code = load_ir(runtime_ir(llvm.get_process_triple(), "stopwatch", "meter"), [*_SIGNATURES, "tw_count"])
         keep_forever(self.code)  # workers may still be running it while the interpreter shuts down
         functions = {name: signature(self.code[name]) for name, signature in _SIGNATURES.items()}
         self.call = functions["tw_call"]

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.runtime.loader import LoadedCode
+from tilewright.kernels.runtime.meter import Meter
 from tilewright.kernels.target import host_target
 
 if TYPE_CHECKING:
@@ -28,7 +29,7 @@ class LoadedKernel:
     def __init__(self, compiled: Compiled) -> None:
         check_runs_on(host_target(), compiled.target)
         symbols = entry_symbols(compiled.symbol, compiled.prepared)
-        self.compiled = compiled
+        self.compiled, self.meter = compiled, Meter()
         self._code = LoadedCode(compiled.object_code, symbols, _UNUSED_IMPORTS)
         self.run = self._code[symbols[0]]
         self.prepare = self._code[symbols[1]] if compiled.prepared else 0

@@ -48,8 +48,9 @@ if TYPE_CHECKING:
     from tilewright.kernels.runtime.kernel import Kernel
     from tilewright.kernels.schedule.schedule import Schedule
     from tilewright.kernels.schedule.trace import Trace
-    from tilewright.loading import UntunedWarning, load
+    from tilewright.loading import UntunedWarning, load, refresh
     from tilewright.models import load_model
+    from tilewright.recording import record
     from tilewright.storage.files import StoreWarning
     from tilewright.storage.store import Store
     from tilewright.tasks.tuning.result import RunResult, TuneResult, TuningError
@@ -72,7 +73,8 @@ else:
         "kernels.schedule.schedule": "Schedule",
         "kernels.schedule.trace": "Trace",
         "storage.files": "StoreWarning",
-        "loading": "UntunedWarning load",
+        "loading": "UntunedWarning load refresh",
+        "recording": "record",
         "models": "load_model",
         "storage.store": "Store",
         "tasks.tuning.result": "RunResult TuneResult TuningError",
@@ -132,7 +134,9 @@ __all__ = [
     "minimum",
     "placeholder",
     "prod",
+    "record",
     "reduce_axis",
+    "refresh",
     "round",
     "scan",
     "scatter",

@@ -1,12 +1,16 @@
 """From the store to a kernel: the winner if this machine can run and trust it, else the best guess."""
 
+import math
 import os
+import threading
 import timeit
 import warnings
+from collections import defaultdict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 from tilewright.compiling import build_all
@@ -18,15 +22,17 @@ from tilewright.kernels.instructions import forms_of
 from tilewright.kernels.platform.cuda import NoGpuError
 from tilewright.kernels.platform.machine import MachineClass, machine_class
 from tilewright.kernels.runtime.arrays import Array
-from tilewright.kernels.runtime.kernel import Kernel, thread_count
+from tilewright.kernels.runtime.kernel import Kernel, kernels_with_origin, thread_count
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target, host_target, resolve_target
+from tilewright.recording import KernelOrigin, KernelRequest, watch
 from tilewright.storage.files import StoreWarning
 from tilewright.storage.records import AUTOMATIC_SPACE, Champion
 from tilewright.storage.replay import replay
-from tilewright.storage.store import Store, example_sizes, task_of
+from tilewright.storage.store import Store, at_sizes, example_sizes, task_of
 
 _CLEARLY_SLOWER = 1.2  # a race of a few milliseconds tells no finer
+_refreshing = threading.Lock()
 
 
 class UntunedWarning(StoreWarning):
@@ -61,11 +67,76 @@ def load(
     `cold` asks for the winner of tuning with cold caches. `rewrites=True` admits winners that use an algebraic
     rewrite, such as Winograd's convolution. `target="cuda"` asks for the GPU's.
     """
-    chosen = choose_schedule(workload, threads, target, store, cold=cold, rewrites=rewrites)
-    (kernel,) = build_all([(chosen.schedule, chosen.target)], chosen.threads)
+    ((kernel, chosen),) = load_all([workload], threads, target, store, cold=cold, rewrites=rewrites)
     if chosen.champion is None:
         warnings.warn(chosen.note, UntunedWarning, stacklevel=2)
     return kernel
+
+
+def load_all(
+    workloads: Sequence[Workload],
+    threads: int | None = None,
+    target: Target | str | None = None,
+    store: Store | str | os.PathLike[str] | None = None,
+    *,
+    cold: bool = False,
+    rewrites: bool = False,
+) -> list[tuple[Kernel, Chosen]]:
+    """Every front end gets its kernels here, so that their calls are recorded and `refresh` finds them."""
+    store, target = Store(store), resolve_target(target)
+    chosen = [choose_schedule(each, threads, target, store, cold=cold, rewrites=rewrites) for each in workloads]
+    kernels = build_all([(each.schedule, each.target) for each in chosen], thread_count(threads))
+    for workload, kernel, choice in zip(workloads, kernels, chosen, strict=True):
+        _serve(kernel, KernelRequest(workload, choice.threads, target, store.path, cold, rewrites), choice)
+    return list(zip(kernels, chosen, strict=True))
+
+
+def _serve(kernel: Kernel, request: KernelRequest, chosen: Chosen) -> None:
+    fingerprint = chosen.champion.fingerprint if chosen.champion else ""
+    kernel.note_origin(origin := KernelOrigin(request, fingerprint))
+    if backend_of(chosen.target).threaded:  # a GPU's call returns before its work is done
+        watch(kernel.loaded, origin)
+
+
+def refresh() -> int:
+    """Moves the loaded kernels, models and traced functions to the store's present winners. Returns how many changed.
+
+    Calls may be in flight. Where anything goes wrong it warns, and that kernel stays as it is.
+    """
+    with _refreshing:
+        holders: dict[KernelOrigin, list[Kernel]] = defaultdict(list)
+        for kernel in kernels_with_origin():
+            holders[kernel.origin].append(kernel)
+        changed = 0
+        for origin, kernels in holders.items():
+            try:
+                if (successor := _successor(origin)) is None:
+                    continue
+                commits = [kernel.replacing(successor) for kernel in kernels]
+            except Exception as error:
+                message = f"keeping the loaded kernel of {origin.request.workload.name}: {error}"
+                warnings.warn(message, StoreWarning, stacklevel=2)
+            else:
+                for commit in commits:
+                    commit()
+                changed += 1
+        return changed
+
+
+def _successor(origin: KernelOrigin) -> Kernel | None:
+    """Never a guess, nor what is left when a file of winners cannot be read."""
+    workload, threads, target, path, cold, rewrites = origin.request
+    store = Store(path)
+    for winner in _fitting(_runnable(store, workload, target, rewrites), threads, cold):
+        if winner.champion.is_rewritten and not rewrites:
+            continue
+        if winner.champion.fingerprint == origin.fingerprint or store.directory.skipped:
+            break
+        if schedule := _trusted(store, winner, workload):
+            (kernel,) = build_all([(schedule, winner.target)], threads)
+            _serve(kernel, origin.request, Chosen(schedule, winner.target, threads, winner.champion))
+            return kernel
+    return None
 
 
 def choose_schedule(
@@ -83,7 +154,7 @@ def choose_schedule(
     threads, store, target = thread_count(threads), Store(store), resolve_target(target)
     threads = threads if backend_of(target).threaded else 1
     winners = _runnable(store, workload, target, rewrites)
-    fitting = [each for each in winners if (each.champion.task.threads, each.champion.task.cold) == (threads, cold)]
+    fitting = _fitting(winners, threads, cold)
     for winner in fitting:
         if winner.champion.is_rewritten and not rewrites:
             if winner.pinned:
@@ -103,6 +174,10 @@ class _Runnable(NamedTuple):
     champion: Champion
     target: Target
     pinned: bool
+
+
+def _fitting(winners: Sequence[_Runnable], threads: int, cold: bool) -> list[_Runnable]:
+    return [each for each in winners if (each.champion.task.threads, each.champion.task.cold) == (threads, cold)]
 
 
 def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) -> list[_Runnable]:
@@ -131,7 +206,7 @@ def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) 
             not is_here,
             not winner.pinned,
             -len(winner.target.features),
-            task.sizes != sizes,
+            _distance(task.sizes, sizes),
         )
         if winner.pinned:  # no later timing may reorder pins
             return *place, champion.is_rewritten != rewrites, bool(task.rewrites) != rewrites
@@ -143,6 +218,12 @@ def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) 
         return *place, not gains, -champion.measured_at if is_here and champion.is_current else champion.seconds
 
     return sorted(found, key=remoteness)
+
+
+def _distance(sizes: str, others: str) -> float:
+    """In doublings. Without example sizes to go by, the largest are nearest: most time is lost there."""
+    logarithms = [[math.log2(int(size)) for size in text.split(",") if size] for text in (sizes, others)]
+    return sum(abs(ours - theirs) for ours, theirs in zip_longest(*logarithms, fillvalue=64.0))
 
 
 def _here(target: Target) -> tuple[Target, MachineClass]:
@@ -175,10 +256,8 @@ def _fault(schedule: Schedule, winner: _Runnable) -> str | None:
     from tilewright.kernels.backends.derive import default_schedule
     from tilewright.kernels.reference.reference import Reference
 
-    workload, task = schedule.mod, winner.champion.task
-    if task.sizes:
-        sizes = zip(workload.size_vars, task.sizes.split(","), strict=True)
-        workload = workload.with_sizes(**{variable.name: int(size) for variable, size in sizes})
+    task = winner.champion.task
+    workload = at_sizes(schedule.mod, task.sizes)
     reference, kernel = Reference(workload), build(schedule, task.threads, winner.target)
     mismatch = reference.check(kernel(*reference.inputs), kernel.compiled.extra_error)
     if mismatch or winner.pinned or winner.champion.space == AUTOMATIC_SPACE:

@@ -115,7 +115,8 @@ def recent_runs(store: Store, limit: int = 14) -> list[Row]:
             SELECT run, count_if(outcome = 'promoted' OR outcome = 'first' AND NOT is_default) AS promoted
             FROM history GROUP BY run
         )
-        SELECT latest.* EXCLUDE (settings, failures), epoch(finished_at - started_at) AS seconds,
+        SELECT latest.* EXCLUDE (settings, failures),
+            coalesce(try_cast(settings ->> 'elapsed' AS DOUBLE), epoch(finished_at - started_at)) AS seconds,
             coalesce(trials, 0) AS trials, coalesce(failed, 0) AS failed, coalesce(promoted, 0) AS promoted
         FROM latest LEFT JOIN tried USING (run) LEFT JOIN won USING (run) ORDER BY started_at DESC
     """)
@@ -142,6 +143,25 @@ def failed_runs(store: Store, limit: int = 20) -> list[Row]:
         WHERE (status IN ('failed', 'crashed') OR failures.message IS NOT NULL)
             AND started_at > (SELECT max(started_at) FROM runs) - INTERVAL {DAYS} DAY
         GROUP BY cause ORDER BY max(started_at) DESC, cause LIMIT {limit}
+    """)
+
+
+def production(store: Store, limit: int = 15) -> list[Row]:
+    """The kernels that took most of the last recorded week's time, each with what its last new winner saves."""
+    return store.rows(f"""
+        WITH week AS (FROM usage WHERE day > (SELECT max(day) FROM usage) - 7),
+        span AS (SELECT greatest(1, epoch(max(recorded_at) - min(started_at)) / 86400) AS days FROM week),
+        spent AS (
+            SELECT workload_key, threads, max(workload) AS workload, sum(calls / days) AS calls,
+                sum(seconds / days) AS seconds, arg_max(tuned, recorded_at) AS tuned
+            FROM week, span GROUP BY ALL
+        ),
+        saved AS (
+            SELECT workload_key, threads, sum(expected) AS expected, sum(observed) AS observed
+            FROM (FROM savings QUALIFY measured_at = max(measured_at) OVER (PARTITION BY {TASK_SQL})) GROUP BY ALL
+        )
+        SELECT *, seconds / sum(seconds) OVER () AS share FROM spent LEFT JOIN saved USING (workload_key, threads)
+        ORDER BY seconds DESC LIMIT {limit}
     """)
 
 

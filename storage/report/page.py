@@ -23,7 +23,7 @@ from tilewright.storage.report import charts, data
 from tilewright.storage.report.data import Winner
 from tilewright.storage.store import Store
 from tilewright.storage.tables import CHAMPIONS
-from tilewright.storage.wording import count, duration, factor, setting, winner_words
+from tilewright.storage.wording import count, duration, factor, saving, setting, winner_words
 
 # Kernels with charts and a schedule, and with a picture of it: those that changed, then the latest.
 MOST_DETAILED, MOST_DRAWN = 60, 16
@@ -74,7 +74,7 @@ def render_report(store: Store) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters |= {each.__name__: each for each in (count, duration, factor, geometric_mean, setting)}
+    environment.filters |= {each.__name__: each for each in (count, duration, factor, geometric_mean, saving, setting)}
     environment.filters |= {"curve": charts.curve_chart, "history": charts.history_chart, "commands": _commands}
     return environment.get_template("page.html").render(
         store=store,
@@ -85,6 +85,7 @@ def render_report(store: Store) -> str:
         anchors={change: f"kernel-{number}" for number, each in enumerate(winners, 1) for change in each.changes},
         detailed={each.task: _details(store, each, place < MOST_DRAWN) for place, each in enumerate(detailed)},
         regressions=data.regressions(store),
+        production=data.production(store),
         runs=data.recent_runs(store),
         outcomes=data.failed_trials(store),
         failed_runs=data.failed_runs(store),

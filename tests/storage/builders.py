@@ -1,10 +1,11 @@
 """Records with plausible values, for tests that are about the store rather than about kernels."""
 
 import json
+import time
 
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.target import resolve_target
-from tilewright.storage.records import Champion, Task, Trial, Versions, current_versions
+from tilewright.storage.records import Champion, Task, Trial, Usage, Versions, current_versions
 
 VERSIONS = Versions("0.1.0", "1", "20.1.0")
 
@@ -36,6 +37,28 @@ def trial(of, number, seconds=1.0, run="first", **changes):
 
 def champion(of, fingerprint, seconds, run="first", **changes):
     return Champion(**_measured(of, run, fingerprint) | {"decisions": {}, "seconds": seconds, "spread": 0.01} | changes)
+
+
+def usage(of, days_ago, calls, seconds, fingerprint="", **changes):
+    """An hour's calls, which ended that many days ago, or begin now."""
+    end = time.time() - 86400 * days_ago + (0 if days_ago else 3600)
+    fields = {
+        name: getattr(of, name)
+        for name in ("workload", "workload_key", "target", "machine", "threads", "sizes", "cold")
+    }
+    fields |= {
+        "day": time.strftime("%Y-%m-%d", time.gmtime(end - (0 if days_ago else 3600))),
+        "started_at": end - 3600,
+        "recorded_at": end,
+    }
+    fields |= {
+        "host": "web1",
+        "process": "p",
+        "with_rewrites": False,
+        "tuned": bool(fingerprint),
+        "fingerprint": fingerprint,
+    }
+    return Usage(**fields | {"calls": calls, "seconds": seconds} | changes)
 
 
 def add_rounds(store, of, rounds, run="first"):

@@ -8,13 +8,14 @@ from pathlib import Path
 import pytest
 
 from tests.storage import logs
-from tests.storage.builders import champion, task, trial
+from tests.storage.builders import champion, task, trial, usage
 from tilewright.kernels.ops.specs import workload
 from tilewright.kernels.platform.machine import MachineClass
 from tilewright.kernels.target import host_target
 from tilewright.storage.importing.logs import import_log
 from tilewright.storage.records import Baseline, Phases, Regression, Retiming
 from tilewright.storage.store import Store
+from tilewright.storage.tables import USAGE
 
 MANUAL = (Path(__file__).parents[2] / "docs" / "sql.md").read_text()
 SHARED = MANUAL.split("\n## Shared columns\n")[1].split("\n## ")[0]
@@ -75,6 +76,9 @@ def known(tmp_path_factory):
     store.finish_run(
         replace(store.start_run("a", {}), phases=Phases(build_seconds=3.0, timing_seconds=1.0)), "completed"
     )
+    store.finish_run(store.start_run("b", {}, "suite"), "completed")
+    rows = [usage(fast, 1, 100, 200.0, "x"), usage(fast, 0, 50, 75.0, "y"), usage(small, 0, 5, 725.0, "")]
+    store.directory.write_joined(USAGE, USAGE.encode(rows))
     (log := store.path / "log").write_text(logs.ansor() + "\n" + logs.ansor(times=[0.04]).replace("[4, 64", "[1, 64"))
     import_log(store, log, print)
     return store
@@ -94,6 +98,8 @@ ANSWERS = {
     "How close": ("role behind", [("finalist", 1), ("default", 3)]),
     "What became slower": ("slowdown", [(1.5,)]),
     "Where did each run": ("phase share", [("build_seconds", 0.75), ("timing_seconds", 0.25)]),
+    "Where does production": ("calls share tuned", [(5, 0.725, False), (150, 0.275, True)]),
+    "What did last night": ("seconds_a_day expected observed", [(200, 100, 50)]),
     "Which machine": ("cpu", [("fast",)]),
     "Stored winners beside": ("threads ours cores theirs", [(1, 1, 4, 0.005), (1, 1, 1, 0.04)]),
 }

@@ -4,7 +4,8 @@
 
 ; The buffers of packed constants stand last among a kernel's buffers. They are cut from one block, at `offsets`,
 ; whose extra last entry is the block's size.
-%kernel = type { ptr, ptr, i64, i64, i64, ptr }  ; run, prepare, threads, first packed buffer, their count, offsets
+%kernel = type { ptr, ptr, i64, i64, i64, ptr, ptr }
+;   run, prepare, threads, first packed buffer, their count, offsets, a meter of meter.ll or null
 
 define internal i32 @invoke(ptr %entry, i64 %threads, ptr %buffers, ptr %sizes, ptr %reserve) {
   %context = alloca %context
@@ -19,6 +20,22 @@ define internal i32 @invoke(ptr %entry, i64 %threads, ptr %buffers, ptr %sizes, 
   store ptr null, ptr %loan
   %status = call i32 %entry(ptr %buffers, ptr %sizes, ptr %context)
   call void @return_scratch(ptr %loan)
+  ret i32 %status
+}
+
+; A meter that is switched on begins with the function that counts a call and makes it.
+define internal i32 @invoke_metered(ptr %entry, i64 %threads, ptr %buffers, ptr %sizes, ptr %meter) {
+  %absent = icmp eq ptr %meter, null
+  br i1 %absent, label %plain, label %look
+look:
+  %count = load atomic ptr, ptr %meter acquire, align 8
+  %off = icmp eq ptr %count, null
+  br i1 %off, label %plain, label %counted
+counted:
+  %counted.status = call i32 %count(ptr %entry, i64 %threads, ptr %buffers, ptr %sizes, ptr %meter)
+  ret i32 %counted.status
+plain:
+  %status = call i32 @invoke(ptr %entry, i64 %threads, ptr %buffers, ptr %sizes, ptr @reserve)
   ret i32 %status
 }
 
@@ -85,7 +102,8 @@ pack:
   %packed = icmp eq i32 %packing, 0
   br i1 %packed, label %go, label %done
 go:
-  %running = call i32 @invoke(ptr %run, i64 %threads, ptr %buffers, ptr %sizes, ptr @reserve)
+  %meter = extractvalue %kernel %fields, 6
+  %running = call i32 @invoke_metered(ptr %run, i64 %threads, ptr %buffers, ptr %sizes, ptr %meter)
   br label %done
 done:
   %status = phi i32 [ 1, %borrow ], [ %packing, %pack ], [ %running, %go ]
