@@ -70,7 +70,7 @@ class Frame:
             if value.lo >= 0 or value.hi < 0:
                 self._masks[key] = Mask.all(self.lanes) if value.lo >= 0 else Mask(self.lanes, 0)
             else:
-                numbers = self._per_lane(value)
+                numbers = self.per_lane(value)
                 self._masks[key] = None if numbers is None else Mask.of([number >= 0 for number in numbers])
         return self._masks[key]
 
@@ -84,7 +84,7 @@ class Frame:
         self.numbers[counter] = actual
         return masks if len(masks) == len(steps) else None
 
-    def _per_lane(self, index: Affine) -> list[int] | None:
+    def per_lane(self, index: Affine) -> list[int] | None:
         """A resolved index in each lane, if that is known already."""
         if self.lane is None or not index.variables <= self.lane.variables:
             return None
@@ -101,7 +101,7 @@ class Frame:
     def _compute(self, index: Affine, dtype: str) -> Value:
         if self.lane not in index.variables:
             return self._sum(index, INDEX).convert(dtype) if index.terms else self.builder.constant(index.offset, dtype)
-        if (known := self._per_lane(index)) is not None:
+        if (known := self.per_lane(index)) is not None:
             return self.builder.vector(known, dtype)
         assert self.lane is not None
         moving, fixed = index.partition([self.lane])

@@ -157,6 +157,12 @@ class Memory:
 
     def _read(self, load: Load, position: Position, gathered: Value | None, mask: Mask, count: int) -> Value:
         source, stride = self._source(load.buffer, count), position.stride and position.stride // count
+        if stride is None and gathered is None and count == 1 and self._frame.lane:
+            moving, fixed = position.value.partition([self._frame.lane])
+            if offsets := self._frame.per_lane(moving):
+                start = self._address(load.buffer, Position(tuple(fixed.terms.items()), fixed.offset, 0))
+                if nearby := strided.load_nearby(source, start, offsets, mask):
+                    return nearby
         pointer = self._address(load.buffer, position)
         if gathered is not None:
             pointer = advanced(pointer, source.dtype, gathered)

@@ -30,6 +30,23 @@ def load_short_stride(source: Source, pointer: Value, stride: int, mask: Mask) -
     return _concatenated(parts).shuffle([n * lanes + at - starts[n] for n, at in zip(homes, lane_at, strict=True)])
 
 
+def load_nearby(source: Source, pointer: Value, offsets: Sequence[int], mask: Mask) -> Value | None:
+    """Lanes at known offsets, by whole loads that lie between the first and the last; None if they are far apart."""
+    wanted = [offset for lane, offset in enumerate(offsets) if mask.on(lane)]
+    first, last = min(wanted, default=0), max(wanted, default=0)
+    if not wanted or last - first >= SHORT_STRIDE * mask.lanes or (mask.dynamic and mask.dynamic.lanes > 1):
+        return None
+    width = min(mask.lanes, 1 << (last - first + 1).bit_length() - 1)
+    starts = [min(start, last + 1 - width) for start in range(first, last + 1, width)]
+    whole = Mask.all(width)._replace(dynamic=mask.dynamic)
+    parts = [load(source, advanced(pointer, source.dtype, start), whole) for start in starts]
+    if width == 1:
+        return parts[0]
+    inside = [offset if mask.on(lane) else first for lane, offset in enumerate(offsets)]
+    homes = [(offset - first) // width for offset in inside]
+    return _concatenated(parts).shuffle([n * width + at - starts[n] for n, at in zip(homes, inside, strict=True)])
+
+
 def load_transposed(source: Source, pointer: Value, stride: int, masks: Sequence[Mask]) -> list[Value]:
     """One strided vector for each mask, each an element further on than the one before. The masks are static."""
     count, lanes = len(masks), masks[0].lanes

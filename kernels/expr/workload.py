@@ -178,7 +178,7 @@ class Workload:
         """In order of first appearance in the inputs' shapes, from which a kernel must be able to work them out."""
         known: dict[Var, None] = {}
         pending = [extent for tensor in self.inputs for extent in tensor.extents if extent.terms]
-        while size := next(filter(None, (_solvable_size(extent, known.keys()) for extent in pending)), None):
+        while size := next(filter(None, (solvable_size(extent, known.keys()) for extent in pending)), None):
             known[size] = None
         used = {size for extent in self._extents() for size in extent.variables}
         for body in filter(None, (tensor.body for tensor in self.tensors)):
@@ -200,7 +200,7 @@ class Workload:
         return {name: int(named[name]) for name in names if name in named}
 
 
-def _solvable_size(extent: Affine, known: Set[Var]) -> Var | None:
+def solvable_size(extent: Affine, known: Set[Var]) -> Var | None:
     """The extent's one size that is not known, if it is linear in that."""
     unknown = list(extent.variables - known)
     return unknown[0] if len(unknown) == 1 and extent.stride(unknown[0]) else None

@@ -5,14 +5,16 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 from ctypes import PYFUNCTYPE, Structure, addressof, c_char_p, c_int, c_int64, c_void_p, py_object
-from functools import cache
+from functools import cache, partial, reduce
 from importlib import import_module
 from typing import Any
 
 import numpy as np
 
+from tilewright.kernels.expr.forms import evaluated_over
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.expr.workload import Workload, solvable_size
+from tilewright.kernels.index.affine import Affine, Var, affine
 from tilewright.kernels.runtime.binding import Binding
 from tilewright.kernels.runtime.loader import load_ir
 from tilewright.kernels.runtime.native import Runtime, keep_forever, raise_for_status
@@ -23,6 +25,7 @@ from tilewright.kernels.runtime.source import read_ir
 # meanwhile, getting it back could take milliseconds.
 SHORT_KERNEL = 1 << 17
 
+_OPERATIONS = ("+", "*", "//", "min", "max", "settle")
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # places in NumPy's stable C table
 
@@ -35,16 +38,10 @@ class _MethodDefinition(Structure):
 
 
 def entry_point(binding: Binding) -> Callable[..., Any]:
-    """The quickest callable that does what `binding.call` does."""
+    """A built-in function that does what `binding.call` does."""
     workload = binding.workload
     tensors = (*binding.inputs, *workload.outputs)
-    simple = all(extent.as_var() or not extent.terms for tensor in tensors for extent in tensor.extents)
-    readable = {size for tensor in binding.inputs for extent in tensor.extents for size in extent.variables}
-    determined = readable | binding.fixed_sizes.keys() == set(workload.size_vars)
-    constants_checked = all(e.variables <= binding.fixed_sizes.keys() for t in binding.constants for e in t.extents)
-    if len(workload.outputs) > 1 or not (simple and determined and constants_checked) or doubtful_extents(workload):
-        return binding.call
-
+    arithmetic = _SizeArithmetic(binding)
     held: list[object] = [binding]  # all that the plan points to
 
     def address(thing: object) -> int:
@@ -56,7 +53,7 @@ def entry_point(binding: Binding) -> Callable[..., Any]:
 
     def parameter(tensor: Tensor) -> list[int]:
         dtype = np.dtype(tensor.dtype)
-        extents = [-1 - workload.size_vars.index(size) if (size := e.as_var()) else e.offset for e in tensor.extents]
+        extents = [-1 - arithmetic.positions[extent] if extent.terms else extent.offset for extent in tensor.extents]
         return [binding.positions[tensor], address(dtype), dtype.itemsize, tensor.ndim, words(extents)]
 
     plan = [
@@ -65,24 +62,90 @@ def entry_point(binding: Binding) -> Callable[..., Any]:
         words([word for tensor in tensors for word in parameter(tensor)]),
         len(binding.fixed_buffers),
         address(binding.fixed_buffers),
-        len(workload.size_vars),
-        address(binding.size_words(binding.fixed_sizes)),
+        len(arithmetic.words),
+        words(arithmetic.words),
         _iterations(workload) > SHORT_KERNEL,
         address(binding.call),
         address(raise_for_status),
+        len(workload.outputs),
+        len(arithmetic.steps),
+        words([word for step in arithmetic.steps for word in step]),
     ]
     function: Callable[..., Any] = _new_function(_method_definition(binding.runtime), (words(plan), held), None)
     return function
 
 
+class _SizeArithmetic:
+    """The `steps` that take a call from its inputs' extents to the symbolic sizes, and on to all other extents.
+
+    They work on `words`, in which each symbolic extent has one of the `positions`, and is 0 until it is known.
+    """
+
+    def __init__(self, binding: Binding) -> None:
+        workload = binding.workload
+        given = [extent for tensor in workload.inputs for extent in tensor.extents if extent.terms]
+        wanted = [extent for tensor in workload.outputs for extent in tensor.extents if extent.terms]
+        extents = dict.fromkeys([*map(affine, workload.size_vars), *given, *wanted, *doubtful_extents(workload)])
+        self.positions = {extent: position for position, extent in enumerate(extents)}
+        self.words, self.steps = [0] * len(extents), list[tuple[int, ...]]()
+        for tensor, shape in binding.bound_shapes.items():
+            for extent, actual in zip(tensor.extents, shape, strict=True):
+                if extent.terms:
+                    self.words[self.positions[extent]] = actual or -1  # which agrees with nothing
+        known = {size for extent in given if (size := extent.as_var())}
+        while len(known) < len(workload.size_vars):
+            extent, size = next((extent, size) for extent in given if (size := solvable_size(extent, known)))
+            weight = extent.terms[size]
+            gap = self._apply("+", self.positions[extent], self._value(affine(size) * weight - extent))
+            gap = gap if weight > 0 else self._apply("*", gap, self._number(-1))
+            self._settle(affine(size), self._apply("//", gap, self._number(abs(weight))))
+            known.add(size)
+        for extent in extents:
+            if not extent.as_var() or -1 in self.words:
+                self._settle(extent, self._value(extent))
+
+    def _value(self, value: Affine) -> int:
+        terms = [self._number(value.offset)] if value.offset or not value.terms else []
+        for atom, weight in value.terms.items():
+            if isinstance(atom, Var):
+                term = self.positions[affine(atom)]
+            elif atom.op == "%":
+                left, right = self._value(atom.left), self._value(atom.right)
+                term = self._apply(
+                    "+", left, self._apply("*", self._apply("//", left, right), self._value(-atom.right))
+                )
+            else:
+                term = self._apply(atom.op, self._value(atom.left), self._value(atom.right))
+            terms.append(term if weight == 1 else self._apply("*", term, self._number(weight)))
+        return reduce(partial(self._apply, "+"), terms)
+
+    def _number(self, number: int) -> int:
+        self.words.append(number)
+        return len(self.words) - 1
+
+    def _apply(self, operation: str, left: int, right: int) -> int:
+        self.steps.append((_OPERATIONS.index(operation), self._number(0), left, right))
+        return self.steps[-1][1]
+
+    def _settle(self, extent: Affine, value: int) -> None:
+        self.steps.append((_OPERATIONS.index("settle"), self.positions[extent], value, value))
+
+
 def _iterations(workload: Workload) -> float:
     """Infinite with symbolic extents."""
-    return sum(math.prod(axis.hi + 1 for axis in (*tensor.axes, *tensor.reduce_axes)) for tensor in workload.tensors)
+    nests = (evaluated_over(tensor, loops) for tensor, loops in workload.time_loops.items())
+    return sum(math.prod(axis.hi + 1 for axis in axes) for axes in nests)
 
 
 @cache
 def _method_definition(runtime: Runtime) -> int:
-    objects = {"out_name": sys.intern("out"), "ndarray": np.ndarray, "uint8": np.dtype("uint8"), "none": None}
+    objects = {
+        "out_name": sys.intern("out"),
+        "ndarray": np.ndarray,
+        "tuple": tuple,
+        "uint8": np.dtype("uint8"),
+        "none": None,
+    }
     capsule = import_module("numpy._core._multiarray_umath")._ARRAY_API  # as every compiled extension finds it
     table = ctypes.cast(_capsule_pointer(capsule, None), ctypes.POINTER(c_void_p))
     imports = {name: id(thing) for name, thing in objects.items()}

@@ -34,6 +34,7 @@ _MEANINGS = {
     "copies": ("the private copies of a scatter's result, which threads fill", "copies"),
     "turns": ("the copies of a scatter's result that one thread updates in turn", "copies"),
     "vectorize": ("whether a scatter's positions are computed in vectors", ""),
+    "channels": ("whether interleaved channels share vectors, or each gets vectors of its own", ""),
     "side": ("the side of the square that is transposed at a time", "elements"),
     "follow": ("whether a transpose walks in the order of its reads or of its writes", ""),
 }

@@ -22,7 +22,8 @@ def tile_dot_products(form: DotForm, cycles: float) -> None:
     threads, room = threads_for(site, cycles), site.target.registers - 4
     vectors = ceil_div(vector.extent, site.lanes)
     usual = form.best_sizes()
-    if len(usual) == 1 and len(form.operands) == 1 and vectors >= 16:
+    interleaved = any(access.stride(axis.var) == 1 for access in site.inputs for axis in form.tiled)
+    if len(usual) == 1 and len(form.operands) == 1 and vectors >= 16 and not interleaved:
         usual = [1]  # nothing is shared, and one long row has work enough
     batch = [axis for axis in site.spatial if axis not in form.tiled]
     outer, inner = [], []

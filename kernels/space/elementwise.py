@@ -13,6 +13,7 @@ from tilewright.kernels.space.marks import (
 )
 from tilewright.kernels.space.site import LoopAxis, Site, present
 from tilewright.kernels.space.strides import tested_variables
+from tilewright.kernels.target import SHORT_STRIDE
 
 _MOST_CASES = 64
 _MOST_OPERATIONS = 400  # in the unrolled part
@@ -28,13 +29,26 @@ def tile_elementwise(site: Site) -> None:
     window = _unrolled_window(site, work)
     cases = [axis for axis in case_axes(site) if axis is not vector]
     outer = [axis for axis in site.spatial if axis is not vector and axis not in cases]
+    channels = channel_axis(site)
+    if channels:
+        vector, outer, cases = site.spatial[-2], site.spatial[:-2], []
+        planar = any(a.uses(vector.var) and abs(a.stride(channels.var) or 0) > 1 for a in site.inputs)
+        usual = "unrolled" if planar or channels.var in tested_variables(site.body) else "fused"
+        if site.choose("channels", ("fused", "unrolled"), usual) == "unrolled":
+            channels, cases = None, [channels]
     if site.label is None and site.inputs:  # a copy reads in order; what it writes stays in the cache
         outer.sort(key=lambda axis: -abs(site.inputs[0].stride(axis.var) or 0))
     steps = lanes = rows = None
     if vector:
         work *= prod(axis.extent for axis in window)
-        vectors, height = (1, 1) if cases else _tile_shape(site, vector, outer[-1] if outer else None, work)
-        steps, lanes = site.split(vector, vectors * site.lanes)
+        row = outer[-1] if outer else None
+        vectors, height = (1, 1) if cases else _tile_shape(site, vector, row, work, channels)
+        steps, lanes = site.split(vector, site.lanes * (1 if channels else vectors))
+        if channels and lanes:  # whole pixels, so that only the tiles at an edge need to tell them apart
+            site.arrange([axis.loop for axis in present(*outer, steps, lanes, channels, *site.reducing)], True)
+            lanes = LoopAxis(
+                site.sch.fuse(lanes.loop, channels.loop), channels.var, lanes.extent * channels.extent, True
+            )
         if height > 1:
             blocks, rows = site.split(outer[-1], height)
             outer[-1:] = present(blocks)
@@ -49,6 +63,15 @@ def tile_elementwise(site: Site) -> None:
         prefetch_large_inputs(site, steps, lanes.extent, _PREFETCH_BYTES)
 
 
+def channel_axis(site: Site) -> LoopAxis | None:
+    """A last axis of a few interleaved channels, too short to fill a vector."""
+    if len(site.spatial) < 2 or site.label is None or case_axes(site):
+        return None
+    pixels, last = site.spatial[-2:]
+    interleaved = site.output.stride(last.var) == 1 and site.output.stride(pixels.var) == last.extent
+    return last if interleaved and last.exact and last.extent <= SHORT_STRIDE <= pixels.extent else None
+
+
 def _unrolled_window(site: Site, work: int) -> list[LoopAxis]:
     window = site.reducing if all(axis.exact for axis in site.reducing) else []
     while window and prod(axis.extent for axis in window) * work > _MOST_OPERATIONS:
@@ -57,7 +80,9 @@ def _unrolled_window(site: Site, work: int) -> list[LoopAxis]:
     return [] if window and irregular and not site.choose("unroll", (False, True), False) else window
 
 
-def _tile_shape(site: Site, vector: LoopAxis, row: LoopAxis | None, work: int) -> tuple[int, int]:
+def _tile_shape(
+    site: Site, vector: LoopAxis, row: LoopAxis | None, work: int, channels: LoopAxis | None
+) -> tuple[int, int]:
     """How many vectors, and how many rows, are computed together."""
     room = max(_MOST_OPERATIONS // work, 2 if not site.reducing and work < 4 * _MOST_OPERATIONS else 1)
     available = ceil_div(vector.extent, site.lanes)
@@ -67,7 +92,7 @@ def _tile_shape(site: Site, vector: LoopAxis, row: LoopAxis | None, work: int) -
     weighted = row is not None and any(a.uses(vector.var) and not a.uses(row.var) for a in site.inputs)
     shares = row is not None and (_rows_overlap(site, row) or (weighted and bool(site.outer)))
     usual = 2 if shares and weighted else available if available in counts else 4 if work < 16 or site.reducing else 2
-    vectors = site.choose("vectors", counts, usual)
+    vectors = channels.extent if channels else site.choose("vectors", counts, usual)
     if row is None or not (shares or weighted):
         return vectors, 1
     most = min(row.extent, 8, 4 * room // vectors, site.target.registers // (2 * vectors))

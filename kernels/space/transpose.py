@@ -1,7 +1,7 @@
 """Transposes, and the packing copies that turn their operand."""
 
 from tilewright.kernels.space.costs import operations, stage_cycles
-from tilewright.kernels.space.elementwise import case_axes, vector_axis
+from tilewright.kernels.space.elementwise import case_axes, channel_axis, vector_axis
 from tilewright.kernels.space.marks import mark_tile, parallelize, stream_large_output, threads_for
 from tilewright.kernels.space.site import Site, present
 from tilewright.kernels.target import CACHE_LINE, SHORT_STRIDE
@@ -15,7 +15,7 @@ def tile_transpose(site: Site) -> None:
     if site.stage.reducer or operations(site.body) > _MOST_OPERATIONS:
         return
     site.straighten()
-    if not site.spatial:
+    if not site.spatial or channel_axis(site):
         return
     vector = vector_axis(site)
     across = [access for access in site.inputs if abs(access.stride(vector.var) or 0) > SHORT_STRIDE]

@@ -1,5 +1,5 @@
-; The call from Python: a METH_FASTCALL | METH_KEYWORDS function for `kernel(*arrays)` and `kernel(*arrays, out=array)`.
-; It accepts exact, aligned, contiguous NumPy arrays that do not overlap the output, and hands every other call,
+; The call from Python: a METH_FASTCALL | METH_KEYWORDS function for `kernel(*arrays)` and `kernel(*arrays, out=...)`.
+; It accepts exact, aligned, contiguous NumPy arrays that do not overlap an output, and hands every other call,
 ; right or wrong, to the general path in Python.
 ; fastcall.py fills the records, and defines %head (CPython's PyObject) and %counts.
 
@@ -7,16 +7,20 @@
 %array = type { %head, ptr, i32, ptr, ptr, ptr, ptr, i32 }  ; data, rank, shape, strides, base, dtype, flags
 %dtype = type { %head, ptr, i8, i8, i8 }  ; scalar type, kind, character code, byte order
 
-; In `extents`, a negative number e stands for the symbolic size at position -1 - e.
+; In `extents`, a negative number e stands for the word at position -1 - e of `sizes`.
 %parameter = type { i64, ptr, i64, i64, ptr }  ; position among the buffers, dtype, bytes of an element, rank, extents
 
-; `buffers` and `sizes` hold what binding has fixed, and zeros. The last parameter is the output.
-%plan = type { ptr, i64, ptr, i64, ptr, i64, ptr, i64, ptr, ptr }
+; `buffers` and `sizes` hold what binding has fixed, and zeros. The outputs' parameters follow the inputs'.
+%plan = type { ptr, i64, ptr, i64, ptr, i64, ptr, i64, ptr, ptr, i64, i64, ptr }
 ;   0 kernel, 1 inputs, 2 parameters, 3 buffer count, 4 buffers, 5 size count, 6 sizes, 7 whether to release the GIL,
-;   8 the general path, 9 the function that raises for a status
+;   8 the general path, 9 the function that raises for a status, 10 outputs, 11 step count, 12 steps
+
+; Arithmetic on the words of `sizes`, which begin with the symbolic sizes and go on with the extents made of them.
+%step = type { i64, i64, i64, i64 }  ; one of fastcall.py's _OPERATIONS; the positions of its result and operands
 
 @out_name = external global i8  ; the interned string "out"
 @ndarray = external global i8
+@tuple = external global i8
 @uint8 = external global i8
 @none = external global i8
 @int_format = private constant [2 x i8] c"i\00"
@@ -28,9 +32,11 @@ declare ptr @PyEval_SaveThread()
 declare ptr @PyLong_AsVoidPtr(ptr)
 declare ptr @PyObject_CallFunction(ptr, ptr, ...)
 declare ptr @PyObject_Vectorcall(ptr, ptr, i64, ptr)
+declare ptr @PyTuple_New(i64)
 declare void @Py_DecRef(ptr)
 declare void @Py_IncRef(ptr)
 declare ptr @memcpy(ptr, ptr, i64)
+declare { i64, i1 } @llvm.smul.with.overflow.i64(i64, i64)
 declare i32 @tw_call(ptr, ptr, ptr)
 
 ; `self` is a tuple: the plan's address, then whatever the plan points into.
@@ -47,48 +53,42 @@ entry:
   %sizes = alloca i64, i64 %size.count
   call void @copy_words(ptr %buffers, ptr %plan, i64 4, i64 %buffer.count)
   call void @copy_words(ptr %sizes, ptr %plan, i64 6, i64 %size.count)
-  %output = getelementptr %parameter, ptr %parameters, i64 %inputs
+  %outputs = call i64 @number(ptr %plan, i64 10)
+  %total = add i64 %inputs, %outputs
+  %spans = alloca [2 x ptr], i64 %total  ; where each array begins and ends
+  %out.at = alloca ptr
   %out = call ptr @out_keyword(ptr %arguments, i64 %count, ptr %keywords)
   %counted = icmp eq i64 %count, %inputs
   %understood = icmp ne ptr %out, null
   %plausible = and i1 %counted, %understood
-  %given = icmp ne ptr %out, @none
-  br i1 %plausible, label %choose, label %general
+  br i1 %plausible, label %check.inputs, label %general
+check.inputs:  ; contiguous, aligned
+  %readable = call i1 @accept_all(ptr %parameters, ptr %arguments, i64 %inputs, i32 257, ptr %buffers, ptr %sizes, ptr %spans)
+  br i1 %readable, label %solve, label %general
+solve:
+  %solved = call i1 @solve(ptr %plan, ptr %sizes)
+  br i1 %solved, label %choose, label %general
 choose:
-  br i1 %given, label %check.out, label %next
-check.out:
-  %out.end = call ptr @accept(ptr %output, ptr %out, i32 1281, ptr %buffers, ptr %sizes)  ; contiguous, aligned, writeable
-  %out.refused = icmp eq ptr %out.end, null
-  br i1 %out.refused, label %general, label %span
-span:
-  %out.data = call ptr @data(ptr %out)
-  br label %next
-next:
-  %index = phi i64 [ 0, %choose ], [ 0, %span ], [ %index.next, %overlap ]
-  %written = phi ptr [ null, %choose ], [ %out.data, %span ], [ %written, %overlap ]
-  %written.end = phi ptr [ null, %choose ], [ %out.end, %span ], [ %written.end, %overlap ]
-  %more = icmp slt i64 %index, %inputs
-  br i1 %more, label %check.input, label %checked
-check.input:
-  %parameter = getelementptr %parameter, ptr %parameters, i64 %index
-  %input = call ptr @pointer(ptr %arguments, i64 %index)
-  %end = call ptr @accept(ptr %parameter, ptr %input, i32 257, ptr %buffers, ptr %sizes)  ; contiguous, aligned
-  %refused = icmp eq ptr %end, null
-  br i1 %refused, label %general, label %overlap
-overlap:
-  %begin = call ptr @data(ptr %input)
-  %below = icmp ult ptr %begin, %written.end
-  %above = icmp ult ptr %written, %end
-  %aliased = and i1 %below, %above
-  %index.next = add i64 %index, 1
-  br i1 %aliased, label %general, label %next
-checked:
-  br i1 %given, label %borrow, label %allocate
+  %output = getelementptr %parameter, ptr %parameters, i64 %inputs
+  %given = icmp ne ptr %out, @none
+  br i1 %given, label %unpack, label %allocate
+unpack:
+  store ptr %out, ptr %out.at
+  %arrays = call ptr @out_arrays(ptr %out.at, i64 %outputs)
+  %unpacked = icmp ne ptr %arrays, null
+  br i1 %unpacked, label %check.outputs, label %general
+check.outputs:  ; and writeable
+  %written = getelementptr [2 x ptr], ptr %spans, i64 %inputs
+  %writable = call i1 @accept_all(ptr %output, ptr %arrays, i64 %outputs, i32 1281, ptr %buffers, ptr %sizes, ptr %written)
+  br i1 %writable, label %check.overlap, label %general
+check.overlap:
+  %aliased = call i1 @overlap(ptr %spans, i64 %inputs, i64 %total)
+  br i1 %aliased, label %general, label %borrow
 borrow:
   call void @Py_IncRef(ptr %out)
   br label %run
 allocate:
-  %new = call ptr @new_output(ptr %output, ptr %buffers, ptr %sizes)
+  %new = call ptr @new_outputs(ptr %output, i64 %outputs, ptr %buffers, ptr %sizes)
   %exhausted = icmp eq ptr %new, null
   br i1 %exhausted, label %raised, label %run
 run:
@@ -159,6 +159,150 @@ absent:
   ret ptr @none
 other:
   ret ptr null
+}
+
+; The `count` arrays of `out=`, which for several is a tuple; or null.
+define internal ptr @out_arrays(ptr %out.at, i64 %count) {
+entry:
+  %single = icmp eq i64 %count, 1
+  br i1 %single, label %itself, label %several
+itself:
+  ret ptr %out.at
+several:
+  %out = load ptr, ptr %out.at
+  %type.at = getelementptr %head, ptr %out, i64 0, i32 1
+  %type = load ptr, ptr %type.at
+  %exact = icmp eq ptr %type, @tuple
+  br i1 %exact, label %length, label %refuse
+length:
+  %length.at = getelementptr %tuple, ptr %out, i64 0, i32 1
+  %held = load i64, ptr %length.at
+  %right = icmp eq i64 %held, %count
+  %items = getelementptr %tuple, ptr %out, i64 0, i32 2
+  %found = select i1 %right, ptr %items, ptr null
+  ret ptr %found
+refuse:
+  ret ptr null
+}
+
+define internal i1 @accept_all(ptr %parameters, ptr %objects, i64 %count, i32 %flags, ptr %buffers, ptr %sizes, ptr %spans) {
+entry:
+  br label %next
+next:
+  %index = phi i64 [ 0, %entry ], [ %index.next, %note ]
+  %done = icmp eq i64 %index, %count
+  br i1 %done, label %end, label %check
+check:
+  %parameter = getelementptr %parameter, ptr %parameters, i64 %index
+  %object = call ptr @pointer(ptr %objects, i64 %index)
+  %last = call ptr @accept(ptr %parameter, ptr %object, i32 %flags, ptr %buffers, ptr %sizes)
+  %refused = icmp eq ptr %last, null
+  br i1 %refused, label %end, label %note
+note:
+  %first = call ptr @data(ptr %object)
+  %first.at = getelementptr [2 x ptr], ptr %spans, i64 %index
+  %last.at = getelementptr [2 x ptr], ptr %spans, i64 %index, i64 1
+  store ptr %first, ptr %first.at
+  store ptr %last, ptr %last.at
+  %index.next = add i64 %index, 1
+  br label %next
+end:
+  ret i1 %done
+}
+
+; Whether any of the spans from `start` up to `total` meets an earlier one.
+define internal i1 @overlap(ptr %spans, i64 %start, i64 %total) {
+entry:
+  br label %output
+output:
+  %index = phi i64 [ %start, %entry ], [ %index.next, %other ]
+  %index.next = add i64 %index, 1
+  %more = icmp slt i64 %index, %total
+  br i1 %more, label %other, label %end
+other:
+  %earlier = phi i64 [ 0, %output ], [ %earlier.next, %compare ]
+  %before = icmp slt i64 %earlier, %index
+  br i1 %before, label %compare, label %output
+compare:
+  %one.at = getelementptr [2 x ptr], ptr %spans, i64 %index
+  %one.end.at = getelementptr [2 x ptr], ptr %spans, i64 %index, i64 1
+  %two.at = getelementptr [2 x ptr], ptr %spans, i64 %earlier
+  %two.end.at = getelementptr [2 x ptr], ptr %spans, i64 %earlier, i64 1
+  %one = load ptr, ptr %one.at
+  %one.end = load ptr, ptr %one.end.at
+  %two = load ptr, ptr %two.at
+  %two.end = load ptr, ptr %two.end.at
+  %below = icmp ult ptr %one, %two.end
+  %above = icmp ult ptr %two, %one.end
+  %meets = and i1 %below, %above
+  %earlier.next = add i64 %earlier, 1
+  br i1 %meets, label %end, label %other
+end:
+  ret i1 %more
+}
+
+; Runs the plan's steps. False if the inputs' shapes disagree, leave an extent empty, or make one overflow.
+define internal i1 @solve(ptr %plan, ptr %sizes) {
+entry:
+  %count = call i64 @number(ptr %plan, i64 11)
+  %steps = call ptr @pointer(ptr %plan, i64 12)
+  br label %next
+next:
+  %index = phi i64 [ 0, %entry ], [ %index.next, %keep ]
+  %done = icmp eq i64 %index, %count
+  br i1 %done, label %end, label %fetch
+fetch:
+  %step.at = getelementptr %step, ptr %steps, i64 %index
+  %step = load %step, ptr %step.at
+  %operation = extractvalue %step %step, 0
+  %result.position = extractvalue %step %step, 1
+  %left.position = extractvalue %step %step, 2
+  %right.position = extractvalue %step %step, 3
+  %result.at = getelementptr i64, ptr %sizes, i64 %result.position
+  %left = call i64 @number(ptr %sizes, i64 %left.position)
+  %right = call i64 @number(ptr %sizes, i64 %right.position)
+  %less = icmp slt i64 %left, %right
+  switch i64 %operation, label %settle [ i64 0, label %add  i64 1, label %multiply  i64 2, label %check.divisor
+                                         i64 3, label %min  i64 4, label %max ]
+add:
+  %sum = add i64 %left, %right
+  br label %keep
+multiply:
+  %checked = call { i64, i1 } @llvm.smul.with.overflow.i64(i64 %left, i64 %right)
+  %product = extractvalue { i64, i1 } %checked, 0
+  %overflows = extractvalue { i64, i1 } %checked, 1
+  br i1 %overflows, label %end, label %keep
+check.divisor:
+  %positive = icmp sgt i64 %right, 0
+  br i1 %positive, label %divide, label %end
+divide:
+  %truncated = sdiv i64 %left, %right
+  %remainder = srem i64 %left, %right
+  %borrow = ashr i64 %remainder, 63
+  %quotient = add i64 %truncated, %borrow
+  br label %keep
+min:
+  %smaller = select i1 %less, i64 %left, i64 %right
+  br label %keep
+max:
+  %larger = select i1 %less, i64 %right, i64 %left
+  br label %keep
+settle:  ; an extent, which a shape may have given already
+  %known = load i64, ptr %result.at
+  %open = icmp eq i64 %known, 0
+  %same = icmp eq i64 %known, %left
+  %agrees = or i1 %open, %same
+  %filled = icmp sgt i64 %left, 0
+  %settled = and i1 %agrees, %filled
+  br i1 %settled, label %keep, label %end
+keep:
+  %result = phi i64 [ %sum, %add ], [ %product, %multiply ], [ %quotient, %divide ], [ %smaller, %min ],
+                    [ %larger, %max ], [ %left, %settle ]
+  store i64 %result, ptr %result.at
+  %index.next = add i64 %index, 1
+  br label %next
+end:
+  ret i1 %done
 }
 
 ; If `object` suits `parameter` and has `flags`, notes its data and symbolic sizes and gives its end; else null.
@@ -233,6 +377,37 @@ define internal void @pass(ptr %parameter, ptr %data, ptr %buffers) {
   %buffer.at = getelementptr ptr, ptr %buffers, i64 %position
   store ptr %data, ptr %buffer.at
   ret void
+}
+
+; The one new array, or a tuple of several; or null, with an exception set.
+define internal ptr @new_outputs(ptr %parameters, i64 %count, ptr %buffers, ptr %sizes) {
+entry:
+  %single = icmp eq i64 %count, 1
+  br i1 %single, label %one, label %several
+one:
+  %only = call ptr @new_output(ptr %parameters, ptr %buffers, ptr %sizes)
+  ret ptr %only
+several:
+  %results = call ptr @PyTuple_New(i64 %count)
+  %exhausted = icmp eq ptr %results, null
+  br i1 %exhausted, label %done, label %next
+next:
+  %index = phi i64 [ 0, %several ], [ %index.next, %keep ]
+  %parameter = getelementptr %parameter, ptr %parameters, i64 %index
+  %array = call ptr @new_output(ptr %parameter, ptr %buffers, ptr %sizes)
+  %refused = icmp eq ptr %array, null
+  br i1 %refused, label %drop, label %keep
+keep:
+  %item.at = getelementptr %tuple, ptr %results, i64 0, i32 2, i64 %index
+  store ptr %array, ptr %item.at
+  %index.next = add i64 %index, 1
+  %more = icmp slt i64 %index.next, %count
+  br i1 %more, label %next, label %done
+done:
+  ret ptr %results
+drop:
+  call void @Py_DecRef(ptr %results)
+  ret ptr null
 }
 
 ; A new 64-byte aligned array, which is a view of a slightly larger one; or null, with an exception set.

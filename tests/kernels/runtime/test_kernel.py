@@ -219,6 +219,34 @@ def test_a_child_can_compile_though_another_thread_was_compiling_when_it_forked(
     assert ran.stdout.split() == ["9"] * 6
 
 
+def test_several_outputs_and_extents_of_any_form_run_no_python():
+    n, m = tw.var("n"), tw.var("m")
+    x, y = tw.placeholder(2 * n + 1), tw.placeholder((40 - m, n + m), "int32")
+    shapes = [(n - 2, 2), (n * m, (n - 5) // 2 + 3), (n % 3 + 1, tw.minimum(n, m), tw.maximum(n, m))]
+    kernel = tw.build(tw.Workload([x, y], [tw.compute(shape, lambda *_: x[2 * n]) for shape in shapes]), threads=1)
+
+    def inputs(n, m):
+        return np.arange(2 * n + 1, dtype="float32"), np.zeros((40 - m, n + m), "int32")
+
+    for n, m in ((3, 1), (4, 9), (11, 39)):
+        given, results = inputs(n, m), []
+        assert python_calls(lambda: results.append(kernel(*given, out=kernel(*given)))) == []  # noqa: B023
+        wanted = [(n - 2, 2), (n * m, (n - 5) // 2 + 3), (n % 3 + 1, min(n, m), max(n, m))]
+        assert [each.shape for each in results[0]] == wanted and all((each == 2 * n).all() for each in results[0])
+    assert kernel(*inputs(2, 1))[0].shape == (0, 2)
+    first, second, third = kernel(*(given := inputs(5, 2)))
+    for arguments, out, message in [
+        (inputs(1, 1), None, "too small"),
+        ((np.zeros(8, "float32"), inputs(3, 1)[1]), None, "must have shape"),
+        ((inputs(4, 1)[0], inputs(3, 1)[1]), None, "must have shape"),
+        (given, (first, second), "an array for each output"),
+        (given, (first, third, second), "must have shape"),
+        (given, (second.reshape(-1)[4:10].reshape(3, 2), second, third), "share memory"),
+    ]:
+        with pytest.raises(tw.InputError, match=message):
+            kernel(*arguments, out=out)
+
+
 def test_several_outputs_and_python_numbers(two_outputs):
     x = np.arange(5, dtype=np.int32)
     assert [each.tolist() for each in two_outputs(array.array("i", range(5)), 3)] == [[0, 3, 6, 9, 12], [4, 3, 2, 1, 0]]
