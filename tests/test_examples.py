@@ -13,6 +13,9 @@ SMALL_SIZES = {
     "nbody": (23,),
     "neighbours": (13, 3, 9),
     "shortest_paths": (17,),
+    "tridiagonal": (19, 11),
+    "unsharp_mask": (5, 9),
+    "wave": (6, 7),
 }
 
 

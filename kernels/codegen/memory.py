@@ -103,6 +103,10 @@ class Memory:
         self.changed(buffer)
         self.streamed |= stream
         value = value.broadcast(lanes)
+        if stride == -1:
+            backwards = range(lanes)[::-1]
+            position, stride = Position(terms, offset - lanes + 1, 1), 1
+            value, mask = value.shuffle(backwards), mask.picked(backwards)
         if stride and stride != 1 and mask.dynamic is None:
             if offset in self._strided.get((buffer, terms, stride, stream), ()):
                 self._flush_strided()

@@ -27,7 +27,7 @@ def load_short_stride(source: Source, pointer: Value, stride: int, mask: Mask) -
         wanted = mask if mask.full else mask.picked([lane_at.get(start + n) for n in range(lanes)])
         parts.append(load(source, advanced(pointer, source.dtype, start), wanted))
     homes = [(element - first) // lanes for element in lane_at]
-    return _concatenated(parts).shuffle([n * lanes + at - starts[n] for n, at in zip(homes, lane_at, strict=True)])
+    return _picked(_concatenated(parts), [n * lanes + at - starts[n] for n, at in zip(homes, lane_at, strict=True)])
 
 
 def load_nearby(source: Source, pointer: Value, offsets: Sequence[int], mask: Mask) -> Value | None:
@@ -44,7 +44,7 @@ def load_nearby(source: Source, pointer: Value, offsets: Sequence[int], mask: Ma
         return parts[0]
     inside = [offset if mask.on(lane) else first for lane, offset in enumerate(offsets)]
     homes = [(offset - first) // width for offset in inside]
-    return _concatenated(parts).shuffle([n * width + at - starts[n] for n, at in zip(homes, inside, strict=True)])
+    return _picked(_concatenated(parts), [n * width + at - starts[n] for n, at in zip(homes, inside, strict=True)])
 
 
 def load_transposed(source: Source, pointer: Value, stride: int, masks: Sequence[Mask]) -> list[Value]:
@@ -81,7 +81,7 @@ def _store_interleaved(pointer: Value, group: list[tuple[Value, Mask]], stream: 
     joined, lanes = _concatenated([value for value, _ in group]), group[0][1].lanes
     for start in range(0, lanes * len(group), lanes):
         homes = [divmod(element, len(group)) for element in range(start, start + lanes)]
-        value = joined.shuffle([member * lanes + lane for lane, member in homes])
+        value = _picked(joined, [member * lanes + lane for lane, member in homes])
         mask = Mask.of([group[member][1].on(lane) for lane, member in homes])
         store(value, advanced(pointer, value.dtype, start), mask, stream)
 
@@ -96,6 +96,12 @@ def _store_transposed(pointer: Value, stride: int, group: list[tuple[Value, Mask
         row = blocks[lane % count] if count == lanes else blocks[lane % count].shuffle(range(block, block + count))
         wanted = Mask.of([mask.on(lane) for _, mask in group])
         store(row, advanced(pointer, some.dtype, lane * stride), wanted, stream)
+
+
+def _picked(value: Value, picks: Sequence[int]) -> Value:
+    if DTYPES[value.dtype].bytes == 1:
+        value.builder.uses("avx512vbmi")  # where the target has it, bytes cross a register in one step
+    return value.shuffle(picks)
 
 
 def _concatenated(parts: Sequence[Value]) -> Value:

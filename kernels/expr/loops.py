@@ -10,7 +10,7 @@ from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr import functions
 from tilewright.kernels.expr.bounds import check_depth, checked_tensor
 from tilewright.kernels.expr.define import axes_for, placeholder
-from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, SUM_BLOCK, is_float
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, SUM_BLOCK, computed_in, is_float
 from tilewright.kernels.expr.forms import rings, scatter_body
 from tilewright.kernels.expr.hoisting import Hoister
 from tilewright.kernels.expr.nodes import (
@@ -27,7 +27,7 @@ from tilewright.kernels.expr.nodes import (
     Tensor,
     Var,
 )
-from tilewright.kernels.expr.terms import Term, as_term, binary, converted, extent_term
+from tilewright.kernels.expr.terms import Term, as_number, as_term, binary, converted, extent_term
 from tilewright.kernels.expr.walk import children, free_variables, operands_first, replace
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, product
 
@@ -115,8 +115,8 @@ def scattered(
 ) -> Tensor:
     """A scatter along any dimensions. `at` has the index into each; it and `value` use `terms` and other `axes`."""
     start = None if init is None else _broadcast(init, axes, f"the init of {name}")
-    dtype = INDEX if value.dtype == BOOL else value.dtype
-    dtype = dtype if start is None else binary("+", start, value).dtype
+    marks = combine != "add" and value.dtype == BOOL and (start is None or start.dtype == BOOL)
+    dtype = BOOL if marks else (as_number(value) if start is None else binary("+", start, value)).dtype
     count = product(term.extent or ONE for term in terms)
 
     def stage(suffix: str, value: Term, combine: str, own: Sequence[Var] = axes) -> Tensor:
@@ -145,7 +145,8 @@ def scattered(
         chosen = Term(replace(value.astype(dtype).node, picked))
         return finished(functions.where(number >= 0, chosen, start.astype(dtype)))
     # Many floats may land on one element, and no block of them can be summed first.
-    wide = "float64" if combine == "add" and is_float(dtype) and count.hi > SUM_BLOCK else dtype
+    wide = "float64" if combine == "add" and is_float(dtype) and count.hi > SUM_BLOCK else computed_in(dtype)
+    wide = "uint8" if marks else wide
     if start is None and wide == dtype:
         return stage("", value.astype(dtype), combine)
     total = stage(f".{combine}", value.astype(dtype).astype(wide), combine)[index]

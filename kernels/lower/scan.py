@@ -13,7 +13,7 @@ from tilewright.kernels.expr.dtypes import identity, is_float
 from tilewright.kernels.expr.forms import previous_in, running_total
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Load, Scan, Select, Unary
 from tilewright.kernels.expr.normal import all_of, cast, fold, holds
-from tilewright.kernels.expr.walk import replace
+from tilewright.kernels.expr.walk import replace, rewrite
 from tilewright.kernels.index.affine import ZERO
 from tilewright.kernels.lower.ir import LAST_LANE, PREFIX, Body, Tile
 from tilewright.kernels.lower.levels import Level, looped
@@ -32,11 +32,24 @@ def scan_tile(iteration: Iteration, levels: Sequence[Level]) -> Body:
         step = _vector_step(iteration, carried, inside[-1])
     else:
         dtype = stage.tensor.dtype
-        value = replace(iteration.term, dict.fromkeys(previous_in(iteration.term), cast(carried, dtype)))
+        value = _with_short_chain(iteration.term)
+        value = replace(value, dict.fromkeys(previous_in(value), cast(carried, dtype)))
         step = guarded(iteration.guards, assign(carried, cast(value, carried.dtype)) + iteration.finish(carried))
     start = max((place + 1 for place, level in enumerate(inside) if not level.static), default=0)
     steps = looped(inside[:start], (Tile(looped(inside[start:], iteration.prefetches(of_result=False) + step)),))
     return looped(leading, looped(across, _resume(iteration, carried, inside)) + steps)
+
+
+def _with_short_chain(term: Expr) -> Expr:
+    """Of two products that are added, the second is fused into the addition: let that be the one that waits."""
+
+    def ordered(node: Expr) -> Expr:
+        match node:
+            case Binary("+", Binary("*") as product, other) if previous_in(product) and not previous_in(other):
+                return Binary("+", other, product, node.dtype)
+        return node
+
+    return rewrite(term, ordered)
 
 
 def _resume(iteration: Iteration, carried: Load, inside: Sequence[Level]) -> Body:

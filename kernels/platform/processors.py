@@ -85,6 +85,7 @@ EXTENSIONS = {
     | _named("ivybridge core-avx-i core_3rd_gen_avx btver2 bdver[23]"),
     "avxvnni": _named(_WITH_AVXVNNI),
     "avx512vnni": _named(f"cascadelake icelake* rocketlake tigerlake {_WITH_BF16}"),
+    "avx512vbmi": _named(f"cannonlake icelake* rocketlake tigerlake {_WITH_BF16}") - {"cooperlake"},
     "avx512bf16": _named(_WITH_BF16),
     "dotprod": _named("*", "aarch64") - _named(_WITHOUT_DOTPROD, "aarch64"),
     "i8mm": _named(_WITH_I8MM, "aarch64"),

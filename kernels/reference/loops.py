@@ -161,7 +161,6 @@ class ShadowRun:
 
     def __init__(self, states: Mapping[Tensor, Estimate]) -> None:
         self._random = np.random.default_rng(0)
-        self._noise: dict[Tensor, Any] = {}
         self._furthest: dict[Tensor, float] = {}
         self.states = {tensor: self._pushed(tensor, state) for tensor, state in states.items()}
 
@@ -177,9 +176,9 @@ class ShadowRun:
     def _pushed(self, tensor: Tensor, state: Estimate) -> Estimate:
         if state.error is None or not is_float(tensor.dtype):
             return state
-        if tensor not in self._noise:
-            self._noise[tensor] = self._random.uniform(-0.5, 0.5, state.value.shape)
-        return Estimate(state.value + state.error * (np.copysign(0.5, state.value) + self._noise[tensor]))
+        finite = np.isfinite(state.value)  # equal values round alike, so a part of the push leans one way
+        lean = np.sum(state.error, where=finite) / (np.sum(np.abs(state.value), where=finite) or 1) / 8
+        return Estimate(state.value * (1 + lean) + state.error * self._random.uniform(-0.5, 0.5, finite.shape))
 
 
 def _mapped(x: Estimate, change: Callable[[Any], Any]) -> Estimate:

@@ -221,7 +221,7 @@ def _block_sizes(
 def _has_lanes_across_rows(stage: Stage) -> bool:
     if not isinstance(form := stage.form, Scan) or form.axis < stage.tensor.ndim - 1:
         return False
-    return form.reverse or not (stage.body and running_total(stage.body))
+    return not (stage.body and running_total(stage.body))
 
 
 def _least_rows(derivation: Derivation, stages: list[Stage], group: ProducerGroup) -> float:

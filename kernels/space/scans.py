@@ -25,7 +25,7 @@ def tile_scan(site: Site) -> None:
     if along is None:
         return
     others = [axis for axis in site.axes if axis is not along]
-    regroups = site.stage.body is not None and running_total(site.stage.body) is not None and not form.reverse
+    regroups = site.stage.body is not None and running_total(site.stage.body) is not None
     cycles = {"none": max(LATENCY, operations(site.body)) + 0.0}
     cycles |= {f"across{len(others) - place}": _cycles(site, axis, along) for place, axis in enumerate(others)}
     cycles |= {"along": _cycles(site, along, along)} if regroups else {}
@@ -77,7 +77,9 @@ def _across(site: Site, vector: LoopAxis, along: LoopAxis, threads: int) -> None
         outer, inner, unrolled = present(*outer, blocks), present(sweeps, strips, steps), []
     else:
         sides = [n for n in (2, 4, 8, 16) if n <= min(site.lanes, max(room, 4))]
-        steps, side = site.split(along, 1 if contiguous else site.choose("side", sides or [1], 4))
+        steps, side = site.split(
+            along, 1 if contiguous else site.choose("side", sides or [1], 8 if len(site.inputs) < 3 else 4)
+        )
         outer, inner, unrolled = present(*outer, strips), present(steps, side), present(side)
     site.arrange([axis.loop for axis in present(*outer, *inner, lanes)])
     parallelize(site, outer, threads)

@@ -28,7 +28,8 @@ def copy_scatter(site: Site) -> None:
         parts = site.sch.split(axis.loop, [copies, None])[0]
         site, terms = _factored(site, parts, "parts"), terms // copies
     small = rest == 1 and _FEW * derivation.bytes(stage.tensor) <= site.target.l1 and terms >= 64 * bins
-    if small and (turns := site.choose("turns", (1, 2, _FEW), 1)) > 1 and site.reducing[-1].extent > turns:
+    given = all(source.body is None for source in stage.sources)  # else positions are better computed in vectors
+    if small and (turns := site.choose("turns", (1, 2, _FEW), 1 + given)) > 1 and site.reducing[-1].extent > turns:
         _factored(site, site.sch.split(site.reducing[-1].loop, [None, turns])[1], "turns")
 
 
@@ -60,7 +61,7 @@ def tile_scatter(site: Site) -> None:
         terms += present(steps)
     elif terms:
         positions, _ = scatter_parts(site.body)
-        pays = not inner and (sum(map(operations, positions)) > 1 or site.lanes < site.target.vector_bytes // 2)
+        pays = not inner and sum(map(operations, positions)) > len(positions)  # more than a conversion
         vectorized = site.choose("vectorize", (False, True), pays)
         steps, some = site.split(terms[-1], site.lanes if vectorized else site.choose("unroll", (1, 2, 4, 8), 4))
         terms[-1:] = present(steps)

@@ -21,7 +21,7 @@ from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.reference.reference import Reference
 
 EXTENTS = (1, 2, 3, 5, 8, 9, 16, 17, 33, 37)
-DTYPES = ("int8", "uint8", "int32", "int32", "int64", "float32", "float32", "float64")
+DTYPES = ("int8", "uint8", "int32", "int32", "int64", "float32", "float32", "float64", "float16")
 
 
 class _Tilewright:

@@ -267,8 +267,7 @@ def test_symbolic_sizes_are_read_from_the_arrays(any_rows):
         assert_array_equal(any_rows(np.asfortranarray(x), B), x @ B)
     with pytest.raises(tw.InputError, match=r"output C must have shape \(m, 13\) with m=5, not \(13, 13\)"):
         any_rows(A[:5], B, out=np.empty_like(A))
-    with pytest.raises(tw.InputError, match="empty"):
-        any_rows(A[:0], B)
+    assert any_rows(A[:0], B).shape == (0, 13)
 
 
 def test_sizes_are_solved_from_expressions_and_must_leave_no_extent_empty():

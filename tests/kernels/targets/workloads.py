@@ -46,6 +46,16 @@ def elementary_functions():
     return tw.Workload([X], [tw.compute(X.shape, mixture, name="Y")])
 
 
+def loops():
+    X, at = tw.placeholder((19, 21), name="X"), tw.placeholder((19,), "int32", name="at")
+
+    def step(u):
+        decayed = tw.scan(X.shape, lambda prev, i, j: prev * 0.5 + u[i, j], reverse=True)
+        return tw.scan(X.shape, lambda prev, i, j: prev + decayed[i, j] / 16)
+
+    return tw.Workload([X, at], [tw.scatter((5, 21), at, tw.iterate(3, step, X))])
+
+
 _SPECS = {
     "matmul": "matmul:m=23,n=70,k=29",
     "matmul_float64": "matmul:m=9,n=19,k=33,dtype=float64",
@@ -60,5 +70,5 @@ _SPECS = {
 }
 WORKLOADS = {name: tw.workload(spec) for name, spec in _SPECS.items()}
 WORKLOADS |= {
-    make.__name__: make() for make in (stencil, quantized_matmul, byte_maximum, embedding, elementary_functions)
+    make.__name__: make() for make in (stencil, quantized_matmul, byte_maximum, embedding, elementary_functions, loops)
 }

@@ -1,0 +1,287 @@
+"""Scans, scatters and time loops. `tests/kernels/fuzz/loops.py` tries them in random programs and schedules."""
+
+import json
+import re
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tilewright as tw
+from tilewright import ops, viz
+from tilewright.kernels.backends.compile import emit_llvm
+from tilewright.kernels.backends.derive import default_schedule
+from tilewright.kernels.lower.passes import lower
+from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.target import host_target, resolve_target
+
+RANDOM = np.random.default_rng(0)
+X, AT = tw.placeholder((5, 9), name="x"), tw.placeholder((5, 9), "int32", name="at")
+K = tw.reduce_axis(9)
+
+
+def run(define, *arrays, threads=2):
+    """The kernel's results, which the reference must accept too."""
+    inputs = [tw.placeholder(array.shape, array.dtype) for array in arrays]
+    workload = tw.Workload(inputs, define(*inputs))
+    results = tw.build(workload, threads=threads)(*arrays)
+    assert Reference(workload, arrays).check(results) is None
+    return results
+
+
+def whole(*shape, dtype="float32", low=-4, high=5):
+    return RANDOM.integers(low, high, shape).astype(dtype)
+
+
+def sums(x, **options):
+    return tw.scan(x.shape, lambda prev, *at: prev + x[at], **options)
+
+
+def smoothed(u):
+    last = u.shape[0] - 1
+    return tw.compute(u.shape, lambda i: (u[tw.maximum(i - 1, 0)] + u[tw.minimum(i + 1, last)]) / 2)
+
+
+@pytest.mark.parametrize(("axis", "reverse"), [(0, False), (1, True), (-1, False), (-1, True)])
+def test_a_running_sum_is_numpys(axis, reverse):
+    x, flip = whole(3, 19, 37), (lambda a: np.flip(a, axis)) if reverse else (lambda a: a)
+
+    assert_array_equal(run(lambda x: sums(x, axis=axis, reverse=reverse, init=2), x), flip(flip(x).cumsum(axis)) + 2)
+
+
+@pytest.mark.parametrize(
+    ("given", "step", "init", "wanted"),
+    [
+        ("uint8", lambda prev, x: prev + x, 0, "uint8"),
+        ("uint8", lambda prev, x: prev * 31 + x.astype("int32"), 0, "int32"),
+        ("uint8", lambda prev, x: tw.where(x > 0, prev + 1, 0), 0, "int64"),
+        ("int32", lambda prev, x: tw.maximum(prev, x), -1000, "int32"),
+        ("float32", lambda prev, x: 1 / (prev + 9) + x, 0, "float32"),
+        ("float64", lambda prev, x: prev * 0.5 + x, 0.25, "float64"),
+        ("float16", lambda prev, x: prev + x, 0, "float16"),
+        ("int8", lambda prev, x: prev | (x > 3), False, "bool"),
+    ],
+)
+def test_a_scan_takes_the_type_of_the_values_that_it_meets(given, step, init, wanted):
+    x = whole(3, 21, dtype=given, low=0)
+
+    assert run(lambda x: tw.scan(x.shape, lambda p, *at: step(p, x[at]), init=init), x).dtype == wanted
+
+
+def test_a_long_recurrence_is_checked_to_its_end():
+    x = tw.placeholder(30_000)
+    workload = tw.Workload([x], [tw.scan(x.shape, lambda prev, i: 0.9 * prev + x[i])])
+    reference = Reference(workload)
+    result = tw.build(workload)(*reference.inputs)
+
+    assert reference.check(result) is None
+    result[-2] += 1e-3
+    assert "[29998]" in reference.check(result)
+
+
+@pytest.mark.parametrize("combine", ["add", "max", "min", "set"])
+@pytest.mark.parametrize("index_shape", [(41,), (3, 5)])
+def test_a_scatter_of_rows_onto_a_tensor_is_numpys(combine, index_shape):
+    index, rows, wanted = whole(*index_shape, dtype="int8", low=0, high=6), whole(*index_shape, 19), whole(7, 19)
+
+    result = run(lambda i, v, init: tw.scatter(init.shape, i, v, combine, init), index, rows, wanted)
+
+    if combine == "set":
+        wanted[index] = rows
+    else:
+        {"add": np.add, "max": np.maximum, "min": np.minimum}[combine].at(wanted, index, rows)
+    assert_array_equal(result, wanted)
+
+
+def test_conditions_are_counted_or_marked():
+    index, flags = np.int8([2, 0, 2]), np.array([True, False, True])
+
+    counts, marks = run(lambda i, v: [tw.scatter(3, i, v), tw.scatter(3, i, True, "set")], index, flags)
+
+    assert_array_equal(counts, np.int64([0, 0, 2]), strict=True)
+    assert_array_equal(marks, flags, strict=True)
+
+
+def test_threads_fill_private_copies_and_every_call_gives_the_same_bits():
+    index, values = tw.placeholder(60_001, "int32"), tw.placeholder(60_001, "float64")
+    schedule = default_schedule(tw.Workload([index, values], [tw.scatter(11, index, values)]), host_target(), 4)
+    arrays = whole(60_001, dtype="int32", low=0, high=10), RANDOM.normal(size=60_001)
+
+    results = [tw.build(schedule, threads=threads)(*arrays) for threads in (1, 4)]
+
+    assert "parallel(4)" in str(schedule)
+    assert_array_equal(*results)
+    assert_allclose(results[0], np.bincount(*arrays, minlength=11), atol=1e-9)
+
+
+def test_a_long_sum_in_one_bin_does_not_drift():
+    index, values = np.zeros(300_000, "uint8"), np.full(300_000, 0.7, "float32")
+
+    assert_allclose(run(lambda i, v: tw.scatter(1, i, v), index, values), 210_000, rtol=1e-6)
+
+
+@pytest.mark.parametrize("stray", [-1, 4])
+def test_an_index_out_of_range_raises(stray):
+    kernel, at = tw.build(tw.Workload([AT], [tw.scatter((4, 4), (AT, AT * 0), 1)])), np.zeros(AT.shape, "int32")
+    at[4, 8] = stray
+
+    with pytest.raises(IndexError):
+        kernel(at)
+
+
+def test_the_tolerance_of_a_histogram_allows_only_for_values_on_an_edge():
+    x = tw.placeholder(200_000)
+    bins = tw.compute(x.shape, lambda i: tw.minimum((abs(x[i]) * 0.7 * 100).astype("int32"), 69))
+    reference = Reference(workload := tw.Workload([x], [tw.scatter(70, bins, 1)]), [RANDOM.random(x.shape, "float32")])
+    counts = tw.build(workload)(*reference.inputs)
+
+    assert reference.check(counts) is None and reference.check(counts + 50) is not None
+
+
+def test_a_time_loop_takes_slices_and_stacks_its_outputs():
+    xs, weights, first = whole(6, 2, 5, dtype="int32"), whole(5, 5, dtype="int32"), whole(2, 5, dtype="int32")
+
+    def define(xs, weights, first):
+        (last, _), outputs = tw.iterate(6, lambda s, x: ((s[0] @ weights + x, s[0]), s[1] - x), (first, first), over=xs)
+        return [last, outputs]
+
+    last, outputs = run(define, xs, weights, first)
+
+    state = first, first
+    for x, output in zip(xs, outputs, strict=True):
+        assert_array_equal(output, state[1] - x)
+        state = state[0] @ weights + x, state[0]
+    assert_array_equal(last, state[0])
+
+
+def test_the_code_of_a_time_loop_does_not_grow_with_its_count_and_copies_no_state():
+    u, v = tw.placeholder(100), tw.placeholder(100)
+
+    def schedule(count):
+        last = tw.iterate(count, lambda now, before: (2 * smoothed(now) - before, now), (u, v))[0]
+        return default_schedule(tw.Workload([u, v], [last]), host_target(), 1)
+
+    short, long = (re.sub(r"\d+", "", emit_llvm(schedule(count), host_target())) for count in (11, 10**9 + 1))
+    (ring,) = lower(schedule(11), host_target()).run.scratch
+
+    assert short == long
+    assert ring.buffer.size.offset < 2 * (100 + 300)  # two slots, with their gaps
+    assert schedule(11).mod.flops == 11 * schedule(1).mod.flops
+
+
+def test_the_tolerance_of_a_stable_loop_stays_tight_over_many_steps():
+    u = tw.placeholder(64)
+    workload = tw.Workload([u], [tw.iterate(100, lambda a, b: (1.5 * smoothed(a) + 0.45 * a - b, a), (u, u))[0]])
+    reference = Reference(workload)
+    result = tw.build(workload)(*reference.inputs)
+
+    assert reference.check(result) is None and reference.check(result * np.float32(1.02)) is not None
+
+
+def test_no_steps_and_no_terms_leave_what_there_was():
+    n = tw.var("n")
+    xs, at, first = tw.placeholder((n, 3)), tw.placeholder(n, "int32"), tw.placeholder(3)
+    last, rows = tw.iterate(n, lambda h, x: (h + x, h), first, over=xs)
+    outputs = [last, rows, tw.scatter((2, 3), at, xs, "max"), sums(xs, axis=0), tw.iterate(0, lambda h: h + 1, first)]
+    kernel = tw.build(tw.Workload([xs, at, first], outputs))
+
+    results = kernel(np.zeros((0, 3), "float32"), np.zeros(0, "int32"), np.float32([1, 2, 3]))
+
+    assert [each.tolist() for each in results] == [[1, 2, 3], [], [[-np.inf] * 3] * 2, [], [1, 2, 3]]
+
+
+def leaked():
+    inside = []
+    tw.iterate(2, lambda u: inside.append(u + 1) or u, X)
+    return tw.Workload([X], inside)
+
+
+@pytest.mark.parametrize(
+    ("define", "message"),
+    [
+        (lambda: tw.scan(X.shape, lambda i, j: X[i, j]), "`prev` comes first"),
+        (lambda: sums(X, axis=2), "no axis 2"),
+        (lambda: sums(X, init=X), "must have the shape"),
+        (lambda: tw.scan(X.shape, lambda p, i, j: (p, p)), "use tw.iterate"),
+        (lambda: tw.scan(X.shape, lambda p, i, j: tw.sum(p * X[i, K], K)), "use tw.iterate"),
+        (lambda: tw.scatter(4, X, X), "tensor of integers"),
+        (lambda: tw.scatter(4, AT, X.T), "must have the shape"),
+        (lambda: tw.scatter(4, (AT, AT), X), "cannot take 2 indices"),
+        (lambda: tw.scatter(4, AT, X, "sum"), "'add', 'max', 'min', 'set'"),
+        (lambda: tw.iterate(2, lambda u: u[1:], X), "same shapes and types"),
+        (lambda: tw.iterate(-1, lambda u: u, X), "whole number"),
+        (lambda: tw.iterate(2, lambda u: u, 0.0), "must be a tensor"),
+        (lambda: tw.iterate(6, lambda u, x: (u, x), X, over=X), "one slice for each"),
+        (lambda: tw.iterate(5, lambda u, x: u, X, over=X), r"\(state, output\)"),
+        (lambda: tw.iterate(5, lambda u: u, X, over=X), "the step's slice"),
+        (leaked, "return it from the step"),
+    ],
+)
+def test_a_mistake_is_told_what_to_write(define, message):
+    with pytest.raises(tw.DefinitionError, match=message):
+        define()
+
+
+def everything():
+    running = sums(X, reverse=True, name="running")
+    last, rows = tw.iterate(5, lambda s, x: ((ops.relu(s[1] + x, "new"), s[0]), x), (X[0, :], X[1, :]), over=running)
+    return tw.Workload([X, AT], [last[0], tw.scatter(4, AT, rows, "set", name="placed"), tw.scatter(4, AT, X)])
+
+
+@pytest.mark.parametrize(
+    ("stage", "primitive", "message"),
+    [
+        ("running", lambda sch, block, loops: sch.parallel(loops[1]), "must run in order"),
+        ("running", lambda sch, block, loops: sch.fuse(*loops), "along a scan"),
+        ("running", lambda sch, block, loops: sch.reorder(*sch.split(loops[1], [None, 2])[::-1]), "out of order"),
+        ("running", lambda sch, block, loops: sch.vectorize(sch.split(loops[1], [None, 2])[0]), "innermost"),
+        ("running", lambda sch, block, loops: sch.compute_inline(block), "it is a scan"),
+        ("running", lambda sch, block, loops: sch.cache_write(block), "it is a scan"),
+        ("placed", lambda sch, block, loops: sch.reorder(*loops[::-1]), "out of order"),
+        ("placed", lambda sch, block, loops: sch.rfactor(loops[0]), "last value"),
+        ("scatter", lambda sch, block, loops: sch.parallel(loops[0]), "rfactor"),
+        ("iterate0.next", lambda sch, block, loops: sch.compute_inline(block), "stored whole"),
+    ],
+)
+def test_a_schedule_that_would_break_the_order_is_refused(stage, primitive, message):
+    sch = tw.Schedule(everything())
+
+    with pytest.raises(tw.ScheduleError, match=message):
+        primitive(sch, block := sch.get_block(stage), sch.get_loops(block))
+
+
+def test_the_views_show_them():
+    sch = tw.Schedule(everything())
+
+    assert "for iterate.t in range(5):" in str(sch) and "scatter[int64(at[k0, k1])] += x[k0, k1]" in str(sch)
+    assert "kOrdered)" in (tree := viz.viz_schedule_tree(sch, output_dot_string=True)) and "in each of 5 steps" in tree
+    assert "Reverse_Relation" in viz.viz_itervar_relationship_graph(sch, output_dot_string=True)
+    assert "next step" in viz.viz_dataflow_graph(sch, output_dot_string=True)
+
+
+def test_keys_tell_forms_apart():
+    made = [sums(X), sums(X, axis=0), sums(X, reverse=True), sums(X, init=1), tw.scatter(4, AT, X, "max")]
+    made += [tw.scatter(4, AT, X), *(tw.iterate(count, ops.relu, X) for count in (2, 3))]
+
+    assert len({tw.Workload([X, AT], [each]).key for each in made}) == len(made)
+
+
+def test_a_damaged_form_is_refused():
+    data = json.loads(everything().to_json())
+    forms = [entry["form"] for entry in data["tensors"] if "form" in entry]
+    others = [None, ["scan", 2, False], ["scatter", "sum", [1]], ["state", 7], ["result", 0, [[0, 0]], False]]
+    for form in forms:
+        for other in others[form[0] == "result" :]:  # without its form, a result is no longer one
+            damaged = [entry | {"form": other} if entry.get("form") is form else entry for entry in data["tensors"]]
+            with pytest.raises(tw.InputError):
+                tw.Workload.from_json(json.dumps(data | {"tensors": damaged}))
+
+
+@pytest.mark.parametrize("name", ["scan", "scatter", "iterate"])
+def test_a_gpu_refuses_each_by_name(name):
+    made = {"scan": sums(X), "scatter": tw.scatter(4, AT, X), "iterate": tw.iterate(2, ops.relu, X)}[name]
+    workload, gpu = tw.Workload([X, AT], [made]), resolve_target("cuda:sm_90")
+
+    for attempt in (lambda: default_schedule(workload, gpu, 1), lambda: emit_llvm(tw.Schedule(workload), gpu)):
+        with pytest.raises(tw.InputError, match=f"tw.{name} .* not supported on a GPU"):
+            attempt()
