@@ -7,8 +7,11 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from socket import gethostname
 from typing import TYPE_CHECKING, Any
 
+from tilewright.kernels.platform.machine import machine_class
+from tilewright.kernels.platform.topology import timing_cores
 from tilewright.storage.wording import count, duration
 
 if TYPE_CHECKING:
@@ -129,6 +132,8 @@ class TuneResult:
             "target": f"{self.target.name}, {self.threads} thread{'s' * (self.threads != 1)}",
             "trials": f"{self.trials}" + (f" ({failed})" if failed else "") + _ENDINGS.get(self.ending, ""),
         }
+        if cores := self._timing_cores():
+            facts["target"] += f", timed on {cores}"
         if not self.measured and self.ending not in ("failed", "unreached", "interrupted"):
             facts["trials"] += "; nothing to do" + (", as the run already had them" if self.trials else "")
         if self.seconds is not None:
@@ -145,6 +150,12 @@ class TuneResult:
         if self.error:
             facts["error"] = self.error
         return facts | {"run": self.run}
+
+    def _timing_cores(self) -> str:
+        """Empty where all are alike. For a remote device, `tilewright doctor` there tells."""
+        winner = self.champion
+        here = winner and (winner.host, winner.task.machine) == (gethostname(), machine_class().key)
+        return timing_cores(self.threads).description if here else ""
 
     def __repr__(self) -> str:
         return "\n".join([self.workload.name, *(f"  {label:8} {text}" for label, text in self.summary().items())])

@@ -1,14 +1,19 @@
 """Machines' cores as Linux lays them out in /sys, and as macOS's sysctl names them."""
 
 import os
+from dataclasses import replace
 
 import pytest
 
+import tilewright as tw
 from tests.kernels.platform.test_cores import system
+from tests.storage.builders import crown
 from tilewright.kernels.platform import host, topology
 from tilewright.kernels.platform.machine import MachineClass, cache_sizes, machine_class
 from tilewright.kernels.platform.noise import noise_sources
-from tilewright.kernels.platform.topology import timing_cores
+from tilewright.kernels.platform.topology import TimingCores, timing_cores
+from tilewright.kernels.target import host_target
+from tilewright.tasks.tuning import result
 
 
 def cores(count, socket=lambda core: 0, siblings=lambda core: core, **speeds):
@@ -84,6 +89,15 @@ def test_a_race_moves_to_its_cores_and_back(monkeypatch):
     with topology.on_timing_cores(1):
         assert os.sched_getaffinity(0) == {max(allowed)}
     assert os.sched_getaffinity(0) == allowed
+
+
+def test_a_run_says_which_cores_timed_it(monkeypatch):
+    monkeypatch.setattr(result, "timing_cores", lambda threads: TimingCores(frozenset(), "the 8 performance cores"))
+    workload = tw.workload("row_sum:rows=2,cols=3")
+    winner = crown(tw.Store(), workload, tw.Schedule(workload))
+    facts = {"workload": workload, "target": host_target(), "threads": 1, "run": "", "store": None, "ending": "trials"}
+    assert "timed on the 8 performance cores" in repr(result.TuneResult(champion=winner, **facts))
+    assert "timed on" not in repr(result.TuneResult(champion=replace(winner, host="elsewhere"), **facts))
 
 
 def mac(monkeypatch, brand, **numbers):
