@@ -27,7 +27,7 @@ def check_same_extent(operator: str, first: Tensor, first_axis: int, second: Ten
 
 def check_float(operator: str, tensor: Tensor) -> None:
     if not is_float(tensor.dtype):
-        raise DefinitionError(f"{operator} takes float32 or float64, not {tensor.dtype}")
+        raise DefinitionError(f"{operator} takes floats, not {tensor.dtype}")
 
 
 def axes_of(tensor: Tensor, axis: Ints | None) -> list[int]:
@@ -39,9 +39,13 @@ def axes_of(tensor: Tensor, axis: Ints | None) -> list[int]:
     return axes
 
 
-def pair(name: str, value: Ints, least: int) -> tuple[int, int]:
-    """A setting for height and width, given once for both or once for each."""
-    values = list(value) if isinstance(value, Sequence) else [value, value]
-    if len(values) != 2 or not all(isinstance(each, Integral) and each >= least for each in values):
-        raise DefinitionError(f"{name} must be an integer of at least {least}, or a pair of them, not {value!r}")
-    return int(values[0]), int(values[1])
+def per_axis(name: str, value: Ints, count: int, least: int) -> tuple[int, ...]:
+    """A setting for `count` dimensions, given once for all or once for each."""
+    values = list(value) if isinstance(value, Sequence) else [value] * count
+    if len(values) != count or not all(isinstance(each, Integral) and each >= least for each in values):
+        raise DefinitionError(f"{name} must be an integer of at least {least}, or {count} of them, not {value!r}")
+    return tuple(map(int, values))
+
+
+def replaced(items: Sequence[Any], place: int, item: Any) -> tuple[Any, ...]:
+    return (*items[:place], item, *items[place + 1 :])

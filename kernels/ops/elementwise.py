@@ -1,40 +1,28 @@
 """Operators that work element by element, with NumPy's broadcasting."""
 
-import math
-from collections.abc import Callable, Sequence
+import operator
+from collections.abc import Callable
+from functools import reduce, wraps
 from typing import Any
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr import functions
-from tilewright.kernels.expr.define import compute
+from tilewright.kernels.expr.arrays import astype
+from tilewright.kernels.expr.define import compute, elementwise
+from tilewright.kernels.expr.dtypes import DTYPES, is_float, is_unsigned
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.expr.terms import Term, extent_term
-from tilewright.kernels.index.affine import ONE
-from tilewright.kernels.ops.arguments import axes_of, check_float, check_rank, check_same_extent
+from tilewright.kernels.expr.terms import Term
+from tilewright.kernels.ops.arguments import axes_of, check_rank, check_same_extent
 
 
-def elementwise(function: Callable[..., Any], *tensors: Tensor, name: str = "elementwise") -> Tensor:
-    """`function` of the tensors' corresponding elements, as in `elementwise(lambda a, b: a * tw.exp(b), A, B)`."""
-    shape = broadcast_shape(name, tensors)
-    return compute(shape, lambda *index: function(*(x[broadcast_index(x, index)] for x in tensors)), name)
+def pointwise(formula: Callable[..., Any]) -> Callable[..., Tensor]:
+    """Makes an operator of a formula on elements. Its tensors come by position, and its settings by name."""
 
+    @wraps(formula)
+    def apply(*tensors: Tensor, **settings: Any) -> Tensor:
+        return elementwise(lambda *terms: formula(*terms, **settings), *tensors, name=formula.__name__.strip("_"))
 
-def broadcast_shape(operator: str, tensors: Sequence[Tensor], skip: int = 0) -> list[Any]:
-    """The shape that the tensors broadcast to, leaving out their last `skip` dimensions."""
-    shape = []
-    for axis in range(-max((tensor.ndim for tensor in tensors), default=0), -skip):
-        extents = {tensor.extents[axis] for tensor in tensors if tensor.ndim >= -axis} - {ONE}
-        if len(extents) > 1:
-            raise DefinitionError(f"{operator} cannot broadcast {' with '.join(map(repr, tensors))}")
-        shape.append(extent_term(extents.pop() if extents else ONE))
-    return shape
-
-
-def broadcast_index(tensor: Tensor, index: Sequence[Any], skip: int = 0) -> tuple[Any, ...]:
-    """Where `tensor`, without its last `skip` dimensions, is read for the axes `index` of the broadcast shape."""
-    extents = tensor.extents[: tensor.ndim - skip]
-    axes = index[len(index) - len(extents) :]
-    return tuple(axis if axis.node.extent == extent else 0 for axis, extent in zip(axes, extents, strict=True))
+    return apply
 
 
 def along(function: Callable[[Term, Term], Term], x: Tensor, vector: Tensor, axis: int, name: str) -> Tensor:
@@ -57,23 +45,100 @@ def multiply(a: Tensor, b: Tensor, name: str = "multiply") -> Tensor:
     return elementwise(lambda left, right: left * right, a, b, name=name)
 
 
-def cast(x: Tensor, dtype: Any, name: str = "cast") -> Tensor:
-    return elementwise(lambda value: value.astype(dtype), x, name=name)
+def as_type(x: Tensor, dtype: str) -> Tensor:
+    """`x` itself if it has that type."""
+    return x if x.dtype == dtype else astype(x, dtype)
 
 
-def relu(x: Tensor, name: str = "relu") -> Tensor:
-    return elementwise(lambda value: functions.maximum(value, 0), x, name=name)
+subtract, negative, absolute = pointwise(operator.sub), pointwise(operator.neg), pointwise(functions.abs)
+maximum, minimum, where = pointwise(functions.maximum), pointwise(functions.minimum), pointwise(functions.where)
+equal, not_equal = pointwise(operator.eq), pointwise(operator.ne)
+less, less_equal = pointwise(operator.lt), pointwise(operator.le)
+greater, greater_equal = pointwise(operator.gt), pointwise(operator.ge)
+bitwise_and, bitwise_or = pointwise(operator.and_), pointwise(operator.or_)
+bitwise_xor, invert = pointwise(operator.xor), pointwise(operator.invert)
+left_shift, right_shift = pointwise(operator.lshift), pointwise(operator.rshift)
 
 
-def gelu(x: Tensor, name: str = "gelu") -> Tensor:
-    """The exact form, by `erf`."""
-    check_float("gelu", x)
-    return elementwise(lambda value: 0.5 * value * (1 + functions.erf(value * math.sqrt(0.5))), x, name=name)
+@pointwise
+def scale(x: Term, factor: float) -> Any:
+    return x * factor
 
 
-def sigmoid(x: Tensor, name: str = "sigmoid") -> Tensor:
-    return elementwise(lambda value: 1 / (1 + functions.exp(-value)), x, name=name)
+@pointwise
+def square(x: Term) -> Any:
+    return x * x
 
 
-def silu(x: Tensor, name: str = "silu") -> Tensor:
-    return elementwise(lambda value: value / (1 + functions.exp(-value)), x, name=name)
+@pointwise
+def reciprocal(x: Term) -> Any:
+    return 1 / x
+
+
+@pointwise
+def average(*terms: Term) -> Any:
+    return reduce(operator.add, terms) / len(terms)
+
+
+@pointwise
+def divide(a: Term, b: Term) -> Any:
+    """As in C: a quotient of integers is rounded toward zero."""
+    if is_float(a.dtype):
+        return a / b
+    if is_unsigned(a.dtype):
+        return a // b
+    return functions.where((a < 0) != (b < 0), a // b + (a % b != 0).astype(a.dtype), a // b)
+
+
+@pointwise
+def remainder(a: Term, b: Term) -> Any:
+    """Has the sign of `b`, as in Python."""
+    if not is_float(a.dtype):
+        return a % b
+    rest = _float_remainder(a, b)
+    return functions.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+
+
+@pointwise
+def fmod(a: Term, b: Term) -> Any:
+    """Has the sign of `a`, as in C."""
+    if is_float(a.dtype):
+        return _float_remainder(a, b)
+    return a % b if is_unsigned(a.dtype) else functions.where(((a < 0) != (b < 0)) & (a % b != 0), a % b - b, a % b)
+
+
+def _float_remainder(a: Term, b: Term) -> Term:
+    """Long division, 24 bits at a time, so that each step is exact in float64. 12 steps span float32's exponents."""
+    if DTYPES[a.dtype].bits > 32:
+        raise DefinitionError(f"a remainder of floats takes float32, not {a.dtype}")
+    rest, size = abs(a).astype("float64"), abs(b).astype("float64")
+    for step in reversed(range(12)):
+        divisor = size * 2.0 ** (24 * step)
+        rest = functions.where(rest < divisor, rest, rest - functions.floor(rest / divisor) * divisor)
+    return functions.where(a < 0, -rest, rest).astype(a.dtype)
+
+
+@pointwise
+def power(base: Term, exponent: Term) -> Any:
+    """In the type of `base`. A whole power of an integer is exact, and a negative one is rounded toward zero."""
+    if base.dtype == exponent.dtype and is_float(base.dtype):
+        return base**exponent
+    if is_float(base.dtype) or is_float(exponent.dtype):
+        return (base.astype("float64") ** exponent.astype("float64")).astype(base.dtype)
+    # Beyond 63 only the parity counts, as any base but -1, 0 and 1 has overflowed.
+    count = functions.where((exponent < 0) | (exponent > 63), 62 + exponent % 2, exponent)
+    result, factor = functions.where(count % 2 != 0, base, 1), base
+    for bit in range(1, 6):
+        factor = factor * factor
+        result = functions.where(count // 2**bit % 2 != 0, result * factor, result)
+    return functions.where((exponent < 0) & (abs(base) != 1), 0, result)
+
+
+@pointwise
+def isnan(x: Term) -> Any:
+    return x != x
+
+
+@pointwise
+def isinf(x: Term, negative: bool = True, positive: bool = True) -> Any:
+    return ((x == -float("inf")) & bool(negative)) | ((x == float("inf")) & bool(positive))

@@ -1,37 +1,94 @@
 """Reductions of whole tensors, with NumPy's `axis` and `keepdims`. They shadow Python's names on purpose."""
 
+import math
 from collections.abc import Callable
-from math import prod
 from typing import Any
 
 from tilewright.kernels.expr import functions
-from tilewright.kernels.expr.define import compute, reduce_axis
+from tilewright.kernels.expr.define import compute, elementwise, reduce_axis
+from tilewright.kernels.expr.dtypes import DTYPES, is_float
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term
-from tilewright.kernels.ops.arguments import Ints, axes_of, check_float
-from tilewright.kernels.ops.elementwise import elementwise
+from tilewright.kernels.ops import activations, layout
+from tilewright.kernels.ops.arguments import Ints, axes_of, replaced
+from tilewright.kernels.ops.elementwise import absolute, add, as_type, square, subtract
 
 
 def sum(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str = "sum") -> Tensor:
-    """The sum in the type of `x`: unlike NumPy's, it does not widen integers."""
-    return _reduce(functions.sum, x, axis, keepdims, name)
+    """Integers are summed in 64 bits, as NumPy sums them."""
+    return reduce(lambda term, over: functions.sum(_widened(term), over), x, axis, keepdims, name)
+
+
+def prod(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str = "prod") -> Tensor:
+    return reduce(lambda term, over: functions.prod(_widened(term), over), x, axis, keepdims, name)
 
 
 def max(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str = "max") -> Tensor:
-    return _reduce(functions.max, x, axis, keepdims, name)
+    return reduce(functions.max, x, axis, keepdims, name)
 
 
 def min(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str = "min") -> Tensor:
-    return _reduce(functions.min, x, axis, keepdims, name)
+    return reduce(functions.min, x, axis, keepdims, name)
 
 
 def mean(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str = "mean") -> Tensor:
-    check_float("mean", x)
-    count = prod(x.shape[each] for each in axes_of(x, axis))
-    return elementwise(lambda total: total / count, sum(x, axis, keepdims, f"{name}_sum"), name=name)
+    """That of integers is a float64, as in NumPy."""
+    total = sum(x if is_float(x.dtype) else as_type(x, "float64"), axis, keepdims, f"{name}_sum")
+    return elementwise(lambda value: value / count_of(x, axis), total, name=name)
 
 
-def _reduce(reduction: Callable[[Any, Any], Term], x: Tensor, axis: Ints | None, keepdims: bool, name: str) -> Tensor:
+def whole_mean(x: Tensor, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+    """The exact mean of integers, rounded toward zero. Their sum might not fit, so it is the quotients that add up."""
+    count = count_of(x, axis)
+    whole = sum(elementwise(lambda value: _widened(value) // _like(count, value), x), axis, keepdims)
+    rest = sum(elementwise(lambda value: _widened(value) % _like(count, value), x), axis, keepdims)
+
+    def rounded(quotient: Term, remainder: Term) -> Term:
+        floor = quotient + remainder // _like(count, remainder)
+        return functions.where((floor < 0) & (remainder % _like(count, remainder) != 0), floor + 1, floor)
+
+    return elementwise(rounded, whole, rest, name="mean")
+
+
+def norm(x: Tensor, axis: Ints | None = None, keepdims: bool = False, order: float = 2) -> Tensor:
+    """That of integers is a float64, unless it is of order 1."""
+    if order == 1:
+        return sum(absolute(as_type(x, DTYPES[x.dtype].accumulator)), axis, keepdims)
+    x = x if is_float(x.dtype) else as_type(x, "float64")
+    if order == 2:
+        return activations.sqrt(sum(square(x), axis, keepdims))
+    total = sum(elementwise(lambda value: abs(value) ** order, x), axis, keepdims)
+    return elementwise(lambda value: value ** (1 / order), total, name="norm")
+
+
+def log_sum_exp(x: Tensor, axis: Ints | None = None, keepdims: bool = False) -> Tensor:
+    x = x if is_float(x.dtype) else as_type(x, "float64")
+    shift = elementwise(lambda top: functions.where(abs(top) < math.inf, top, 0), max(x, axis, keepdims=True))
+    result = add(activations.log(sum(activations.exp(subtract(x, shift)), axis, keepdims=True)), shift)
+    return result if keepdims else layout.squeeze(result, axes_of(x, axis))
+
+
+def arg_extreme(x: Tensor, axis: int, largest: bool, keepdims: bool = False, last: bool = False) -> Tensor:
+    """Where the largest or the least value lies. Of equal ones the first wins, or the `last`; a NaN beats all."""
+    (axis,) = axes_of(x, axis)
+    k, best = reduce_axis(x.shape[axis]), (max if largest else min)(x, axis, keepdims=True)
+
+    def element(*index: Term) -> Term:
+        value = x[replaced(index, axis, k)]
+        wins = (value == best[index]) | (value != value)
+        found = functions.where(wins, k, -1 if last else x.shape[axis])
+        return functions.max(found, k) if last else functions.min(found, k)
+
+    places = compute(best.shape, element, "argmax" if largest else "argmin")
+    return places if keepdims else layout.squeeze(places, [axis])
+
+
+def count_of(x: Tensor, axis: Ints | None) -> Any:
+    """How many elements each result of a reduction comes from."""
+    return math.prod(x.shape[each] for each in axes_of(x, axis))
+
+
+def reduce(reduction: Callable[[Any, Any], Term], x: Tensor, axis: Ints | None, keepdims: bool, name: str) -> Tensor:
     axes = sorted(axes_of(x, axis))
     reduced = {each: reduce_axis(x.shape[each], f"k{each}" if len(axes) > 1 else "k") for each in axes}
     kept = [each for each in range(x.ndim) if keepdims or each not in reduced]
@@ -41,3 +98,12 @@ def _reduce(reduction: Callable[[Any, Any], Term], x: Tensor, axis: Ints | None,
         return reduction(x[tuple(source[each] for each in range(x.ndim))], list(reduced.values()))
 
     return compute([1 if each in reduced else x.shape[each] for each in kept], element, name)
+
+
+def _widened(term: Term) -> Term:
+    return term.astype(DTYPES[term.dtype].accumulator)
+
+
+def _like(count: Any, term: Term) -> Any:
+    """A symbolic count is an int64, which would turn an unsigned term into a float."""
+    return count.astype(DTYPES[term.dtype].accumulator) if isinstance(count, Term) else count

@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from tilewright.kernels.expr.loops import iterate, scan, scatter
     from tilewright.kernels.expr.nodes import Tensor
     from tilewright.kernels.expr.workload import Workload
-    from tilewright.kernels.onnx.model import Model
+    from tilewright.kernels.graph.model import Model
     from tilewright.kernels.ops.specs import workload
     from tilewright.kernels.runtime.kernel import Kernel
     from tilewright.kernels.schedule.schedule import Schedule
@@ -66,7 +66,7 @@ else:
         "kernels.expr.loops": "iterate scan scatter",
         "kernels.expr.nodes": "Tensor",
         "kernels.expr.workload": "Workload",
-        "kernels.onnx.model": "Model",
+        "kernels.graph.model": "Model",
         "kernels.ops.specs": "workload",
         "kernels.backends.compile": "build",
         "kernels.runtime.kernel": "Kernel",

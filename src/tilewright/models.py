@@ -1,47 +1,55 @@
-"""From an ONNX file and the store to a model that runs."""
+"""From an ONNX model and the store to a model that runs."""
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from tilewright.compiling import build_all
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.onnx.model import Model
-from tilewright.kernels.runtime.kernel import thread_count
-from tilewright.loading import UntunedWarning, choose_schedule
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.graph.model import Model
+from tilewright.kernels.graph.source import Shapes
+from tilewright.kernels.runtime.kernel import Kernel, thread_count
+from tilewright.loading import UntunedWarning, load_all
 from tilewright.storage.store import Store
 
 
 def load_model(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | bytes,
     threads: int | None = None,
     store: Store | str | os.PathLike[str] | None = None,
     *,
-    shapes: Mapping[str, int | Sequence[int]] | None = None,
+    shapes: Shapes | None = None,
     cold: bool = False,
     rewrites: bool = False,
 ) -> Model:
-    """The ONNX model at `path`, on the stored winners. For layers that have none, it warns once and guesses.
+    """The ONNX model at `path`, or in those bytes, on the stored winners. For layers with none, it warns and guesses.
 
-    `shapes` fixes what is dynamic: a named dimension's size, as in `{"batch": 1}`, or an input's whole shape.
-    `cold` and `rewrites` choose among winners, as for `load`.
+    Dynamic dimensions stay dynamic, unless `shapes` gives each a size: by its name, as in `{"batch": 1}`, or in an
+    input's whole shape. `cold` and `rewrites` choose among winners, as for `load`.
     """
-    from tilewright.kernels.onnx.network import read_network  # needs the onnx extra
+    from tilewright.kernels.frontends.onnx.source import OnnxSource  # needs the onnx extra
 
-    if not isinstance(path, str | os.PathLike):
-        raise InputError(f"load_model takes the path of an .onnx file, not a {type(path).__name__}")
-    if not isinstance(shapes, Mapping | None):
-        raise InputError(f"shapes is a dictionary, such as {{'batch': 1}}, not {shapes!r}")
-    threads, store, network = thread_count(threads), Store(store), read_network(path, shapes)
-    if network.gaps:
-        raise InputError(f"{path} cannot run, as it has {network.gaps}. Its other layers can still be tuned")
-    chosen = {
-        each.key: choose_schedule(each, threads, store=store, cold=cold, rewrites=rewrites)
-        for each, _ in network.workloads()
-    }
-    tuned = {key for key, choice in chosen.items() if choice.champion}
-    if untuned := len(chosen) - len(tuned):
-        message = f"{store.path} has no winner for {untuned} of the {len(chosen)} kernels of {path}"
-        warnings.warn(f"{message} with threads={threads}; guessing their schedules", UntunedWarning, stacklevel=2)
-    kernels = build_all([(each.schedule, each.target) for each in chosen.values()], threads)
-    return Model(network, dict(zip(chosen, kernels, strict=True)), tuned)
+    if not isinstance(path, str | os.PathLike | bytes | bytearray | memoryview):
+        raise InputError(f"load_model takes the path of an .onnx file, or its bytes, not a {type(path).__name__}")
+    threads, store = thread_count(threads), Store(store)
+    source = OnnxSource(path if isinstance(path, str | os.PathLike) else bytes(path))
+    return Model(source, StoredKernels(source.name, threads, store.path, cold, rewrites), shapes)
+
+
+@dataclass(frozen=True)
+class StoredKernels:
+    """Gives a model the kernels that it asks for: the store's winners, or else guesses."""
+
+    owner: str
+    threads: int
+    store: str | os.PathLike[str]
+    cold: bool
+    rewrites: bool
+
+    def __call__(self, workloads: Sequence[Workload]) -> list[tuple[Kernel, bool]]:
+        loaded = load_all(workloads, self.threads, store=self.store, cold=self.cold, rewrites=self.rewrites)
+        if untuned := sum(choice.champion is None for _, choice in loaded):
+            message = f"{self.store} has no winner for {untuned} of the {len(loaded)} kernels of {self.owner}"
+            warnings.warn(f"{message} with threads={self.threads}; guessing their schedules", UntunedWarning, 5)
+        return [(kernel, choice.champion is not None) for kernel, choice in loaded]

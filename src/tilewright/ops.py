@@ -1,8 +1,12 @@
 """Operators that take tensors and return a tensor, so that they compose with each other and with `tw.compute`."""
 
+from tilewright.kernels.expr.arrays import astype as cast
+from tilewright.kernels.expr.define import elementwise
 from tilewright.kernels.expr.einsum import contract as einsum
-from tilewright.kernels.ops.elementwise import add, bias_add, cast, elementwise, gelu, multiply, relu, sigmoid, silu
-from tilewright.kernels.ops.layout import pad, reshape, take, transpose
+from tilewright.kernels.ops.activations import gelu, relu, sigmoid, silu
+from tilewright.kernels.ops.elementwise import add, bias_add, multiply
+from tilewright.kernels.ops.indexing import take
+from tilewright.kernels.ops.layout import pad, reshape, transpose
 from tilewright.kernels.ops.linear import attention, batch_matmul, dense, matmul
 from tilewright.kernels.ops.normalization import batch_norm, layer_norm, softmax
 from tilewright.kernels.ops.reductions import max, mean, min, sum

@@ -9,8 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.onnx.model import Model
-from tilewright.kernels.onnx.profile import Profile
+from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.graph.model import Model
+from tilewright.kernels.graph.profile import Profile
+from tilewright.kernels.graph.source import Shapes, dimensions_of, dynamic_dimensions, shape_at
 from tilewright.kernels.platform.timing_lock import timing_alone
 from tilewright.kernels.platform.topology import on_timing_cores
 from tilewright.kernels.runtime.arrays import Array
@@ -28,11 +30,14 @@ class ModelComparison:
     error: float | None  # the largest difference from ONNX Runtime, as a share of the output's largest magnitude
 
 
-def sample_inputs(model: Model) -> dict[str, Array]:
-    """Random floats, and integers that are safe as indices and as masks of any model."""
-    rng = np.random.default_rng(0)
+def sample_inputs(model: Model, shapes: Shapes | None = None) -> dict[str, Array]:
+    """Random floats, and integers that are safe as any model's indices and masks. Ranges give their last size."""
+    rng, sizes = np.random.default_rng(0), {}
+    if dynamic_dimensions(model.inputs):
+        (dimensions := dimensions_of(model.inputs, shapes)).require_all()
+        sizes = dimensions.examples()[-1]
     return {
-        x.name: np.asarray(rng.standard_normal(x.shape) if x.dtype.startswith("float") else np.zeros(x.shape), x.dtype)
+        x.name: np.asarray((rng.standard_normal if is_float(x.dtype) else np.zeros)(shape_at(x, sizes)), x.dtype)
         for x in model.inputs
     }
 

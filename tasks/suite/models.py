@@ -1,23 +1,26 @@
-"""The WORKLOAD word of a model: `model.onnx`, or with its dynamic shapes fixed, `model.onnx:batch=1,image=1x3x8x8`."""
+"""The WORKLOAD word of a model: `model.onnx`, or with its dynamic sizes, `model.onnx:batch=1,image=1x3x8x8`."""
 
 import os
 import re
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Self
 
 from tilewright.kernels.errors import InputError
+from tilewright.kernels.graph.source import Shapes, plans_for
+from tilewright.tasks.suite.words import merged
 from tilewright.tasks.tuning.job import Job
 
 _WORD = re.compile(r"(.+?\.onnx)(?::(.*))?", re.IGNORECASE)
+_EXTENT = r"[0-9]{1,15}(\s*\.\.\s*[0-9]{1,15})?"
 
 
 @dataclass(frozen=True)
 class ModelWord:
     path: Path
-    shapes: Mapping[str, int | Sequence[int]]
+    shapes: Shapes
 
     @classmethod
     def of(cls, word: str, folder: Path = Path()) -> Self:
@@ -25,42 +28,56 @@ class ModelWord:
         assert match is not None
         return cls(folder / os.path.expanduser(match[1]), parse_shapes(match[2] or ""))
 
-    def jobs(self) -> Iterator[Job]:
-        """The model's distinct layers, each weighted by how often it occurs."""
-        from tilewright.kernels.onnx.network import read_network
+    def jobs(self) -> list[Job]:
+        """The model's distinct layers, each weighted by how often it occurs; with ranges, at a few sizes each."""
+        from tilewright.kernels.frontends.onnx.source import OnnxSource
 
-        network = read_network(self.path, self.shapes)
-        if not network.layers:
-            raise InputError(f"{self.path} has no layer to tune" + (network.gaps and f", and {network.gaps}"))
-        if network.gaps:
-            warnings.warn(f"{self.path} has {network.gaps}; going on with its other layers", stacklevel=1)
-        return (Job(workload, weight=count) for workload, count in network.workloads())
+        points = plans_for(OnnxSource(self.path), self.shapes)
+        plan = points[-1][0]
+        gaps = plan.gaps or plan.postponed
+        if not plan.layers:
+            raise InputError(f"{self.path} has no layer to tune" + (gaps and f", and {gaps}"))
+        if gaps:
+            warnings.warn(f"{self.path} has {gaps}; going on with its other layers", stacklevel=1)
+        runs = [[layer.workload_at(sizes) for layer in plan.layers] for plan, sizes in points]
+        flops = [max(1, sum(workload.flops for workload in run)) for run in runs]
+        shares = [max(flops) / each for each in flops]  # so that 1% of a run is worth the same at every size
+        return merged(Job(workload, weight=share) for run, share in zip(runs, shares, strict=True) for workload in run)
 
     def __str__(self) -> str:
         """The word that means the same in any directory."""
-        settings = (
-            f"{name}={'x'.join(map(str, shape)) if isinstance(shape, list | tuple) else shape}"
-            for name, shape in self.shapes.items()
-        )
-        return f"{self.path.absolute()}:{','.join(settings)}" if self.shapes else str(self.path.absolute())
+        settings = ",".join(f"{name}={_text(shape)}" for name, shape in self.shapes.items())
+        return f"{self.path.absolute()}:{settings}" if settings else str(self.path.absolute())
+
+
+def _text(shape: object) -> str:
+    if isinstance(shape, range) and shape.step == 1:
+        return f"{shape.start}..{shape.stop - 1}"
+    return "x".join(map(_text, shape)) if isinstance(shape, list | tuple | range) else str(shape)
 
 
 def is_model(word: str) -> bool:
     return not word.lstrip().startswith("{") and _WORD.fullmatch(word.strip()) is not None
 
 
-def parse_shapes(text: str) -> dict[str, int | Sequence[int]]:
-    shapes: dict[str, int | Sequence[int]] = {}
+def parse_shapes(text: str) -> Shapes:
+    """`batch=1`, a range `length=1..512`, a list `length=16,64`, or an input's shape `image=1x3x224x224`."""
+    extents: dict[str, list[int | range]] = {}
+    name = ""
     for setting in filter(str.strip, text.split(",")):
-        name, _, shape = (part.strip() for part in setting.rpartition("="))
-        if not name or not re.fullmatch(r"[0-9]{1,15}(\s*[xX×]\s*[0-9]{1,15})*", shape):
-            raise InputError(f"{setting.strip()!r} is not a shape: write batch=1, or for an input, image=1x3x224x224")
-        extents = tuple(map(int, re.findall(r"\d+", shape)))
-        shapes[name] = extents[0] if len(extents) == 1 else extents
-    return shapes
+        given, _, shape = (part.strip() for part in setting.rpartition("="))
+        name = given or name
+        if not name or not re.fullmatch(rf"{_EXTENT}(\s*[xX×]\s*{_EXTENT})*", shape):
+            raise InputError(
+                f"{setting.strip()!r} is not a shape: write batch=1, length=1..512, or for an input, image=1x3x224x224"
+            )
+        ends = re.findall(r"(\d+)(?:\s*\.\.\s*(\d+))?", shape)
+        sizes: list[int | range] = [range(int(low), int(high) + 1) if high else int(low) for low, high in ends]
+        extents[name] = sizes if given else [*extents[name], *sizes]
+    return {name: sizes[0] if len(sizes) == 1 else tuple(sizes) for name, sizes in extents.items()}
 
 
-def with_shapes(words: Sequence[str], shapes: Mapping[str, int | Sequence[int]]) -> list[str]:
+def with_shapes(words: Sequence[str], shapes: Shapes) -> list[str]:
     """The same arguments, with these shapes given to every model among them."""
     if not isinstance(shapes, Mapping):
         raise InputError(f"shapes is a dictionary, such as {{'batch': 1}}, not {shapes!r}")

@@ -67,7 +67,7 @@ def _bench_model(args: argparse.Namespace, seconds: float) -> int:
     word, threads = ModelWord.of(args.workloads[0]), thread_count(args.threads)
     _check_cores(threads)
     model = load_model(word.path, threads, args.store, shapes=word.shapes, rewrites=args.rewrites)
-    result = compare_model(model, word.path, sample_inputs(model), threads, seconds)
+    result = compare_model(model, word.path, sample_inputs(model, word.shapes), threads, seconds)
     if args.json:
         print(json.dumps([asdict(result)]))
         return 0

@@ -113,7 +113,7 @@ def long_sum(rng, numbers):
     return [x], lambda x: ops.sum(x, axes), x.sum(axes, float).astype("float32")
 
 
-PROGRAMS = (convolution, matrix_product, arithmetic, arithmetic, arithmetic, arithmetic, long_sum)
+PROGRAMS = (convolution, matrix_product, arithmetic, arithmetic, average, integer_sum, long_sum)
 
 
 def draw_case(seed):

@@ -52,6 +52,15 @@ def test_it_matches_numpy(name):
     assert_computes(workload_of(ours, *shapes), numpys)
 
 
+@pytest.mark.parametrize("name", ["sum", "mean"])
+@pytest.mark.parametrize("dtype", ["uint8", "int8", "int32", "bool"])
+def test_integers_widen_as_in_numpy(name, dtype):
+    data = np.array([True] * 3 if dtype == "bool" else [np.iinfo(dtype).max, 100, 7], dtype)
+    x = tw.placeholder(3, dtype)
+    result = tw.build(tw.Workload([x], [getattr(ops, name)(x)]))(data)
+    np.testing.assert_array_equal(result, getattr(np, name)(data), strict=True)
+
+
 def test_take_gathers_along_an_axis():
     x, picks = tw.placeholder((3, 7, 5)), tw.placeholder((2, 4), "int32")
     assert_computes(tw.Workload([x, picks], [ops.take(x, picks, axis=1)]), lambda x, picks: x.take(picks, 1))
@@ -78,7 +87,7 @@ def test_symbolic_extents_give_what_constant_ones_do(function, shapes):
     [
         (ops.add, [(3, 4), (3,)], "cannot broadcast"),
         (ops.matmul, [(3, 4), (5, 6)], "needs dimension 1 of x0.* to equal dimension 0 of x1"),
-        (ops.matmul, [(3, 4), (4,)], "two dimensions or more"),
+        (ops.matmul, [(3, 4), ()], "one dimension or more"),
         (ops.bias_add, [(3, 4), (1, 4)], "takes a tensor of rank 1"),
         (ops.conv2d, [(1, 4, 5, 5), (2, 3, 1, 1)], "needs weights with 4 channels"),
         (lambda x: ops.max_pool2d(x, 2, stride=0), [(1, 1, 4, 4)], "stride must be an integer of at least 1"),

@@ -131,7 +131,7 @@ def test_a_workload_leads_back_to_its_spec_unless_it_only_borrows_the_name():
         ("matmul:m=1,n=1,k=1,dtype=half", "dtype must be one of float32"),
         ("dense:m=1,n=1,k=1,activation=swish", "one of none, relu, gelu"),
         ("layer_norm:rows=1,cols=1,eps=nan", "eps must be a number"),
-        ("softmax:rows=1,cols=1,dtype=int8", "softmax takes float32 or float64"),
+        ("softmax:rows=1,cols=1,dtype=int8", "softmax takes floats"),
         (f"conv2d:{IMAGE},f=4,kernel=3,groups=4", "groups=4 must divide both the 6 channels and the 4 filters"),
         (f"conv2d:{IMAGE},f=4,kernel=10", "a window 10 wide does not fit an image 9 wide"),
         ("matmul:m=99999999999,n=99999999999,k=1", "larger than the limit"),

@@ -1,0 +1,1 @@
+"""ONNX models: reading a file, and translating each node into operators of the library."""

@@ -1,0 +1,100 @@
+"""What a converter is given, and the table of converters."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias, TypeVar
+
+import numpy as np
+
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.graph import shaping
+from tilewright.kernels.graph.graph import TensorGraph
+from tilewright.kernels.index.affine import Affine, affine
+from tilewright.kernels.runtime.arrays import Array
+
+Value: TypeAlias = Tensor | list[Tensor]  # a list is a sequence, whose length is known before any call
+
+
+class Unsupported(Exception):
+    """A valid use of an operator that we have no kernel for. The message completes "Conv with ..."."""
+
+
+@dataclass
+class Node:
+    """An ONNX node that ONNX's own inference has accepted."""
+
+    graph: TensorGraph
+    operator: str
+    opset: int
+    inputs: Sequence[Value | None]
+    attributes: Mapping[str, Any]  # with the schema's defaults
+    dtype: str  # of the first output
+    wanted: Sequence[bool]  # for each output, whether anything reads it
+    run: Callable[[Any, Sequence[Value]], list[Value]]  # translates a subgraph on these arguments
+
+    def __getitem__(self, position: int) -> Tensor:
+        if (tensor := self.optional(position)) is None:
+            raise ValueError(f"input {position} is missing")
+        return tensor
+
+    @property
+    def operands(self) -> list[Tensor]:
+        return [self[position] for position, value in enumerate(self.inputs) if value is not None]
+
+    def optional(self, position: int) -> Tensor | None:
+        value = self.inputs[position] if position < len(self.inputs) else None
+        if isinstance(value, list):
+            raise Unsupported("sequences")
+        return value
+
+    def axis(self, name: str = "axis", rank: int | None = None) -> int:
+        return axis_in(self[0].ndim if rank is None else rank, self.attributes[name])
+
+    def apply(self, function: Callable[..., Tensor], *tensors: Tensor, **settings: Any) -> Tensor:
+        """An operator on tensors that broadcast."""
+        return function(*shaping.broadcastable(self.graph, tensors), **settings)
+
+    def array(self, position: int) -> Array:
+        """An input that must be known before compiling."""
+        value = self.graph.value(self[position])
+        if value.dtype != object:
+            return value
+        numbers = [self.graph.guards.fixed(each) if isinstance(each, Affine) else each for each in value.flat]
+        return np.array(numbers, self[position].dtype).reshape(value.shape)
+
+    def sizes(self, name: str, position: int, default: Any = None) -> Any:
+        """A list of integers that was an attribute in early opsets and is an input in later ones, each an `Affine`."""
+        if (x := self.optional(position)) is None:
+            given = self.attributes.get(name, default)
+            return None if given is None else list(map(affine, given))
+        if x.ndim > 1 or not x.dtype.startswith("int"):
+            raise ValueError(f"its {name} must be a list of integers, not {x.dtype}{list(x.shape)}")
+        return list(map(affine, self.graph.value(x).flat))
+
+    def integers(self, name: str, position: int, default: Any = None) -> Any:
+        """As `sizes`, for what cannot be symbolic."""
+        sizes = self.sizes(name, position, default)
+        return None if sizes is None else list(map(self.graph.guards.fixed, sizes))
+
+
+Converter: TypeAlias = Callable[[Node], Value | tuple[Value, ...]]
+CONVERTERS: dict[str, Converter] = {}  # by operator; outside of ONNX's own domain, by "domain.operator"
+
+ROUNDED_ONCE: set[str] = {"Attention"}  # the operators that compute 16-bit floats in float32
+
+_Converter = TypeVar("_Converter", bound=Converter)
+
+
+def converts(*operators: str, rounded_once: bool = False) -> Callable[[_Converter], _Converter]:
+    def register(converter: _Converter) -> _Converter:
+        CONVERTERS.update(dict.fromkeys(operators, converter))
+        ROUNDED_ONCE.update(operators if rounded_once else ())
+        return converter
+
+    return register
+
+
+def axis_in(rank: int, axis: int) -> int:
+    if not -rank <= axis < rank:
+        raise ValueError(f"a tensor of {rank} dimensions has no axis {axis}")
+    return axis % rank

@@ -1,0 +1,128 @@
+"""Reductions, and the normalisations that are made of them."""
+
+from collections.abc import Callable
+from functools import partial
+
+from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.terms import extent_term
+from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, axis_in, converts
+from tilewright.kernels.graph import shaping
+from tilewright.kernels.index.affine import product
+from tilewright.kernels.ops import activations, layout, normalization, reductions
+from tilewright.kernels.ops.elementwise import add, multiply, square
+
+# Each takes the tensor, the axes and whether to keep them.
+_REDUCTIONS: dict[str, Callable[..., Tensor]] = {
+    "ReduceL1": partial(reductions.norm, order=1),
+    "ReduceL2": reductions.norm,
+    "ReduceLogSum": lambda *given: activations.log(reductions.sum(*given)),
+    "ReduceLogSumExp": reductions.log_sum_exp,
+    "ReduceMax": reductions.max,
+    "ReduceMean": lambda x, *given: (reductions.mean if is_float(x.dtype) else reductions.whole_mean)(x, *given),
+    "ReduceMin": reductions.min,
+    "ReduceProd": reductions.prod,
+    "ReduceSum": reductions.sum,
+    "ReduceSumSquare": lambda x, *given: reductions.sum(square(x), *given),
+}
+_GLOBAL = {"GlobalAveragePool": reductions.mean, "GlobalMaxPool": reductions.max}
+
+
+@converts(*_REDUCTIONS, rounded_once=True)
+def reduction(node: Node) -> Tensor:
+    x, axes = node[0], node.integers("axes", 1)
+    if not axes:
+        axes = () if node.attributes.get("noop_with_empty_axes") else range(x.ndim)
+    distinct = sorted({axis_in(x.ndim, axis) for axis in axes})
+    return _REDUCTIONS[node.operator](x, distinct, bool(node.attributes["keepdims"]))
+
+
+@converts(*_GLOBAL, "GlobalLpPool", rounded_once=True)
+def global_pool(node: Node) -> Tensor:
+    if node.operator in _GLOBAL:
+        return _GLOBAL[node.operator](node[0], range(2, node[0].ndim), True)
+    return reductions.norm(node[0], range(2, node[0].ndim), True, node.attributes["p"])
+
+
+@converts("ArgMax", "ArgMin", rounded_once=True)
+def arg_extreme(node: Node) -> Tensor:
+    keepdims, last = bool(node.attributes["keepdims"]), bool(node.attributes.get("select_last_index"))
+    return reductions.arg_extreme(node[0], node.axis(), node.operator == "ArgMax", keepdims, last)
+
+
+@converts("LogSoftmax", "Softmax", rounded_once=True)
+def softmax(node: Node) -> Tensor:
+    axes = range(node.axis(), node.axis() + 1 if node.opset >= 13 else node[0].ndim)
+    return (
+        normalization.softmax(node[0], axes) if node.operator == "Softmax" else normalization.log_softmax(node[0], axes)
+    )
+
+
+@converts("Hardmax", rounded_once=True)
+def hardmax(node: Node) -> Tensor:
+    x, axis = node[0], node.axis()
+    rows = x if node.opset >= 13 else layout.regroup(x, (*x.shape[:axis], extent_term(product(x.extents[axis:]))))
+    return layout.regroup(normalization.hardmax(rows, axis), x.shape)
+
+
+def _scaled(node: Node, x: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    scaled = node.apply(multiply, x, scale)
+    return node.apply(add, scaled, bias) if bias else scaled
+
+
+def _by_channel(x: Tensor, rank: int) -> Tensor:
+    return layout.expand_dims(x, range(x.ndim, rank - 1))
+
+
+@converts("LayerNormalization", rounded_once=True)
+def layer_norm(node: Node) -> tuple[Tensor, ...]:
+    axes = range(node.axis(), node[0].ndim)
+    result, *moments = normalization.standardize(node[0], axes, node.attributes["epsilon"])
+    return _scaled(node, result, node[1], node.optional(2)), *(layout.expand_dims(each, axes) for each in moments)
+
+
+@converts("RMSNormalization", rounded_once=True)
+def rms_norm(node: Node) -> Tensor:
+    axes = range(node.axis(), node[0].ndim)
+    return _scaled(node, normalization.rms_norm(node[0], axes, node.attributes["epsilon"]), node[1], None)
+
+
+@converts("InstanceNormalization", rounded_once=True)
+def instance_norm(node: Node) -> Tensor:
+    x = node[0]
+    result, _, _ = normalization.standardize(x, range(2, x.ndim), node.attributes["epsilon"])
+    return _scaled(node, result, _by_channel(node[1], x.ndim), _by_channel(node[2], x.ndim))
+
+
+@converts("GroupNormalization", rounded_once=True)
+def group_norm(node: Node) -> Tensor:
+    x, groups = node[0], node.attributes["num_groups"]
+    if groups < 1:
+        raise ValueError(f"it has {groups} groups")
+    x = shaping.reshaped(node.graph, x, [x.extents[0], x.extents[1] // groups * groups, *x.extents[2:]])
+    factors = [node[1], node[2]]
+    if node.opset < 21:  # which has one for each group
+        spread = (
+            layout.broadcast_to(layout.expand_dims(each, [1]), (groups, x.shape[1] // groups)) for each in factors
+        )
+        factors = [layout.regroup(each, x.shape[1:2]) for each in spread]
+    result = normalization.group_norm(x, groups, node.attributes["epsilon"])
+    return _scaled(node, result, *(_by_channel(each, x.ndim) for each in factors))
+
+
+@converts("BatchNormalization", rounded_once=True)
+def batch_norm(node: Node) -> Tensor:
+    if node.attributes.get("training_mode") or len(node.wanted) > 1:
+        raise Unsupported("training mode")
+    statistics = (_by_channel(each, node[0].ndim) for each in node.operands[1:])
+    return node.apply(normalization.normalize, node[0], *statistics, eps=node.attributes["epsilon"])
+
+
+@converts("LpNormalization", rounded_once=True)
+def unit_norm(node: Node) -> Tensor:
+    return normalization.unit_norm(node[0], node.axis(), node.attributes["p"])
+
+
+@converts("LRN", rounded_once=True)
+def local_response_norm(node: Node) -> Tensor:
+    return normalization.local_response_norm(node[0], **node.attributes)

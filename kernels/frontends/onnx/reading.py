@@ -1,0 +1,190 @@
+"""Reads an ONNX model and its weights, or says what is wrong with them."""
+
+import os
+from collections.abc import Iterator
+from contextlib import suppress
+from math import prod
+from pathlib import Path, PurePath
+from typing import Any
+
+import numpy as np
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.dtypes import DTYPES
+from tilewright.kernels.runtime.arrays import Array
+
+try:
+    import onnx
+except ModuleNotFoundError as missing:
+    raise ModuleNotFoundError("models need the onnx package: pip install 'tilewright[onnx]'", name="onnx") from missing
+
+from google.protobuf.message import DecodeError, Message
+from onnx import external_data_helper, helper, numpy_helper
+
+OLDEST_OPSET = 7  # earlier ones broadcast by other rules
+MAX_FILE_BYTES = 2**31 - 1  # which is all that protobuf can parse
+UNNAMED = "the model"
+
+
+def read_model(given: str | os.PathLike[str] | bytes) -> tuple[str, onnx.ModelProto, dict[str, Array]]:
+    """What to call it, the model without its initializers, and their arrays."""
+    path = None if isinstance(given, bytes) else Path(given).expanduser()
+    name = str(path or UNNAMED)
+    model = _parsed(given if isinstance(given, bytes) else _contents(Path(name)), name)
+    graph = model.graph
+    for tensor in (each for body in (graph, *model.functions) for each in _inner_tensors(body)):
+        if external_data_helper.uses_external_data(tensor):
+            tensor.CopyFrom(numpy_helper.from_array(_external(tensor, path), tensor.name))
+    try:
+        weights = {
+            each.name: _external(each, path) if external_data_helper.uses_external_data(each) else array_of(each)
+            for each in graph.initializer
+        }
+        weights |= {each.values.name: array_of(each) for each in graph.sparse_initializer}
+    except InputError as error:
+        raise InputError(f"{name}: {error}") from None
+    del graph.initializer[:], graph.sparse_initializer[:]
+    return name, onnx.ModelProto.FromString(model.SerializeToString()), weights  # only a new message frees the old
+
+
+def _contents(path: Path) -> bytes:
+    try:
+        if (size := path.stat().st_size) > MAX_FILE_BYTES:
+            raise InputError(
+                f"{path} has {size / 2**30:.1f} GiB, and an ONNX file can have 2: save its weights as external data"
+            )
+        return path.read_bytes()
+    except OSError as error:
+        raise InputError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _parsed(data: bytes, name: str) -> onnx.ModelProto:
+    damaged = f"{name} is truncated, or is not an ONNX model: download or export it again"
+    try:
+        model: onnx.ModelProto = onnx.ModelProto.FromString(data)
+    except DecodeError:
+        raise InputError(damaged) from None
+    if not model.graph.output or not model.opset_import:  # a file cut between two fields still parses
+        raise InputError(damaged)
+    if not all(map(_names_are_text, (model.graph, *model.opset_import, *model.functions))):
+        raise InputError(f"{name} is damaged, for a name in it is not UTF-8: download or export it again")
+    newest = onnx.defs.onnx_opset_version()
+    for opset in (opsets_of(each).get("", newest) for each in (model, *model.functions)):
+        if opset < OLDEST_OPSET:
+            raise InputError(
+                f"{name} has opset {opset}: raise it to {OLDEST_OPSET} or later with onnx.version_converter"
+            )
+        if opset > newest:
+            raise InputError(
+                f"{name} has opset {opset}, and the onnx package knows what operators mean up to {newest}: "
+                "upgrade it, or export the model for an earlier opset"
+            )
+    return model
+
+
+def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:
+    try:
+        if isinstance(tensor, onnx.TensorProto):
+            return numpy_helper.to_array(tensor)
+        values, indices = numpy_helper.to_array(tensor.values), numpy_helper.to_array(tensor.indices)
+        dense = np.zeros(tuple(tensor.dims), values.dtype)
+        index = np.unravel_index(indices, dense.shape) if indices.ndim == 1 else tuple(indices.T)
+        dense.flat[np.ravel_multi_index(index, dense.shape)] = values.reshape(len(indices))
+        return dense
+    except (ValueError, TypeError, KeyError, MemoryError) as error:
+        name = (tensor if isinstance(tensor, onnx.TensorProto) else tensor.values).name or "a constant"
+        raise InputError(
+            f"the data of {name} is truncated or damaged ({first_line(error)}): download or export the model again"
+        ) from None
+
+
+def _inner_tensors(body: Any) -> Iterator[onnx.TensorProto]:
+    """All but the dense initializers of `body` itself."""
+    for sparse in getattr(body, "sparse_initializer", ()):
+        yield from (sparse.values, sparse.indices)
+    for attribute in (attribute for node in body.node for attribute in node.attribute):
+        yield from (attribute.t,) if attribute.HasField("t") else ()
+        if attribute.HasField("g"):
+            yield from (*attribute.g.initializer, *_inner_tensors(attribute.g))
+
+
+def _external(tensor: onnx.TensorProto, path: Path | None) -> Array:
+    """Mapped from its file, which may be larger than the memory."""
+    try:
+        info = external_data_helper.ExternalDataInfo(tensor)
+        file, offset = _data_file(info.location, path), info.offset or 0
+        data = np.memmap(file, np.uint8, "r")[offset:][: info.length].view(np.ndarray) if prod(tensor.dims) else b""
+        dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
+        if dtype.name in DTYPES:
+            return np.frombuffer(data, dtype, prod(tensor.dims)).reshape(tuple(tensor.dims))
+        return array_of(onnx.TensorProto(data_type=tensor.data_type, dims=tensor.dims, raw_data=bytes(data)))
+    except InputError:
+        raise
+    except (OSError, ValueError, KeyError) as error:
+        raise InputError(
+            f"cannot load the external data of {tensor.name} ({first_line(error)}): put the whole file beside the model"
+        ) from None
+
+
+def _data_file(location: str, path: Path | None) -> Path:
+    """A model may not read the user's other files. Links may lead to where its own does, as in Hugging Face's cache."""
+    if path is None:
+        raise InputError(f"it keeps its weights in {location}: load it by its path, so that they can be found")
+    if PurePath(location).is_absolute() or ".." in PurePath(location).parts:
+        raise InputError(
+            f"it keeps its weights in {location}, outside of its folder: save it again with them beside it"
+        )
+    folders = path.parent.resolve(), path.resolve().parent
+    file = next((each.resolve() for folder in folders if (each := folder / location).is_file()), None)
+    if file is None:
+        raise InputError(f"it keeps its weights in {location}, which is missing: put that file beside it")
+    if not any(map(file.is_relative_to, folders)):
+        raise InputError(f"{location} is a link to {file}, outside of the model's folder: put the file itself there")
+    return file
+
+
+def dtype_of(kind: onnx.TypeProto | int | None) -> str:
+    """Of a tensor's type, or of an element type. Empty if it is unknown."""
+    with suppress(KeyError):
+        element = kind.tensor_type.elem_type if isinstance(kind, onnx.TypeProto) else kind
+        return helper.tensor_dtype_to_np_dtype(element).name if element else ""
+    return ""
+
+
+def declared_dimensions(kind: onnx.TypeProto) -> list[int | str | None] | None:
+    """Each as a size, a name or neither. None if not even the rank is known."""
+    if not kind.tensor_type.HasField("shape"):
+        return None
+    return [
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else d.dim_param.strip("?") or None
+        for d in kind.tensor_type.shape.dim
+    ]
+
+
+def opsets_of(model: onnx.ModelProto | onnx.FunctionProto) -> dict[str, int]:
+    opsets = {domain_of(each): each.version for each in model.opset_import}
+    if not all(0 <= version < 2**31 for version in opsets.values()):
+        raise InputError(f"the opsets {opsets} are damaged: download or export the model again")
+    return opsets
+
+
+def domain_of(proto: Any) -> str:
+    return "" if proto.domain == "ai.onnx" else str(proto.domain)
+
+
+def first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+def _names_are_text(message: Any) -> bool:
+    """Protobuf gives bytes for a string that it cannot decode. `ListFields` would copy the weights."""
+    for field in message.DESCRIPTOR.fields:
+        if field.type not in (field.TYPE_STRING, field.TYPE_MESSAGE) or field.name in ("doc_string", "metadata_props"):
+            continue
+        value = getattr(message, field.name)
+        if isinstance(value, Message):
+            value = [value] if message.HasField(field.name) else []
+        for each in [value] if isinstance(value, str | bytes) else value:
+            if isinstance(each, bytes) or (isinstance(each, Message) and not _names_are_text(each)):
+                return False
+    return True

@@ -1,0 +1,137 @@
+"""Decides which tensors share a kernel. A kernel has one result, and nothing else of it is seen from outside."""
+
+from typing import TypeAlias
+
+from tilewright.kernels.expr.nodes import Binary, Const, Read, Tensor, Unary
+from tilewright.kernels.expr.walk import inputs_of, postorder
+from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
+from tilewright.kernels.graph.structure import Kind, elements, factors, gathered, steps, window_axes
+
+MOST_FUSED = 48  # tensors in a kernel; keeps expressions shallow
+
+Users: TypeAlias = dict[Tensor, set[Tensor]]  # a tensor's readers, with each view among them replaced by its own
+
+_READ_FROM_MEMORY = frozenset({Kind.OUTPUT, Kind.ALIAS, Kind.MOVE, Kind.PAD})
+
+
+def find_epilogues(work: Arrangement) -> None:
+    """For each anchor, the longest run of maps that can work on its tile while that is in registers."""
+    readers, taken = work.graph.readers, set[Tensor]()
+    for anchor in (tensor for tensor, kind in work.kinds.items() if kind is Kind.ANCHOR):
+        run, waiting, length = [anchor], set(readers[anchor]), 1
+        while waiting and len(run) < MOST_FUSED:
+            tensor = min(waiting, key=work.position)
+            if work.kinds[tensor] is not Kind.MAP or tensor.extents != anchor.extents or tensor in taken:
+                break
+            run.append(tensor)
+            waiting.remove(tensor)
+            if not waiting:  # nothing outside needs an earlier tensor, so the kernel may end here
+                length = len(run)
+            waiting.update(readers[tensor])
+        work.epilogues[anchor] = run[:length]
+        taken.update(run[:length])
+
+
+def fuse(work: Arrangement) -> None:
+    """Leaves the groups in an order in which they can run."""
+    users = _through_views(work)
+    group_of: dict[Tensor, FusionGroup] = {}
+    for run in work.epilogues.values():
+        group_of |= dict.fromkeys(run, FusionGroup(set(run)))
+    for tensor, kind in reversed(work.kinds.items()):
+        if tensor in group_of or kind in (Kind.GIVEN, Kind.VIEW):
+            continue
+        groups = {group_of[user] for user in users[tensor]}
+        joins = len(groups) == 1 and kind is not Kind.ALIAS and _may_join(work, tensor, users[tensor], *groups)
+        group_of[tensor] = groups.pop() if joins else FusionGroup(set())
+        group_of[tensor].members.add(tensor)
+    for group in set(group_of.values()):
+        group.stages = _stages(work, group, users)
+    _join_attention(work, users, group_of)
+    results = {result_of(work, group): group for group in set(group_of.values())}
+    work.groups = [
+        results[result] for result in sorted(results, key=work.position) if work.layouts[result].base is None
+    ]
+
+
+def result_of(work: Arrangement, group: FusionGroup) -> Tensor:
+    return max(group.members, key=work.position)
+
+
+def _anchors(work: Arrangement, group: FusionGroup) -> list[Tensor]:
+    return [tensor for tensor in group.members if work.kinds[tensor] is Kind.ANCHOR]
+
+
+def _through_views(work: Arrangement) -> Users:
+    users: Users = {}
+    for tensor in reversed(work.kinds):
+        readers = work.graph.readers[tensor]
+        users[tensor] = {
+            user for each in readers for user in (users[each] if work.kinds[each] is Kind.VIEW else [each])
+        }
+    return users
+
+
+def _may_join(work: Arrangement, tensor: Tensor, users: set[Tensor], group: FusionGroup) -> bool:
+    """An anchor reads each element many times, so it takes its operands from memory, and only pads them."""
+    kinds = {work.kinds[user] for user in users}
+    if len(group.members) >= MOST_FUSED or kinds & _READ_FROM_MEMORY or any(map(gathered, users)):
+        return False
+    if Kind.ANCHOR in kinds:
+        return work.kinds[tensor] is Kind.PAD
+    alike = work.kinds[tensor] is Kind.MAP and all(elements(user) == elements(tensor) for user in users)
+    return alike or not _anchors(work, group)
+
+
+def _stages(work: Arrangement, group: FusionGroup, users: Users) -> set[Tensor]:
+    """Reductions, and whatever would be computed several times over unless that takes a single addition."""
+    stages = {result_of(work, group)}
+    has_reduction = any(work.kinds[tensor] is Kind.REDUCE for tensor in group.members)
+    for tensor in sorted(group.members, key=work.position):
+        cheap = _is_addition(tensor) and all(x in stages or x not in group.members for x in inputs_of(tensor))
+        shared = has_reduction and len(users[tensor]) > 1 and not cheap
+        repeated = any(work.kinds[user] is Kind.ANCHOR or steps(user) > elements(tensor) for user in users[tensor])
+        if tensor.reducer or shared or repeated:
+            stages.add(tensor)
+    return stages
+
+
+def _is_addition(tensor: Tensor) -> bool:
+    match tensor.body:
+        case Binary("+" | "-", Read() | Const(), Read() | Const()):
+            return True
+    return False
+
+
+def _join_attention(work: Arrangement, users: Users, group_of: dict[Tensor, FusionGroup]) -> None:
+    """Joins product, softmax and product, so that the scores need never leave the cache."""
+
+    def product_of(group: FusionGroup) -> Tensor | None:
+        anchors = _anchors(work, group)
+        return anchors[0] if len(anchors) == 1 and factors(anchors[0]) and not window_axes(anchors[0]) else None
+
+    for anchor in work.epilogues:
+        if not product_of(scores := group_of[anchor]):
+            continue
+        parts, ends = [scores], set[FusionGroup]()
+        for part in parts:  # which grows by all that follows the scores, up to the next anchors
+            for group in {group_of[user] for user in users[result_of(work, part)]}.difference(parts):
+                if _anchors(work, group) or any(work.kinds[x] in _READ_FROM_MEMORY for x in group.members):
+                    ends.add(group)
+                else:
+                    parts.append(group)
+        between = {tensor for part in parts[1:] for tensor in part.members}
+        if len(ends) != 1 or len(between) > MOST_FUSED or not _has_softmax(between):
+            continue
+        product = product_of(mixing := ends.pop())
+        if product and inputs_of(product)[0] in between and not any(map(gathered, mixing.members)):
+            for part in parts:
+                mixing.members |= part.members
+                mixing.stages |= part.stages
+                group_of |= dict.fromkeys(part.members, mixing)
+
+
+def _has_softmax(tensors: set[Tensor]) -> bool:
+    nodes = (node for tensor in tensors if tensor.body is not None for node in postorder(tensor.body))
+    reducers = {tensor.reducer for tensor in tensors}
+    return {"max", "sum"} <= reducers and any(isinstance(node, Unary) and node.op == "exp" for node in nodes)

@@ -1,0 +1,156 @@
+"""The graph: tensors of the expression language, the arrays of those that are constant, and guards on their sizes."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.nodes import Expr, Read, Tensor
+from tilewright.kernels.expr.walk import inputs_of, operands_first, rewrite
+from tilewright.kernels.graph.folding import Folder
+from tilewright.kernels.graph.guards import CallNeeded, Guards
+from tilewright.kernels.graph.structure import Alias, is_symbolic
+from tilewright.kernels.index.affine import Affine, Var, affine
+from tilewright.kernels.runtime.arrays import Array
+
+LARGEST_SETTING = 64  # elements of an input that may decide a shape
+CALLER = Tensor("caller", (), "uint8")  # stands among the readers of each output
+
+
+class Origin(NamedTuple):
+    """What in the user's program a tensor came from. It serves names and messages only."""
+
+    operator: str
+    node: str
+
+
+class DataDependent(Exception):
+    """A value that must be known before compiling follows from whole tensors of data."""
+
+
+class TensorGraph:
+    """A front end builds on `inputs` with the operators of `ops`, `add`s each result, and names the `outputs`.
+
+    `arrays` are those of the call that the graph is made for, if there is one.
+    """
+
+    def __init__(self, inputs: Sequence[Tensor], guards: Guards, arrays: Mapping[str, Array] | None = None) -> None:
+        self.inputs, self.guards, self._arrays = list(inputs), guards, arrays or {}
+        self.outputs: list[tuple[str, Tensor]] = []
+        self.origins: dict[Tensor, Origin | None] = {}  # of every tensor, operands first
+        self.constants: dict[Tensor, Array] = {}
+        self.fixed_inputs: dict[str, Array] = {}  # those whose values the graph was made for
+        self.titles: Mapping[str, str] = {}  # short names, by a pattern of operators that are joined by "+"
+        self.gaps = ""  # what the front end could not translate
+        self.postponed = ""  # and what it can translate only for a call
+        self.readers: dict[Tensor, list[Tensor]] = {}  # as of `prune`
+        self.folder = Folder(self.constants, guards)
+        self._sources: dict[Tensor, frozenset[Tensor]] = {}
+        self.add(self.inputs)
+
+    def constant(self, array: Any, dtype: str | None = None) -> Tensor:
+        data = np.asarray(array, dtype)
+        tensor = Tensor("constant", tuple(map(affine, data.shape)), data.dtype.name)
+        self.constants[tensor] = data
+        return tensor
+
+    def alias(self, x: Tensor, extents: Sequence[Affine]) -> Tensor:
+        """`x` with other expressions for its extents. The caller has guarded that their values are the same."""
+        if tuple(extents) == x.extents:
+            return x
+        axes = tuple(Var(f"i{place}", extent) for place, extent in enumerate(extents))
+        return Alias("alias", tuple(extents), x.dtype, axes, Read(x, axes))
+
+    def at_fixed_sizes(self, x: Tensor) -> Tensor:
+        """`x`, with a number for each size in its shape and, if it is a list of sizes, in itself."""
+        fixed = self.guards.fixed
+        value = None if self.sources(x) or is_symbolic(x) else self.folder.value(x, guarded=False)
+        if value is not None and value.dtype == object:
+            result = self.constant(np.reshape([fixed(affine(each)) for each in value.flat], value.shape), x.dtype)
+        else:
+            result = self.alias(x, [affine(fixed(extent)) for extent in x.extents])
+        self.add([result])
+        return result
+
+    def add(self, results: Iterable[Tensor], origin: Origin | None = None) -> list[Tensor]:
+        """Records the results and all that they are made from. Returns the tensors that are new."""
+        reached = operands_first(results, lambda tensor: () if tensor in self.origins else inputs_of(tensor))
+        new = [tensor for tensor in reached if tensor not in self.origins]
+        for tensor in new:
+            for extent in tensor.extents:
+                if extent.terms and not self.guards.assume(extent - 1):
+                    raise DefinitionError(f"the extent `{extent}` is empty")
+            given = tensor.body is None and tensor not in self.constants
+            sources = map(self._sources.__getitem__, inputs_of(tensor))
+            self._sources[tensor] = frozenset([tensor]) if given else frozenset[Tensor]().union(*sources)
+            self.origins[tensor] = origin if tensor.body is not None else None
+        return new
+
+    def sources(self, x: Tensor) -> frozenset[Tensor]:
+        """The inputs whose values `x` depends on."""
+        return self._sources[x]
+
+    def value_if_constant(self, x: Tensor) -> Array | None:
+        """The array that `x` is in every call, if there is one."""
+        value = None if self.sources(x) or is_symbolic(x) else self.folder.value(x, guarded=False)
+        return None if value is None or value.dtype == object else value
+
+    def value(self, x: Tensor) -> Array:
+        """What `x` is in the calls that the graph serves. An array of objects has an `Affine` for each size in it."""
+        sources = self.sources(x)
+        if not all(map(self.is_setting, sources)):
+            raise DataDependent
+        for source in sources:
+            if source.name not in self._arrays:
+                raise CallNeeded("a setting that depends on the model's inputs")
+            self.fixed_inputs[source.name] = self.folder.values[source] = np.array(self._arrays[source.name])
+        value = self.folder.value(x, guarded=True)
+        assert value is not None
+        return value
+
+    def is_setting(self, x: Tensor) -> bool:
+        """Whether an input is small enough for a graph to be made for each value of it."""
+        known = self.guards.actual or not is_symbolic(x)
+        return x.ndim <= 1 and not (known and any(self.guards.example(n) > LARGEST_SETTING for n in x.extents))
+
+    def prune(self) -> list[Tensor]:
+        """Forgets what no output needs, and finds each tensor's `readers`. Returns the tensors, operands first."""
+        needed = set(operands_first((tensor for _, tensor in self.outputs), inputs_of))
+        self.origins = {tensor: origin for tensor, origin in self.origins.items() if tensor in needed}
+        for tensor in self.constants.keys() - needed:
+            del self.constants[tensor]
+        self.readers = defaultdict(list)
+        for tensor in self.origins:
+            for operand in inputs_of(tensor):
+                self.readers[operand].append(tensor)
+        for _, tensor in self.outputs:
+            self.readers[tensor].append(CALLER)
+        return list(self.origins)
+
+    def rewrite(self, rule: Callable[[Tensor], Tensor | None]) -> None:
+        """Replaces each tensor by a new one that `rule` makes of it, if any. Its operands have had their turn."""
+        new = dict[Tensor, Tensor]()
+        self.prune()
+        origins, self.origins = self.origins, {}
+        for old, origin in origins.items():
+            tensor = redirected(old, new)
+            self.readers[tensor] = self.readers[old]
+            result = rule(tensor) or tensor
+            self.add([result], origin)
+            if result is not old:
+                new[old], self.readers[result] = result, self.readers[old]
+        self.outputs = [(name, new.get(tensor, tensor)) for name, tensor in self.outputs]
+
+
+def redirected(tensor: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor:
+    """The tensor as it is if it reads the replacements of its operands, which have the same extents."""
+    if tensor.body is None or new.keys().isdisjoint(inputs_of(tensor)):
+        return tensor
+
+    def change(node: Expr) -> Expr:
+        return Read(new[node.tensor], node.indices) if isinstance(node, Read) and node.tensor in new else node
+
+    return replace(tensor, body=rewrite(tensor.body, change))

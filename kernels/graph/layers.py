@@ -1,0 +1,245 @@
+"""Writes each group of fused tensors as a workload, on its buffers as they lie in memory."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.bounds import checked_tensor
+from tilewright.kernels.expr.dtypes import BOOL, INDEX
+from tilewright.kernels.expr.nodes import Binary, Buffer, Cast, Const, Expr, Read, Tensor
+from tilewright.kernels.expr.normal import as_affine, as_expr
+from tilewright.kernels.expr.terms import Term, as_term
+from tilewright.kernels.expr.walk import rewrite
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.graph.fusion import result_of
+from tilewright.kernels.graph.indices import at_sizes
+from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
+from tilewright.kernels.graph.structure import Kind, elements, is_symbolic
+from tilewright.kernels.index.affine import ONE, OPERATIONS, ZERO, Affine, Atom, Var, affine, product, recombine
+from tilewright.kernels.ops.layout import ravel, unravel
+from tilewright.kernels.runtime.arrays import Array
+
+Place: TypeAlias = Affine | Expr  # an index: an expression only where it is gathered
+
+_MOST_NAMED = 6
+
+
+@dataclass(frozen=True, eq=False)
+class Layer:
+    """One call of a kernel."""
+
+    name: str  # of the first node that it comes from
+    workload: Workload
+    inputs: tuple[Buffer | None, ...]  # for the workload's first inputs; None for one that only carries a size
+    constants: tuple[Array, ...]  # for the others
+    outputs: tuple[Buffer, ...]
+    sizes: tuple[Affine, ...]  # the workload's symbolic extents, in terms of the graph's
+
+    def workload_at(self, sizes: Mapping[Var, int]) -> Workload:
+        """With the example sizes that it has when the graph has these."""
+        pairs = zip(self.workload.size_vars, self.sizes, strict=True)
+        own = {var.name: int(size.evaluate(sizes)) for var, size in pairs}
+        return self.workload.with_sizes(**own) if own else self.workload
+
+
+def layer_of(work: Arrangement, group: FusionGroup, buffer_of: Callable[[Tensor], Buffer]) -> Layer:
+    graph, writer = work.graph, _LayerWriter(work, group)
+    stages = [writer.stage(tensor) for tensor in writer.stages]  # producers first, so that their inputs lead
+    fixed = {
+        x: graph.constants[base] for x, base in writer.bases.items() if base in graph.constants and not is_symbolic(x)
+    }
+    variable = [x for x in writer.bases if x not in fixed]
+    tensors, meanings = _on_own_sizes([*variable, *fixed, *stages])
+    inputs, weights = tensors[: len(variable)], tensors[len(variable) : len(writer.bases)]
+    told = {extent.as_var() for x in inputs for extent in x.extents}
+    carriers = [Tensor(f"size_{size.name}", (affine(size),), "uint8") for size in meanings if size not in told]
+    origins = list(dict.fromkeys(filter(None, map(graph.origins.get, sorted(group.members, key=work.position)))))
+    name = _name([origin.operator for origin in origins], graph.titles, inputs, weights, tensors[-1])
+    examples = {size.name: max(1, graph.guards.example(meaning)) for size, meaning in meanings.items()}
+    workload = Workload([*inputs, *carriers, *weights], tensors[-1:], name, constants=weights, sizes=examples)
+    return Layer(
+        origins[0].node if origins else "output",
+        workload,
+        (*(buffer_of(writer.bases[x]) for x in variable), *[None] * len(carriers)),
+        tuple(np.asarray(array, x.dtype).reshape(x.shape) for x, array in fixed.items()),
+        (buffer_of(result_of(work, group)),),
+        tuple(graph.guards.resolved(meanings[size]) for size in workload.size_vars),
+    )
+
+
+def stored_type(tensor: Tensor) -> str:
+    return "uint8" if tensor.dtype == BOOL else tensor.dtype
+
+
+def _name(
+    operators: Sequence[str],
+    titles: Mapping[str, str],
+    inputs: Sequence[Tensor],
+    weights: Sequence[Tensor],
+    out: Tensor,
+) -> str:
+    """Such as `Conv+Relu(56x56x64,3x3x64x128)->28x28x128`: the first input, the largest weights and the result."""
+    title = "+".join(operators) or "Copy"
+    for pattern, short in titles.items():
+        title = re.sub(pattern, short, title)
+    parts = title.split("+")
+    title = "+".join(parts if len(parts) <= _MOST_NAMED else [*parts[: _MOST_NAMED - 1], "..."])
+    first, *others = (*inputs, *weights) or (None,)
+    largest = sorted((x for x in others if x in weights and x.ndim > 1), key=lambda x: -elements(x))
+    *shown, result = ("x".join(map(_extent_text, x.extents)) for x in (first, *largest[:1], out) if x)
+    return f"{title}({','.join(shown)})->{result}"
+
+
+def _extent_text(extent: Affine) -> str:
+    return f"[{extent}]".replace(" ", "") if extent.terms else str(extent)
+
+
+class _LayerWriter:
+    def __init__(self, work: Arrangement, group: FusionGroup) -> None:
+        self.work, self.group = work, group
+        self.stages = sorted(group.stages, key=work.position)
+        self.bases: dict[Tensor, Tensor] = {}  # for each input of the kernel, the graph's tensor that holds it
+        self._inputs: dict[tuple[Tensor, tuple[Affine, ...]], Tensor] = {}
+        self._stages: dict[Tensor, Tensor] = {}
+        self._elements: dict[tuple[Tensor, tuple[Place, ...]], Expr] = {}
+
+    def stage(self, tensor: Tensor) -> Tensor:
+        if tensor not in self._stages:
+            dimensions = self.work.layouts[tensor].dimensions(tensor.extents)
+            extents = tuple(product(tensor.extents[axis] for axis in axes) for axes in dimensions)
+            own, index = tuple(Var(f"i{place}", extent) for place, extent in enumerate(extents)), dict[int, Place]()
+            for axes, flat in zip(dimensions, own, strict=True):
+                index |= zip(axes, unravel(affine(flat), [tensor.extents[axis] for axis in axes]), strict=False)
+            body = self._computed(tensor, [index.get(axis, ZERO) for axis in range(tensor.ndim)])
+            body = Cast(body, "uint8") if tensor.dtype == BOOL else body
+            reduced = tuple(axis for axis in tensor.reduce_axes if axis.extent != ONE)
+            name, reducer = f"{tensor.name}{self.stages.index(tensor)}", tensor.reducer if reduced else None
+            self._stages[tensor] = Tensor(name, extents, body.dtype, own, body, reducer, reduced)
+        return self._stages[tensor]
+
+    def _computed(self, tensor: Tensor, places: Sequence[Place]) -> Expr:
+        assert tensor.body is not None
+        at: dict[Expr, Expr] = {axis: Const(0, INDEX) for axis in tensor.reduce_axes if axis.extent == ONE}
+        at |= zip(tensor.axes, map(_expr, places), strict=True)
+
+        def change(node: Expr) -> Expr:
+            return self._element(node.tensor, node.indices) if isinstance(node, Read) else at.get(node, node)
+
+        return rewrite(tensor.body, change)
+
+    def _element(self, tensor: Tensor, indices: Sequence[Expr]) -> Expr:
+        places = tuple(map(_place, indices))
+        if (tensor, places) not in self._elements:
+            node = self._read(tensor, places)
+            stored = node.dtype != tensor.dtype
+            self._elements[tensor, places] = Binary("!=", node, Const(0, node.dtype), BOOL) if stored else node
+        return self._elements[tensor, places]
+
+    def _read(self, tensor: Tensor, places: Sequence[Place]) -> Expr:
+        layout, kind = self.work.layouts[tensor], self.work.kinds[tensor]
+        if tensor in self.group.stages:
+            flats = [
+                ravel([Term(_expr(places[axis]), weak=True) for axis in axes], [tensor.shape[axis] for axis in axes])
+                if axes
+                else 0
+                for axes in layout.dimensions(tensor.extents)
+            ]
+            return Read(self.stage(tensor), tuple(_expr(_place(as_term(flat).node)) for flat in flats))
+        base = layout.base if kind in (Kind.VIEW, Kind.ALIAS) else tensor
+        if base is None or base in self.group.members:
+            return self._computed(tensor, places)
+        dimensions = _merged([(places[axis], tensor.extents[axis]) for axis in layout.order])
+        extents = tuple(extent for _, extent in dimensions)
+        if (base, extents) not in self._inputs:
+            name = f"{'w' if base in self.work.graph.constants else 'x'}{len(self._inputs)}"
+            self._inputs[base, extents] = Tensor(name, extents, stored_type(base))
+            self.bases[self._inputs[base, extents]] = base
+        return Read(self._inputs[base, extents], tuple(_expr(place) for place, _ in dimensions))
+
+
+def _merged(dimensions: Sequence[tuple[Place, Affine]]) -> list[tuple[Place, Affine]]:
+    """The shape in which a kernel takes a buffer: `x[i // n, i % n]` becomes `x[i]`, and extents of 1 go."""
+    merged: list[tuple[Place, Affine]] = []
+    for place, extent in dimensions:
+        if isinstance(place, Affine) and extent == ONE:
+            continue
+        if merged and isinstance(place, Affine) and isinstance(outer := merged[-1][0], Affine):
+            joined = recombine(outer * extent + place)
+            if _divisions(joined) < _divisions(outer) + _divisions(place):
+                merged[-1] = joined, merged[-1][1] * extent
+                continue
+        merged.append((place, extent))
+    return merged or [(ZERO, ONE)]
+
+
+def _divisions(index: Affine) -> int:
+    atoms = [atom for atom in index.terms if isinstance(atom, Atom)]
+    return sum(_divisions(atom.left) + _divisions(atom.right) if atom.op == "*" else 1 for atom in atoms)
+
+
+def _place(index: Expr) -> Place:
+    simple = as_affine(index)
+    return index if simple is None else recombine(simple)
+
+
+def _expr(place: Place) -> Expr:
+    return as_expr(place) if isinstance(place, Affine) else place
+
+
+def _on_own_sizes(tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[Var, Affine]]:
+    """The tensors, with their reads proved, on new symbolic sizes; and what each of those stands for.
+
+    Where no proof needs to know more, each extent is one size, so `batch * sequence` rows are just rows. The
+    workload is then the same in every model that has such a layer.
+    """
+    extents = [axis.extent or ONE for x in tensors for axis in x.reduce_axes] + [n for x in tensors for n in x.extents]
+    least: dict[Affine, Affine] = {}
+    for extent in sorted((extent for extent in extents if extent.terms), key=lambda extent: extent.offset):
+        least.setdefault(Affine(extent.terms), extent)
+    try:
+        return _renamed(tensors, least.get)
+    except DefinitionError:
+        if not least:
+            raise
+        return _renamed(tensors, lambda _: None)
+
+
+def _renamed(
+    tensors: Sequence[Tensor], whole: Callable[[Affine], Affine | None]
+) -> tuple[list[Tensor], dict[Var, Affine]]:
+    """`whole` gives the extent that stands for a sum of sizes, if one does."""
+    sizes: dict[Affine, Var] = {}
+
+    def size_for(meaning: Affine) -> Affine:
+        if meaning not in sizes:
+            name = re.sub(r"\W+", "_", str(meaning)).strip("_") if meaning.as_var() else ""
+            usable = name.isascii() and name.isidentifier() and name not in [size.name for size in sizes.values()]
+            sizes[meaning] = Var(name if usable and not re.fullmatch(r"n\d+", name) else f"n{len(sizes)}")
+        return affine(sizes[meaning])
+
+    def change(value: Affine) -> Affine:
+        moving, still = value.partition(var for var in value.variables if var.kind != "size")
+        for sign in (1, -1):
+            if still.terms and (extent := whole(Affine(still.terms) * sign)):
+                return term_by_term(moving) + (size_for(extent) - extent.offset) * sign + still.offset
+        return term_by_term(value)
+
+    def term_by_term(value: Affine) -> Affine:
+        result = affine(value.offset)
+        for atom, weight in value.terms.items():
+            if isinstance(atom, Atom):
+                result += OPERATIONS[atom.op](change(atom.left), change(atom.right)) * weight
+            else:
+                result += (size_for(affine(atom)) if atom.kind == "size" else affine(atom)) * weight
+        return result
+
+    new: dict[Tensor, Any] = {}
+    for tensor in tensors:
+        new[tensor] = x = at_sizes(tensor, change, new)
+        if x.body is not None:
+            new[tensor] = checked_tensor(x.name, x.axes, x.body, x.reducer, x.reduce_axes)
+    return list(new.values()), {size: meaning for meaning, size in sizes.items()}

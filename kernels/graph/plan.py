@@ -1,0 +1,141 @@
+"""The passes, and what they make of a graph: kernels in order, with a place for every buffer."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.kernels.expr.define import elementwise
+from tilewright.kernels.expr.nodes import Buffer, Tensor
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.graph import simplify
+from tilewright.kernels.graph.fusion import find_epilogues, fuse
+from tilewright.kernels.graph.graph import TensorGraph
+from tilewright.kernels.graph.layers import Layer, layer_of, stored_type
+from tilewright.kernels.graph.layouts import Arrangement, choose_layouts
+from tilewright.kernels.graph.structure import Kind, kind_of
+from tilewright.kernels.index.affine import Affine, Var, product
+from tilewright.kernels.lower.ir import Scratch
+from tilewright.kernels.lower.scratch import lay_out
+from tilewright.kernels.runtime.arrays import Array, aligned_copy
+
+SIMPLIFICATIONS: tuple[Callable[[TensorGraph], None], ...] = (
+    simplify.fold_constants,
+    simplify.fold_batch_norms,  # before inline_scalars, which would hide weights of one element
+    simplify.inline_scalars,
+    simplify.hoist_scales,  # after inline_scalars, which shows what is a scale
+    simplify.defer_softmax_scales,
+    simplify.order_windows,  # after fold_batch_norms, which takes weights as they were given
+)
+ARRANGEMENTS: tuple[Callable[[Arrangement], None], ...] = (
+    find_epilogues,
+    choose_layouts,  # an epilogue lies as its anchor does
+    fuse,  # after choose_layouts, which finds the views that need a buffer and the outputs that need no kernel
+)
+
+
+class Port(NamedTuple):
+    """An input or an output: row-major memory of the caller's."""
+
+    tensor: Tensor
+    buffer: Buffer
+
+
+@dataclass(frozen=True, eq=False)
+class ExecutionPlan:
+    """It serves the calls at whose `sizes` every guard is at least 0, and that bring the `fixed_inputs`."""
+
+    sizes: tuple[Var, ...]  # each is a whole dimension of some input
+    guards: tuple[Affine, ...]
+    fixed_inputs: dict[str, Array]
+    inputs: tuple[Port, ...]
+    outputs: tuple[Port, ...]
+    layers: tuple[Layer, ...]
+    constants: dict[Buffer, Array]  # those that kernels read as they are, unpacked
+    copies: tuple[tuple[Buffer, Buffer], ...]  # after the last layer, into the outputs that no layer has written
+    offsets: dict[Buffer, Affine]  # of all other buffers in the arena, in bytes
+    arena: Affine
+    gaps: str = ""  # what keeps the whole from running, if anything
+    postponed: str = ""  # what is missing until a call brings its inputs
+
+    def workloads(self) -> list[tuple[Workload, int]]:
+        """The distinct ones, each with the number of layers that call it."""
+        first = {layer.workload.key: layer.workload for layer in reversed(self.layers)}
+        return [(first[key], count) for key, count in Counter(layer.workload.key for layer in self.layers).items()]
+
+    def sizes_for(self, shapes: Sequence[tuple[int, ...]]) -> dict[Var, int] | None:
+        """None if the plan does not serve inputs of these shapes."""
+        sizes: dict[Var, int] = {}
+        for (tensor, _), shape in zip(self.inputs, shapes, strict=True):
+            if len(shape) != tensor.ndim:
+                return None
+            for extent, actual in zip(tensor.extents, shape, strict=True):
+                size = extent.as_var()
+                if actual != (extent.offset if size is None else sizes.setdefault(size, max(1, actual))):
+                    return None
+        return sizes if all(guard.evaluate(sizes) >= 0 for guard in self.guards) else None
+
+
+def plan_of(graph: TensorGraph) -> ExecutionPlan:
+    for simplification in SIMPLIFICATIONS:
+        simplification(graph)
+    graph.outputs = [(name, elementwise(lambda value: value, x, name="copy")) for name, x in graph.outputs]
+    graph.add(tensor for _, tensor in graph.outputs)
+    work = Arrangement(graph, {tensor: kind_of(tensor) for tensor in graph.prune()})
+    for _, tensor in graph.outputs:
+        work.kinds[tensor], graph.readers[tensor] = Kind.OUTPUT, []
+    for arrangement in ARRANGEMENTS:
+        arrangement(work)
+    return _with_memory(work)
+
+
+def _with_memory(work: Arrangement) -> ExecutionPlan:
+    graph, guards = work.graph, work.graph.guards
+
+    def new_buffer(tensor: Tensor) -> Buffer:
+        return Buffer(tensor.name, stored_type(tensor), guards.resolved(product(tensor.extents)))
+
+    buffer_of = cache(new_buffer)
+    groups = [group for group in work.groups if not any(stage.is_empty for stage in group.stages)]
+    layers = [layer_of(work, group, buffer_of) for group in groups]
+    inputs = [Port(tensor, buffer_of(tensor)) for tensor in graph.inputs]
+    outputs, copies, unclaimed = [], [], {buffer for layer in layers for buffer in layer.outputs}
+    for name, tensor in graph.outputs:
+        buffer = source = buffer_of(work.layouts[tensor].base or tensor)
+        if source not in unclaimed:
+            buffer = new_buffer(tensor)
+            copies += [] if tensor.is_empty else [(source, buffer)]
+        unclaimed.discard(source)
+        outputs.append(Port(Tensor(name, tuple(map(guards.resolved, tensor.extents)), tensor.dtype), buffer))
+    last_read = {buffer: step for step, layer in enumerate(layers) for buffer in layer.inputs}
+    last_read |= {source: len(layers) for source, _ in copies}
+    constants = {
+        buffer: aligned_copy(np.asarray(array, buffer.dtype))
+        for tensor, array in graph.constants.items()
+        if (buffer := buffer_of(tensor)) in last_read
+    }
+    offsets, size = lay_out(
+        [
+            Scratch(buffer, False, step, last_read.get(buffer, step))
+            for step, layer in enumerate(layers)
+            for buffer in layer.outputs
+            if buffer in unclaimed
+        ]
+    )
+    return ExecutionPlan(
+        tuple(guards.examples),
+        tuple(guards.claims),
+        graph.fixed_inputs,
+        tuple(inputs),
+        tuple(outputs),
+        tuple(layers),
+        constants,
+        tuple(copies),
+        offsets,
+        size,
+        graph.gaps,
+        graph.postponed,
+    )

@@ -1,0 +1,212 @@
+"""What a front end offers, and how it becomes a plan for given sizes."""
+
+from bisect import bisect_left
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from numbers import Integral
+from typing import Any, NamedTuple, Protocol, TypeAlias
+
+from tilewright.kernels.errors import DefinitionError, InputError
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.graph.graph import TensorGraph
+from tilewright.kernels.graph.guards import CallNeeded, Guards
+from tilewright.kernels.graph.plan import ExecutionPlan, plan_of
+from tilewright.kernels.index.affine import Var, affine
+from tilewright.kernels.runtime.arrays import Array
+
+Choices: TypeAlias = int | Sequence[int]  # one size, or a range or a list of them
+Shapes: TypeAlias = Mapping[str, Choices | Sequence[Choices]]  # by a dimension's name, or by an input's for its shape
+
+MOST_VARIANTS = 4  # sizes at which a range is tuned
+_TYPICAL_LENGTH, _TYPICAL_SIDE = 128, 224
+
+
+class TensorSpec(NamedTuple):
+    """An input or an output. A dynamic dimension is a name, and the shape is None if not even the rank is known."""
+
+    name: str
+    shape: tuple[int | str, ...] | None
+    dtype: str
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
+
+
+class Source(Protocol):
+    """A program that can be translated any number of times. It pickles."""
+
+    name: str
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]
+
+    def translate(self, graph: TensorGraph) -> None:
+        """Adds the program's tensors to `graph`, on its inputs, and names its outputs."""
+
+    def shelve(self) -> None:
+        """Frees what memory it can: it will be kept for long, and seldom translated."""
+
+
+@dataclass(frozen=True)
+class Dimensions:
+    """A source's inputs, and the sizes that the user gave for their dynamic dimensions."""
+
+    inputs: tuple[TensorSpec, ...]
+    choices: Mapping[str, Choices]
+
+    @property
+    def open(self) -> list[str]:
+        """The dimensions that were given no size."""
+        return [name for name in dynamic_dimensions(self.inputs) if name not in self.choices]
+
+    @property
+    def is_fixed(self) -> bool:
+        ranked = all(spec.shape is not None for spec in self.inputs)
+        return ranked and not self.open and all(isinstance(each, int) for each in self.choices.values())
+
+    def fixed_inputs(self) -> tuple[TensorSpec, ...]:
+        return tuple(spec._replace(shape=shape_at(spec, self.examples()[0])) for spec in self.inputs)
+
+    def typical(self) -> dict[str, int]:
+        """Sizes to compile for before any call has come: one sample, of a middling length or image."""
+        sizes = {
+            name: 1 if axis == 0 and len(spec.shape or ()) > 1 else _TYPICAL_SIDE if image else _TYPICAL_LENGTH
+            for spec in self.inputs
+            for image in [sum(isinstance(each, str) for each in (spec.shape or ())[1:]) > 1]
+            for axis, name in enumerate(spec.shape or ())
+            if isinstance(name, str)
+        }
+        examples = self.examples()
+        return sizes | examples[len(examples) // 2]
+
+    def examples(self) -> list[dict[str, int]]:
+        """A few points that cover the choices, from the least sizes to the greatest."""
+        spread = {name: _spread(each) for name, each in self.choices.items()}
+        count = max(map(len, spread.values()), default=1)
+        return [
+            {name: sizes[round(step * (len(sizes) - 1) / max(1, count - 1))] for name, sizes in spread.items()}
+            for step in range(count)
+        ]
+
+    def require_all(self) -> None:
+        if lacking := [spec for spec in self.inputs if spec.shape is None or set(spec.shape) & set(self.open)]:
+            settings = dict.fromkeys(setting for spec in lacking for setting in _suggested(spec, self.open))
+            raise InputError(
+                f"the shape of {', '.join(spec.name for spec in lacking)} is dynamic: fix it with "
+                f"--shape {','.join(settings)}, where N is a size or a range such as 1..512 (in Python, shapes={{...}})"
+            )
+
+
+def unnamed_dimension(name: str, axis: int) -> str:
+    return f"{name}[{axis}]"
+
+
+def dynamic_dimensions(inputs: Sequence[TensorSpec]) -> list[str]:
+    return list(dict.fromkeys(each for spec in inputs for each in spec.shape or () if isinstance(each, str)))
+
+
+def shape_at(spec: TensorSpec, sizes: Mapping[str, int]) -> tuple[int, ...]:
+    return tuple(sizes[each] if isinstance(each, str) else each for each in spec.shape or ())
+
+
+def dimensions_of(inputs: Sequence[TensorSpec], shapes: Shapes | None) -> Dimensions:
+    if not isinstance(shapes, Mapping | None):
+        raise InputError(f"shapes is a dictionary, such as {{'batch': 1}}, not {shapes!r}")
+    specs, named = {spec.name: spec for spec in inputs}, dynamic_dimensions(inputs)
+    choices = {name: _choices(name, given) for name, given in (shapes or {}).items() if name in named}
+    for name, given in (shapes or {}).items():
+        if name in named:
+            continue
+        extents = [_choices(name, each) for each in (given if isinstance(given, list | tuple) else [given])]
+        if name not in specs:
+            known = f"the dynamic dimensions are {', '.join(named)}, and " if named else ""
+            raise InputError(f"{name}={shape_text(extents)} fixes nothing: {known}the inputs are {', '.join(specs)}")
+        if (shape := specs[name].shape) is None:
+            shape = tuple(unnamed_dimension(name, axis) for axis in range(len(extents)))
+            specs[name] = specs[name]._replace(shape=shape)
+        wanted = [choices.setdefault(d, e) if isinstance(d, str) else d for d, e in zip(shape, extents, strict=False)]
+        if len(shape) != len(extents) or wanted != extents:
+            known = shape_text(wanted if len(shape) == len(extents) else shape)
+            raise InputError(f"the input {name} has the shape {known}, so it cannot be {shape_text(extents)}")
+    return Dimensions(tuple(specs.values()), choices)
+
+
+def shape_text(extents: Sequence[Any]) -> str:
+    return "x".join(f"{each[0]}..{each[-1]}" if isinstance(each, range) else str(each) for each in extents)
+
+
+def plan_for(
+    source: Source,
+    inputs: Sequence[TensorSpec],
+    sizes: Mapping[str, int],
+    actual: bool = True,
+    arrays: Mapping[str, Array] | None = None,
+) -> ExecutionPlan:
+    """A plan that serves these `sizes` of the dynamic dimensions, and as many others as it can.
+
+    If they are not `actual`, it serves ordinary calls, or else this raises `CallNeeded`.
+    """
+    variables = {name: Var(name) for name in dynamic_dimensions(inputs) if sizes[name]}  # what is empty is fixed
+    tensors = []
+    for spec in inputs:
+        pairs = zip(spec.shape or (), shape_at(spec, sizes), strict=True)
+        tensors.append(Tensor(spec.name, tuple(affine(variables.get(str(d), n)) for d, n in pairs), spec.dtype))
+    graph = TensorGraph(tensors, Guards({size: sizes[name] for name, size in variables.items()}, actual), arrays)
+    try:
+        source.translate(graph)
+        return plan_of(graph)
+    except InputError as error:
+        unproved = bool(variables) and isinstance(error, DefinitionError)
+        if not actual and (unproved or graph.guards.claims):  # it may be the typical sizes that are at fault
+            raise CallNeeded from None
+        if not unproved:
+            raise InputError(f"{source.name}: {error}") from None
+    return plan_for(source, [spec._replace(shape=shape_at(spec, sizes)) for spec in inputs], {}, True, arrays)
+
+
+def plans_for(source: Source, shapes: Shapes | None) -> list[tuple[ExecutionPlan, dict[Var, int]]]:
+    """For each of a few points that cover `shapes`, the plan that a loaded model would use, and its sizes."""
+    dimensions = dimensions_of(source.inputs, shapes)
+    try:
+        dimensions.require_all()
+    except InputError as error:
+        raise InputError(f"{source.name}: {error}") from None
+    if dimensions.is_fixed:
+        return [(plan_for(source, dimensions.fixed_inputs(), {}), {})]
+    plans, points = list[ExecutionPlan](), []
+    with suppress(CallNeeded):
+        if not (plan := plan_for(source, dimensions.inputs, dimensions.typical(), actual=False)).postponed:
+            plans.append(plan)
+    for example in dimensions.examples():
+        given = [shape_at(spec, example) for spec in dimensions.inputs]
+        if all(plan.sizes_for(given) is None for plan in plans):
+            plans.append(plan_for(source, dimensions.inputs, example))
+        plan = next(plan for plan in plans if plan.sizes_for(given) is not None)
+        points.append((plan, {size: example[size.name] for size in plan.sizes}))
+    return points
+
+
+def _choices(name: str, given: Any) -> Choices:
+    sizes = given if isinstance(given, list | tuple | range) else [given]
+    ends = [*sizes[:1], *sizes[-1:]] if isinstance(sizes, range) else sizes
+    if not ends or not all(isinstance(n, Integral) and not isinstance(n, bool) and 0 <= int(n) < 2**48 for n in ends):
+        raise InputError(f"{name} must be a whole number, or a range or a list of them, not {given!r}")
+    if isinstance(sizes, range):
+        return sizes if sizes.step > 0 else sizes[::-1]
+    return int(sizes[0]) if len(sizes) == 1 else sorted(set(map(int, sizes)))
+
+
+def _spread(choices: Choices) -> list[int]:
+    """All of them if they are few, and else those nearest to even steps on a logarithmic scale."""
+    if isinstance(choices, int) or len(choices) <= MOST_VARIANTS:
+        return [choices] if isinstance(choices, int) else list(choices)
+    low, high = max(1, choices[0]), choices[-1]
+    marks = (round(low * (high / low) ** (step / (MOST_VARIANTS - 1))) for step in range(MOST_VARIANTS))
+    return sorted({choices[min(bisect_left(choices, mark), len(choices) - 1)] for mark in marks})
+
+
+def _suggested(spec: TensorSpec, lacking: Sequence[str]) -> list[str]:
+    shape = spec.shape or ("N", "N")
+    if spec.shape is None or any(each == unnamed_dimension(spec.name, axis) for axis, each in enumerate(shape)):
+        return [f"{spec.name}={shape_text([each if isinstance(each, int) else 'N' for each in shape])}"]
+    return [f"{each}=N" for each in shape if each in lacking]

@@ -1,0 +1,123 @@
+"""What a tensor's expression does to its operands. Every pass goes by this, and none by a name."""
+
+from enum import Enum, auto
+from math import prod
+from typing import NamedTuple
+
+from tilewright.kernels.expr.nodes import Binary, Const, Index, Read, Tensor
+from tilewright.kernels.expr.normal import normal_body
+from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.index.affine import ONE, Affine, Atom, Var
+
+_TYPICAL_SIZE = 64  # whatever the example, so that a model is cut into the same kernels at every size
+
+
+class Alias(Tensor):
+    """Its operand's memory under other extents, which the graph's guards make equal to the operand's.
+
+    No kernel reads through it, so none has to prove what only the guards know.
+    """
+
+
+class Kind(Enum):
+    GIVEN = auto()  # an input or a constant
+    ALIAS = auto()
+    VIEW = auto()  # only changes indices, so it becomes part of each reader's index expressions
+    MAP = auto()  # element by element, with broadcasting
+    PAD = auto()  # surrounds its one operand
+    MOVE = auto()  # picks each element from memory by a condition or an index: concatenation, gathers
+    REDUCE = auto()
+    ANCHOR = auto()  # a convolution, matrix product or pooling: each has a kernel built round it
+    OUTPUT = auto()  # a row-major copy, which needs no kernel if its operand already lies so
+
+
+class Reading(NamedTuple):
+    """One read of `source`. A place is None where data decides it."""
+
+    source: Tensor
+    places: tuple[Affine | None, ...]
+
+    @property
+    def variables(self) -> set[Var]:
+        return {var for place in self.places if place is not None for var in place.variables}
+
+
+def readings(tensor: Tensor) -> list[Reading]:
+    return [] if tensor.body is None else list(map(reading_of, reads(normal_body(tensor))))
+
+
+def reading_of(read: Read) -> Reading:
+    return Reading(read.tensor, tuple(index.value if isinstance(index, Index) else None for index in read.indices))
+
+
+def kind_of(tensor: Tensor) -> Kind:
+    if tensor.body is None or isinstance(tensor, Alias):
+        return Kind.GIVEN if tensor.body is None else Kind.ALIAS
+    if tensor.reducer:
+        return Kind.ANCHOR if factors(tensor) or window_axes(tensor) else Kind.REDUCE
+    found = readings(tensor)
+    places = [place for reading in found for place in reading.places]
+    if None in places:
+        return Kind.MOVE
+    if isinstance(tensor.body, Const) or (isinstance(tensor.body, Read) and not any(map(_clamps, places))):
+        return Kind.VIEW
+    if all(_is_aligned(tensor, reading) for reading in found):
+        return Kind.MAP
+    return Kind.PAD if len(found) == 1 else Kind.MOVE
+
+
+def factors(tensor: Tensor) -> tuple[Reading, Reading] | None:
+    """The two operands, if the tensor is a sum of their products."""
+    match tensor.reducer == "sum" and normal_body(tensor):
+        case Binary(op="*", left=Read() as left, right=Read() as right) if left is not right:
+            return reading_of(left), reading_of(right)
+    return None
+
+
+def window_axes(tensor: Tensor) -> set[Var]:
+    """The axes along which a window slides, and those of its taps. Channels in groups are not among them."""
+    own, reduced, found = set(tensor.axes), set(tensor.reduce_axes), set[Var]()
+    for reading in readings(tensor):
+        for place in reading.places[2:]:
+            if place is not None and place.variables & own and place.variables & reduced:
+                found |= place.variables
+    return found & (own | reduced)
+
+
+def gathered(tensor: Tensor) -> set[Tensor]:
+    """The operands that it reads at places which come from data."""
+    return {reading.source for reading in readings(tensor) if None in reading.places}
+
+
+def elements(tensor: Tensor) -> int:
+    """How many it has, at typical sizes."""
+    return prod(map(_typical, tensor.extents))
+
+
+def steps(tensor: Tensor) -> int:
+    """How often its body is evaluated, at typical sizes."""
+    return elements(tensor) * prod(_typical(axis.extent or ONE) for axis in tensor.reduce_axes)
+
+
+def is_symbolic(tensor: Tensor) -> bool:
+    return any(extent.terms for extent in tensor.extents)
+
+
+def _typical(extent: Affine) -> int:
+    return max(1, int(extent.evaluate(dict.fromkeys(extent.variables, _TYPICAL_SIZE))))
+
+
+def _clamps(place: Affine | None) -> bool:
+    atoms = [atom for atom in place.terms if isinstance(atom, Atom)] if place is not None else []
+    return any(atom.op in ("min", "max") or _clamps(atom.left) for atom in atoms)
+
+
+def _is_aligned(tensor: Tensor, reading: Reading) -> bool:
+    """Whether each index is a constant or one of the tensor's axes, whole and in their order."""
+    used = []
+    for place, extent in zip(reading.places, reading.source.extents, strict=True):
+        if place is not None and place.terms:
+            if (axis := place.as_var()) not in tensor.axes or axis is None or axis.extent != extent:
+                return False
+            used.append(tensor.axes.index(axis))
+    return used == sorted(set(used))

@@ -1,0 +1,143 @@
+"""Activations and the elementary functions."""
+
+import math
+from typing import Any
+
+from tilewright.kernels.expr import functions as f
+from tilewright.kernels.expr.define import elementwise
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.terms import Term
+from tilewright.kernels.ops.arguments import check_float
+from tilewright.kernels.ops.elementwise import pointwise
+
+_LARGE = 2.0**28  # from here on, 1 is lost beside the square
+
+sqrt, exp, expm1, log, log1p = map(pointwise, (f.sqrt, f.exp, f.expm1, f.log, f.log1p))
+sin, cos, tanh, erf = map(pointwise, (f.sin, f.cos, f.tanh, f.erf))
+floor, ceil, rint, sign = map(pointwise, (f.floor, f.ceil, f.round, f.sign))
+
+
+def relu(x: Tensor, name: str = "relu") -> Tensor:
+    return elementwise(lambda value: f.maximum(value, 0), x, name=name)
+
+
+def gelu(x: Tensor, name: str = "gelu") -> Tensor:
+    """The exact form, by `erf`."""
+    check_float("gelu", x)
+    return elementwise(lambda value: 0.5 * value * (1 + f.erf(value * math.sqrt(0.5))), x, name=name)
+
+
+def sigmoid(x: Tensor, name: str = "sigmoid") -> Tensor:
+    return elementwise(lambda value: 1 / (1 + f.exp(-value)), x, name=name)
+
+
+def silu(x: Tensor, name: str = "silu") -> Tensor:
+    return elementwise(lambda value: value / (1 + f.exp(-value)), x, name=name)
+
+
+@pointwise
+def gelu_tanh(x: Term) -> Any:
+    return 0.5 * x * (1 + f.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))
+
+
+@pointwise
+def swish(x: Term, alpha: float) -> Any:
+    return x / (1 + f.exp(-alpha * x))
+
+
+@pointwise
+def hard_sigmoid(x: Term, alpha: float, beta: float) -> Any:
+    return _unit_clip(alpha * x + beta)
+
+
+@pointwise
+def hard_swish(x: Term) -> Any:
+    return x * _unit_clip(x * (1 / 6) + 0.5)
+
+
+@pointwise
+def leaky_relu(x: Term, alpha: float | Term) -> Any:
+    return f.where(x < 0, alpha * x, x)
+
+
+@pointwise
+def thresholded_relu(x: Term, alpha: float) -> Any:
+    return f.where(x > alpha, x, 0)
+
+
+@pointwise
+def elu(x: Term, alpha: float) -> Any:
+    return f.where(x < 0, alpha * (f.exp(x) - 1), x)
+
+
+@pointwise
+def selu(x: Term, alpha: float, gamma: float) -> Any:
+    return gamma * f.where(x < 0, alpha * f.expm1(x), x)
+
+
+@pointwise
+def celu(x: Term, alpha: float) -> Any:
+    return f.where(x < 0, alpha * f.expm1(x / alpha), x)
+
+
+@pointwise
+def softplus(x: Term) -> Any:
+    return f.maximum(x, 0) + f.log1p(f.exp(-abs(x)))
+
+
+@pointwise
+def softsign(x: Term) -> Any:
+    return x / (1 + abs(x))
+
+
+@pointwise
+def tan(x: Term) -> Any:
+    return f.sin(x) / f.cos(x)
+
+
+@pointwise
+def arcsin(x: Term) -> Any:
+    return f.atan2(x, f.sqrt((1 - x) * (1 + x)))
+
+
+@pointwise
+def arccos(x: Term) -> Any:
+    return f.atan2(f.sqrt((1 - x) * (1 + x)), x)
+
+
+@pointwise
+def arctan(x: Term) -> Any:
+    return f.atan2(x, 1)
+
+
+@pointwise
+def sinh(x: Term) -> Any:
+    small, root = f.expm1(abs(x)), f.exp(0.5 * abs(x))  # the root, as exp(x) overflows before the result does
+    return f.sign(x) * f.where(abs(x) < 20, 0.5 * (small + small / (small + 1)), 0.5 * root * root)
+
+
+@pointwise
+def cosh(x: Term) -> Any:
+    root = f.exp(0.5 * abs(x))
+    return 0.5 * root * root + 0.5 / root / root
+
+
+@pointwise
+def arcsinh(x: Term) -> Any:
+    size = abs(x)
+    moderate = f.log1p(size + size * size / (1 + f.sqrt(1 + size * size)))
+    return f.sign(x) * f.where(size > _LARGE, f.log(size) + math.log(2), moderate)
+
+
+@pointwise
+def arccosh(x: Term) -> Any:
+    return f.where(x > _LARGE, f.log(x) + math.log(2), f.log1p(x - 1 + f.sqrt(x - 1) * f.sqrt(x + 1)))
+
+
+@pointwise
+def arctanh(x: Term) -> Any:
+    return 0.5 * (f.log1p(x) - f.log1p(-x))
+
+
+def _unit_clip(x: Term) -> Term:
+    return f.minimum(f.maximum(x, 0), 1)

@@ -1,0 +1,99 @@
+"""Operators that go by position: gathers, ranges and masks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.define import compute
+from tilewright.kernels.expr.dtypes import INDEX
+from tilewright.kernels.expr.functions import where
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.terms import Term, as_term
+from tilewright.kernels.ops.arguments import axes_of, replaced
+
+
+def take(x: Tensor, indices: Tensor, axis: int = 0, name: str = "take", *, from_end: bool = False) -> Tensor:
+    """The slices of `x` along `axis` that the integer tensor `indices` picks, as `numpy.take` gives them.
+
+    A negative index is out of range, unless it counts `from_end`.
+    """
+    (first,) = axes_of(x, axis)
+    last = first + indices.ndim
+
+    def element(*index: Term) -> Term:
+        pick = indices[index[first:last]]
+        return x[(*index[:first], _from_end(pick, x.shape[first]) if from_end else pick, *index[last:])]
+
+    return compute((*x.shape[:first], *indices.shape, *x.shape[first + 1 :]), element, name)
+
+
+def take_along_axis(x: Tensor, indices: Tensor, axis: int, from_end: bool = True) -> Tensor:
+    """The result has the shape of `indices`, which must lie within that of `x` on the other axes."""
+    (axis,) = axes_of(x, axis)
+    room = replaced(x.extents, axis, indices.extents[axis]) if indices.ndim == x.ndim else None
+    if room is None or any((size - extent).hi < 0 for size, extent in zip(room, indices.extents, strict=True)):
+        raise DefinitionError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
+
+    def element(*index: Term) -> Term:
+        return x[replaced(index, axis, _from_end(indices[index], x.shape[axis]) if from_end else indices[index])]
+
+    return compute(indices.shape, element, "take")
+
+
+def take_points(x: Tensor, points: Tensor, batch: int = 0) -> Tensor:
+    """Each row of `points` indexes the axes of `x` after the first `batch`, which the two share."""
+    rows, depth = points.ndim - 1, points.shape[-1]
+    if not isinstance(depth, int) or batch > rows or batch + depth > x.ndim:
+        raise DefinitionError(f"indices of shape {list(points.shape)} do not fit data of shape {list(x.shape)}")
+
+    def element(*index: Term) -> Term:
+        picks = (_from_end(points[(*index[:rows], at)], x.shape[batch + at]) for at in range(depth))
+        return x[(*index[:batch], *picks, *index[rows:])]
+
+    return compute((*points.shape[:-1], *x.shape[batch + depth :]), element, "take")
+
+
+def _from_end(pick: Term, extent: Any) -> Term:
+    pick = pick if pick.dtype == INDEX else pick.astype(INDEX)
+    return where(pick < 0, pick + extent, pick)
+
+
+def reverse_within(x: Tensor, lengths: Tensor, axis: int, batch_axis: int) -> Tensor:
+    """Reverses the first `lengths[b]` entries along `axis`, for each `b` of `batch_axis`."""
+
+    def element(*index: Term) -> Term:
+        at, length = index[axis], lengths[index[batch_axis]].astype(INDEX)
+        return x[replaced(index, axis, where(at < length, length - 1 - at, at))]
+
+    return compute(x.shape, element, "reverse")
+
+
+def arange(start: Any, count: Any, step: Any, dtype: str) -> Tensor:
+    """`start` and `step` are numbers or sizes. The values are worked out in 64 bits."""
+    wide = "float64" if isinstance(step, float) else INDEX
+    return compute([count], lambda i: (i.astype(wide) * step + start).astype(dtype), "arange")
+
+
+def eye(shape: Sequence[Any], diagonal: int, dtype: str) -> Tensor:
+    return compute(shape, lambda i, j: (j - i == diagonal).astype(dtype), "eye")
+
+
+def triangle(x: Tensor, diagonal: Any, upper: bool) -> Tensor:
+    """Zeros below or above a diagonal of the last two axes. That is a number, or a tensor of rank 0."""
+
+    def element(*index: Term) -> Term:
+        offset, limit = index[-1] - index[-2], as_term(diagonal)
+        return where(offset >= limit if upper else offset <= limit, x[index], as_term(0).astype(x.dtype))
+
+    return compute(x.shape, element, "triangle")
+
+
+def one_hot(indices: Tensor, depth: Any, axis: int, values: Tensor) -> Tensor:
+    """A new `axis` with `values[1]` at each index and `values[0]` elsewhere. An index out of range marks nothing."""
+    axis %= indices.ndim + 1
+
+    def element(*index: Term) -> Term:
+        pick = _from_end(indices[(*index[:axis], *index[axis + 1 :])], depth)
+        return where(pick == index[axis], values[1], values[0])
+
+    return compute((*indices.shape[:axis], depth, *indices.shape[axis:]), element, "one_hot")

@@ -1,0 +1,137 @@
+"""Resampling of images, one axis at a time."""
+
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import reduce
+from typing import Any
+
+from tilewright.kernels.expr import functions as f
+from tilewright.kernels.expr.define import compute
+from tilewright.kernels.expr.dtypes import INDEX, is_float
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.terms import Term, as_term
+from tilewright.kernels.ops.arguments import replaced
+from tilewright.kernels.ops.elementwise import as_type
+from tilewright.kernels.ops.indexing import take
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """Where the `new` samples of an axis lie among its `old` ones. `scale` is `new / old` unless given."""
+
+    old: Any
+    new: Any
+    alignment: str  # of `ALIGNMENTS`
+    scale: float | None = None
+    crop: tuple[float, float] = (0.0, 1.0)
+
+    def source(self, at: Term) -> Term:
+        return ALIGNMENTS[self.alignment](self, _wide(at))
+
+    def unscaled(self, at: Term) -> Term:
+        return at * _wide(self.old) / _wide(self.new) if self.scale is None else at / self.scale
+
+    @property
+    def length(self) -> Term:
+        """`new`, before it was rounded down."""
+        return _wide(self.new) if self.scale is None else _wide(self.old) * self.scale
+
+
+def _wide(value: Any) -> Term:
+    return as_term(value).astype("float64")
+
+
+def _centres(s: Sampling, at: Term) -> Term:
+    return s.unscaled(at + 0.5) - 0.5
+
+
+def _cropped(s: Sampling, at: Term) -> Term:
+    (start, end), last = s.crop, _wide(s.old) - 1
+    return f.where(s.length > 1, start * last + at * (end - start) * last / (s.length - 1), (start + end) / 2 * last)
+
+
+ALIGNMENTS: dict[str, Callable[[Sampling, Term], Term]] = {
+    "asymmetric": Sampling.unscaled,
+    "half_pixel": _centres,
+    "half_pixel_symmetric": lambda s, at: _wide(s.old) / 2 * (1 - _wide(s.new) / s.length) + _centres(s, at),
+    "pytorch_half_pixel": lambda s, at: f.where(_wide(s.new) > 1, _centres(s, at), 0),
+    "tf_half_pixel_for_nn": lambda s, at: s.unscaled(at + 0.5),
+    "align_corners": lambda s, at: f.where(_wide(s.new) > 1, at * (_wide(s.old) - 1) / (_wide(s.new) - 1), 0),
+    "tf_crop_and_resize": _cropped,
+}
+ROUNDINGS: dict[str, Callable[[Term], Term]] = {
+    "floor": f.floor,
+    "ceil": f.ceil,
+    "round_prefer_floor": lambda at: f.ceil(at - 0.5),
+    "round_prefer_ceil": lambda at: f.floor(at + 0.5),
+}
+
+
+def nearest(x: Tensor, axis: int, sampling: Sampling, rounding: str) -> Tensor:
+    factor = sampling.scale
+    if factor is None and isinstance(sampling.old, int) and isinstance(sampling.new, int):
+        factor = sampling.new / sampling.old
+    centred = sampling.alignment in ("half_pixel", "pytorch_half_pixel") and rounding.startswith("round")
+    if factor and factor % 1 == 0 and (centred or (sampling.alignment, rounding) == ("asymmetric", "floor")):
+        shape = replaced(x.shape, axis, sampling.new)  # each sample is repeated, which needs no table
+        return compute(shape, lambda *index: x[replaced(index, axis, index[axis] // int(factor))], "repeat")
+    picks = compute([sampling.new], lambda at: _clamped(ROUNDINGS[rounding](sampling.source(at)), sampling), "picks")
+    return take(x, picks, axis)
+
+
+def interpolate(
+    x: Tensor, axis: int, sampling: Sampling, cubic: float | None = None, stretch: float = 1, inside_only: bool = False
+) -> Tensor:
+    """Linear, or `cubic` with that coefficient. To `stretch` the filter antialiases.
+
+    Taps beyond an edge repeat the edge, or if `inside_only` give their weight to the others.
+    """
+    reach = math.ceil((1 if cubic is None else 2) * stretch)
+    x = x if is_float(x.dtype) else as_type(x, "float64")
+
+    def place(at: Term, tap: Any) -> Any:
+        return f.floor(sampling.source(at)) + (tap + 1 - reach)
+
+    def weight(at: Term, tap: Any) -> Any:
+        value = _filter(abs(place(at, tap) - sampling.source(at)) / stretch, cubic)
+        inside = (place(at, tap) >= 0) & (place(at, tap) < _wide(sampling.old))
+        return f.where(inside, value, 0) if inside_only else value
+
+    shape, taps = (sampling.new, 2 * reach), range(2 * reach)
+    picks = compute(shape, lambda at, tap: _clamped(place(at, tap), sampling), "picks")
+    raw = compute(shape, weight, "filter")
+    weights = compute(shape, lambda at, tap: (raw[at, tap] / sum(raw[at, t] for t in taps)).astype(x.dtype), "weights")
+
+    def term(index: tuple[Term, ...], tap: int) -> Term:
+        share = weights[index[axis], tap]
+        return f.where(share == 0, 0, share * x[replaced(index, axis, picks[index[axis], tap])])  # or a NaN would leak
+
+    def element(*index: Term) -> Any:
+        return reduce(operator.add, (term(index, tap) for tap in taps))
+
+    return compute(replaced(x.shape, axis, sampling.new), element, "interpolate")
+
+
+def fill_outside(x: Tensor, axis: int, sampling: Sampling, value: float) -> Tensor:
+    """`x` is already resampled. Its samples that lie outside of the old image become `value`."""
+
+    def element(*index: Term) -> Term:
+        source = sampling.source(index[axis])
+        return f.where((source < 0) | (source > _wide(sampling.old) - 1), _wide(value).astype(x.dtype), x[index])
+
+    return compute(x.shape, element, "extrapolate")
+
+
+def _clamped(place: Term, sampling: Sampling) -> Term:
+    return f.minimum(f.maximum(place, 0), _wide(sampling.old) - 1).astype(INDEX)
+
+
+def _filter(distance: Term, a: float | None) -> Term:
+    """The triangle, or Keys's cubic."""
+    if a is None:
+        return f.maximum(1 - distance, 0)
+    near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
+    far = a * (distance - 1) * (distance - 2) * (distance - 2)
+    return f.where(distance < 1, near, f.where(distance < 2, far, 0))

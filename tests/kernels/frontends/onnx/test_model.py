@@ -1,0 +1,155 @@
+"""Loading, calling, tuning and timing a whole model."""
+
+import json
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+from itertools import combinations
+
+import numpy as np
+import onnx
+import pytest
+
+import tilewright as tw
+from tests.kernels.frontends.onnx.graphs import GraphWriter, assert_matches_onnx_runtime, bert, loaded, planned, resnet
+from tilewright.cli import main
+from tilewright.tasks.suite.resolve import absolute, resolve_jobs
+
+IDS, MASK = np.arange(7).reshape(1, 7), np.ones((1, 7), "int64")
+
+
+@pytest.fixture(scope="module")
+def encoder():
+    return loaded(bert(layers=1), {"ids": (1, 7)})
+
+
+@pytest.fixture
+def perceptron(tmp_path):
+    """Two equal layers and a third, with a dynamic batch."""
+    g = GraphWriter()
+    x = g.input("x", ["batch", 16])
+    for _ in range(2):
+        x = g.Relu(g.Gemm(x, g.weights(16, 16), g.weights(16)))
+    return g.save(tmp_path / "mlp.onnx", g.Softmax(x))
+
+
+def test_inputs_go_in_order_or_by_name_and_each_result_is_new(encoder):
+    first = encoder(IDS, MASK)
+    other = encoder(IDS[:, ::-1], mask=MASK)
+
+    np.testing.assert_array_equal(encoder(mask=MASK, ids=IDS), first)
+    assert not np.array_equal(first, other)
+    assert [(x.name, x.shape, x.dtype) for x in encoder.inputs] == [("ids", (1, 7), "int64"), ("mask", (1, 7), "int64")]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "named", "message"),
+    [
+        ([IDS], {}, r"takes the inputs \(ids, mask\), each once"),
+        ([IDS], {"ids": IDS}, "each once; got 1 in order and ids by name"),
+        ([IDS, MASK[:, :5]], {}, r"input mask must have the shape \(1, 7\), not \(1, 5\)"),
+        ([IDS, np.float32(MASK)], {}, "input mask must have dtype int64"),
+    ],
+)
+def test_a_wrong_call_is_refused(encoder, arguments, named, message):
+    with pytest.raises(tw.InputError, match=message):
+        encoder(*arguments, **named)
+
+
+@pytest.mark.parametrize("token", [50, -51])
+def test_a_token_outside_the_vocabulary_raises_and_does_no_harm(encoder, token):
+    before = encoder(IDS, MASK)
+    with pytest.raises(IndexError):
+        encoder(np.full_like(IDS, token), MASK)
+    np.testing.assert_array_equal(encoder(IDS, MASK), before)
+
+
+def test_threads_may_share_a_model_and_it_pickles(encoder):
+    batches = [IDS + shift % 40 for shift in range(200)]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda ids: encoder(ids, MASK), batches))
+
+    restored = pickle.loads(pickle.dumps(encoder))
+    np.testing.assert_array_equal(results, [restored(ids, MASK) for ids in batches])
+
+
+def test_buffers_share_memory_only_when_their_lives_do_not_overlap():
+    plan = planned(resnet())
+    spans = {buffer: (at.offset, at.offset + 4 * buffer.size.offset) for buffer, at in plan.offsets.items()}
+
+    assert plan.arena.offset < 0.7 * sum(end - start for start, end in spans.values())
+    for step in range(len(plan.layers)):
+        made = {buffer for layer in plan.layers[: step + 1] for buffer in layer.outputs}
+        needed = {*plan.layers[step].outputs, *(x for layer in plan.layers[step:] for x in layer.inputs)}
+        for a, b in combinations(made & needed & spans.keys(), 2):
+            assert spans[a][1] <= spans[b][0] or spans[b][1] <= spans[a][0]
+
+
+def test_an_untuned_model_warns_once_and_runs(perceptron):
+    with pytest.warns(tw.UntunedWarning, match="no winner for 2 of the 2 kernels") as caught:
+        model = tw.load_model(perceptron, threads=1, shapes={"batch": 3})
+
+    x = np.linspace(-1, 1, 48, dtype="float32").reshape(3, 16)
+    assert len(caught) == 1
+    assert_matches_onnx_runtime(onnx.load(perceptron), model(x), {"x": x})
+    header, *rows, total = str(model.profile(x)).splitlines()
+    assert header.split() == ["layer", "workload", "ms", "share", "GFLOP/s"] and "100.0%" in total
+    assert [row.split()[1].partition("(")[0] for row in rows] == ["Gemm+Relu", "Gemm+Relu", "Softmax"]
+    assert all(row.endswith("untuned") for row in rows)
+
+
+@pytest.mark.filterwarnings("error::tilewright.UntunedWarning")
+def test_a_model_is_tuned_under_one_budget_then_loaded_and_timed(perceptron, capsys):
+    flags = [str(perceptron), "--shape", "batch=4", "--threads", "1"]
+
+    assert main(["tune", *flags, "--total-trials", "5", "--direct"]) == 0
+
+    assert tw.Store().sql("SELECT count(*) AS n, count(DISTINCT workload) AS w FROM trials").to_pylist() == [
+        {"n": 5, "w": 2}
+    ]
+    capsys.readouterr()
+    assert main(["bench", *flags, "--time", "1ms", "--json"]) == 0
+    (result,) = json.loads(capsys.readouterr().out)
+    assert [layer["tuned"] for layer in result["profile"]["layers"]] == [True] * 3
+    assert result["error"] is None or result["error"] < 1e-5
+
+
+def test_a_model_stands_in_a_suite_with_its_layers_weighted_by_count(perceptron):
+    suite = perceptron.with_name("suite.toml")
+    suite.write_text('[[workloads]]\nspec = "mlp.onnx:batch=4"\nweight = 10\nthreads = [1, 2]\n')
+
+    entries = resolve_jobs([str(suite)])
+
+    assert [(entry.threads, entry.weight) for entry in entries] == [(1, 20), (1, 10), (2, 20), (2, 10)]
+
+
+def test_a_word_keeps_its_shapes_in_another_directory(perceptron, monkeypatch):
+    monkeypatch.chdir(perceptron.parent)
+    word = absolute("mlp.onnx: x = 4 x 16")
+    monkeypatch.chdir("/")
+
+    assert resolve_jobs([word])[0].workload.outputs[0].shape == (4, 16)
+
+
+def test_the_supported_layers_of_a_model_can_be_tuned(tmp_path):
+    g = GraphWriter()
+    path = g.save(tmp_path / "m.onnx", g.Relu(g.Det(g.MatMul(g.input("x", [2, 4, 4]), g.weights(4, 4)))))
+
+    with pytest.warns(UserWarning, match="unsupported operators: Det; going on with its other layers"):
+        assert len(resolve_jobs([str(path)])) == 2
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["mlp.onnx"], "fix it with --shape batch=N"),
+        (["mlp.onnx", "--shape", "batch"], "'batch' is not a shape"),
+        (["matmul:m=8,n=8,k=8", "--shape", "batch=1"], "shapes are for .onnx models"),
+    ],
+)
+def test_a_mistake_with_shapes_gets_one_line_and_status_2(perceptron, monkeypatch, capsys, words, message):
+    monkeypatch.chdir(perceptron.parent)
+
+    assert main(["tune", *words, "--direct"]) == 2
+
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line
