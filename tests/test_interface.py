@@ -16,17 +16,25 @@ MODULES = ["tilewright", *(f"tilewright.{name}" for name in tw._SUBMODULES)]
 FLOWS = ("nightly", "tune")
 SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__", "__setitem__")
 REFERENCE = (RECORD.parents[1] / "docs" / "README.md").read_text()
+MANUAL = "".join(page.read_text() for page in (RECORD.parents[1] / "docs").glob("*.md"))
 
 
-def signature_of(function):
-    """Without annotations, or defaults that are objects, since their text varies between runs and Pythons."""
+def signature_of(function, members=None):
+    """Without annotations, or defaults that are objects, since their text varies between runs and Pythons.
+
+    Of a class's keyword-only arguments, only those count that are among its `members` or that the manual passes.
+    """
+
+    def is_shown(parameter):
+        hidden = members is not None and parameter.kind == parameter.KEYWORD_ONLY and parameter.name not in members
+        return not hidden or re.search(rf"\b{parameter.name}=", MANUAL)
 
     def plain(parameter):
         default = parameter.default
         literal = default is parameter.empty or isinstance(default, int | float | str | tuple | None)
         return parameter.replace(annotation=parameter.empty, default=default if literal else ...)
 
-    parameters = inspect.signature(function).parameters.values()
+    parameters = filter(is_shown, inspect.signature(function).parameters.values())
     return str(inspect.Signature(list(map(plain, parameters)))).replace("=Ellipsis", "=...")
 
 
@@ -55,7 +63,7 @@ def class_lines(path, kind, called, members, exported):
     if issubclass(kind, enum.Enum):
         yield from (f"{path}.{member.name} = {member.value!r}" for member in kind)
         return
-    yield path + (signature_of(kind) if called else "")
+    yield path + (signature_of(kind, members) if called else "")
     yield from (f"{path} is a {base.__name__}" for base in kind.__mro__[1:-1] if base in exported or is_error(base))
     special = [name for name in SPECIAL if any(name in vars(base) for base in our_bases(kind))]
     for name in sorted(members + special):

@@ -1,6 +1,6 @@
 """Knob templates: write the schedule as `template(sch, cfg)`, and leave some of its choices to the tuner."""
 
-from tilewright.tasks.template.config import ConfigEntity, ConfigSpace
+from tilewright.tasks.template.config import ConfigEntity, ConfigSpace, FallbackConfigEntity
 from tilewright.tasks.template.entities import (
     AnnotateEntity,
     InstantiationError,
@@ -8,7 +8,6 @@ from tilewright.tasks.template.entities import (
     ReorderEntity,
     SplitEntity,
 )
-from tilewright.tasks.template.fallback import FallbackConfigEntity
 from tilewright.tasks.template.space import TemplateSpace, config_space, instantiate
 
 __all__ = [

@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 
 FAILED_COST = 1e10
 COPIES = 3  # of a task's tensors: one to check on, one to time on, and room for the reference and scratch
+_SURELY_AVAILABLE = 16 << 20  # bytes. Asking takes a millisecond, which adds up over a long suite
 
 workload_from_json = lru_cache(maxsize=64)(Workload.from_json)
 
@@ -99,8 +100,8 @@ class MeasureTask:
         return hashlib.sha256(conditions.encode() + (self.pickled_reference or b"")).hexdigest()
 
     def require_memory(self) -> None:
-        needed, available = COPIES * self.tensor_bytes, available_memory()
-        if needed > available:
+        needed = COPIES * self.tensor_bytes
+        if needed > _SURELY_AVAILABLE and needed > (available := available_memory()):
             raise InputError(
                 f"timing {self.workload.name} needs {needed / 2**30:.1f} GiB of memory and {available / 2**30:.1f} GiB "
                 "is available: tune a smaller shape, or on a larger machine"

@@ -17,7 +17,6 @@ from tilewright.tasks.template.axes import as_block, as_loop, new_axis
 
 if TYPE_CHECKING:
     from tilewright.kernels.schedule.schedule import Schedule
-    from tilewright.tasks.template.config import ConfigSpace
 
 _THREADS = (*(f"{level}.{dimension}" for level in ("blockIdx", "threadIdx") for dimension in "xyz"), "vthread")
 _WORDS = ("none", "vec", "unroll", *_THREADS, "fuse")  # in the order of their one-hot features
@@ -126,7 +125,7 @@ class AnnotateEntity(Entity):
         axis_lens: Sequence[int] | None = None,
         max_unroll: int | None = None,
         vec_size: Sequence[int] | None = None,
-        cfg: ConfigSpace | None = None,
+        cfg: Any = None,
         source: Sequence[Sequence[Any]] | None = None,
     ) -> list[Any]:
         """Annotates loops of the stage `op` from left to right, and returns them, with fused loops in place.
@@ -195,7 +194,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, Real)
 
 
-def _refuse(cfg: ConfigSpace | None, message: str) -> None:
+def _refuse(cfg: Any, message: str) -> None:
     if cfg is None:
         raise InstantiationError(message)
     cfg.raise_error(message)

@@ -9,9 +9,8 @@ from tilewright.kernels.schedule.choice import Chooser
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.tasks.search.context import SpaceGenerator
 from tilewright.tasks.search.spaces import ChoiceSpace
-from tilewright.tasks.template.config import ConfigSpace
+from tilewright.tasks.template.config import ConfigSpace, FallbackConfigEntity
 from tilewright.tasks.template.entities import Entity, InstantiationError
-from tilewright.tasks.template.fallback import FallbackConfigEntity
 from tilewright.tasks.template.knobs import Knob, as_option
 
 Template: TypeAlias = Callable[[Schedule, Any], object]

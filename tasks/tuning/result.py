@@ -218,13 +218,19 @@ class RunResult:
         facts = {name: getattr(self, name) for name in ("run", "status", "message", "elapsed")}
         return facts | {"results": results}
 
+    def _shown(self) -> list[TuneResult]:
+        """The message counts the workloads that a long suite did not reach."""
+        reached = [result for result in self.results if result.ending != "unreached" or result.error]
+        return reached if len(self.results) - len(reached) > _MOST_UNREACHED else list(self.results)
+
     def __repr__(self) -> str:
-        return "\n".join(map(repr, self.results))
+        return "\n".join([*map(repr, self._shown()), self.message])
 
     def _repr_html_(self) -> str:
-        return "".join(result._repr_html_() for result in self.results)
+        return "".join(result._repr_html_() for result in self._shown()) + f"<p>{html.escape(self.message)}</p>"
 
 
+_MOST_UNREACHED = 8
 _ENDINGS = {
     "time": ", until the time ran out",
     "early stopping": ", stopped early",

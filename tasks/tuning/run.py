@@ -9,42 +9,38 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from functools import cache, partial
 from typing import Any, TypeAlias
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
-from tilewright.kernels.platform.timing_lock import between_timings, seconds_waited
+from tilewright.kernels.platform.timing_lock import seconds_waited
 from tilewright.kernels.target import resolve_target
-from tilewright.storage.maintenance import compact
-from tilewright.storage.records import TASK_SQL, Failure, Task, task_identity
+from tilewright.storage.records import Failure, Task
 from tilewright.storage.store import Store
 from tilewright.tasks.measure.device import local_device
 from tilewright.tasks.measure.health import MeasurementError, require_success
 from tilewright.tasks.measure.measurer import MeasureCallback, ProgramMeasurer
 from tilewright.tasks.measure.setup import open_measurer
-from tilewright.tasks.search.budget import Budget
 from tilewright.tasks.search.callbacks import Batch, Builds, Runs
 from tilewright.tasks.search.context import TuneContext
 from tilewright.tasks.search.databases import StoreDatabase, new_run_name
 from tilewright.tasks.search.scheduler import TaskScheduler
-from tilewright.tasks.search.stages import Ending, StageWrapper, T, TuningStage, call_directly
+from tilewright.tasks.search.stages import StageWrapper, T, TuningStage, call_directly
 from tilewright.tasks.tuning.confirmation import FinalComparison, affordable_nominees, expected_seconds
-from tilewright.tasks.tuning.events import Listener, Notice, Reporter, RunFinished, RunStarted
+from tilewright.tasks.tuning.events import Listener, Notice
 from tilewright.tasks.tuning.job import Job
-from tilewright.tasks.tuning.parts import Parts, code_digest
-from tilewright.tasks.tuning.plan import equip, is_cold, plan, trial_limit
+from tilewright.tasks.tuning.parts import Parts
+from tilewright.tasks.tuning.plan import equip, is_cold, plan
 from tilewright.tasks.tuning.recovery import recover
 from tilewright.tasks.tuning.result import RunResult, TuneResult
 from tilewright.tasks.tuning.settings import TuneSettings
+from tilewright.tasks.tuning.shared import UNTIDY, TuningRun
 from tilewright.tasks.tuning.status import ActiveRun, Interrupts
 
 Connect: TypeAlias = Callable[[], ProgramMeasurer]
 
-_LIMITS = ("total_trials", "time", "early_stopping", "strategy", "space", "rewrites", "limits")  # reopen a finished run
 _MEASURER = ("scheduler", "build_device", "priority", "insecure", "build_timeout", "run_timeout")
-_UNTIDY = 64  # files, from which a run compacts the store
 _CROWDED = 3.0  # seconds of the budget for each workload, below which the final comparisons are hurried
 _RECOVERY_SHARE = 0.25  # of the time, for what dead runs have left
 _PHASES = {"build": "build_seconds", "run": "waiting_seconds", "confirm": "confirmation_seconds"}
@@ -70,7 +66,15 @@ def tune_jobs(
         before = "confirmation_seconds" if run else "waiting_seconds"  # a night has re-timed its winners meanwhile
         run = run or stack.enter_context(ActiveRun(Store(settings.store), settings.run or new_run_name()))
         run.phases[before] += time.time() - started_at
-        return TuningRun(jobs, parts, run, started_at, stage, listener).tune()
+        whole = TuningRun(jobs, parts, run, started_at, stage, listener)
+        try:
+            whole.announce()
+            on_each_device(jobs, settings, lambda *group: DeviceRun(whole, *group).tune(), whole.budget.stopping)
+        except BaseException as error:
+            with suppress(Exception):  # the first cause matters
+                whole.end(error)
+            raise
+        return whole.end(None)
 
 
 def check_jobs(jobs: Sequence[Job], settings: TuneSettings, **objects: Any) -> Parts:
@@ -121,116 +125,6 @@ def on_each_device(
         except BaseException:
             stopping.set()
             raise
-
-
-class TuningRun:
-    """What a run's devices share: the budget, the store's state at the start, and the results."""
-
-    def __init__(
-        self,
-        jobs: Sequence[Job],
-        parts: Parts,
-        run: ActiveRun,
-        started_at: float,
-        stage: StageWrapper,
-        listener: Listener | None,
-    ) -> None:
-        self.jobs, self.parts, self.settings, self.run, self.store = jobs, parts, parts.settings, run, run.store
-        self._phases_began = time.time() - sum(run.phases.values())
-        self.stage, self.limits = stage, tuple(trial_limit(job, self.settings) for job in jobs)
-        self.contexts: dict[int, TuneContext] = {}
-        self.results: dict[int, TuneResult] = {}
-        self.first_of: dict[Task, int] = {}  # a job that repeats a task shares the first one's result
-        self.budget = self._resume(started_at)
-        self.reporter = Reporter(listener, self.budget, self.limits)
-
-    def tune(self) -> RunResult:
-        left = None if self.settings.time is None else max(0.0, self.budget.seconds_left)
-        names = tuple(job.workload.name for job in self.jobs)
-        try:
-            self.reporter.send(RunStarted(self.run.name, names, self.limits, left, self.run.earlier is not None))
-            on_each_device(
-                self.jobs, self.settings, lambda *group: DeviceRun(self, *group).tune(), self.budget.stopping
-            )
-        except BaseException as error:
-            with suppress(Exception):  # the first cause matters
-                self._end(error)
-            raise
-        return self._end(None)
-
-    def _resume(self, started_at: float) -> Budget:
-        """Records the settings, and takes up the time that an earlier attempt has left and the tasks that it ended."""
-        settings, run, earlier = self.settings, self.run, self.run.settings
-        recorded: dict[str, Any] = (
-            settings.model_dump() | self.parts.names | {"limits": list(self.limits)} | self._provenance()
-        )
-        changed = [
-            name for name, code in recorded["spaces"].items() if earlier.get("spaces", {}).get(name, code) != code
-        ]
-        same_limits = not changed and all(earlier.get(name) == recorded[name] for name in _LIMITS)
-        self.endings: dict[str, Ending] = dict(earlier.get("endings", {})) if same_limits else {}
-        query = f"SELECT {TASK_SQL}, max(elapsed) AS spent FROM trials WHERE run = ? GROUP BY ALL"
-        rows = self.store.rows(query, run.name) if run.earlier else []
-        self.begun = {task_identity(row) for row in rows}
-        spent, seconds = max([earlier.get("elapsed", 0.0), *(row["spent"] for row in rows)]), settings.time
-        if seconds and run.earlier and (changed or run.earlier.status == "failed"):
-            seconds = max(
-                seconds, spent + seconds * (1 - len(self.endings) / len(self.jobs))
-            )  # others took their share
-        edited = earlier.get("edited", {}) | dict.fromkeys(changed, time.time())  # trials from before do not count
-        # The next run confirms what this one leaves, unless only the user's own check can tell what is right.
-        run.settings = recorded | {"endings": self.endings, "edited": edited, "unconfirmed": not recorded["checks"]}
-        run.save("running")
-        overtime = 0.0 if run.earlier and run.earlier.status == "completed" else max(0.0, 3 - 0.1 * (seconds or 0))
-        return Budget(started_at - spent, seconds, settings.total_trials, settings.early_stopping, overtime)
-
-    def _provenance(self) -> dict[str, Any]:
-        spaces = [self.parts.space(job) for job in {id(job.space): job for job in self.jobs}.values()]
-        tolerances = {name: getattr(job, name) for job in self.jobs for name in ("rtol", "atol")}
-        checks = {
-            name for job in self.jobs for name in ("inputs", "reference", *tolerances) if getattr(job, name) is not None
-        }
-        own = {"space": spaces[0].name} if self.jobs[0].space is not None and len(spaces) == 1 else {}
-        return (
-            own | tolerances | {"spaces": {each.name: code_digest(each) for each in spaces}, "checks": sorted(checks)}
-        )
-
-    def unplanned(self, job: Job, ending: Ending, error: str | None = None) -> TuneResult:
-        target, threads = resolve_target(job.target or self.settings.target), job.threads or self.settings.threads
-        facts: dict[str, Any] = {"target": target, "threads": threads or local_device().cores, "run": self.run.name}
-        return TuneResult(workload=job.workload, store=self.store, ending=ending, error=error, **facts)
-
-    def _end(self, error: BaseException | None) -> RunResult:
-        run, results = self.run, []
-        for position, job in enumerate(self.jobs):
-            first = self.first_of[self.contexts[position].task] if position in self.contexts else position
-            result = self.results.get(first) or self.unplanned(job, "interrupted")
-            results.append(result if first == position else replace(result, workload=job.workload))
-            if first != position:
-                self.reporter.finished(position, results[-1])
-        if error is None and all(result.ending == "unreached" for result in results):
-            advice = f"run {run.name} has used it up, so name another" if run.earlier else "give it more"
-            results[0] = replace(results[0], error=f"the time ran out before the first trial: {advice}")
-            run.failures.append(Failure("", results[0].error or ""))
-        outcome = RunResult(run.name, run.status_after(error), self.budget.elapsed, results)
-        if (
-            not any(each.trials and not (each.champion and each.champion.run == run.name) for each in results)
-            and not error
-        ):
-            run.settings["unconfirmed"] = False
-        run.message, run.settings["elapsed"] = outcome.message, outcome.elapsed
-        run.phases["waiting_seconds"] += max(0.0, time.time() - self._phases_began - sum(run.phases.values()))
-        if error is None and self.budget.seconds_left + self.budget.overtime > 1:
-            self.tidy()
-        self.reporter.send(RunFinished(outcome))
-        return outcome
-
-    def tidy(self) -> None:
-        try:
-            with between_timings():
-                compact(self.store, min_files=_UNTIDY)
-        except (OSError, InputError) as failure:
-            self.reporter.send(Notice(f"could not compact the store: {failure}"))
 
 
 class DeviceRun(MeasureCallback):
@@ -369,7 +263,7 @@ class DeviceRun(MeasureCallback):
         comparison = FinalComparison(context, self.database, self.connect(), hurried)
         outcome = comparison.decide(context.task in self.pinned, affordable_nominees(context, hurried, shortfall))
         self._confirmed += 1
-        if self._confirmed % _UNTIDY == 0 and not self.budget.stopping.is_set():  # each look-up opens every file
+        if self._confirmed % UNTIDY == 0 and not self.budget.stopping.is_set():  # each look-up opens every file
             self.whole.tidy()
         return outcome
 
