@@ -6,6 +6,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
+from functools import cache
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -45,6 +46,7 @@ if TYPE_CHECKING:
     from tilewright.kernels.target import Target
 
 _MOST_UNRACED = 4
+_key_of = cache(attrgetter("key"))  # a long suite asks for the same few
 
 
 class Store:
@@ -374,8 +376,8 @@ def task_of(
     return Task(
         workload=workload.name,
         workload_key=workload.key,
-        target=target.key,
-        machine=machine.key,
+        target=_key_of(target),
+        machine=_key_of(machine),
         threads=threads,
         sizes=example_sizes(workload),
         cold=cold,
