@@ -2,29 +2,38 @@
 
 Every figure is the wall time of a whole new process, interpreter included: the median of three for the queries.
 The big store is a real tuning run's, plus copies of its rows under 200 other workloads and 100 nights.
+The exit status is 1 if one of the manual's queries, or the report, takes more than 10 s on it.
 """
 
 import argparse
 import compileall
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from datetime import timedelta
 from importlib import import_module
+from multiprocessing import get_context
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.compute as pc
 
 import tilewright as tw
+from tilewright.kernels.backends.derive import derive
+from tilewright.kernels.platform.machine import machine_class
+from tilewright.kernels.target import host_target
 from tilewright.storage.files import FULL_ROWS
-from tilewright.storage.tables import CHAMPIONS, TRIALS, digest
+from tilewright.storage.records import Run
+from tilewright.storage.store import task_of
+from tilewright.storage.tables import CHAMPIONS, TRIALS
 
 SPECS = ("matmul:m=512,n=512,k=512", "conv2d_bn_relu:n=1,c=3,h=224,w=224,f=64,kernel=7,stride=2,pad=3")
 WORKLOADS = 200
@@ -35,23 +44,12 @@ import sys, warnings, tilewright as tw
 warnings.simplefilter("error")  # an untuned kernel must not pass for a winner
 tw.load(tw.workload(sys.argv[1]), threads=1, store=sys.argv[2])
 """
-NIGHT = """
-import sys, tilewright as tw
-from tilewright.storage.maintenance import compact
-from tilewright.storage.report.page import write_report
-from tilewright.tasks.nightly.agenda import agenda
-from tilewright.tasks.tuning.job import Job
-
-store = tw.Store(sys.argv[2])
-result = tw.tune(sys.argv[1], trials=1, threads=1, store=store, direct=True)
-agenda({Job(result.workload): result.champion.task}, [], store, result.run)
-compact(store)
-write_report(store, store.path / "report.html")
-"""
+MANUAL = Path(__file__).parents[1] / "docs" / "sql.md"
+LIMIT = 10.0  # seconds for a query or the report
 
 
 def run(*words: object) -> tuple[float, float]:
-    """Seconds and peak megabytes of a Python process."""
+    """Seconds and peak megabytes of a Python process. The latter are never less than this one's."""
     start = time.perf_counter()
     process = subprocess.Popen([sys.executable, "-P", *map(str, words)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -65,11 +63,18 @@ def grow(store: tw.Store, trials: int) -> None:
     """Adds nights of 50 trials and one confirmation for each other workload, compacted, and then some loose rounds."""
     (champion,) = store.champions(tw.workload(SPECS[0]).key)
     real = store.trials(champion.task, run=champion.run)
-    tasks = [replace(champion.task, workload=f"other-{n}", workload_key=digest(n)) for n in range(WORKLOADS)]
+    others = [tw.workload(f"matmul:m={8 + n},n=512,k=512") for n in range(WORKLOADS)]
+    store.register_all((each, host_target(), machine_class()) for each in others)
+    tasks = [task_of(each, host_target(), machine_class(), 1) for each in others]
+    schedules = [derive(each, host_target(), 1) for each in others]
+    champions = [
+        replace(champion, task=task, trace=json.dumps(sch.trace.as_json()))
+        for task, sch in zip(tasks, schedules, strict=True)
+    ]
     rounds = [[replace(real[n % len(real)], task=task, trial=n) for n in range(50)] for task in tasks]
     one_night = {
         TRIALS: pa.concat_tables(map(TRIALS.encode, rounds)),
-        CHAMPIONS: pa.concat_tables(CHAMPIONS.encode([replace(champion, task=task)], 0) for task in tasks),
+        CHAMPIONS: pa.concat_tables(CHAMPIONS.encode([each], 0) for each in champions),
     }
     nights = range(trials // len(one_night[TRIALS]))
     for table, rows in one_night.items():
@@ -77,9 +82,13 @@ def grow(store: tw.Store, trials: int) -> None:
         for first in nights[::per_file]:
             copies = [on_night(rows, night) for night in nights[first : first + per_file]]
             store.directory.write_joined(table, pa.concat_tables(copies))
-    for task, round_ in zip(tasks[:LOOSE_FILES], rounds, strict=False):
+    for each, round_ in zip(champions[:LOOSE_FILES], rounds, strict=False):
         store.add_trials(round_)
-        store.directory.write(CHAMPIONS, CHAMPIONS.encode([replace(champion, task=task)], len(nights)))
+        store.directory.write(CHAMPIONS, CHAMPIONS.encode([each], len(nights)))
+    for night in nights:
+        store.add_run(
+            Run(run=f"night-{night}", suite="suite", status="completed", started_at=time.time() - 86400 * night - 3600)
+        )
 
 
 def on_night(rows: pa.Table, night: int) -> pa.Table:
@@ -133,10 +142,21 @@ def time_queries(ordinary: Path, big: Path, repeats: int) -> None:
         print(f"| {name} | {' | '.join(f'{seconds:.2f} s' for seconds in times)} |")
 
 
-def time_nights(*stores: Path) -> None:
-    print(f"\n| One trial, agenda, compaction and report, with {WORKLOADS} workloads | Time |\n|---|---|")
-    for store in stores:
-        print(f"| After {count_trials(store):,} trials | {run('-c', NIGHT, SPECS[0], store)[0]:.1f} s |")
+def time_answers(store: Path) -> None:
+    recipes = re.findall(r"^(.+?)[?:.].*\n\n```sql\n((?s:.*?))```", MANUAL.read_text(), re.MULTILINE)
+    commands = {
+        question: ("sql", f"SELECT count(*), max(hash(answer)) FROM ({query}) answer") for question, query in recipes
+    }
+    commands["`tilewright show --run --trial`"] = ("show", "matmul:m=9,n=512,k=512", "--run", "night-7", "--trial", 3)
+    commands[f"The report of {WORKLOADS} kernels"] = ("report", "--no-measure", "-o", store / "report.html")
+    print(f"\n| On {count_trials(store):,} trials | Time | Peak memory |\n|---|---|---|")
+    slow = []
+    for name, words in commands.items():
+        seconds, megabytes = run("-m", "tilewright", *words, "--store", store)
+        print(f"| {name} | {seconds:.1f} s | {megabytes:.0f} MB |", flush=True)
+        slow += [name] * (seconds > LIMIT)
+    if slow:
+        raise SystemExit(f"over {LIMIT:.0f} s: {'; '.join(slow)}")
 
 
 def count_trials(store: Path) -> int:
@@ -150,13 +170,13 @@ def main() -> None:
     for package in ("tilewright", "tilewright.kernels", "tilewright.storage", "tilewright.tasks"):  # as pip does
         compileall.compile_dir(import_module(package).__path__[0], quiet=1)
     with tempfile.TemporaryDirectory() as scratch:
-        ordinary, young, big = (Path(scratch, name) for name in ("ordinary", "young", "big"))
+        ordinary, big = Path(scratch, "ordinary"), Path(scratch, "big")
         time_imports(Path(scratch), size)  # first, for a child's peak memory starts from this process's
         tw.tune(SPECS, trials=4, threads=1, store=ordinary, direct=True)
-        grow(tw.Store(shutil.copytree(ordinary, young)), size // 10)
-        grow(tw.Store(shutil.copytree(ordinary, big)), size)
+        with ProcessPoolExecutor(1, get_context("spawn")) as apart:  # which keeps this process small
+            apart.submit(grow, tw.Store(shutil.copytree(ordinary, big)), size).result()
         time_queries(ordinary, big, repeats)
-        time_nights(young, big)
+        time_answers(big)
 
 
 if __name__ == "__main__":

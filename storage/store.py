@@ -125,12 +125,13 @@ class Store:
         return (Workload.from_json(row["expression"]) for row in rows if row["sizes"] == task.sizes)
 
     def named(self, name: str) -> list["Workload"]:
-        """The workloads that were tuned under this name or key."""
+        """The workloads that were tuned under this name or key, each with the example sizes of its last winner."""
         from tilewright.kernels.expr.workload import Workload
 
         query = """
-            SELECT DISTINCT ON (workload_key, sizes) expression FROM stored_workloads
-            WHERE ? IN (workload, workload_key) ORDER BY workload_key, sizes
+            SELECT DISTINCT ON (workload_key) expression
+            FROM stored_workloads w LEFT JOIN best USING (workload_key, sizes)
+            WHERE ? IN (w.workload, workload_key) ORDER BY workload_key, measured_at DESC, sizes
         """
         return [Workload.from_json(row["expression"]) for row in self.rows(query, name)]
 
@@ -412,6 +413,10 @@ def at_sizes(workload: "Workload", sizes: str) -> "Workload":
     """With the example sizes of a `Task.sizes`."""
     if not sizes:
         return workload
+    if sizes.count(",") + 1 != len(workload.size_vars):
+        raise InputError(
+            f"{workload.name} has {len(workload.size_vars)} symbolic extents, so {sizes} are not its sizes"
+        )
     pairs = zip(workload.size_vars, sizes.split(","), strict=True)
     return workload.with_sizes(**{variable.name: int(size) for variable, size in pairs})
 

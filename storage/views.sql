@@ -17,9 +17,9 @@ FROM (  -- a row without `corrected_seconds` has that figure in `seconds`
 CREATE VIEW decisions AS
 SELECT
     run, workload, target, threads, trial, space,
-    d.key AS name, d.value ->> '$' AS value, try_cast(d.value ->> '$' AS DOUBLE) AS number,
+    name, value, try_cast(value AS DOUBLE) AS number,
     seconds, gflops, error_no, workload_key, machine, sizes, cold, rewrites
-FROM trials, json_each(trials.decisions) d;
+FROM (SELECT *, unnest(json_keys(decisions)) AS name, unnest(decisions ->> '$.*') AS value FROM trials);
 
 CREATE VIEW choices AS
 SELECT DISTINCT ON (workload_key, target, machine, threads, sizes, cold, rewrites, space, name, options, default_option)

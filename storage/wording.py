@@ -37,4 +37,5 @@ def factor(ratio: float) -> str:
 
 def winner_words(row: Mapping[str, Any]) -> list[str]:
     """The arguments that name a row's winner on the command line."""
-    return [row["workload"], "--threads", str(row["threads"]), *["--cold"] * row["cold"]]
+    sizes = ["--sizes", row["sizes"]] if row["sizes"] else []
+    return [row["workload"], "--threads", str(row["threads"]), *sizes, *["--cold"] * row["cold"]]

@@ -12,9 +12,7 @@ from pydantic_core import from_json
 
 from tilewright.kernels.errors import InputError
 from tilewright.storage.files import fills_a_file
-from tilewright.storage.importing.ansor import parse_ansor
-from tilewright.storage.importing.autotvm import parse_autotvm
-from tilewright.storage.importing.metaschedule import parse_metaschedule, workloads_file
+from tilewright.storage.importing.formats import parse_ansor, parse_autotvm, parse_metaschedule, workloads_file
 from tilewright.storage.importing.tir import module_spec
 from tilewright.storage.maintenance import without_rows_of
 from tilewright.storage.records import Imported

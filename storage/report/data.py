@@ -10,6 +10,7 @@ from tilewright.storage.changes import Change
 from tilewright.storage.explanation import Explanation
 from tilewright.storage.records import TASK_SQL, task_identity
 from tilewright.storage.store import Store
+from tilewright.storage.tables import USAGE
 from tilewright.storage.wording import setting
 
 Row = dict[str, Any]
@@ -148,6 +149,8 @@ def failed_runs(store: Store, limit: int = 20) -> list[Row]:
 
 def production(store: Store, limit: int = 15) -> list[Row]:
     """The kernels that took most of the last recorded week's time, each with what its last new winner saves."""
+    if not store.directory.files(USAGE):
+        return []
     return store.rows(f"""
         WITH week AS (FROM usage WHERE day > (SELECT max(day) FROM usage) - 7),
         span AS (SELECT greatest(1, epoch(max(recorded_at) - min(started_at)) / 86400) AS days FROM week),

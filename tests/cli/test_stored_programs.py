@@ -7,6 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.storage.builders import crown, trial
+from tests.storage.test_loading import scaling, split_by
 from tilewright.cli import main
 from tilewright.kernels.backends.derive import derive
 from tilewright.kernels.target import host_target
@@ -83,3 +84,13 @@ def test_a_winner_that_fails_its_check_is_not_pinned(runs, command, monkeypatch)
     )
     status, _, err = command("best", NAME, "--pin", "--run", "old")
     assert status == 1 and "nothing is pinned" in err and not tw.Store().pinned()
+
+
+def test_sizes_pick_among_the_winners_of_one_symbolic_workload(command):
+    for size, factor in ((8, 2), (4096, 16)):
+        workload = scaling(extent=tw.var("n"), sizes={"n": size})
+        listed = crown(tw.Store(), workload, split_by(workload, factor)).task.workload
+    assert "range(16)" in command("show", listed, "--threads", "1")[1]
+    assert "range(2)" in command("show", listed, "--run", "first", "--sizes", "8")[1]
+    assert command("best", listed, "--sizes", "8", "--pin")[1].count("pinned") == 1
+    assert command("show", listed, "--sizes", "8,8")[0] == 2

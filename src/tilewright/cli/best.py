@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_program(parser, "with --pin, go back to this run's winner, once it has been checked")
     parser.add_argument("--target", metavar="T", help="only winners for this target")
     parser.add_argument("--cold", action="store_true", help="only winners of tuning with cold caches")
+    flags.add_sizes(parser)
     flags.add_device(parser)
     flags.add_store(parser)
 
@@ -57,6 +58,8 @@ def run(args: argparse.Namespace) -> int:
 
 def _condition(args: argparse.Namespace) -> str:
     tests = ["cold" if args.cold else "true", *[f"threads = {args.threads}"] * bool(args.threads)]
+    if args.sizes:
+        tests.append(f"sizes IN {[args.sizes]}")
     if args.target:
         from tilewright.kernels.target import resolve_target
 
@@ -77,6 +80,8 @@ def _go_back(store: "Store", args: argparse.Namespace) -> bool:
         for stored in (
             programs(store, job, args.run) if args.trial is None else [program(store, job, args.run, args.trial)]
         ):
+            if args.sizes not in (None, stored.task.sizes):
+                continue
             present = store.champion(stored.task)
             results = race(store, job, [present, stored] if present else [stored], args)
             if results is None:
@@ -85,6 +90,8 @@ def _go_back(store: "Store", args: argparse.Namespace) -> bool:
                 say(f"nothing is pinned, for that program of {stored.task.workload} fails: {results[-1].error_msg}")
                 return False
             checked.append((stored, results))
+    if not checked:
+        raise InputError(f"the run {args.run} has no winner for the sizes {args.sizes}")
     for stored, results in checked:
         _pin(store, stored, results)
     return True

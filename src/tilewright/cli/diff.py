@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("before", metavar="RUN", help="a run that has a winner of it")
     parser.add_argument("after", metavar="RUN", help="and another")
     flags.add_winner(parser)
+    flags.add_sizes(parser)
     flags.add_device(parser)
 
 

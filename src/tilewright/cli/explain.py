@@ -18,6 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     flags.add_workloads(parser)
     parser.add_argument("--json", action="store_true", help="print every figure as one JSON object")
     flags.add_winner(parser)
+    flags.add_sizes(parser)
 
 
 def run(args: argparse.Namespace) -> int:

@@ -60,6 +60,13 @@ def add_scheduler(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--scheduler", metavar="ADDRESS", help="the Dask scheduler; default: $TILEWRIGHT_SCHEDULER")
 
 
+def add_sizes(parser: argparse.ArgumentParser) -> None:
+    def parse(text: str) -> str:
+        return ",".join(str(at_least(1)(size)) for size in text.split(","))
+
+    parser.add_argument("--sizes", metavar="N,...", type=parse, help="of its symbolic extents, as `best` lists them")
+
+
 def add_program(parser: argparse.ArgumentParser, text: str) -> None:
     parser.add_argument("--run", metavar="NAME", help=text)
     parser.add_argument("--trial", metavar="N", type=at_least(0), help="that run's trial of this number instead")

@@ -20,8 +20,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     from tilewright.kernels.platform.cores import usable_cores
+    from tilewright.storage.importing.formats import records_file
     from tilewright.storage.importing.logs import import_log
-    from tilewright.storage.importing.metaschedule import records_file
     from tilewright.storage.importing.suite import suite_writer
     from tilewright.storage.store import Store
     from tilewright.storage.wording import count

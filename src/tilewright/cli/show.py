@@ -26,6 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     flags.add_program(parser, "show this run's winner")
     flags.add_winner(parser)
+    flags.add_sizes(parser)
 
 
 def run(args: argparse.Namespace) -> int:

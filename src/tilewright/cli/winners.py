@@ -4,6 +4,7 @@ import argparse
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 
 from tilewright.cli.failures import say
 from tilewright.kernels.backends import backend_of
@@ -15,7 +16,7 @@ from tilewright.kernels.target import host_target, resolve_target
 from tilewright.loading import Chosen, choose_schedule
 from tilewright.storage.records import Measured
 from tilewright.storage.replay import replay
-from tilewright.storage.store import Store, example_sizes
+from tilewright.storage.store import Store, at_sizes, example_sizes
 from tilewright.tasks.measure.device import gpu_of
 from tilewright.tasks.measure.records import MeasureResult, MeasureTask
 from tilewright.tasks.suite.resolve import resolve_jobs
@@ -34,7 +35,8 @@ def jobs_of(args: argparse.Namespace) -> list[Job]:
             jobs += [Job(workload, **given) for workload in listed[word]]
         else:
             words.append(word)
-    return resolve_jobs(words, **given) + jobs
+    sizes = getattr(args, "sizes", None) or ""
+    return [replace(job, workload=at_sizes(job.workload, sizes)) for job in resolve_jobs(words, **given) + jobs]
 
 
 def _is_meant_as_spec(word: str, listed: Sequence[Workload], args: argparse.Namespace) -> bool:
