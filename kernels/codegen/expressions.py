@@ -16,7 +16,7 @@ from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Inde
 from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.instructions import JOIN, has_dots
-from tilewright.kernels.lower.ir import ACROSS, LAST_LANE, PREFIX, REGISTER
+from tilewright.kernels.lower.ir import ACROSS, LAST_LANE, PREFIX, REGISTER, SWAP
 
 _Result = TypeVar("_Result")
 
@@ -105,6 +105,9 @@ class Evaluator:
             case Unary() if node.op.startswith(PREFIX):
                 vector = self._value(node.operand).broadcast(self._frame.lanes)
                 return arithmetic.prefix_totals(node.op.removeprefix(PREFIX), vector)
+            case Unary() if node.op.startswith(SWAP):
+                lanes, bit = self._frame.lanes, 1 << int(node.op.removeprefix(SWAP))
+                return self._value(node.operand).broadcast(lanes).shuffle([lane ^ bit for lane in range(lanes)])
             case Unary() if node.op == LAST_LANE:
                 return self._value(node.operand).lane(self._frame.lanes - 1)
             case Unary() if node.dtype != BOOL:
@@ -215,6 +218,8 @@ class Evaluator:
                 if (known := self._frame.known_mask(node.value)) is not None:
                     return known
                 return every._replace(dynamic=self._frame.compute(self._frame.resolve(node.value)).compare(">=", 0))
+            case Unary(op="within"):
+                return self._condition(node.operand)
             case Unary(op="~"):
                 return self._condition(node.operand).inverse(builder)
             case Binary(op="&"):

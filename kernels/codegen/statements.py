@@ -21,6 +21,7 @@ from tilewright.kernels.lower.ir import (
     Cases,
     For,
     If,
+    Let,
     Mark,
     Prefetch,
     Tile,
@@ -56,6 +57,13 @@ class Writer:
                     self._for(statement)
                 case If():
                     self._if(statement)
+                case Let(var, value):
+                    self._frame.values[var] = self.evaluator.evaluate(value)
+                    self.memory.settle()  # what it knows of addresses may be in terms of an earlier value
+                    with self._apart():
+                        self.write(statement.body)
+                    self.memory.settle()
+                    del self._frame.values[var]
                 case Cases():
                     self._cases(statement.position, statement.arms, statement.otherwise)
                 case Prefetch(buffer, index, write, soon):

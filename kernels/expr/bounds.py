@@ -19,6 +19,7 @@ from tilewright.kernels.expr.nodes import (
     Holds,
     Index,
     LoopResult,
+    Monoid,
     Read,
     Reducer,
     Scan,
@@ -26,9 +27,12 @@ from tilewright.kernels.expr.nodes import (
     Tensor,
     Unary,
     Var,
+    parts_of,
+    result_type,
 )
 from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.printing import format_expr
+from tilewright.kernels.expr.ranged import starting_value
 from tilewright.kernels.expr.walk import (
     Path,
     allow_recursion,
@@ -69,6 +73,12 @@ def _check_reads(tensor: Tensor) -> None:
                     f"stage {tensor.name} reads {format_expr(node)} out of bounds: index {dimension}, `{index.value}`, "
                     f"{reach}, but {node.tensor.name} allows 0 to {extent - 1} there. {remedy}"
                 )
+
+
+def is_always_inside(read: Read) -> bool:
+    """Whether a read in normal form needs no guard."""
+    pairs = zip(read.indices, read.tensor.extents, strict=True)
+    return all(isinstance(i, Index) and provable(i.value) and provable(extent - i.value - 1) for i, extent in pairs)
 
 
 def _escape(index: Affine, extent: Affine, path: Path) -> str | None:
@@ -168,24 +178,24 @@ def checked_tensor(
             remedy = f"wrap it in tw.sum(..., axis={stray})" if stray.kind == "reduce" else "use its own axes"
             raise DefinitionError(f"stage {name} uses the axis {stray}, which it does not run over: {remedy}")
     extents = tuple(axis.extent for axis in axes if axis.extent is not None)
+    dtype = result_type(reducer, body)
     if any(axis.extent == ZERO for axis in (*axes, *reduce_axes)):
-        nothing = Const(identity(reducer or "sum", body.dtype), body.dtype)
-        return Tensor(
-            name, extents, body.dtype, axes, scatter_fill(form, body.dtype) if isinstance(form, Scatter) else nothing
-        )
+        nothing = scatter_fill(form, dtype) if isinstance(form, Scatter) else starting_value(reducer or "sum", dtype)
+        nothing = parts_of(nothing)[reducer.pick] if isinstance(reducer, Monoid) else nothing
+        return Tensor(name, extents, dtype, axes, nothing)
     if isinstance(form, LoopResult):
         if form.step.extent == ZERO:
             state = next(state for state, update in form.updates if update is reads(body)[0].tensor)
             return checked_tensor(name, axes, Read(inputs_of(state)[0], axes))
         form = LoopResult(form.step, tuple(pair for pair in form.updates if not pair[0].is_empty), form.stacked)
-    tensor = Tensor(name, extents, body.dtype, axes, body, reducer, reduce_axes, form)
+    tensor = Tensor(name, extents, dtype, axes, body, reducer, reduce_axes, form)
     check_form(tensor)
     _check_reads(tensor)
     if isinstance(form, Scan) and (previous := previous_in(body)):  # it is read whatever conditions stand round it
         checked_tensor(name, axes[: form.axis] + axes[form.axis + 1 :], previous[0].initial)
     if unreached := [read for read in reads(body) if read.tensor.is_empty]:
         body = replace(body, {read: Const(identity("sum", read.dtype), read.dtype) for read in unreached})
-        return Tensor(name, extents, body.dtype, axes, body, reducer, reduce_axes, form)
+        return Tensor(name, extents, dtype, axes, body, reducer, reduce_axes, form)
     return tensor
 
 

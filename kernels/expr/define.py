@@ -11,7 +11,9 @@ from tilewright.kernels.expr.dtypes import dtype_name
 from tilewright.kernels.expr.hoisting import Hoister
 from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.normal import as_affine
+from tilewright.kernels.expr.ranged import BoundedAxis
 from tilewright.kernels.expr.terms import Term, as_term, converted, extent_term
+from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.index.affine import ONE, Affine, affine
 
 MAX_RANK = 16
@@ -24,9 +26,13 @@ def var(name: str = "n") -> Term:
 
 
 def reduce_axis(extent: Any, name: str = "k") -> Term:
-    """An axis to reduce over, running through `range(extent)`."""
+    """An axis to reduce over, running through `range(extent)`; or through `range(start, stop)`, given that pair."""
     if isinstance(name, Integral | Term):
         raise DefinitionError(f"the bounds of an axis come as a pair: write tw.reduce_axis(({extent}, {name}))")
+    if isinstance(extent, tuple | list) and len(extent) == 2:
+        return BoundedAxis(extent[0], extent[1], _name(name))
+    if isinstance(extent, Term) and any(var.kind != "size" for var in free_variables(extent.node)):
+        return BoundedAxis(0, extent, _name(name))
     return Term(Var(_name(name), _extent(extent, f"axis {name}"), "reduce"), weak=True)
 
 

@@ -7,21 +7,26 @@ from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.forms import TimeLoops, evaluated_over
 from tilewright.kernels.expr.nodes import Binary, Expr, Previous, Read, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import share_equal_nodes
-from tilewright.kernels.expr.walk import children, nodes_above, postorder
+from tilewright.kernels.expr.ranged import bounds_in
+from tilewright.kernels.expr.walk import children, free_variables, nodes_above, postorder
 from tilewright.kernels.index.affine import Affine
 
 
 def count_flops(tensor: Tensor, loops: TimeLoops, value_of: Callable[[Affine], int]) -> int:
     """Arithmetic, functions, `max`, `min` and comparisons on values."""
     points = prod(value_of(axis.extent) for axis in evaluated_over(tensor, loops) if axis.extent)
-    return points * _operations_per_point(tensor)
+    share = 1.0
+    for bounds in bounds_in(tensor.body, tensor.reducer):
+        axis = next((axis for axis in reversed(tensor.reduce_axes) if axis in free_variables(bounds.position)), None)
+        share *= bounds.usual_length(value_of) / value_of(axis.extent) if axis and axis.extent else 1
+    return (points if share == 1 else round(points * share)) * _operations_per_point(tensor)
 
 
 def _operations_per_point(tensor: Tensor) -> int:
     """Equal subexpressions count once, a conditional counts its dearer arm, and a reduction step adds one."""
     if tensor.body is None:
         return 0
-    body = share_equal_nodes(tensor.body)
+    body = share_equal_nodes([tensor.body, *(bounds.term for bounds in bounds_in(tensor.body, tensor.reducer))][-1])
     if (
         tensor.reducer == "sum"
         and isinstance(body, Binary)

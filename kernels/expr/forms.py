@@ -15,6 +15,7 @@ from tilewright.kernels.expr.nodes import (
     LoopResult,
     LoopState,
     LoopUpdate,
+    Monoid,
     Previous,
     Scan,
     Scatter,
@@ -22,6 +23,7 @@ from tilewright.kernels.expr.nodes import (
     TimeForm,
     Var,
 )
+from tilewright.kernels.expr.ranged import bounds_in
 from tilewright.kernels.expr.walk import free_variables, inputs_of, postorder
 
 TimeLoops: TypeAlias = tuple[Var, ...]  # their counters, outermost first
@@ -180,9 +182,16 @@ def evaluated_over(tensor: Tensor, loops: TimeLoops) -> list[Var]:
 
 
 def unsupported_form(tensors: Iterable[Tensor]) -> str | None:
-    """Words for the first scan, scatter or time loop among them."""
+    """Words for the first scan, scatter, time loop, reducer or ragged axis among them."""
     names = {Scan: "tw.scan", Scatter: "tw.scatter"}
-    return next((f"{names.get(type(t.form), 'tw.iterate')} ({t.name})" for t in tensors if t.form), None)
+    for tensor in tensors:
+        if tensor.form:
+            return f"{names.get(type(tensor.form), 'tw.iterate')} ({tensor.name})"
+        if isinstance(tensor.reducer, Monoid):
+            return f"tw.{'reducer' if tensor.reducer.name == 'reduce' else tensor.reducer} ({tensor.name})"
+        if any(bounds.follows_data for bounds in bounds_in(tensor.body, tensor.reducer)):
+            return f"a tw.reduce_axis with bounds from data ({tensor.name})"
+    return None
 
 
 def _steps_in(body: Expr | None) -> frozenset[Var]:

@@ -4,10 +4,10 @@ from collections.abc import Callable, Sequence
 from functools import partial, wraps
 from typing import Any
 
-from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr import reductions
 from tilewright.kernels.expr.define import elementwise
-from tilewright.kernels.expr.dtypes import BOOL, computed_in, is_float, is_unsigned
-from tilewright.kernels.expr.nodes import Reduce, Reducer, Select, Tensor, Unary, Var
+from tilewright.kernels.expr.dtypes import BOOL, is_float, is_unsigned
+from tilewright.kernels.expr.nodes import Select, Tensor, Unary
 from tilewright.kernels.expr.terms import (
     Term,
     are_booleans,
@@ -16,7 +16,6 @@ from tilewright.kernels.expr.terms import (
     as_number,
     as_term,
     binary,
-    in_float32,
     unify,
 )
 from tilewright.kernels.expr.walk import free_variables
@@ -155,22 +154,40 @@ def atan2(y: Any, x: Any) -> Term:
 
 def sum(value: Any, axis: Any = None) -> Term:
     """The sum over one `tw.reduce_axis` or a list of them, in the type of `value` and in any order."""
-    return _reduction("sum", value, axis)
+    return reductions.built_in("sum", value, axis)
 
 
 def prod(value: Any, axis: Any = None) -> Term:
     """The product over one `tw.reduce_axis` or a list of them, in the type of `value` and in any order."""
-    return _reduction("prod", value, axis)
+    return reductions.built_in("prod", value, axis)
 
 
 def max(value: Any, axis: Any = None) -> Term:
     """The largest value over one `tw.reduce_axis` or a list of them."""
-    return _reduction("max", value, axis)
+    return reductions.built_in("max", value, axis)
 
 
 def min(value: Any, axis: Any = None) -> Term:
     """The smallest value over one `tw.reduce_axis` or a list of them."""
-    return _reduction("min", value, axis)
+    return reductions.built_in("min", value, axis)
+
+
+def argmax(value: Any, axis: Any = None) -> Term:
+    """Where along the axis `value` is largest, or NaN; the first such place. Several axes count in row-major order."""
+    return reductions.position("argmax", value, axis)
+
+
+def argmin(value: Any, axis: Any = None) -> Term:
+    """Where along the axis `value` is smallest, or NaN; the first such place. Several axes count in row-major order."""
+    return reductions.position("argmin", value, axis)
+
+
+def reducer(combine: Callable[[Any, Any], Any], identity: Any, *, commutative: bool = False) -> Callable[..., Any]:
+    """A reduction like `tw.sum` by an associative `combine(earlier, later)`, of values or of tuples of them.
+
+    Combining with `identity` must change nothing. Terms are combined in order, unless it is `commutative`.
+    """
+    return reductions.user_defined(combine, identity, commutative)
 
 
 def _rounding(name: str, x: Any) -> Term:
@@ -181,26 +198,3 @@ def _rounding(name: str, x: Any) -> Term:
 def _float_function(name: str, x: Any) -> Term:
     term = as_float(x)
     return Term(Unary(name, term.node, term.node.dtype), term.weak)
-
-
-def _reduction(reducer: Reducer, value: Any, axis: Any) -> Term:
-    if isinstance(value, Tensor) and value.ndim:
-        raise DefinitionError(
-            f"tw.{reducer} takes an element and a tw.reduce_axis, inside tw.compute. For a whole tensor, write "
-            f"tilewright.ops.{reducer}({value.name}, axis={axis})"
-        )
-    axes: list[Var] = []
-    for given in axis if isinstance(axis, list | tuple) else [axis]:
-        node = given.node if isinstance(given, Term) else None
-        if not isinstance(node, Var) or node.kind != "reduce":
-            hint = "" if reducer in ("sum", "prod") else f"; to compare two values, write tw.{reducer}imum"
-            raise DefinitionError(f"tw.{reducer} reduces over a tw.reduce_axis, which `{given}` is not{hint}")
-        if node in axes:
-            raise DefinitionError(f"tw.{reducer} lists the axis {node} twice: list it once")
-        axes.append(node)
-    if reducer in ("max", "min") and are_booleans(value):
-        return _reduction(reducer, value.astype("uint8"), axis).astype(BOOL)
-    term = as_number(value)
-    if axes and computed_in(term.dtype) != term.dtype:
-        return _reduction(reducer, Term(in_float32(term.node)), axis).astype(term.dtype)
-    return Term(Reduce(reducer, term.node, tuple(axes), term.node.dtype), term.weak) if axes else term

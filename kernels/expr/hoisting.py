@@ -1,8 +1,8 @@
 """A stage reduces only at its top, so each reduction inside an expression gets a stage of its own."""
 
 from tilewright.kernels.expr.bounds import checked_tensor
-from tilewright.kernels.expr.dtypes import identity
-from tilewright.kernels.expr.nodes import Const, Expr, Form, Read, Reduce, Select, Tensor, Var
+from tilewright.kernels.expr.nodes import Expr, Form, Read, Reduce, Select, Tensor, Var
+from tilewright.kernels.expr.ranged import bounds_in, starting_value
 from tilewright.kernels.expr.walk import (
     Path,
     children,
@@ -24,6 +24,8 @@ class Hoister:
     def tensor(self, name: str, axes: tuple[Var, ...], body: Expr) -> Tensor:
         reducer, reduce_axes = None, tuple[Var, ...]()
         while isinstance(body, Reduce) and reducer in (None, body.reducer) and set(body.axes).isdisjoint(reduce_axes):
+            if reducer and any(bounds.follows_data for bounds in bounds_in(body.operand, reducer)):
+                break  # they may depend on the outer axes, and must be known before the reduction starts
             reducer, reduce_axes, body = body.reducer, reduce_axes + body.axes, body.operand
         return checked_tensor(name, axes, self._without_reductions(body, axes + reduce_axes), reducer, reduce_axes)
 
@@ -61,10 +63,10 @@ class Hoister:
         tested = {axis for condition, _ in path for axis in free_variables(condition)}
         own = {axis: Var(axis.name, axis.extent, axis.kind) for axis in node.axes if axis in tested}
         operand = _rebind(node.operand, own) if own else node.operand
-        nothing = Const(identity(node.reducer, node.dtype), node.dtype)
+        nothing = starting_value(node.reducer, node.dtype)
         for condition, truth in reversed(path):  # the guards go along, since they may be what keeps a read in bounds
             then, otherwise = (operand, nothing) if truth else (nothing, operand)
-            operand = Select(condition, then, otherwise, node.dtype)
+            operand = Select(condition, then, otherwise, operand.dtype)
         guarded = Reduce(node.reducer, operand, tuple(own.get(axis, axis) for axis in node.axes), node.dtype)
         used = tuple(axis for axis in scope if axis in free_variables(guarded))
         axes = tuple(Var(axis.name, axis.extent) for axis in used)

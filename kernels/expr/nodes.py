@@ -10,7 +10,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.index.affine import ZERO, Affine
@@ -19,14 +19,12 @@ from tilewright.kernels.index.affine import Var as Var
 if TYPE_CHECKING:
     from tilewright.kernels.expr.terms import Term
 
-Reducer: TypeAlias = Literal["sum", "prod", "max", "min"]
-
 MATH_FUNCTIONS = ("exp", "expm1", "log", "log1p", "tanh", "erf", "sin", "cos")
 ROUNDINGS = ("floor", "ceil", "round")
 BITWISE = ("&", "|", "^")
 SHIFTS = ("<<", ">>")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
-COMBINER: dict[Reducer, str] = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
+COMBINER: dict[Any, str] = {"sum": "+", "prod": "*", "max": "max", "min": "min"}
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -37,7 +35,7 @@ class Const:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Unary:
-    """`op` is `-`, `~`, `abs`, `sqrt`, or one of `ROUNDINGS` or `MATH_FUNCTIONS`."""
+    """`op` is `-`, `~`, `abs`, `sqrt`, or one of `ROUNDINGS` or `MATH_FUNCTIONS`. `within` marks an axis's bounds."""
 
     op: str
     operand: Expr
@@ -48,7 +46,7 @@ class Unary:
 class Binary:
     """`op` is `+ - * / // % ** & | ^ << >>`, `min`, `max`, `atan2` or a comparison. Both operands have one type.
 
-    Normalising adds `checked`: the gathered index `left`, which fails the call unless it lies in `range(right)`.
+    `checked` is a gathered index or a bound, `left`, which fails the call unless it lies in `range(right)`.
     """
 
     op: str
@@ -81,6 +79,49 @@ class Read:
     @property
     def dtype(self) -> str:
         return self.tensor.dtype
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Bundle:
+    """The values that a `Monoid` reduces together. Only a `Select` may stand above it."""
+
+    parts: tuple[Expr, ...]
+
+    @property
+    def dtype(self) -> str:
+        return self.parts[0].dtype
+
+
+class Monoid(NamedTuple):
+    """An associative reduction of several values, of whose results a stage keeps the one at `pick`."""
+
+    name: str
+    operands: tuple[Tensor, ...]  # of rank 0: the parts of the left operand, then those of the right
+    combine: Expr  # a `Bundle`, as are the next two
+    step: Expr  # the same, given that the right operand's terms all come later
+    identity: Expr
+    commutative: bool
+    pick: int
+
+    def __str__(self) -> str:
+        return self.name
+
+
+Reducer: TypeAlias = Literal["sum", "prod", "max", "min"] | Monoid
+
+
+def parts_of(expr: Expr) -> tuple[Expr, ...]:
+    """The parts of a bundle, each under any conditions that the whole is under."""
+    if isinstance(expr, Select):
+        arms = zip(parts_of(expr.then), parts_of(expr.otherwise), strict=True)
+        return tuple(Select(expr.condition, then, otherwise, then.dtype) for then, otherwise in arms)
+    if not isinstance(expr, Bundle):
+        raise TypeError(f"a {type(expr).__name__} has no parts")
+    return expr.parts
+
+
+def result_type(reducer: Reducer | None, body: Expr) -> str:
+    return reducer.operands[reducer.pick].dtype if isinstance(reducer, Monoid) else body.dtype
 
 
 @dataclass(frozen=True, slots=True, eq=False)
@@ -141,7 +182,9 @@ class Load:
         return self.buffer.dtype
 
 
-Expr: TypeAlias = Const | Var | Unary | Binary | Cast | Select | Read | Reduce | Previous | Index | Holds | Load
+Expr: TypeAlias = (
+    Const | Var | Unary | Binary | Cast | Select | Read | Bundle | Reduce | Previous | Index | Holds | Load
+)
 
 
 @dataclass(frozen=True, slots=True)

@@ -164,6 +164,8 @@ def _normalize_node(node: Expr) -> Expr:
     match node:
         case Var():
             return Index(affine(node))
+        case Unary(op="within"):
+            return node.operand
         case Const() if node.dtype == INDEX and abs(node.value) < _LARGEST_INDEX:
             return Index(affine(int(node.value)))
         case Unary(op="-" | "abs", operand=Index(value=value)):

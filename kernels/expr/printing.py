@@ -3,6 +3,7 @@
 from tilewright.kernels.expr.nodes import (
     COMPARISONS,
     Binary,
+    Bundle,
     Cast,
     Const,
     Expr,
@@ -67,6 +68,8 @@ def _format_node(node: Expr, operands: list[tuple[str, int]], brackets: str) -> 
             return str(node.value), _TIGHTEST if node.value.as_var() else _PRECEDENCE["+"]
         case Holds():
             return format_condition(node.value), _PRECEDENCE["<"]
+        case Unary(op="within"):
+            return operands[0]
         case Unary(op="-" | "~"):
             return node.op + operand(0, _PREFIX), _PREFIX
         case Binary() if node.op in _PRECEDENCE:
@@ -79,6 +82,8 @@ def _format_node(node: Expr, operands: list[tuple[str, int]], brackets: str) -> 
             return f"{node.dtype}({listed})", _TIGHTEST
         case Previous():
             return f"prev({listed})", _TIGHTEST
+        case Bundle():
+            return f"({listed})", _TIGHTEST
         case Select():
             return f"where({listed})", _TIGHTEST
         case Read():

@@ -16,6 +16,7 @@ from tilewright.kernels.expr.nodes import (
     ROUNDINGS,
     SHIFTS,
     Binary,
+    Bundle,
     Cast,
     Const,
     Expr,
@@ -23,6 +24,7 @@ from tilewright.kernels.expr.nodes import (
     LoopResult,
     LoopState,
     LoopUpdate,
+    Monoid,
     Previous,
     Read,
     Scan,
@@ -32,8 +34,11 @@ from tilewright.kernels.expr.nodes import (
     TimeForm,
     Unary,
     Var,
+    parts_of,
+    result_type,
 )
 from tilewright.kernels.expr.normal import as_expr
+from tilewright.kernels.expr.reductions import monoid_operands, position_monoid
 from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.index.affine import OPERATIONS, ZERO, Affine, Atom, affine
@@ -44,8 +49,11 @@ _OPERAND_TYPES = {
     **dict.fromkeys(("/", "sqrt", "atan2", *ROUNDINGS, *MATH_FUNCTIONS), _FLOATS),
     **dict.fromkeys(("//", "%", *SHIFTS), frozenset(NUMBERS) - _FLOATS),
     **dict.fromkeys(("~", *BITWISE), frozenset(DTYPES) - _FLOATS),
+    "within": frozenset({BOOL}),
+    "checked": frozenset({INDEX}),
 }
-_PREFIX_ONLY = ("~", "abs", "sqrt", *ROUNDINGS, *MATH_FUNCTIONS)
+_POSITIONS = ("argmax", "argmin")
+_PREFIX_ONLY = ("~", "within", "abs", "sqrt", *ROUNDINGS, *MATH_FUNCTIONS)
 
 
 def describe_tensors(tensors: Sequence[Tensor], sizes: Sequence[Var]) -> list[dict[str, Any]]:
@@ -73,22 +81,48 @@ def _describe_tensor(
     if tensor.body is None:
         return entry
     axes = (*tensor.axes, *tensor.reduce_axes)
-    places: dict[Expr, int] = {}
-    nodes = []
-    for node in postorder(tensor.body):
-        places[node] = len(places)
-        op, attribute = ("step", steps.index(node)) if node in steps else _describe_node(node, position, axes, sizes)
-        nodes.append([op, node.dtype, attribute, *(places[child] for child in children(node))])
     if tensor.form is not None:
         entry["form"] = _describe_form(tensor.form, position, steps)
     if isinstance(tensor.form, LoopResult):
         entry["steps"] = _describe_extent(tensor.form.step.extent or ZERO, sizes)
     return entry | {
         "axes": [axis.name for axis in axes],
-        "reducer": tensor.reducer,
+        "reducer": _describe_monoid(tensor.reducer) if isinstance(tensor.reducer, Monoid) else tensor.reducer,
         "reduce_shape": [_describe_extent(axis.extent, sizes) for axis in tensor.reduce_axes if axis.extent],
-        "nodes": nodes,
+        "nodes": _describe_nodes(tensor.body, position, axes, sizes, steps),
     }
+
+
+def _describe_nodes(
+    root: Expr, position: Mapping[Tensor, int], axes: Sequence[Var], sizes: Sequence[Var], steps: Sequence[Var]
+) -> list[list[Any]]:
+    places: dict[Expr, int] = {}
+    nodes = []
+    for node in postorder(root):
+        places[node] = len(places)
+        op, attribute = ("step", steps.index(node)) if node in steps else _describe_node(node, position, axes, sizes)
+        nodes.append([op, node.dtype, attribute, *(places[child] for child in children(node))])
+    return nodes
+
+
+def _describe_monoid(monoid: Monoid) -> Any:
+    if monoid.name in _POSITIONS:
+        return monoid.name
+    position = {operand: place for place, operand in enumerate(monoid.operands)}
+    combine, start = (_describe_nodes(each, position, (), (), ()) for each in (monoid.combine, monoid.identity))
+    return {"combine": combine, "identity": start, "commutative": monoid.commutative, "pick": monoid.pick}
+
+
+def _monoid(data: Any, body: Expr) -> Monoid:
+    dtypes = [part.dtype for part in parts_of(body)]
+    if data in _POSITIONS and dtypes[1:] in (["int32"], [INDEX]):
+        return position_monoid(data, dtypes)
+    operands = monoid_operands(dtypes)
+    combine, start = _root(data["combine"], {}, operands), _root(data["identity"], {}, ())
+    matching = all([part.dtype for part in parts_of(each)] == dtypes for each in (combine, start))
+    if not matching or data["pick"] not in range(len(dtypes)) or not all(isinstance(x, Const) for x in parts_of(start)):
+        raise ValueError("a reducer does not match its values")
+    return Monoid("reduce", operands, combine, combine, start, bool(data["commutative"]), _integer(data["pick"]))
 
 
 def _describe_form(form: Form, position: Mapping[Tensor, int], steps: Sequence[Var]) -> list[Any]:
@@ -131,6 +165,8 @@ def _describe_node(
             return node.op, None
         case Cast():
             return "cast", None
+        case Bundle():
+            return "bundle", None
         case Previous():
             return "previous", None
         case Select():
@@ -178,14 +214,26 @@ def _tensor(
         "step": steps,
         "size": [as_expr(affine(size)) for size in sizes],
     }
+    body, form = _root(entry["nodes"], variables, tensors), _form(entry.get("form"), tensors, steps)
+    bundled = isinstance(reducer, dict) or reducer in _POSITIONS
+    reducer = _monoid(reducer, body) if bundled else reducer
+    known = (bundled or reducer in COMBINER) if reduce_axes and not form else reducer is None
+    if not known or result_type(reducer, body) != declared.dtype or _has_stray_bundle(body, bundled):
+        raise ValueError(f"stage {declared.name} does not match its body")
+    return checked_tensor(declared.name, axes, body, reducer, reduce_axes, form)
+
+
+def _has_stray_bundle(body: Expr, bundled: bool) -> bool:
+    parts = parts_of(body) if bundled else (body,)
+    return any(isinstance(node, Bundle) for part in parts for node in postorder(part))
+
+
+def _root(rows: Sequence[Any], variables: Mapping[str, Any], tensors: Sequence[Tensor]) -> Expr:
     nodes: list[Expr] = []
-    for op, dtype, attribute, *places in entry["nodes"]:
+    for op, dtype, attribute, *places in rows:
         operands = [nodes[place] for place in places]
         nodes.append(variables[op][attribute] if op in variables else _node(op, dtype, attribute, operands, tensors))
-    form = _form(entry.get("form"), tensors, steps)
-    if nodes[-1].dtype != declared.dtype or reducer not in (COMBINER if reduce_axes and not form else (None,)):
-        raise ValueError(f"stage {declared.name} does not match its body")
-    return checked_tensor(declared.name, axes, nodes[-1], reducer, reduce_axes, form)
+    return nodes[-1]
 
 
 def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors: Sequence[Tensor]) -> Expr:
@@ -196,6 +244,8 @@ def _node(op: str, dtype: str, attribute: Any, operands: Sequence[Expr], tensors
             return Const(np.dtype(dtype_name(dtype)).type(number).item(), dtype)
         case "read", _ if types == [INDEX] * tensors[attribute].ndim:
             return Read(tensors[attribute], tuple(operands))
+        case "bundle", _ if types[:1] == [dtype]:
+            return Bundle(tuple(operands))
         case "previous", [initial] if types == [dtype]:
             return Previous(initial, dtype)
         case "at", [index, value] if types == [INDEX, dtype]:

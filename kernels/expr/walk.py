@@ -8,6 +8,7 @@ from typing import TypeAlias, TypeVar
 
 from tilewright.kernels.expr.nodes import (
     Binary,
+    Bundle,
     Cast,
     Expr,
     Holds,
@@ -36,6 +37,8 @@ def children(node: Expr) -> tuple[Expr, ...]:
             return node.left, node.right
         case Read():
             return node.indices
+        case Bundle():
+            return node.parts
         case Unary() | Cast() | Reduce():
             return (node.operand,)
         case Previous():
@@ -53,6 +56,8 @@ def with_children(node: Expr, new: Sequence[Expr]) -> Expr:
             return Binary(node.op, new[0], new[1], node.dtype)
         case Read():
             return Read(node.tensor, tuple(new))
+        case Bundle():
+            return Bundle(tuple(new))
         case Unary():
             return Unary(node.op, new[0], node.dtype)
         case Cast():

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from tilewright.kernels.expr.nodes import Buffer, Scan, Scatter, Tensor
+from tilewright.kernels.expr.nodes import Buffer, Monoid, Scan, Scatter, Tensor
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.lower.buffers import BufferLayout, live_part, plan_layouts
 from tilewright.kernels.lower.ir import Body, LoopProgram, Routine, Scratch, Tile, stores
 from tilewright.kernels.lower.levels import Level, looped
-from tilewright.kernels.lower.reduction import ReductionTile
+from tilewright.kernels.lower.ragged import with_ragged_extents
+from tilewright.kernels.lower.reduction import MonoidTile, ReductionTile
 from tilewright.kernels.lower.scan import scan_tile
 from tilewright.kernels.lower.scatter import scatter_clear, scatter_step
 from tilewright.kernels.lower.statements import Iteration, guarded
@@ -21,7 +22,7 @@ from tilewright.kernels.target import Target
 
 
 def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
-    nests = Nests(graph := StageGraph(schedule.stages))
+    nests = Nests(graph := StageGraph(with_ragged_extents(schedule.stages)))
     by_root, layouts = nests_by_root(nests), plan_layouts(nests)
     layouts |= ring_layouts(nests, layouts)
     groups = {group[0].block: group for group in top_level(graph, [graph.by_block[root] for root in by_root])}
@@ -89,7 +90,8 @@ def _nest_loops(
         level.loop in hosting or not (level.static or carries) for level, carries in zip(levels, carrying, strict=True)
     ]
     start = max((place + 1 for place, is_outside in enumerate(outside) if is_outside), default=0)
-    reduction = ReductionTile(iteration, start) if stage.reducer else None
+    tile = MonoidTile if isinstance(stage.reducer, Monoid) else ReductionTile
+    reduction = tile(iteration, start) if stage.reducer else None
     if reduction:
         guards, body = reduction.element_guards, reduction.tile()
         mirrors = {reduction.unfinished.buffer: reduction.unfinished is not iteration.element}

@@ -18,6 +18,7 @@ GLOBAL, SHARED, LOCAL, REGISTER = "global", "shared", "local", "register"  # the
 ACROSS = "across "  # `Unary(ACROSS + combiner)` combines a vector's lanes into one value
 PREFIX = "prefix "  # `Unary(PREFIX + combiner)` gives each lane the total of the lanes up to it
 LAST_LANE = "last lane"
+SWAP = "swap "  # `Unary(SWAP + n)` exchanges the lanes whose numbers differ in the bit `n`
 SCATTER = "scatter "  # storing `Binary(SCATTER + combiner, offset, value)` combines it into the element at that offset
 
 
@@ -69,6 +70,15 @@ class Tile:
 
 
 @dataclass(frozen=True, slots=True, eq=False)
+class Let:
+    """In `body`, indices may use `var` for `value`, which is the same in all lanes."""
+
+    var: Var
+    value: Expr
+    body: Body
+
+
+@dataclass(frozen=True, slots=True, eq=False)
 class Barrier:
     """On a GPU, waits for all the threads of the block."""
 
@@ -95,7 +105,7 @@ class Cases:
     otherwise: Body = ()
 
 
-Statement: TypeAlias = For | BufferStore | Prefetch | If | Tile | Cases | Barrier | Mark
+Statement: TypeAlias = For | BufferStore | Prefetch | If | Let | Tile | Cases | Barrier | Mark
 Body: TypeAlias = tuple[Statement, ...]
 
 
@@ -140,7 +150,7 @@ def when(condition: Expr, body: Body, otherwise: Body = ()) -> Body:
 
 def bodies(statement: Statement) -> tuple[Body, ...]:
     match statement:
-        case For() | Tile():
+        case For() | Let() | Tile():
             return (statement.body,)
         case If():
             return statement.body, statement.otherwise
@@ -171,6 +181,8 @@ def with_bodies(statement: Statement, change: Callable[[Body], Body]) -> Body:
     match statement:
         case For(var, start, stop, kind):
             return (For(var, start, stop, kind, body),) if (body := change(statement.body)) else ()
+        case Let(var, value):
+            return (Let(var, value, body),) if (body := change(statement.body)) else ()
         case Tile():
             return (Tile(body),) if (body := change(statement.body)) else ()
         case If():

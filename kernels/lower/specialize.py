@@ -27,6 +27,7 @@ from tilewright.kernels.lower.ir import (
     Cases,
     For,
     If,
+    Let,
     Prefetch,
     Statement,
     Tile,
@@ -62,7 +63,7 @@ def _specialize(body: Body, around: tuple[Var, ...], known: Ranges, budget: floa
 
 def _versions(body: Body, around: tuple[Var, ...], known: Ranges, budget: float) -> Body:
     inside = list(statements(body))
-    inner = {statement.var for statement in inside if isinstance(statement, For)}
+    inner = {statement.var for statement in inside if isinstance(statement, For | Let)}
     nested = any(isinstance(statement, Tile) for statement in inside)
     tests: dict[Affine, list[tuple[int, Affine]]] = {}
     for value in dict.fromkeys(_tested_values(body)):
@@ -123,11 +124,18 @@ def _ranges(lo: float, hi: float, tests: list[tuple[int, Affine]]) -> list[tuple
 def _tested_values(body: Body) -> Iterator[Affine]:
     for statement in statements(body):
         if isinstance(statement, BufferStore | If):
-            for node in postorder(statement.value if isinstance(statement, BufferStore) else statement.condition):
+            root = statement.value if isinstance(statement, BufferStore) else statement.condition
+            bounds = {x for node in postorder(root) if _is_bounds(node) for x in postorder(node)}
+            for node in (node for node in postorder(root) if node not in bounds):
                 if isinstance(node, Holds):
                     yield node.value
                 if isinstance(node, Holds | Index | Load):
                     yield from _clamps(node.index if isinstance(node, Load) else node.value)
+
+
+def _is_bounds(node: Expr) -> bool:
+    """Those of a reduction, where its loop has been cut already. Versions for them would multiply."""
+    return isinstance(node, Unary) and node.op == "within"
 
 
 def _clamps(value: Affine) -> Iterator[Affine]:

@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.kernels.expr.nodes import Buffer, Expr, Index, Load, Read, Tensor, Var
+from tilewright.kernels.expr.nodes import Buffer, Expr, Index, Load, Monoid, Read, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, cast, holds, substitute
-from tilewright.kernels.expr.walk import postorder, rewrite
+from tilewright.kernels.expr.walk import free_variables, postorder, rewrite
 from tilewright.kernels.index.affine import ZERO, Affine, affine, product
 from tilewright.kernels.lower.buffers import BufferLayout
 from tilewright.kernels.lower.ir import LOCAL, REGISTER, Body, BufferStore, Prefetch, when
@@ -18,6 +18,8 @@ class Iteration:
     def __init__(self, nest: Nest, layouts: Mapping[Tensor, BufferLayout], target: Target) -> None:
         self.nest, self._layouts = nest, layouts
         self.levels, self._values, self.guards = plan_levels(nest, target)
+        if isinstance(nest.stage.reducer, Monoid) or nest.stage.lets:
+            self.levels = _with_reduction_inside(nest, self.levels)
         self.layout = layout = layouts[nest.result]
         self.indices = tuple(index.substitute(self._values) for index in nest.indices)
         self.element = Load(layout.buffer, layout.flat(nest.indices).substitute(self._values))
@@ -32,6 +34,10 @@ class Iteration:
             value = self._flattened(self.nest.epilogue, value)
         value = cast(value, self.element.dtype)
         return (BufferStore(self.element.buffer, self.element.index, value, bool(self.nest.stage.hints.get("stream"))),)
+
+    def lowered(self, expr: Expr) -> Expr:
+        """An expression over the stage's axes."""
+        return self._flattened(substitute(expr, self.nest.axes))
 
     def prefetches(self, of_result: bool) -> Body:
         """Those for the stage's result, or all the others."""
@@ -64,6 +70,14 @@ class Iteration:
         if own is None or not any(isinstance(node, Read) for node in postorder(expr)):
             return expr
         return rewrite(expr, lambda node: own if isinstance(node, Read) else node)
+
+
+def _with_reduction_inside(nest: Nest, levels: list[Level]) -> list[Level]:
+    """For partial results that cannot wait in memory: spatial loops move out, but for those of a register tile."""
+    bounding = {var for _, value in nest.stage.lets for var in free_variables(substitute(value, nest.axes))}
+    first = next(place for place, level in enumerate(levels) if level.reduces)
+    moved = [level for level in levels[first:] if not level.reduces and (not level.static or level.var in bounding)]
+    return [*levels[:first], *moved, *(level for level in levels[first:] if level not in moved)]
 
 
 def tile_buffer(name: str, dtype: str, levels: Sequence[Level]) -> Load:

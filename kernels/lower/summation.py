@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 from tilewright.kernels.expr.dtypes import SUM_BLOCK, is_float
 from tilewright.kernels.expr.nodes import Binary, Buffer, Const, Expr, Load
 from tilewright.kernels.expr.normal import FALSE, all_of, cast, holds, negate
-from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var, affine, ceil_div, minimum, product
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var, affine, ceil_div, maximum, minimum, product
 from tilewright.kernels.lower.ir import LOCAL, SERIAL, Body, For, when, with_bodies
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.statements import assign
@@ -70,7 +70,7 @@ def in_blocks(stage: Stage, levels: Sequence[Level], total: Load, body: Body, on
         result: Body = ()
         for each in statements:
             if isinstance(each, For) and each.var is counter:
-                part = For(counter, start, minimum(start + steps, each.stop), SERIAL, each.body)
+                part = For(counter, maximum(start, each.start), minimum(start + steps, each.stop), SERIAL, each.body)
                 result += looped([Level(block, SERIAL, None)], (part, *close))
             else:
                 result += with_bodies(each, blocked)

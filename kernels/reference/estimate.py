@@ -46,6 +46,11 @@ class Estimate:
     def bound(self) -> Any:
         return 0.0 if self.error is None else self.error
 
+    def mapped(self, rearrange: Callable[[Any], Any]) -> "Estimate":
+        if self.error is None:
+            return Estimate(rearrange(self.value))
+        return Estimate(*map(rearrange, np.broadcast_arrays(self.value, self.error)))
+
     def checked_share(self) -> float:
         """The share of the elements that a wrong kernel would be caught on."""
         finite = np.isfinite(self.value)

@@ -11,7 +11,18 @@ import numpy as np
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.forms import looped_axes, scatter_parts
-from tilewright.kernels.expr.nodes import Expr, LoopResult, LoopUpdate, Scan, Scatter, Select, Tensor, Var
+from tilewright.kernels.expr.nodes import (
+    Binary,
+    Expr,
+    LoopResult,
+    LoopUpdate,
+    Monoid,
+    Scan,
+    Scatter,
+    Select,
+    Tensor,
+    Var,
+)
 from tilewright.kernels.expr.printing import format_expr
 from tilewright.kernels.expr.walk import children, inputs_of, postorder
 from tilewright.kernels.expr.workload import Workload
@@ -20,7 +31,7 @@ from tilewright.kernels.reference import loops
 from tilewright.kernels.reference.estimate import Estimate, carrier
 from tilewright.kernels.reference.formula import evaluate_nodes
 from tilewright.kernels.reference.plan import Grid, SamplePlan, WorkLimits, listed, make_plan, size
-from tilewright.kernels.reference.reduce import BlockOfTerms, reduce_blocks
+from tilewright.kernels.reference.reduce import BlockOfTerms, combine_blocks, reduce_blocks
 
 _ARRAYS_PER_BLOCK = 32  # a body with more nodes than this gets smaller blocks
 
@@ -171,20 +182,36 @@ class Evaluation:
         if 0 in shape:
             return Estimate(np.empty(shape, carrier(tensor.dtype)))
         reduced = tuple(self.plan.workload.value_of(axis.extent) for axis in tensor.reduce_axes if axis.extent)
-        steps = self._block_shape(tensor, points, shape, reduced)
+        starts, lengths = self._ranges(tensor, points)
+        steps = self._block_shape(tensor, points, shape, _longest(tensor, reduced, lengths))
         value, error = np.empty(shape, carrier(tensor.dtype)), None
         for block in _blocks(shape, steps[: len(shape)]):
-            part = [x[tuple(s if n > 1 else slice(None) for s, n in zip(block, x.shape, strict=True))] for x in points]
-            terms = (self._terms(tensor, part, len(shape), spans) for spans in _blocks(reduced, steps[len(shape) :]))
+            part, firsts = [_cut(x, block) for x in points], {axis: _cut(x, block) for axis, x in starts.items()}
+            extents = _longest(tensor, reduced, {axis: _cut(x, block) for axis, x in lengths.items()})
+            ranges = _blocks(extents, steps[len(shape) :])
+            terms = (self._terms(tensor, part, len(shape), spans, firsts) for spans in ranges)
             if tensor.reducer is None:
                 (result,), _ = next(terms)
+            elif isinstance(tensor.reducer, Monoid):
+                result = combine_blocks(tensor.reducer, terms, prod(extents), self.plan.workload)
             else:
-                result = reduce_blocks(tensor.reducer, tensor.dtype, terms, prod(reduced))
+                result = reduce_blocks(tensor.reducer, tensor.dtype, terms, prod(extents))
             value[block] = result.value
             if result.error is not None:
                 error = np.zeros(shape) if error is None else error
                 error[block] = result.error
         return Estimate(value, error)
+
+    def _ranges(self, tensor: Tensor, points: Sequence[Any]) -> tuple[dict[Var, Any], dict[Var, Any]]:
+        """For an axis whose bounds are data, where it starts at each of the points and how long it is."""
+        ragged = self.plan.formulas[tensor].ragged
+        if ragged is None or ragged.axis is None:
+            return {}, {}
+        nodes = tuple(dict.fromkeys((*postorder(ragged.start), *postorder(ragged.stop))))
+        known = self._nodes(nodes, dict(zip(tensor.axes, points, strict=True)), len(points))
+        most = self.plan.workload.value_of(ragged.axis.extent or ZERO)
+        start, stop = (np.clip(known[bound].value, 0, most) for bound in (ragged.start, ragged.stop))
+        return {ragged.axis: np.asarray(start)}, {ragged.axis: np.asarray(stop - start)}
 
     def _block_shape(
         self, tensor: Tensor, points: Sequence[Any], shape: tuple[int, ...], reduced: tuple[int, ...]
@@ -195,24 +222,32 @@ class Evaluation:
             axis: {d for d, n in enumerate(x.shape) if n > 1} for axis, x in zip(tensor.axes, points, strict=True)
         }
         spanned |= {axis: {len(shape) + place} for place, axis in enumerate(tensor.reduce_axes)}
+        if formula.ragged and formula.ragged.axis:
+            spanned[formula.ragged.axis].update(*(spanned[axis] for axis in formula.ragged.variables))
         arrays = [set[int]().union(*(spanned[axis] for axis in formula.axes_of[factor])) for factor in formula.factors]
         arrays.append(set(range(len(shape))))
         limit = max(1, self.plan.limits.block * _ARRAYS_PER_BLOCK // max(len(formula.nodes), _ARRAYS_PER_BLOCK))
         while True:
             largest = max(arrays, key=lambda dimensions: prod(steps[d] for d in dimensions))
             if prod(steps[d] for d in largest) <= limit:
-                return steps
+                break
             longest = max(sorted(largest), key=steps.__getitem__)
             steps[longest] = (steps[longest] + 1) // 2
+        if isinstance(tensor.reducer, Monoid):  # whose blocks must follow one another
+            cut = max((place for place, n in enumerate(reduced) if steps[len(shape) + place] < n), default=0)
+            steps[len(shape) : len(shape) + cut] = [1] * cut
+        return steps
 
-    def _terms(self, tensor: Tensor, points: Sequence[Any], kept: int, spans: Sequence[slice]) -> BlockOfTerms:
+    def _terms(
+        self, tensor: Tensor, points: Sequence[Any], kept: int, spans: Sequence[slice], firsts: Mapping[Var, Any]
+    ) -> BlockOfTerms:
         formula, rank = self.plan.formulas[tensor], kept + len(spans)
         reduced = _points(tuple(range(span.start, span.stop) for span in spans))
         axes = {axis: x.reshape(x.shape + (1,) * len(spans)) for axis, x in zip(tensor.axes, points, strict=True)}
         axes |= {axis: x.reshape((1,) * kept + x.shape) for axis, x in zip(tensor.reduce_axes, reduced, strict=True)}
+        axes |= {axis: axes[axis] + x.reshape(x.shape + (1,) * len(spans)) for axis, x in firsts.items()}
         known = self._nodes(formula.nodes, axes, rank)
-        assert tensor.body is not None
-        self._check_gathers(tensor, tensor.body, known)
+        self._check_gathers(tensor, formula.body, known)
         return [known[factor] for factor in formula.factors], tuple(span.stop - span.start for span in spans)
 
     def _nodes(
@@ -222,6 +257,14 @@ class Evaluation:
         return evaluate_nodes(nodes, axes | steps, rank, self.plan.workload, self._read, previous)
 
     def _check_gathers(self, tensor: Tensor, root: Expr, known: dict[Expr, Estimate]) -> None:
+        for node in (node for node in known if isinstance(node, Binary) and node.op == "checked"):
+            values, end = known[node].value, known[node.right].value
+            if (outside := ((values < 0) | (values >= end)) & _where_evaluated(root, known)[node]).any():
+                raise GatherError(
+                    f"a reduction of stage {tensor.name} has the bound "
+                    f"{np.broadcast_to(values, outside.shape)[outside][0]}, outside 0 to {end.max() - 1}: "
+                    "correct the inputs"
+                )
         for node in filter(known.__contains__, self.plan.formulas[tensor].gathers()):
             for index, extent in zip(node.indices, self.plan.workload.shape_of(node.tensor), strict=True):
                 values = known[index].value
@@ -247,6 +290,16 @@ def _where_evaluated(body: Expr, known: dict[Expr, Estimate]) -> dict[Expr, Any]
         for child, mask in zip(children(node), passed, strict=True):
             masks[child] = masks[child] | mask if child in masks else mask
     return masks
+
+
+def _cut(array: Any, block: Sequence[slice]) -> Any:
+    """The block of an array that broadcasts."""
+    return array[(*(span if n > 1 else slice(None) for span, n in zip(block, array.shape, strict=True)), ...)]
+
+
+def _longest(tensor: Tensor, extents: tuple[int, ...], lengths: Mapping[Var, Any]) -> tuple[int, ...]:
+    pairs = zip(tensor.reduce_axes, extents, strict=True)
+    return tuple(max(1, int(lengths[axis].max())) if axis in lengths else n for axis, n in pairs)
 
 
 def _points(grid: Grid) -> tuple[Any, ...]:

@@ -7,7 +7,22 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Previous, Read, Select, Tensor, Unary, Var
+from tilewright.kernels.expr.nodes import (
+    Binary,
+    Bundle,
+    Cast,
+    Const,
+    Expr,
+    Monoid,
+    Previous,
+    Read,
+    Select,
+    Tensor,
+    Unary,
+    Var,
+    parts_of,
+)
+from tilewright.kernels.expr.ranged import Bounds, ragged_bounds
 from tilewright.kernels.expr.walk import children, nodes_above, postorder
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.reference import estimate
@@ -23,10 +38,12 @@ Reader = Callable[[Tensor, Sequence[Any]], Estimate]
 class Formula:
     """A sum's body is split into `factors` where none of them spans all its axes: the sum is then a matrix product."""
 
+    body: Expr
     factors: tuple[Expr, ...]
     nodes: tuple[Expr, ...]  # all that the factors need, operands first
     axes_of: dict[Expr, frozenset[Var]]
     from_data: set[Expr]
+    ragged: Bounds | None  # only what lies within them is evaluated
 
     def work(self, extents: dict[Var, int]) -> float:
         """The cost of evaluating the stage over `extents`, in elementwise steps."""
@@ -44,9 +61,10 @@ class Formula:
 
 def formula_of(tensor: Tensor) -> Formula:
     assert tensor.body is not None
+    body = Bundle(parts_of(tensor.body)) if isinstance(tensor.reducer, Monoid) else tensor.body
     axes_of: dict[Expr, frozenset[Var]] = {}
     factors_of: dict[Expr, tuple[Expr, ...]] = {}
-    for node in postorder(tensor.body):
+    for node in postorder(body):
         operands = children(node)
         own = node.variables if isinstance(node, Var) and node.kind not in ("size", "step") else frozenset()
         axes_of[node] = own.union(*(axes_of[each] for each in operands))
@@ -55,9 +73,10 @@ def formula_of(tensor: Tensor) -> Formula:
             parts = factors_of[node.left] + factors_of[node.right]
             if len(parts) <= _MOST_FACTORS and all(axes_of[part] != axes_of[node] for part in parts):
                 factors_of[node] = parts
-    factors = factors_of[tensor.body]
+    factors = body.parts if isinstance(body, Bundle) else factors_of[body]
     nodes = tuple(dict.fromkeys(node for factor in factors for node in postorder(factor)))
-    return Formula(factors, nodes, axes_of, nodes_above(tensor.body, Read | Previous))
+    ragged = ragged_bounds(tensor.body, tensor.reducer, tensor.reduce_axes)
+    return Formula(body, factors, nodes, axes_of, nodes_above(body, Read | Previous), ragged)
 
 
 def evaluate_nodes(
@@ -76,6 +95,10 @@ def evaluate_nodes(
                 result = Estimate(np.full((1,) * rank, node.value, estimate.carrier(node.dtype)))
             case Var():
                 result = Estimate(axes[node] if node in axes else np.full((1,) * rank, workload.sizes[node.name]))
+            case Unary(op="within"):
+                result = known[node.operand]
+            case Binary(op="checked"):
+                result = known[node.left]
             case Unary():
                 result = estimate.unary(node.op, known[node.operand], node.dtype)
             case Previous():
@@ -100,7 +123,7 @@ def _read(node: Read, indices: Sequence[Estimate], rank: int, workload: Workload
     """Both arms of a conditional are evaluated everywhere, so an index is clamped where its arm is not chosen."""
     shape = workload.shape_of(node.tensor)
     result = read(node.tensor, [np.clip(index.value, 0, n - 1) for index, n in zip(indices, shape, strict=True)])
-    if not indices:
+    if not indices and rank:
         ones = (1,) * rank
         return Estimate(
             np.reshape(result.value, ones), None if result.error is None else np.reshape(result.error, ones)

@@ -19,14 +19,17 @@ from tilewright.kernels.expr.nodes import (
     Cast,
     Const,
     Expr,
+    Monoid,
     Read,
     Scatter,
     Select,
     Tensor,
     Unary,
 )
+from tilewright.kernels.expr.normal import as_affine
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.index.affine import ONE
 from tilewright.kernels.reference.expected import Array
 
 _PERIOD = 4_194_301  # a larger input repeats; the period is prime so that no stride or tile size hides behind it
@@ -42,19 +45,27 @@ class _Use(NamedTuple):
     positive: bool = False  # it reaches a logarithm, root, divisor or index
     tame: bool = False  # it is an integer that reaches a float or a sum of products, where a huge one hides the rest
     reach: float = 0.0  # it is a float on which a cast or a comparison hangs, at up to this magnitude
+    bounds: bool = False  # it is where ranges start and stop, so it ascends
     factors: int = 1  # it is one of so many in a product, which must neither vanish nor overflow
     extent: float = inf  # it is an integer that reaches an index into so many elements
 
     def __or__(self, other: "_Use") -> "_Use":
         reach, extent = max(self.reach, other.reach), min(self.extent, other.extent)
         factors = max(self.factors, other.factors)
-        return _Use(self.positive or other.positive, self.tame or other.tame, reach, factors, extent)
+        return _Use(
+            self.positive or other.positive,
+            self.tame or other.tame,
+            reach,
+            self.bounds or other.bounds,
+            factors,
+            extent,
+        )
 
 
 class _Range(NamedTuple):
     least: float
     most: float
-    style: Literal["even", "spread", "factors", "indices"]  # "spread": over all magnitudes, with whole numbers and ties
+    style: Literal["even", "spread", "factors", "indices", "offsets"]  # "spread": over all magnitudes, with ties
 
 
 def random_inputs(workload: Workload, seed: int) -> Iterator[list[Array]]:
@@ -102,7 +113,11 @@ def _range(dtype: str, use: _Use, scale: float, positive: bool, indices: tuple[i
     most = 1 if dtype == BOOL else np.iinfo(dtype).max
     if use.extent < inf or dtype == BOOL:
         least, share = indices
-        return _Range(least, max(least, int(min(share * (min(use.extent, 2**62) - 1), most))), "indices")
+        return _Range(
+            least,
+            max(least, int(min(share * (min(use.extent, 2**62) - 1), most))),
+            "offsets" if use.bounds else "indices",
+        )
     if use.factors > 1:
         return _Range(0, most, "factors")
     if scale < inf or use.tame:
@@ -127,7 +142,8 @@ def _draw(rng: np.random.Generator, shape: tuple[int, ...], dtype: str, within: 
         elif style == "factors":  # even ones would soon leave nothing but zero
             values |= 1
     array = np.resize(values.astype(dtype), shape)
-    if style == "indices" and count:  # a sample of the outputs holds both ends, so it meets the extremes
+    array = np.sort(array, axis=None).reshape(shape) if style == "offsets" else array
+    if style in ("indices", "offsets") and count:  # a sample of the outputs holds both ends, so it meets the extremes
         array.flat[0], array.flat[-1] = least, most
     return array
 
@@ -141,6 +157,8 @@ def _uses(workload: Workload) -> dict[Expr | Tensor, _Use]:
         use = uses[tensor]
         if tensor.reducer == "sum":  # which outgrows its terms by itself
             use = use._replace(reach=0.0, tame=use.tame or isinstance(tensor.body, Binary))
+        elif isinstance(tensor.reducer, Monoid):
+            use = _Use(tame=use.tame, reach=_TIE_REACH * (tensor.reducer.name != "reduce"))
         elif tensor.reducer == "prod":
             use |= _Use(factors=prod(workload.value_of(axis.extent) for axis in tensor.reduce_axes if axis.extent))
         if isinstance(form := tensor.form, Scatter):
@@ -169,6 +187,9 @@ def _passed_on(node: Expr, use: _Use, workload: Workload) -> Iterator[tuple[Expr
             use |= _Use(reach=min(_CAST_REACH, use.extent))
         case Unary() if node.op in ROUNDINGS:
             use |= _Use(reach=_TIE_REACH)
+        case Binary(op="checked"):
+            yield node.left, _Use(bounds=True, extent=workload.value_of(as_affine(node.right) or ONE))
+            return
         case Binary(op="<<" | ">>"):
             yield node.right, _Use(extent=DTYPES[node.dtype].bits + 1)
         case Unary(op="log" | "log1p" | "sqrt"):

@@ -35,13 +35,13 @@ def scanned(tensor: Tensor, grid: Sequence[Any], evaluate: Evaluate, block: int)
         """With the steps along the first dimension."""
         first, *points = np.ix_(steps[positions], *(x for n, x in enumerate(grid) if n != form.axis))
         points.insert(form.axis, first)
-        return _mapped(evaluate(expr, points, previous), lambda x: np.broadcast_to(x, (len(positions), *shape)))
+        return evaluate(expr, points, previous).mapped(lambda x: np.broadcast_to(x, (len(positions), *shape)))
 
     if running := running_total(tensor.body):
         result = joined(list(_accumulated(running, length, at, max(1, block // prod(shape)))))
     else:
         result = _recurrence(tensor.body, length, at, prod(shape))
-    return _mapped(result, lambda x: np.moveaxis(x[steps], 0, form.axis).copy())
+    return result.mapped(lambda x: np.moveaxis(x[steps], 0, form.axis).copy())
 
 
 def _accumulated(running: RunningTotal, length: int, at: Callable[..., Estimate], rows: int) -> Iterator[Estimate]:
@@ -65,8 +65,8 @@ def _accumulated(running: RunningTotal, length: int, at: Callable[..., Estimate]
             result = Estimate(np.where(overflows, value, result.value), np.where(overflows, np.inf, result.error))
         else:
             result = Estimate(value, None if both.error is None else np.maximum.accumulate(both.error))
-        last = _mapped(result, lambda x: x[-1:])
-        yield _mapped(result, lambda x: x[1:])
+        last = result.mapped(lambda x: x[-1:])
+        yield result.mapped(lambda x: x[1:])
 
 
 def _recurrence(body: Expr, length: int, at: Callable[..., Estimate], width: int) -> Estimate:
@@ -84,12 +84,12 @@ def _recurrence(body: Expr, length: int, at: Callable[..., Estimate], width: int
         rows = [opening]
         for step in range(size):
             rows.append(at(body, np.minimum(starts + step, length - 1), rows[-1]))
-        used, opening = opening, joined([initial, _mapped(rows[-1], lambda x: x[:-1])])
+        used, opening = opening, joined([initial, rows[-1].mapped(lambda x: x[:-1])])
         same = _equal(used.value, opening.value) & _equal(used.bound, opening.bound)
         if (settled_pieces := np.append(same.reshape(len(starts), -1).all(1), False).argmin()) == len(starts):
             break
-    stacked = joined([_mapped(row, lambda x: x[None]) for row in rows[1:]])
-    result = _mapped(stacked, lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:length])
+    stacked = joined([row.mapped(lambda x: x[None]) for row in rows[1:]])
+    result = stacked.mapped(lambda x: x.swapaxes(0, 1).reshape(-1, *x.shape[2:])[:length])
     if settled_pieces == len(starts):
         return result
     error = np.zeros(result.value.shape) + result.bound
@@ -133,7 +133,7 @@ def scattered(
         error = result.bound + rounding_unit(dtype) * rounded
         error = np.where((magnitude > np.finfo(dtype).max) & np.isfinite(value), np.inf, error)
         result = settled(value, error, dtype, [Estimate(0.0, np.where(np.isinf(error), np.inf, 0.0))])
-    return _mapped(result, lambda x: x.reshape(shape))
+    return result.mapped(lambda x: x.reshape(shape))
 
 
 def is_smooth(stages: Iterable[Tensor]) -> bool:
@@ -179,12 +179,6 @@ class ShadowRun:
         finite = np.isfinite(state.value)  # equal values round alike, so a part of the push leans one way
         lean = np.sum(state.error, where=finite) / (np.sum(np.abs(state.value), where=finite) or 1) / 8
         return Estimate(state.value * (1 + lean) + state.error * self._random.uniform(-0.5, 0.5, finite.shape))
-
-
-def _mapped(x: Estimate, change: Callable[[Any], Any]) -> Estimate:
-    if x.error is None:
-        return Estimate(change(x.value))
-    return Estimate(*map(change, np.broadcast_arrays(x.value, x.error)))
 
 
 def joined(parts: Sequence[Estimate]) -> Estimate:

@@ -16,6 +16,7 @@ from tilewright.kernels.reference.formula import Formula, evaluate_nodes, formul
 Grid = tuple[Any, ...]
 
 _MOST_INDICES_LISTED = 1 << 22
+_SKEW = 8
 
 
 @dataclass(frozen=True)
@@ -45,7 +46,10 @@ class SamplePlan:
         total = 0.0
         for tensor, grid in self.grids.items():
             extents = {axis: len(indices) for axis, indices in _domain(self.workload, tensor, grid).items()}
-            total += self.formulas[tensor].work(extents) + size(grid)
+            work, ragged = self.formulas[tensor].work(extents), self.formulas[tensor].ragged
+            if ragged and ragged.axis:  # the longest of a block's ranges counts for all
+                work *= min(1, _SKEW * ragged.usual_length(self.workload.value_of) / extents[ragged.axis])
+            total += work + size(grid)
         return total
 
 

@@ -3,12 +3,17 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from tilewright.kernels.expr.dtypes import SUM_BLOCK, is_float
-from tilewright.kernels.reference.estimate import Estimate, is_whole, largest_whole, rounding_unit, settled
+from tilewright.kernels.expr.nodes import Binary, Const, Expr, Monoid, parts_of
+from tilewright.kernels.expr.walk import postorder
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.reference.estimate import Estimate, carrier, is_whole, largest_whole, rounding_unit, settled
+from tilewright.kernels.reference.formula import evaluate_nodes
 
 BlockOfTerms = tuple[Sequence[Estimate], tuple[int, ...]]  # the factors of the terms, and the block's reduced extents
 
@@ -41,6 +46,46 @@ def reduce_blocks(reducer: str, dtype: str, blocks: Iterable[BlockOfTerms], leng
             if factor.error is not None:
                 error = np.maximum(0.0 if error is None else error, np.max(factor.error, axis=reduced))
     return Estimate(value, error)
+
+
+def combine_blocks(monoid: Monoid, blocks: Iterable[BlockOfTerms], length: int, workload: Workload) -> Estimate:
+    """Combines neighbours in pairs, which takes few steps. A kernel goes term by term, where more roundings add up."""
+    nodes, results = postorder(monoid.combine)[:-1], parts_of(monoid.combine)
+    rounds = any(isinstance(x, Binary) and is_float(x.dtype) and x.op not in ("min", "max") for x in nodes)
+
+    def combined(left: Sequence[Estimate], right: Sequence[Estimate]) -> list[Estimate]:
+        operands = dict(zip(monoid.operands, [*left, *right], strict=True))
+        known = evaluate_nodes(nodes, {}, 0, workload, lambda tensor, _: operands[tensor])
+        shape = np.broadcast_shapes(left[0].value.shape, right[0].value.shape)
+        return [known[result].mapped(lambda x: np.broadcast_to(x, shape)) for result in results]
+
+    def cut(parts: Sequence[Estimate], span: slice) -> list[Estimate]:
+        return [part.mapped(lambda x: x[..., span]) for part in parts]
+
+    total = [Estimate(np.full(1, x.value, carrier(x.dtype))) for x in parts_of(monoid.identity) if isinstance(x, Const)]
+    for terms, extents in blocks:
+        kept = np.broadcast_shapes(*(term.value.shape for term in terms))[: -len(extents)]
+        parts = [term.mapped(partial(_in_a_row, kept, extents)) for term in terms]
+        parts = list(map(_rounded_once, parts, results)) if rounds else parts
+        rests = []
+        while (count := parts[0].value.shape[-1]) > 1:
+            rests += [cut(parts, slice(-1, None))] * (count % 2)
+            parts = combined(cut(parts, slice(0, count - 1, 2)), cut(parts, slice(1, None, 2)))
+        for later in (parts, *reversed(rests)):
+            total = combined(total, later)
+    result = total[monoid.pick].mapped(lambda x: x[..., 0])
+    return Estimate(result.value, result.error * math.sqrt(length)) if rounds and result.error is not None else result
+
+
+def _in_a_row(kept: tuple[int, ...], extents: tuple[int, ...], terms: Any) -> Any:
+    return np.broadcast_to(terms, kept + extents).reshape(*kept, -1)
+
+
+def _rounded_once(term: Estimate, like: Expr) -> Estimate:
+    """So that a lucky order of exact terms does not count as exact."""
+    if not is_float(like.dtype):
+        return term
+    return Estimate(term.value, term.bound + 2 * rounding_unit(like.dtype) * np.nan_to_num(abs(term.value), posinf=0))
 
 
 def _float_sum(dtype: str, blocks: Iterable[BlockOfTerms], length: int) -> Estimate:

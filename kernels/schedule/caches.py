@@ -1,8 +1,9 @@
 """Primitives that add a stage: caches, packing and factored reductions."""
 
+from tilewright.kernels.expr.bounds import is_always_inside
 from tilewright.kernels.expr.dtypes import identity
 from tilewright.kernels.expr.forms import previous_in, scatter_body, scatter_parts
-from tilewright.kernels.expr.nodes import Const, Expr, Form, Index, Read, Reducer, Scatter, Select, Tensor, Var
+from tilewright.kernels.expr.nodes import Const, Expr, Form, Index, Monoid, Read, Reducer, Scatter, Select, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, element, fold, holds, normalize, substitute
 from tilewright.kernels.expr.walk import free_variables, paths_to_nodes, reads, replace, rewrite
 from tilewright.kernels.index.affine import ONE, ZERO, affine
@@ -33,7 +34,7 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
         cause = f"it reads {source.name} in {len(accesses)} ways, and access={access} names none of them"
         raise refusal(stages, "pack for", block, cause, "Count accesses from 0, in order of reading.")
     read = accesses[access]
-    if all(paths_to_nodes(stage.body)[read]):
+    if all(paths_to_nodes(stage.body)[read]) and not is_always_inside(read):
         remedy = "Give the guarded read a stage of its own and pack that, or use a plain cache_read."
         raise refusal(stages, "pack for", block, f"it reads {source.name} only under a tw.where", remedy)
     if previous_in(read):
@@ -80,6 +81,8 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
         raise refusal(stages, "factor", loop, "it does not reduce", "Choose a loop over a reduction axis.")
     form = stage.form if isinstance(stage.form, Scatter) else None
     reducer = form.combine if form else stage.reducer
+    if isinstance(reducer, Monoid):
+        raise refusal(stages, "factor", loop, "its terms are combined in order", "Parallelize a spatial loop.")
     if reducer == "set":
         raise refusal(stages, "factor", loop, "the last value that is set must win", "Leave it to one thread.")
     if not -tensor.ndim - 1 <= factor_axis <= tensor.ndim:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from graphlib import CycleError
 
 from tilewright.kernels.errors import ScheduleError
-from tilewright.kernels.expr.nodes import Index, LoopResult, LoopState, Scatter
+from tilewright.kernels.expr.nodes import Index, LoopResult, LoopState, Monoid, Scatter
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import ordered_loops
@@ -22,9 +22,13 @@ def find_fault(stages: Stages, local: bool = False) -> ScheduleError | None:
 
 def _faults(stages: Stages, local: bool) -> Iterator[ScheduleError]:
     for stage in stages:
-        if stage.marks or stage.init_at or stage.form:
+        if stage.marks or stage.init_at or stage.form or isinstance(stage.reducer, Monoid):
             yield from _own_faults(stage)
     placed = [stage for stage in stages if stage.at or stage.host]
+    for host in (stage for stage in stages if placed and isinstance(stage.reducer, Monoid)):
+        for guest in (guest for guest in placed if guest.at in host.loops_within_reduction):
+            cause = f"stage {guest.name} would interrupt the reduction of {host.name}, which stays in registers"
+            yield ScheduleError(cause, f"Place it outside loop {host.loops_within_reduction[0].name}.")
     if not placed or (local and not any(stage.placement == "after" for stage in placed)):
         return
     graph = StageGraph(stages)

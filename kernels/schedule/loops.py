@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from math import prod
 
 from tilewright.kernels.expr.forms import running_total
+from tilewright.kernels.expr.nodes import Monoid
 from tilewright.kernels.index.affine import Affine, affine, ceil_div
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import loop_extents
@@ -96,6 +97,9 @@ def vectorize(stages: Stages, loop: Loop) -> Stages:
     if loop.ordered and not loop.reduces and not (stage.body and running_total(stage.body)):
         remedy = "Vectorize a loop across the scan. Along it, only `prev + x`, a maximum or a minimum has lanes."
         raise refusal(stages, "vectorize", loop, "each of its iterations needs the one before", remedy)
+    if loop.reduces and isinstance(stage.reducer, Monoid) and not stage.reducer.commutative:
+        remedy = "Vectorize a spatial loop, or define the reducer with commutative=True if it is."
+        raise refusal(stages, "vectorize", loop, "its lanes would combine the terms out of order", remedy)
     return _marked(stages, stage, loop, VECTORIZED)
 
 

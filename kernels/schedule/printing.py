@@ -66,7 +66,8 @@ def _statement(nest: Nest) -> Iterator[str]:
     elif reducer == "sum":
         text = f"{format_expr(written)} += {format_expr(nest.body)}"
     else:
-        value = Binary(COMBINER[reducer], written, nest.body, written.dtype) if reducer else nest.body
+        op = COMBINER.get(reducer, str(reducer))
+        value = Binary(op, written, nest.body, written.dtype) if reducer else nest.body
         text = f"{format_expr(written)} = {format_expr(value)}"
     if nest.guards:
         yield f"if {' and '.join(map(format_condition, nest.guards))}:"

@@ -9,7 +9,7 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tilewright.kernels.expr.forms import looped_axes
-from tilewright.kernels.expr.nodes import Expr, Form, LoopUpdate, Reducer, Scan, Scatter, Tensor, TimeForm, Var
+from tilewright.kernels.expr.nodes import Expr, Form, LoopUpdate, Monoid, Reducer, Scan, Scatter, Tensor, TimeForm, Var
 from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.expr.workload import Workload
@@ -135,6 +135,7 @@ class Stage(NamedTuple):
     role: Role | None = None
     variant: str = ""  # tells stages of one role apart in a fingerprint, and so ignores names
     hints: Mapping[str, Any] = MappingProxyType({})
+    lets: tuple[tuple[Var, Expr], ...] = ()  # what lowering reads for each element before its reduction starts
 
     @property
     def name(self) -> str:
@@ -156,6 +157,12 @@ class Stage(NamedTuple):
         return self.reducer is None and (self.form is None or isinstance(self.form, LoopUpdate))
 
     @property
+    def loops_within_reduction(self) -> tuple[Loop, ...]:
+        """The outermost loop that reduces more than one term, and all inside it."""
+        once = [root for root, axis in zip(self.roots, self.all_axes, strict=True) if axis.hi == 0]
+        return next((self.loops[n:] for n, loop in enumerate(self.loops) if loop.reduces and loop not in once), ())
+
+    @property
     def has_nest(self) -> bool:
         return self.body is not None and self.placement not in ("inline", "epilogue")
 
@@ -174,7 +181,8 @@ def new_stage(tensor: Tensor, body: Expr | None = None, block: Block | None = No
     if tensor.body is None or tensor.is_empty:
         return Stage(block, tensor)
     form, axes = tensor.form, tensor.axes + tensor.reduce_axes
-    ordered = tensor.reduce_axes if isinstance(form, Scatter) and form.combine == "set" else ()
+    in_order = isinstance(tensor.reducer, Monoid) or (isinstance(form, Scatter) and form.combine == "set")
+    ordered = tuple(axis for axis in tensor.reduce_axes if in_order and axis.hi > 0)
     ordered = (axes[form.axis],) if isinstance(form, Scan) else ordered
     roots = {axis: Loop(axis.name, block, place >= tensor.ndim, axis in ordered) for place, axis in enumerate(axes)}
     loops, relations = [roots[axis] for axis in looped_axes(tensor, form, tensor.reduce_axes)], tuple[Reverse, ...]()

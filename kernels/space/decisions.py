@@ -19,6 +19,7 @@ _MEANINGS = {
     "rows.claim": ("whether the output's next rows are fetched too", ""),
     "form": ("the axis, counted from the last, that the lanes run along: a spatial (outer) or a reduced one (dot)", ""),
     "vectors": ("the width of the register tile", "vectors"),
+    "span": ("the elements that a reducer or a ragged reduction takes at a time", "elements"),
     "rows": ("the height of the register tile", "rows"),
     "pack": ("how the vector operand is copied: not at all, block by block, or whole", ""),
     "pack_rows": ("whether the broadcast operand is copied too", ""),

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from tilewright.kernels.expr.bounds import is_always_inside
 from tilewright.kernels.expr.nodes import Index, Tensor, Var
 from tilewright.kernels.expr.walk import paths_to_nodes, reads
 from tilewright.kernels.schedule.graph import instantiate
@@ -43,7 +44,8 @@ def operands_of(site: Site) -> list[Operand]:
         value = instantiate(read.tensor, graph.body(source), read.indices) if source.placement == "inline" else read
         accesses = site.accesses(value)
         variables = frozenset(var for access in accesses for var in access.strides)
-        packable = () in paths[read] and all(isinstance(i, Index) for i in read.indices) and operations(value) <= 4
+        packable = () in paths[read] and all(isinstance(i, Index) for i in read.indices)
+        packable = (packable or is_always_inside(read)) and operations(value) <= 4
         # A copy is laid out for the whole tensor, which it cannot be made from a block at a time.
         packable &= variables.isdisjoint(partial) and not any(graph.producer(a.tensor).at for a in accesses)
         number = sum(operand.tensor is read.tensor for operand in operands)

@@ -5,6 +5,7 @@ from typing import TypeAlias
 
 from tilewright.kernels.space.elementwise import tile_elementwise
 from tilewright.kernels.space.fusion import fuse_blocks, fuse_rows
+from tilewright.kernels.space.in_registers import tile_monoid, tile_ragged
 from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
 from tilewright.kernels.space.reductions import split_reduction, tile_reduction
 from tilewright.kernels.space.rewrites import rewrite_convolution
@@ -25,8 +26,10 @@ RULES: tuple[Rule, ...] = (
     inline_cheap_stages,
     fuse_epilogue,  # after inlining, which makes one stage of a chain of them
     plan_words,  # after inlining, which settles what they are made from
+    tile_ragged,  # before fusion, as a producer inside it would need its whole range
     fuse_blocks,
     fuse_rows,  # after fuse_blocks, so that it can work within a block
+    tile_monoid,
     tile_reduction,  # after fusion, which settles how much of a stage is computed at a time
     tile_scan,
     tile_scatter,

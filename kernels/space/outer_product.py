@@ -172,7 +172,8 @@ def _block_rows(site: Site, row_loops: list[LoopAxis], height: int) -> tuple[Loo
 def _enclosing_loop(site: Site) -> list[Handle]:
     """The loop at which fusion has placed the stage, if it has."""
     at = site.stage.at
-    return [] if at is None else site.derivation.site(site.derivation.graph.by_block[at.block]).outer[-1:]
+    outer = [] if at is None else site.derivation.site(site.derivation.graph.by_block[at.block]).outer
+    return [loop for loop in outer if site.sch.get(loop) is at]
 
 
 def _unroll_steps(site: Site, reducing: list[LoopAxis], accumulators: int, transposes: bool) -> LoopAxis | None:

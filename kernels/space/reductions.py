@@ -2,8 +2,9 @@
 
 from math import prod
 
-from tilewright.kernels.expr.nodes import Index
+from tilewright.kernels.expr.nodes import Index, Monoid
 from tilewright.kernels.expr.normal import index_variables
+from tilewright.kernels.expr.ranged import ragged_bounds
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.state import Stage
@@ -72,6 +73,8 @@ def split_reduction(site: Site) -> None:
     results, terms = derivation.points(stage.tensor.axes), derivation.points(stage.reduce_axes)
     tiled = len(stage.sources) > 1  # one register tile then takes many results
     if site.threads == 1 or not stage.reducer or results > site.threads * (_RESULTS_PER_TILE if tiled else 4):
+        return
+    if isinstance(stage.reducer, Monoid) or ragged_bounds(stage.body, stage.reducer, stage.reduce_axes):
         return
     if results * terms < _LEAST_STEPS or terms < site.threads * _LEAST_STEPS_PER_PART:
         return

@@ -17,6 +17,8 @@ if TYPE_CHECKING:
     from tilewright.kernels.expr.einsum import einsum
     from tilewright.kernels.expr.functions import (
         abs,
+        argmax,
+        argmin,
         atan2,
         ceil,
         cos,
@@ -32,6 +34,7 @@ if TYPE_CHECKING:
         min,
         minimum,
         prod,
+        reducer,
         round,
         sign,
         sin,
@@ -62,7 +65,7 @@ else:
         "kernels.expr.define": "compute placeholder reduce_axis var",
         "kernels.expr.einsum": "einsum",
         "kernels.expr.functions": "abs atan2 ceil cos erf exp expm1 floor isnan log log1p max maximum min minimum "
-        "prod round sign sin sqrt sum tanh where",
+        "argmax argmin prod reducer round sign sin sqrt sum tanh where",
         "kernels.expr.loops": "iterate scan scatter",
         "kernels.expr.nodes": "Tensor",
         "kernels.expr.workload": "Workload",
@@ -111,6 +114,8 @@ __all__ = [
     "UntunedWarning",
     "Workload",
     "abs",
+    "argmax",
+    "argmin",
     "atan2",
     "build",
     "ceil",
@@ -136,6 +141,7 @@ __all__ = [
     "prod",
     "record",
     "reduce_axis",
+    "reducer",
     "refresh",
     "round",
     "scan",

@@ -1,7 +1,7 @@
 """One seed is one case: a workload and a schedule, whose kernel must match NumPy and stay within its buffers."""
 
 import json
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from random import Random
 from unittest.mock import patch
@@ -16,7 +16,7 @@ from tests.kernels.fuzz.schedules import random_schedule
 from tilewright.analysis import ComputeDAG
 from tilewright.kernels.backends.compile import compile_schedule
 from tilewright.kernels.backends.derive import default_schedule, derive
-from tilewright.kernels.lower import summation
+from tilewright.kernels.lower import reduction, summation
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import host_target, resolve_target
 
@@ -42,9 +42,12 @@ def show_case(seed):
     print(ComputeDAG(schedule.mod), schedule.trace.simplified(), schedule, sep="\n\n", flush=True)
 
 
+@contextmanager
 def small_blocks():
     """So that short sums take the way of long ones."""
-    return patch.multiple(summation, REGISTER_BLOCK=3, MEMORY_BLOCK=2, _SHORT_SUM=4)
+    skipping = patch.object(reduction, "_WORTH_SKIPPING", 0)
+    with skipping, patch.multiple(summation, REGISTER_BLOCK=3, MEMORY_BLOCK=2, _SHORT_SUM=4):
+        yield
 
 
 def check_case(seed):

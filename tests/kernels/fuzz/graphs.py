@@ -20,8 +20,8 @@ def random_sizes(rng, workload):
     return {size.name: rng.choice([1, 2, 3, 7, 8, 9, 17, LARGEST_SIZE]) for size in workload.size_vars}
 
 
-def random_workload(rng):
-    graph = _Graph(rng)
+def random_workload(rng, for_gpu=False):
+    graph = _Graph(rng, for_gpu)
     for _ in range(rng.choice([1, 1, 2, 2, 3, 3, 4, 6])):
         graph.stages.append(graph.operator() if rng.random() < 0.25 else graph.stage())
     outputs = [stage for stage in graph.stages[:-1] if rng.random() < 0.15] + graph.stages[-1:]
@@ -64,6 +64,17 @@ def random_operator(rng):
     return workload.with_constants(*range(1, len(workload.inputs))) if rng.random() < 0.25 else workload
 
 
+def _last_positive(value, axes):
+    return tw.reducer(lambda a, b: tw.where(b > 0, b, a), 0)(tw.where(value > 0, value, 0), axes)
+
+
+def _spread(value, axes):
+    """The total, and the largest value above 0, in one pass."""
+    both = tw.reducer(lambda a, b: (a[0] + b[0], tw.maximum(a[1], b[1])), (0, 0), commutative=True)
+    total, largest = both((value, tw.maximum(value, 0)), axes)
+    return total - largest
+
+
 def _points(shape):
     return prod(extent if isinstance(extent, int) else LARGEST_SIZE for extent in shape)
 
@@ -73,8 +84,8 @@ def _same(first, second):
 
 
 class _Graph:
-    def __init__(self, rng):
-        self.rng, self.dtype = rng, rng.choice(DTYPES)
+    def __init__(self, rng, for_gpu):
+        self.rng, self.for_gpu, self.dtype = rng, for_gpu, rng.choice(DTYPES)
         self.sizes = [tw.var(name) for name in "nm"[: rng.choice([0, 0, 0, 0, 0, 1, 1, 2])]]
         self.stages, self.inputs = [], []
 
@@ -84,9 +95,9 @@ class _Graph:
     def extent(self):
         return self.rng.choice(self.sizes if self.sizes and self.chance(0.5) else EXTENTS)
 
-    def placeholder(self, shape, dtype=None):
+    def placeholder(self, shape, dtype=None, prefix="x"):
         dtype = dtype or (self.dtype if self.chance(0.85) else self.rng.choice(DTYPES))
-        self.inputs.append(tw.placeholder(shape, dtype, f"x{len(self.inputs)}"))
+        self.inputs.append(tw.placeholder(shape, dtype, f"{prefix}{len(self.inputs)}"))
         return self.inputs[-1]
 
     def shape(self):
@@ -125,10 +136,11 @@ class _Graph:
                 reduced.append(shape.pop(rng.randrange(len(shape))))
             if len(shape) < 6 and _points([*shape, *reduced, extent := self.extent()]) <= MOST_POINTS:
                 rng.choice([shape, reduced]).append(extent)
-        reduce_axes = [tw.reduce_axis(extent, f"k{place}") for place, extent in enumerate(reduced)]
 
         def element(*index):
             spatial = list(zip(index, shape, strict=True))
+            ranges = [self.bounds(index, n, place == 0) if self.chance(0.25) else n for place, n in enumerate(reduced)]
+            reduce_axes = [tw.reduce_axis(each, f"k{place}") for place, each in enumerate(ranges)]
             axes = spatial + list(zip(reduce_axes, reduced, strict=True))
             first = self.read(axes, latest)
             if not reduced:
@@ -136,12 +148,22 @@ class _Graph:
             if self.chance(0.5):
                 total = tw.sum(first * self.read(axes), reduce_axes)
             else:
-                total = rng.choice([tw.sum, tw.max, tw.min, tw.prod])(
-                    self.expression(first, axes, rng.randrange(3)), reduce_axes
-                )
+                reducers = [tw.sum, tw.max, tw.min, tw.prod]
+                if not self.for_gpu:
+                    reducers += [_last_positive, _spread, *[tw.argmax, tw.argmin] * (len(reduced) == 1)]
+                total = rng.choice(reducers)(self.expression(first, axes, rng.randrange(3)), reduce_axes)
             return self.expression(total, spatial, rng.choice([0, 0, 0, 1]))
 
         return tw.compute(shape, element, f"s{len(self.stages)}")
+
+    def bounds(self, index, extent, from_data):
+        """A start and a stop within `range(extent)`."""
+        rng, i = self.rng, self.rng.choice([*index, 1])
+        ends = rng.choice([(0, i), (i, extent), (i - 2, i + 3), (1, extent), (i // 2, extent - i), (0, 2 * i + 1)])
+        if from_data and not self.for_gpu and self.chance(0.5):
+            table = self.placeholder(7, rng.choice(DTYPES[-3:]), "at")
+            ends = rng.choice([(table[i % 6], table[i % 6 + 1]), (0, table[i % 7]), (table[0], extent)])
+        return tw.maximum(ends[0], 0), tw.minimum(ends[1], extent)
 
     def expression(self, value, axes, depth):
         for _ in range(depth):
@@ -232,8 +254,7 @@ class _Graph:
         (first, count), (second, _) = rng.choice(axes), rng.choice(axes)
         if kind < 0.25:
             chosen = rng.sample(axes, min(len(axes), rng.randrange(3)))
-            table = tw.placeholder([n for _, n in chosen], rng.choice(DTYPES[-3:]), f"at{len(self.inputs)}")
-            self.inputs.append(table)
+            table = self.placeholder([n for _, n in chosen], rng.choice(DTYPES[-3:]), "at")
             return table[tuple(axis for axis, _ in chosen)]
         shift = rng.choice([-2, -1, 1, 3])
         forms = [first, first + shift, first + shift, count - 1 - first, first * 2 + shift, first // rng.choice([2, 3])]

@@ -22,7 +22,7 @@ def draw_case(seed):
     rng = Random(seed)
     target = rng.choice([HOPPER, BLACKWELL, TURING])
     while True:
-        workload = random_operator(rng) if rng.random() < 0.35 else random_workload(rng)
+        workload = random_operator(rng) if rng.random() < 0.35 else random_workload(rng, for_gpu=True)
         if seed % 3 == 0:
             return rng, default_schedule(workload, target, 1), target
         with suppress(tw.ScheduleError):

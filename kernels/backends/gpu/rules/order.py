@@ -5,6 +5,7 @@ from tilewright.kernels.backends.gpu.rules.contraction import tile_contraction
 from tilewright.kernels.backends.gpu.rules.elementwise import spread_elements, tile_transpose
 from tilewright.kernels.backends.gpu.rules.reductions import reduce_across_threads, split_across_blocks
 from tilewright.kernels.backends.gpu.rules.rows import fuse_rows
+from tilewright.kernels.expr.forms import unsupported_form
 from tilewright.kernels.space.costs import operations
 from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
 from tilewright.kernels.space.site import Site
@@ -22,7 +23,7 @@ def inline_rearrangements(site: Site) -> None:
 
 
 def refuse_loops(site: Site) -> None:
-    if site.stage.form:
+    if unsupported_form([site.stage.tensor]):
         refuse_forms(site.sch.mod)
 
 
