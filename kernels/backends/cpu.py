@@ -33,7 +33,9 @@ def _llvm(schedule: Schedule, target: Target, symbol: str) -> str:
 def _compile(schedule: Schedule, target: Target, symbol: str) -> Compiled:
     module = Module(lower(schedule, target), target, symbol)
     code, prepared = compile_ir(module.text(), module.target), module.program.prepared_bytes
-    return Compiled(code, symbol, module.target, prepared, module.tasks > 0, added_error(schedule.stages))
+    return Compiled(
+        code, symbol, module.target, prepared, module.tasks > 0, added_error(schedule.stages), module.unread
+    )
 
 
 BACKEND = Backend(

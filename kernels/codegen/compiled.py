@@ -19,6 +19,7 @@ class Compiled:
     prepared: tuple[int, ...]
     parallel: bool
     extra_error: float = 0.0  # that algebraic rewrites declare, as a share of an output's largest magnitude
+    unread: tuple[int, ...] = ()  # the inputs that only `SYMBOL_prepare` needs
 
 
 def pack(compiled: Compiled) -> bytes:
@@ -34,7 +35,6 @@ def unpack(content: bytes) -> Compiled:
     header = json.loads(line)
     if not isinstance(header, dict) or header.get("object_code") != zlib.crc32(object_code):
         raise ValueError("the file is damaged")
-    header.update(
-        target=Target.from_json(header["target"]), prepared=tuple(header["prepared"]), object_code=object_code
-    )
+    header |= {name: tuple(value) for name, value in header.items() if isinstance(value, list)}
+    header.update(target=Target.from_json(header["target"]), object_code=object_code)
     return Compiled(**header)

@@ -33,7 +33,9 @@ class Module:
         self.declarations: dict[str, str] = {}
         self.functions: list[str] = []
         self.tasks = 0
+        self.touched: set[Buffer] = set()
         _Entry(self, program.run, symbol)
+        self.unread = tuple(place for place, buffer in enumerate(program.arguments) if buffer not in self.touched)
         if program.prepared:
             _Entry(self, program.prepare, f"{symbol}_prepare")
         self.target = target.using(self.declarations)
@@ -86,6 +88,7 @@ class _Function:
             start = self._scratch_at(self.shared.size + self.private.offsets[buffer])
             return advanced(start, "int8", self.worker * self.frame.scalar(self.private.size))
         program = self.module.program
+        self.module.touched.add(buffer)
         start = self.field(self.buffers, (*program.arguments, *program.prepared, MARKS).index(buffer), "ptr")
         return advanced(start, "int8", self.worker * MARK_BYTES) if buffer is MARKS else start
 

@@ -1,11 +1,13 @@
 """The header of an exported library, for C and C++."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from tilewright.kernels.export.interface import Function, functions_of, parameter_names
-from tilewright.kernels.export.manifest import ExportedKernel
+from tilewright.kernels.export.manifest import ExportedKernel, ExportedProgram
+from tilewright.kernels.export.symbols import distinct, identifier
 from tilewright.kernels.expr.dtypes import DTYPES
+from tilewright.kernels.target import Target
 
 _PREAMBLE = """\
 /* {library}: tensor kernels for {architecture} {system.title}, exported by Tilewright. Generated; do not edit.
@@ -22,6 +24,7 @@ _PREAMBLE = """\
 #ifndef TILEWRIGHT_{library}_H
 #define TILEWRIGHT_{library}_H
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #ifndef TILEWRIGHT_OK
@@ -42,6 +45,23 @@ void {library}_set_threads(int threads);
 /* Ends the workers and frees the scratch memory. Kernels may still be called, and start again. */
 void {library}_shutdown(void);
 """
+_PROGRAM = """\
+#ifndef TILEWRIGHT_BAD_WEIGHTS
+#define TILEWRIGHT_BAD_WEIGHTS 5 /* the file cannot be read, is damaged, or belongs to another export */
+#endif
+
+typedef struct {name}_model {name}_model;
+
+/* Maps {name}.weights into memory and checks it. Any number of runs at once may then use the model. */
+int {name}_load({name}_model **model, const char *weights_path);
+
+{description}
+{run}
+
+/* Writes the {ranks} extents that the outputs have at these sizes, one output after the other. */
+{output_shapes}
+
+void {name}_release({name}_model *model);"""
 _ENDING = """\
 #ifdef __cplusplus
 }
@@ -51,14 +71,17 @@ _ENDING = """\
 """
 
 
-def header(library: str, kernels: Sequence[ExportedKernel]) -> str:
+def header(library: str, kernels: Sequence[ExportedKernel | ExportedProgram]) -> str:
     target = kernels[0].target
     preamble = _PREAMBLE.format(library=library, architecture=target.architecture, system=target.system)
     return "\n".join([preamble, *("\n".join(_declarations(kernel)) + "\n" for kernel in kernels), _ENDING])
 
 
-def _declarations(kernel: ExportedKernel) -> Iterator[str]:
-    yield "/* " + "\n * ".join(map(_comment_text, _description(kernel))).replace(" \n", "\n") + "\n */"
+def _declarations(kernel: ExportedKernel | ExportedProgram) -> Iterator[str]:
+    if isinstance(kernel, ExportedProgram):
+        yield _program(kernel)
+        return
+    yield _comment(_description(kernel))
     whole, *bound = functions_of(kernel)
     yield _prototype(kernel, whole)
     if bound:
@@ -80,7 +103,7 @@ def _description(kernel: ExportedKernel) -> Iterator[str]:
     for size in workload.size_vars:
         yield f"  {names[size]:<{width}}  the extent {size.name}, at least 1"
     yield ""
-    yield f"For {kernel.target.name}: {' '.join(sorted(kernel.target.instructions)) or 'no extensions'}."
+    yield _instructions(kernel.target)
     speed = f"{kernel.seconds * 1e6:.4g} us a call on {kernel.machine}" if kernel.seconds else "not tuned"
     yield f"Threads: {kernel.threads}; {speed}."
 
@@ -91,8 +114,52 @@ def _prototype(kernel: ExportedKernel, function: Function) -> str:
     for qualifier, tensors in (("const ", function.inputs), ("", function.outputs)):
         parameters += [f"{qualifier}{DTYPES[t.dtype].c} *{names[t]}" for t in tensors]
     parameters += [f"int64_t {names[size]}" for size in function.sizes]
-    line = f"int {function.name}({', '.join(parameters)});"
-    return line if len(line) <= 120 else f"int {function.name}(\n    " + ",\n    ".join(parameters) + ");"
+    return _signature(function.name, parameters)
+
+
+def _program(program: ExportedProgram) -> str:
+    name, arrays = program.name, (*program.inputs, *program.outputs)
+    roles = ["in"] * len(program.inputs) + ["out"] * len(program.outputs) + ["size"] * len(program.sizes)
+    given = (*(array.name for array in arrays), *program.sizes)
+    names = distinct([identifier(f"{role} {each}") for role, each in zip(roles, given, strict=True)])
+    types = [f"{'const ' * (role == 'in')}{DTYPES[x.dtype].c} *" for role, x in zip(roles, arrays, strict=False)]
+    parameters = [kind + each for kind, each in zip(types + ["int64_t "] * len(program.sizes), names, strict=True)]
+    meanings = [f"{x.dtype}[{', '.join(map(str, x.shape or ()))}]" for x in arrays] + [
+        f"the extent {n}" for n in program.sizes
+    ]
+    width = max(map(len, names))
+    lines = [
+        program.workload,
+        "",
+        *(f"  {each:<{width}}  {text}" for each, text in zip(names, meanings, strict=True)),
+        "",
+    ]
+    if program.sizes:
+        lines += ["It serves these sizes:", *(f"  {conditions}" for conditions in program.serves), ""]
+    lines += [
+        _instructions(program.target),
+        f"Threads: {program.threads}; {program.tuned} of {program.kernels} kernels are tuned.",
+    ]
+    return _PROGRAM.format(
+        name=name,
+        description=_comment(lines),
+        run=_signature(f"{name}_run", [f"{name}_model *model", *parameters]),
+        output_shapes=_signature(f"{name}_output_shapes", ["int64_t *extents", *parameters[len(arrays) :]]),
+        ranks=program.output_ranks,
+    )
+
+
+def _instructions(target: Target) -> str:
+    return f"For {target.name}: {' '.join(sorted(target.instructions)) or 'no extensions'}."
+
+
+def _signature(name: str, parameters: Sequence[str]) -> str:
+    line = f"int {name}({', '.join(parameters)});"
+    return line if len(line) <= 120 else f"int {name}(\n    " + ",\n    ".join(parameters) + ");"
+
+
+def _comment(lines: Iterable[str]) -> str:
+    return "/* " + "\n * ".join(map(_comment_text, lines)).replace(" \n", "\n") + "\n */"
 
 
 def _comment_text(text: str) -> str:

@@ -1,6 +1,5 @@
 """Writes kernels as a C library: a header, one self-contained object, a shared library and a manifest."""
 
-import hashlib
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -8,9 +7,8 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tilewright.kernels.codegen.compiled import CODEGEN_VERSION
 from tilewright.kernels.codegen.functions import Module
-from tilewright.kernels.codegen.llvm import compile_ir, llvm_version
+from tilewright.kernels.codegen.llvm import compile_ir
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.export.cpu import cpu_features_ir
 from tilewright.kernels.export.files import check_destination, write_files
@@ -24,9 +22,8 @@ from tilewright.kernels.runtime.program import entry_symbols
 from tilewright.kernels.runtime.source import runtime_ir
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target
-from tilewright.kernels.version import __version__
 
-_PUBLIC = "public."  # marks the header's functions until every other name has been made local
+PUBLIC = "public."  # marks the header's functions until every other name has been made local
 
 
 @dataclass(frozen=True)
@@ -51,10 +48,10 @@ def write_library(directory: Path, library: str, exports: Sequence[Export], name
     kernels = tuple(map(_describe, exports, modules))
     check_distinct([f"{library}_set_threads", f"{library}_shutdown", *(n for k in kernels for n in names_of(k))])
 
-    object_code = _compile(library, kernels, modules)
-    versions = {"tilewright": __version__, "codegen": str(CODEGEN_VERSION), "llvm": llvm_version()}
-    manifest = Manifest(library, hashlib.sha256(object_code).hexdigest(), versions, kernels)
-    return write_files(directory, manifest, header(library, kernels), object_code, kernels[0].target)
+    entries = {symbol for kernel in kernels for symbol in entry_symbols(kernel.entry, kernel.packed)}
+    target, wrappers = kernels[0].target, [wrappers_ir(kernel, PUBLIC) for kernel in kernels]
+    code = link_object(library, target, wrappers, modules, entries)
+    return write_files(directory, Manifest.of(library, code, kernels), header(library, kernels), code, target)
 
 
 def _module(export: Export) -> Module:
@@ -72,21 +69,20 @@ def _check_targets(targets: Sequence[Target]) -> None:
         raise InputError(f"one library cannot hold code for both {' and '.join(machines)}: choose with --target")
 
 
-def _compile(library: str, kernels: Sequence[ExportedKernel], modules: Sequence[Module]) -> bytes:
-    """llvmlite has no linker, so the parts are joined as IR."""
-    target = kernels[0].target
+def link_object(
+    library: str, target: Target, wrappers: Sequence[str], modules: Sequence[Module], entries: Collection[str]
+) -> bytes:
+    """The runtime, `wrappers` that use it, and kernels. llvmlite has no linker, so they are joined as IR."""
     start = "\n".join((Path(__file__).parent / f"{name}.ll").read_text() for name in ("library", target.system.name))
-    start = start.replace("@LIBRARY", f"@{_PUBLIC}{library}")
-    wrappers = [wrappers_ir(kernel, _PUBLIC) for kernel in kernels]
+    start = start.replace("@LIBRARY", f"@{PUBLIC}{library}")
     module = llvm.parse_assembly("\n".join([runtime_ir(target.triple), start, cpu_features_ir(target), *wrappers]))
     for each in modules:
         part = llvm.parse_assembly(each.text())
         part.triple, module.data_layout = module.triple, part.data_layout
         module.link_in(part)
     # Whatever the header does not declare becomes local, so that any number of libraries link into one program.
-    entries = {symbol for kernel in kernels for symbol in entry_symbols(kernel.entry, kernel.packed)}
     for value in (*module.functions, *module.global_variables):
-        if not (value.is_declaration or value.name in entries or value.name.startswith(_PUBLIC)):
+        if not (value.is_declaration or value.name in entries or value.name.startswith(PUBLIC)):
             value.linkage, value.name = "internal", f"tw.{value.name}"
     # Kernels carry their own CPU features. All else, the check of the CPU above all, must run on any CPU.
-    return compile_ir(re.sub(f"@{re.escape(_PUBLIC)}", "@", str(module)), replace(target, features=(), extensions=()))
+    return compile_ir(re.sub(f"@{re.escape(PUBLIC)}", "@", str(module)), replace(target, features=(), extensions=()))

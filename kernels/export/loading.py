@@ -2,35 +2,84 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
+from functools import cache, partial
+from itertools import islice
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.export.manifest import REMEDY, SUFFIX, ExportedKernel, Manifest
+from tilewright.kernels.export.manifest import (
+    REMEDY,
+    SUFFIX,
+    WEIGHTS_SUFFIX,
+    ExportedKernel,
+    ExportedProgram,
+    Manifest,
+    entry_symbol,
+    shapes_symbol,
+)
+from tilewright.kernels.runtime.arrays import ArgumentError, Array, address_of
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
-from tilewright.kernels.runtime.program import check_runs_on
+from tilewright.kernels.runtime.loader import LoadedCode
+from tilewright.kernels.runtime.native import raise_for_status, runtime
+from tilewright.kernels.runtime.ports import dimension_sizes, model_arguments, model_results
+from tilewright.kernels.runtime.program import UNUSED_IMPORTS, check_runs_on
 from tilewright.kernels.target import host_target
 
 
-class Library(Mapping[str, Kernel]):
-    """Kernels by the names of their C functions, as items or as attributes. Each is loaded on first use."""
+class LoadedProgram:
+    """A model that was exported whole. It is called as `tw.load_model`'s is, with inputs in order or by name."""
 
-    def __init__(self, exported: Mapping[str, tuple[ExportedKernel, bytes]], threads: int | None) -> None:
-        self._exported, self._threads = exported, threads
-        self._kernels: dict[str, Kernel] = {}
+    def __init__(self, program: ExportedProgram, code: bytes, weights: Array, threads: int) -> None:
+        self.inputs, self.outputs, self.threads = program.inputs, program.outputs, threads
+        self._program, self._weights = program, weights
+        entry, shapes = entry_symbol(program.name), shapes_symbol(program.name)
+        self._code = LoadedCode(code, [entry, shapes], UNUSED_IMPORTS)
+        self._entry, self._shapes = self._code[entry], CFUNCTYPE(c_int32, c_void_p, c_void_p)(self._code[shapes])
+        runtime().respect_limits()
 
-    def __getitem__(self, name: str) -> Kernel:
-        if name not in self._kernels:
-            if name not in self._exported:
-                raise KeyError(f"the library has no kernel {name!r}; it has {', '.join(self)}")
-            kernel, code = self._exported[name]
-            compiled = Compiled(code, kernel.entry, kernel.target, kernel.packed, parallel=kernel.threads > 1)
-            threads = min(kernel.threads, self._threads or kernel.threads)
-            self._kernels[name] = Kernel(kernel.workload, compiled, threads)
-        return self._kernels[name]
+    def __call__(self, /, *inputs: object, **named: object) -> Any:
+        program, (arrays, out) = self._program, model_arguments(self.inputs, inputs, named)
+        sizes = dimension_sizes(self.inputs, [array.shape for array in arrays])
+        words = (c_int64 * len(program.sizes))(*[sizes[name] for name in program.sizes])
+        extents = (c_int64 * program.output_ranks)()
+        if self._shapes(words, extents):
+            raise ArgumentError(
+                f"{program.name} was exported for {' or for '.join(program.serves)}, and not for {sizes}: "
+                "export it with a --shape that includes them"
+            )
+        flat = iter(extents)
+        shapes = [tuple(islice(flat, len(output.shape or ()))) for output in self.outputs]
 
-    def __getattr__(self, name: str) -> Kernel:
+        def run(results: Sequence[Array]) -> None:
+            addresses = list(map(address_of, (*arrays, *results, self._weights)))
+            buffers = (c_void_p * len(addresses))(*addresses)
+            raise_for_status(runtime().run_program(self._entry, self.threads, buffers, words, None))
+
+        return model_results(self.outputs, shapes, out, arrays, run)
+
+    def __repr__(self) -> str:
+        return f"<Model {self._program.name}, exported from {self._program.workload}>"
+
+
+class Library(Mapping[str, Any]):
+    """Kernels and models by their names in C, as items or as attributes. Each is loaded on first use."""
+
+    def __init__(self, loaders: Mapping[str, Callable[[], Kernel | LoadedProgram]]) -> None:
+        self._exported = {name: cache(load) for name, load in loaders.items()}
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in self._exported:
+            raise KeyError(f"the library has no kernel {name!r}; it has {', '.join(self)}")
+        return self._exported[name]()
+
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         try:
@@ -58,16 +107,32 @@ def load_library(path: str | os.PathLike[str], threads: int | None = None) -> Li
     manifests = [path] if path.is_file() else sorted(path.glob(f"*{SUFFIX}"))
     if not manifests:
         raise InputError(f"{path} holds no *{SUFFIX}: give the directory that `tilewright export -o` wrote")
-    exported: dict[str, tuple[ExportedKernel, bytes]] = {}
+    limit = None if threads is None else thread_count(threads)
+    loaders: dict[str, Callable[[], Kernel | LoadedProgram]] = {}
     for file in manifests:
         manifest = Manifest.read(file)
         code = _object_code(file.parent / f"{manifest.library}.o", manifest)
-        for kernel in manifest.kernels:
-            check_runs_on(host_target(), kernel.target)
-            if kernel.name in exported:
-                raise InputError(f"two libraries in {path} have a kernel {kernel.name}: give the path of one manifest")
-            exported[kernel.name] = kernel, code
-    return Library(exported, None if threads is None else thread_count(threads))
+        contents: list[ExportedKernel | ExportedProgram] = [*manifest.kernels, *manifest.programs]
+        for each in contents:
+            check_runs_on(host_target(), each.target)
+            if each.name in loaders:
+                raise InputError(f"two libraries in {path} have a kernel {each.name}: give the path of one manifest")
+            count = min(each.threads, limit or each.threads)
+            if isinstance(each, ExportedKernel):
+                compiled = Compiled(code, each.entry, each.target, each.packed, parallel=each.threads > 1)
+                loaders[each.name] = partial(Kernel, each.workload, compiled, count)
+            else:
+                weights = _weights(file.parent / (manifest.library + WEIGHTS_SUFFIX), manifest)
+                loaders[each.name] = partial(LoadedProgram, each, code, weights, count)
+    return Library(loaders)
+
+
+def _weights(file: Path, manifest: Manifest) -> Array:
+    with suppress(OSError, ValueError):
+        mapped = np.memmap(file, np.uint8, "r")
+        if hashlib.sha256(mapped.data).hexdigest() == manifest.files.get(file.name):
+            return mapped
+    raise InputError(f"{file} is missing, or is not the one that its manifest describes: {REMEDY}")
 
 
 def _object_code(file: Path, manifest: Manifest) -> bytes:

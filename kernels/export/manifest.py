@@ -6,13 +6,17 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
+from tilewright.kernels.codegen.compiled import CODEGEN_VERSION
+from tilewright.kernels.codegen.llvm import llvm_version
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.runtime.ports import TensorSpec
 from tilewright.kernels.target import Target
+from tilewright.kernels.version import __version__
 
 FORMAT = 1  # of the manifest, and of the calling convention of the entries that it names
-SUFFIX = ".manifest.json"
+SUFFIX, WEIGHTS_SUFFIX = ".manifest.json", ".weights"
 REMEDY = "delete the library's files and export it again"
 
 
@@ -72,16 +76,58 @@ class ExportedKernel:
 
 
 @dataclass(frozen=True)
+class ExportedProgram:
+    name: str  # of the library, and the start of its functions'
+    workload: str  # the model's file
+    workload_key: str
+    target: Target  # with all the instructions that its kernels use
+    threads: int
+    kernels: int
+    tuned: int  # of those
+    inputs: tuple[TensorSpec, ...]
+    outputs: tuple[TensorSpec, ...]  # whose extents may be formulas, for people
+    sizes: tuple[str, ...]
+    serves: tuple[str, ...]  # conditions on the sizes, of which one must hold
+
+    @property
+    def output_ranks(self) -> int:
+        return sum(len(output.shape or ()) for output in self.outputs)
+
+    def as_json(self) -> dict[str, Any]:
+        arguments = {role: [each._asdict() for each in getattr(self, role)] for role in ("inputs", "outputs")}
+        return asdict(self) | arguments
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Self:
+        typed: dict[str, Any] = {name: tuple(fields[name]) for name in ("sizes", "serves")}
+        for role in ("inputs", "outputs"):
+            typed[role] = tuple(TensorSpec(each["name"], tuple(each["shape"]), each["dtype"]) for each in fields[role])
+        return cls(**fields | typed | {"target": Target.from_json(json.dumps(fields["target"]))})
+
+
+@dataclass(frozen=True)
 class Manifest:
     library: str
     object_sha256: str
     versions: dict[str, str]
     kernels: tuple[ExportedKernel, ...]
+    programs: tuple[ExportedProgram, ...] = ()
     files: dict[str, str] = field(default_factory=dict)  # the SHA-256 of each file beside it, by name
 
+    @classmethod
+    def of(
+        cls,
+        library: str,
+        object_code: bytes,
+        kernels: tuple[ExportedKernel, ...] = (),
+        programs: tuple[ExportedProgram, ...] = (),
+    ) -> Self:
+        versions = {"tilewright": __version__, "codegen": str(CODEGEN_VERSION), "llvm": llvm_version()}
+        return cls(library, hashlib.sha256(object_code).hexdigest(), versions, kernels, programs)
+
     def to_json(self) -> str:
-        fields = {"format": FORMAT, **vars(self), "kernels": [kernel.as_json() for kernel in self.kernels]}
-        return json.dumps(fields, indent=2) + "\n"
+        parts = {name: [each.as_json() for each in getattr(self, name)] for name in ("kernels", "programs")}
+        return json.dumps({"format": FORMAT, **vars(self), **parts}, indent=2) + "\n"
 
     @classmethod
     def read(cls, path: Path) -> Self:
@@ -90,7 +136,9 @@ class Manifest:
             if fields["format"] != FORMAT:
                 raise InputError(f"it has format {fields['format']}, and this release reads {FORMAT}")
             kernels = tuple(map(ExportedKernel.from_json, fields["kernels"]))
-            return cls(str(fields["library"]), fields["object_sha256"], fields["versions"], kernels)
+            programs = tuple(map(ExportedProgram.from_json, fields.get("programs", ())))
+            library, files = str(fields["library"]), dict(fields.get("files", {}))
+            return cls(library, fields["object_sha256"], fields["versions"], kernels, programs, files)
         except (KeyError, OSError, RecursionError, TypeError, ValueError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise InputError(f"cannot read the manifest {path} ({cause}): {REMEDY}") from None
@@ -99,6 +147,11 @@ class Manifest:
 def entry_symbol(name: str) -> str:
     """The kernel behind a C function, in the runtime's own calling convention. No C name can clash with it."""
     return f"{name}.entry"
+
+
+def shapes_symbol(name: str) -> str:
+    """A program's `i32 (ptr sizes, ptr extents)`: 0 if it serves these sizes, and then its outputs' extents."""
+    return f"{name}.shapes"
 
 
 def digest(file: Path) -> str:

@@ -1,92 +1,123 @@
-"""A plan with its kernels and packed weights, ready to run."""
+"""A plan as one native program: one call that holds no GIL, one arena, and weights that are packed and held once."""
 
 import hashlib
-import time
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
+from ctypes import addressof, c_int64, c_void_p
 from dataclasses import replace
-from functools import partial
-from math import prod
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.kernels.codegen.programs import Location, Program, Region, Step, program_ir
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.graph.layers import Layer
 from tilewright.kernels.graph.plan import ExecutionPlan
-from tilewright.kernels.index.affine import Var
-from tilewright.kernels.runtime.arrays import Array, aligned_empty
+from tilewright.kernels.index.affine import Var, affine
+from tilewright.kernels.runtime.arrays import Array, address_of, aligned_copy
+from tilewright.kernels.runtime.binding import KEPT_SCRATCH, KernelRecord
 from tilewright.kernels.runtime.kernel import Kernel
-from tilewright.kernels.runtime.signature import shape_at
+from tilewright.kernels.runtime.loader import load_ir
+from tilewright.kernels.runtime.native import raise_for_status, runtime
+from tilewright.kernels.runtime.weights import packed_buffers
+from tilewright.kernels.target import host_target
+
+
+class Weights(NamedTuple):
+    """What a layer's kernel reads besides its inputs."""
+
+    constants: list[Array | None]  # None for one that it reads only in packed form
+    packed: list[Array]
+
+
+class BoundLayer:
+    """A kernel's code as it is now, with a layer's weights as that code reads them."""
+
+    def __init__(self, kernel: Kernel, constants: Sequence[Array]) -> None:
+        self.code, workload = kernel.loaded, kernel.workload
+        pairs = zip(workload.constants, constants, strict=True)
+        kept = [None if position in self.code.compiled.unread else aligned_copy(array) for position, array in pairs]
+        self.weights = Weights(kept, packed_buffers(workload, self.code, constants, kernel.threads))
+        self.record = KernelRecord(self.code.run, threads=kernel.threads, meter=addressof(self.code.meter.header))
 
 
 class Executable:
     """`kernels` go by workload key. `bound` lets the plans of one model share their packed weights."""
 
     def __init__(
-        self, plan: ExecutionPlan, kernels: Mapping[str, Kernel], bound: MutableMapping[Any, Kernel] | None = None
+        self, plan: ExecutionPlan, kernels: Mapping[str, Kernel], bound: MutableMapping[Any, BoundLayer] | None = None
     ) -> None:
-        self._kernels = [_bound(kernels[layer.workload.key], layer, bound) for layer in plan.layers]
+        self._layers = [_bound(kernels[layer.workload.key], layer, bound) for layer in plan.layers]
         self.plan = replace(plan, layers=tuple(replace(layer, constants=()) for layer in plan.layers))
-        self._idle: list[Array] = []
+        self._link()
 
     def run(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Mapping[Var, int]) -> None:
         """The arrays are row-major, and have the shapes of the plan's ports at `sizes`. Threads may call at once."""
-        with self._steps(inputs, outputs, sizes) as steps:
-            for step in steps:
-                step()
+        self._run(inputs, outputs, sizes, None)
 
     def time_layers(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Mapping[Var, int]) -> list[float]:
         """The seconds that each layer takes in one run."""
-        with self._steps(inputs, outputs, sizes) as steps:
-            return list(map(_seconds, steps))[: len(self.plan.layers)]
+        stamps = (c_int64 * (len(self._layers) + 1))()
+        self._run(inputs, outputs, sizes, stamps)
+        return [(end - start) * 1e-9 for start, end in pairwise(stamps)]
 
-    def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_idle": []}
+    def replaced_among(self, kernels: Mapping[str, Kernel]) -> set[str]:
+        """The keys of the kernels whose code is no longer the one that this runs."""
+        pairs = zip((layer.workload.key for layer in self.plan.layers), self._layers, strict=True)
+        return {key for key, layer in pairs if key in kernels and kernels[key].loaded is not layer.code}
 
-    @contextmanager
-    def _steps(
-        self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Mapping[Var, int]
-    ) -> Iterator[list[Callable[[], object]]]:
-        plan, needed = self.plan, int(self.plan.arena.evaluate(sizes))
-        try:
-            arena = self._idle.pop()
-        except IndexError:
-            arena = np.empty(0, np.uint8)
-        arena = arena if arena.size >= needed else aligned_empty((needed,), np.uint8)
-        memory: dict[Buffer | None, Array] = {b: arena[int(at.evaluate(sizes)) :] for b, at in plan.offsets.items()}
-        ports = zip((*plan.inputs, *plan.outputs), (*inputs, *outputs), strict=True)
-        for buffer, array in (*plan.constants.items(), *((port.buffer, array) for port, array in ports)):
-            memory[buffer] = array.reshape(-1).view(np.uint8)
+    def __del__(self) -> None:
+        if "_runtime" in vars(self):
+            self._runtime.trim_scratch(KEPT_SCRATCH)
 
-        def view(buffer: Buffer | None, shape: tuple[int, ...], dtype: str) -> Array:
-            return np.empty(shape, dtype) if buffer is None else np.ndarray(shape, dtype, memory[buffer])
+    def _link(self) -> None:
+        """In this process the weights start at address 0, and so may lie anywhere."""
+        plan = self.plan
+        calls = [(f"inttoptr (i64 {addressof(each.record)} to ptr)", each.weights) for each in self._layers]
+        program = program_of(plan, calls, address_of, {size: place for place, size in enumerate(plan.sizes)})
+        self._code, self._runtime = load_ir(program_ir(program, "program", host_target()), ["program"]), runtime()
+        self._entry = self._code["program"]
+        self._threads = max((each.record.threads for each in self._layers), default=1)
+        self._buffers, self._sizes = c_void_p * (program.arguments + 1), c_int64 * len(plan.sizes)
 
-        steps: list[Callable[[], object]] = []
-        for layer, kernel in zip(plan.layers, self._kernels, strict=True):
-            own = {var: int(n.evaluate(sizes)) for var, n in zip(kernel.workload.size_vars, layer.sizes, strict=True)}
-            pairs = zip((*kernel.inputs, *kernel.workload.outputs), (*layer.inputs, *layer.outputs), strict=True)
-            arrays = [view(buffer, shape_at(tensor, own), tensor.dtype) for tensor, buffer in pairs]
-            steps.append(partial(kernel.__call__, *arrays[: len(layer.inputs)], out=tuple(arrays[len(layer.inputs) :])))
-        for source, target in plan.copies:
-            steps.append(partial(np.copyto, memory[target], memory[source][: prod(memory[target].shape)]))
-        try:
-            yield steps
-        finally:
-            self._idle.append(arena)
+    def _run(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Mapping[Var, int], stamps: object) -> None:
+        buffers = self._buffers(*map(address_of, inputs), *map(address_of, outputs))
+        words = self._sizes(*[sizes[size] for size in self.plan.sizes])
+        raise_for_status(self._runtime.run_program(self._entry, self._threads, buffers, words, stamps))
 
 
-def _bound(kernel: Kernel, layer: Layer, shared: MutableMapping[Any, Kernel] | None) -> Kernel:
-    if not layer.constants or shared is None:
-        return kernel.bind(*layer.constants) if layer.constants else kernel
-    arrays = list(map(np.ascontiguousarray, layer.constants))
-    key = id(kernel.compiled), *(hashlib.sha256(array.view(np.uint8).data).digest() for array in arrays)
+def program_of(
+    plan: ExecutionPlan,
+    calls: Sequence[tuple[str, Weights]],
+    offset_of: Callable[[Array], int],
+    sizes: Mapping[Var, int],
+) -> Program:
+    """`calls` has each layer's kernel record and weights, and `offset_of` finds an array among all weights."""
+
+    def held(array: Array | None) -> Location | None:
+        return None if array is None else Location(Region.WEIGHTS, affine(offset_of(array)))
+
+    ports = (*plan.inputs, *plan.outputs)
+    where: dict[Buffer | None, Any] = {None: None, **{buffer: held(array) for buffer, array in plan.constants.items()}}
+    where |= {buffer: Location(Region.ARENA, offset) for buffer, offset in plan.offsets.items()}
+    where |= {port.buffer: Location(Region.ARGUMENT, affine(position)) for position, port in enumerate(ports)}
+    steps = []
+    for layer, (record, (constants, packed)) in zip(plan.layers, calls, strict=True):
+        inputs, outputs = ([where[buffer] for buffer in buffers] for buffers in (layer.inputs, layer.outputs))
+        steps.append(Step(record, (*inputs, *map(held, constants), *outputs, *map(held, packed)), layer.sizes))
+    copies = tuple((where[source], where[to], to.size * DTYPES[to.dtype].bytes) for source, to in plan.copies)
+    return Program(len(ports), sizes, tuple(steps), copies, plan.arena)
+
+
+def _digest(array: Array) -> bytes:
+    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
+
+
+def _bound(kernel: Kernel, layer: Layer, shared: MutableMapping[Any, BoundLayer] | None) -> BoundLayer:
+    if shared is None:
+        return BoundLayer(kernel, layer.constants)
+    key = id(kernel.loaded), *map(_digest, layer.constants)
     if (found := shared.get(key)) is None:
-        shared[key] = found = kernel.bind(*arrays)
+        shared[key] = found = BoundLayer(kernel, layer.constants)
     return found
-
-
-def _seconds(step: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    step()
-    return time.perf_counter() - start

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 from tilewright.kernels.errors import DefinitionError, InputError
 from tilewright.kernels.expr.nodes import Tensor
@@ -14,23 +14,13 @@ from tilewright.kernels.graph.guards import CallNeeded, Guards
 from tilewright.kernels.graph.plan import ExecutionPlan, plan_of
 from tilewright.kernels.index.affine import Var, affine
 from tilewright.kernels.runtime.arrays import Array
+from tilewright.kernels.runtime.ports import TensorSpec
 
 Choices: TypeAlias = int | Sequence[int]  # one size, or a range or a list of them
 Shapes: TypeAlias = Mapping[str, Choices | Sequence[Choices]]  # by a dimension's name, or by an input's for its shape
 
 MOST_VARIANTS = 4  # sizes at which a range is tuned
 _TYPICAL_LENGTH, _TYPICAL_SIDE = 128, 224
-
-
-class TensorSpec(NamedTuple):
-    """An input or an output. A dynamic dimension is a name, and the shape is None if not even the rank is known."""
-
-    name: str
-    shape: tuple[int | str, ...] | None
-    dtype: str
-
-    def __repr__(self) -> str:
-        return f"{self.name}: {self.dtype}[{'...' if self.shape is None else ', '.join(map(str, self.shape))}]"
 
 
 class Source(Protocol):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
-from weakref import WeakValueDictionary
+from weakref import WeakSet, WeakValueDictionary
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.platform.cores import usable_cores
@@ -126,6 +126,8 @@ class Kernel:
         return dict(zip(tensors, [*ordered, *(named[tensor.name] for tensor in rest)], strict=True))
 
 
+# Those that hold a kernel's code and packed constants themselves. After a refresh, `follow_kernels()` renews them.
+KERNEL_USERS: WeakSet[Any] = WeakSet()
 _WITH_ORIGIN: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
 
 

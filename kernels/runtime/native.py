@@ -16,6 +16,7 @@ _SIGNATURES = {
     "tw_forget_pool": CFUNCTYPE(None),
     "tw_limit_threads": CFUNCTYPE(None, c_int64),
     "tw_pack": CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p),
+    "tw_run_program": CFUNCTYPE(c_int32, c_void_p, c_int64, c_void_p, c_void_p, c_void_p),
     "tw_time": CFUNCTYPE(c_int32, c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_void_p),
     "tw_trim_scratch": CFUNCTYPE(None, c_int64),
 }
@@ -25,12 +26,14 @@ class Runtime:
     """The functions of `ir/`. Each releases the GIL."""
 
     def __init__(self) -> None:
-        self.code = load_ir(runtime_ir(llvm.get_process_triple(), "stopwatch", "meter"), [*_SIGNATURES, "tw_count"])
+        source = runtime_ir(llvm.get_process_triple(), "program", "stopwatch", "meter")
+        self.code = load_ir(source, [*_SIGNATURES, "tw_count"])
         keep_forever(self.code)  # workers may still be running it while the interpreter shuts down
         functions = {name: signature(self.code[name]) for name, signature in _SIGNATURES.items()}
         self.call = functions["tw_call"]
         self.limit_threads = functions["tw_limit_threads"]
         self.pack = functions["tw_pack"]
+        self.run_program = functions["tw_run_program"]
         self.time = functions["tw_time"]
         self.trim_scratch = functions["tw_trim_scratch"]
         os.register_at_fork(after_in_child=functions["tw_forget_pool"])

@@ -20,7 +20,7 @@ ALIGNMENT = 64
 
 # An exported library refers to this function, which glibc has only for static linking. Here its kernels run on this
 # process's pool, and the code that would call it never does.
-_UNUSED_IMPORTS = {"pthread_atfork": ctypes.cast(ctypes.CDLL(None).abort, ctypes.c_void_p).value or 0}
+UNUSED_IMPORTS = {"pthread_atfork": ctypes.cast(ctypes.CDLL(None).abort, ctypes.c_void_p).value or 0}
 
 
 class LoadedKernel:
@@ -30,7 +30,7 @@ class LoadedKernel:
         check_runs_on(host_target(), compiled.target)
         symbols = entry_symbols(compiled.symbol, compiled.prepared)
         self.compiled, self.meter = compiled, Meter()
-        self._code = LoadedCode(compiled.object_code, symbols, _UNUSED_IMPORTS)
+        self._code = LoadedCode(compiled.object_code, symbols, UNUSED_IMPORTS)
         self.run = self._code[symbols[0]]
         self.prepare = self._code[symbols[1]] if compiled.prepared else 0
 

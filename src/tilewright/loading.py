@@ -22,7 +22,7 @@ from tilewright.kernels.instructions import forms_of
 from tilewright.kernels.platform.cuda import NoGpuError
 from tilewright.kernels.platform.machine import MachineClass, machine_class
 from tilewright.kernels.runtime.arrays import Array
-from tilewright.kernels.runtime.kernel import Kernel, kernels_with_origin, thread_count
+from tilewright.kernels.runtime.kernel import KERNEL_USERS, Kernel, kernels_with_origin, thread_count
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.recording import KernelOrigin, KernelRequest, watch
@@ -120,6 +120,11 @@ def refresh() -> int:
                 for commit in commits:
                     commit()
                 changed += 1
+        for user in list(KERNEL_USERS):
+            try:
+                user.follow_kernels()
+            except Exception as error:
+                warnings.warn(f"keeping the kernels of {user!r}: {error}", StoreWarning, stacklevel=2)
         return changed
 
 

@@ -13,8 +13,9 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.frontends.onnx.reading import declared_dimensions, dtype_of, read_model
 from tilewright.kernels.frontends.onnx.translation import translate
 from tilewright.kernels.graph.graph import TensorGraph
-from tilewright.kernels.graph.source import TensorSpec, unnamed_dimension
+from tilewright.kernels.graph.source import unnamed_dimension
 from tilewright.kernels.runtime.arrays import Array
+from tilewright.kernels.runtime.ports import TensorSpec
 from tilewright.kernels.target import CACHE_LINE
 
 _SHELVED_BYTES = 1 << 16  # smaller weights stay in memory

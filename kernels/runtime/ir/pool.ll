@@ -16,6 +16,7 @@
 
 @workers = internal global [1024 x %worker] zeroinitializer, align 128
 @thread_limit = internal global i64 1  ; the caller and the first `thread_limit - 1` workers
+@programs_running = internal global i64 0, align 128  ; while any is, its next kernel is near and workers stay awake
 
 define void @tw_limit_threads(i64 %threads) {
   %some = call i64 @llvm.smax.i64(i64 %threads, i64 1)
@@ -272,7 +273,10 @@ tired:
   %now = call i64 @nanoseconds()
   %waited = sub i64 %now, %since
   %long = icmp sgt i64 %waited, 500000
-  br i1 %long, label %sleep, label %look
+  %programs = load atomic i64, ptr @programs_running monotonic, align 8
+  %free = icmp eq i64 %programs, 0
+  %due = and i1 %long, %free
+  br i1 %due, label %sleep, label %look
 sleep:
   call void @sleep_until_woken(ptr %worker)
   br label %idle
@@ -403,6 +407,7 @@ done:
 ; For the child of a fork, which inherits the workers' records but not their threads.
 define void @tw_forget_pool() {
 entry:
+  store i64 0, ptr @programs_running
   br label %next
 next:
   %index = phi i64 [ 0, %entry ], [ %index.next, %step ]

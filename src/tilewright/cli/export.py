@@ -12,6 +12,8 @@ from tilewright.kernels.errors import InputError
 
 if TYPE_CHECKING:
     from tilewright.kernels.export.library import Export
+    from tilewright.kernels.expr.workload import Workload
+    from tilewright.kernels.target import Target
     from tilewright.tasks.tuning.job import Job
 
 
@@ -20,23 +22,62 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="made if it does not exist")
     parser.add_argument("--name", metavar="SYMBOL", help="of the files, and of the function if there is one kernel")
     parser.add_argument("--untuned", action="store_true", help="export the best guess where the store has no winner")
+    parser.add_argument("--whole", action="store_true", help="a model as one function, with a file of its weights")
     flags.add_winner(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from tilewright.cli.winners import jobs_of
-    from tilewright.kernels.export.library import write_library
     from tilewright.kernels.export.symbols import checked_symbol
 
-    jobs = jobs_of(args)
-    library = _library_name(args.workloads, jobs) if args.name is None else checked_symbol(args.name)
-    names = [library] if len(jobs) == 1 and not jobs[0].name else _kernel_names(library, jobs)
-    exports = [_choose(name, job, args) for name, job in zip(names, jobs, strict=True)]
-    named = {name for name in (args.name, *(job.name for job in jobs)) if name}
-    for path in write_library(Path(os.path.expanduser(args.output)), library, exports, named):
-        print(path)
+    name = None if args.name is None else checked_symbol(args.name)
+    files, names = (_whole if args.whole else _kernels)(Path(os.path.expanduser(args.output)), name, args)
+    print(*files, sep="\n")
     say(f"exported {', '.join(names)}")
     return 0
+
+
+def _kernels(directory: Path, name: str | None, args: argparse.Namespace) -> tuple[list[Path], list[str]]:
+    from tilewright.cli.winners import jobs_of
+    from tilewright.kernels.export.library import write_library
+
+    jobs = jobs_of(args)
+    library = name or _library_name(args.workloads, jobs)
+    names = [library] if len(jobs) == 1 and not jobs[0].name else _kernel_names(library, jobs)
+    exports = [_choose(symbol, job, args, warn=True) for symbol, job in zip(names, jobs, strict=True)]
+    named = {each for each in (name, *(job.name for job in jobs)) if each}
+    return write_library(directory, library, exports, named), names
+
+
+def _whole(directory: Path, name: str | None, args: argparse.Namespace) -> tuple[list[Path], list[str]]:
+    from tilewright.kernels.frontends.onnx.source import OnnxSource
+    from tilewright.kernels.graph.exporting import export_model
+    from tilewright.kernels.target import resolve_target
+    from tilewright.tasks.suite.models import ModelWord, is_model
+    from tilewright.tasks.tuning.job import Job
+
+    if len(args.workloads) > 1 or not is_model(args.workloads[0]):
+        raise InputError("--whole exports one model: give its .onnx file alone")
+    word, library = ModelWord.of(args.workloads[0]), name or _library_name(args.workloads, ())
+    exports: list[Export] = []
+
+    def choose(symbol: str, workload: "Workload") -> "Export":
+        job = Job(workload, threads=args.threads, target=args.target, cold=args.cold)
+        exports.append(_choose(symbol, job, args, warn=False))
+        return exports[-1]
+
+    _check_links(args.target)
+    source, target = OnnxSource(word.path), resolve_target(args.target)
+    files = export_model(directory, library, source, word.shapes, target, choose, [name] if name else ())
+    if untuned := sum(export.seconds is None for export in exports):
+        say(f"warning: {untuned} of the {len(exports)} kernels have no winner, and are guesses")
+    return files, [library]
+
+
+def _check_links(target: "str | Target | None") -> None:
+    from tilewright.kernels.backends import backend_of
+
+    if not backend_of(target).links:
+        raise InputError("a C library holds code for CPUs only: for a GPU's, use `tilewright show --as ptx`")
 
 
 def _library_name(words: Sequence[str], jobs: Sequence["Job"]) -> str:
@@ -59,17 +100,16 @@ def _kernel_names(library: str, jobs: Sequence["Job"]) -> list[str]:
     return [job.name or name for job, name in zip(jobs, derived, strict=True)]
 
 
-def _choose(name: str, job: "Job", args: argparse.Namespace) -> "Export":
+def _choose(name: str, job: "Job", args: argparse.Namespace, warn: bool) -> "Export":
     from tilewright.cli.winners import choose
-    from tilewright.kernels.backends import backend_of
     from tilewright.kernels.export.library import Export
 
-    if not backend_of(job.target).links:
-        raise InputError("a C library holds code for CPUs only: for a GPU's, use `tilewright show --as ptx`")
+    _check_links(job.target)
     chosen = choose(job, args)
     if champion := chosen.champion:
         return Export(name, chosen.schedule, chosen.target, chosen.threads, champion.seconds, champion.task.machine)
     if not args.untuned:
         raise InputError(f"{chosen.lack}: tune it first, or pass --untuned for a guess")
-    say(f"warning: {chosen.note}")
+    if warn:
+        say(f"warning: {chosen.note}")
     return Export(name, chosen.schedule, chosen.target, chosen.threads)

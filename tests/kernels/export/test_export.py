@@ -205,23 +205,22 @@ def test_the_command_exports_the_stored_winner_with_its_time(tmp_path, capsys, p
     assert_array_equal(c, a @ b)
 
 
-def test_a_rewritten_winner_is_exported_with_its_transformed_weights_unless_rewrites_are_off(tmp_path, capsys):
+def test_a_rewritten_winner_is_exported_with_its_transformed_weights_only_when_asked_for(tmp_path, capsys):
     suite, spec = tmp_path / "layer.toml", "conv2d:n=1,c=8,h=6,w=7,f=8,kernel=3,pad=1"
     row = f'[[workloads]]\nspec = "{spec}"\nconstants = ["W"]\n'
     suite.write_text(row)
     workload, command = tw.workload(spec, constants=["W"]), ["export", str(suite), "-o", str(tmp_path), "--threads=1"]
     crown(tw.Store(), workload, winner := winograd_schedule(workload, host_target(), 1))
 
-    assert main(command) == 0
+    assert main(command) == 2 and "--rewrites" in capsys.readouterr().err
+    assert main([*command, "--rewrites"]) == 0
 
     x, weights = (reference := Reference(workload)).inputs
     bound = tw.load_library(tmp_path).layer.bind(weights)
     assert_array_equal(bound(x), tw.build(winner)(x, weights))
     assert bound.compiled.prepared and reference.check(bound(x), 1e-4) is None
-    assert main([*command, "--no-rewrites"]) == 2
-    suite.write_text("rewrites = false\n" + row)
-    assert main(command) == 2
-    assert capsys.readouterr().err.count("tune it first") == 2
+    suite.write_text("rewrites = true\n" + row)
+    assert (main(command), main([*command, "--no-rewrites"])) == (0, 2)
 
 
 def test_a_suite_names_kernels_and_constants_and_an_untuned_one_needs_the_flag(tmp_path, capsys, monkeypatch):
