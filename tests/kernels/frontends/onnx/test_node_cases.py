@@ -22,7 +22,7 @@ OPERATORS = sorted(name for name in CONVERTERS if "." not in name)
 BY_DEFINITION = ["Attention", "Mish", "RotaryEmbedding"]
 # Their cases have sequences at the edge of the model, or they have none. `test_networks` has them.
 WITHOUT_CASES = re.compile("Sequence(?<!ReverseSequence)|GlobalLpPool")
-MODULES = {"batchnorm", "greaterequal", "lessequal", "instancenorm", "notop", "rangeop"}
+MODULES = {"batchnorm", "greaterequal", "lessequal", "instancenorm", "rangeop"}
 
 
 @cache
