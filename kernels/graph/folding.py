@@ -110,11 +110,11 @@ class Folder:
 def _with_numpy(tensor: Tensor, arrays: Mapping[Tensor, Array]) -> Array:
     body, axes = normal_body(tensor), (*tensor.axes, *tensor.reduce_axes)
     shape = tuple(axis.extent.offset for axis in axes if axis.extent is not None)
-    if 0 in shape:
-        return np.full(tensor.shape, identity(tensor.reducer, tensor.dtype) if tensor.reducer else 0, tensor.dtype)
+    if tensor.form:
+        raise _NotForNumpy
     if isinstance(body, Read) and not tensor.reducer and _keeps_order(tensor, body):
         return arrays[body.tensor].reshape(shape)
-    if tensor.reducer and (tensor.reducer not in COMBINER or (is_float(tensor.dtype) and tensor.reducer[0] != "m")):
+    if tensor.reducer not in (None, "max", "min") and (tensor.reducer not in COMBINER or is_float(tensor.dtype)):
         raise _NotForNumpy
     grid = dict(zip(axes, np.ix_(*map(np.arange, shape)), strict=True))
     known: dict[Expr, Any] = {}
@@ -181,7 +181,11 @@ class _SizeArithmetic:
     def array(self, tensor: Tensor) -> Array:
         if tensor.reducer and (tensor.reducer not in COMBINER or is_float(tensor.dtype)):
             raise _NotForNumpy
-        if any(map(is_symbolic, self.arrays)) or any(axis.hi >= MOST_SIZES for axis in tensor.reduce_axes):
+        if (
+            tensor.form
+            or any(map(is_symbolic, self.arrays))
+            or any(axis.hi >= MOST_SIZES for axis in tensor.reduce_axes)
+        ):
             raise _NotForNumpy
         body, result = normal_body(tensor), np.empty(tensor.shape, object)
         terms = list(np.ndindex(*(int(axis.hi) + 1 for axis in tensor.reduce_axes)))

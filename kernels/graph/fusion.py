@@ -1,9 +1,11 @@
-"""Decides which tensors share a kernel. A kernel has one result, and nothing else of it is seen from outside."""
+"""Decides which tensors share a kernel. Only its results are seen from outside."""
 
+from collections import defaultdict
 from typing import TypeAlias
 
-from tilewright.kernels.expr.nodes import Binary, Const, Read, Tensor, Unary
-from tilewright.kernels.expr.walk import inputs_of, postorder
+from tilewright.kernels.expr.forms import time_loops
+from tilewright.kernels.expr.nodes import Binary, Const, LoopResult, Read, Tensor, Unary, Var
+from tilewright.kernels.expr.walk import inputs_of, operands_first, postorder
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
 from tilewright.kernels.graph.structure import Kind, elements, factors, gathered, steps, window_axes
 
@@ -11,7 +13,20 @@ MOST_FUSED = 48  # tensors in a kernel; keeps expressions shallow
 
 Users: TypeAlias = dict[Tensor, set[Tensor]]  # a tensor's readers, with each view among them replaced by its own
 
-_READ_FROM_MEMORY = frozenset({Kind.OUTPUT, Kind.ALIAS, Kind.MOVE, Kind.PAD})
+_READ_FROM_MEMORY = frozenset({Kind.OUTPUT, Kind.ALIAS, Kind.MOVE, Kind.PAD, Kind.SERIAL})
+
+
+def find_loops(work: Arrangement) -> None:
+    """A time loop is one kernel, with all that its steps compute."""
+    if not any(isinstance(tensor.form, LoopResult) for tensor in work.kinds):
+        return
+    groups: dict[Var, FusionGroup] = defaultdict(lambda: FusionGroup(set()))
+    for tensor, around in time_loops((x, x.form, x.body, inputs_of(x)) for x in work.kinds).items():
+        for counter in around[:1] or ([tensor.form.step] if isinstance(tensor.form, LoopResult) else []):
+            work.kinds[tensor] = Kind.SERIAL
+            groups[counter].members.add(tensor)
+            groups[counter].results += [] if around else [tensor]
+    work.loops = list(groups.values())
 
 
 def find_epilogues(work: Arrangement) -> None:
@@ -35,26 +50,34 @@ def find_epilogues(work: Arrangement) -> None:
 def fuse(work: Arrangement) -> None:
     """Leaves the groups in an order in which they can run."""
     users = _through_views(work)
-    group_of: dict[Tensor, FusionGroup] = {}
+    group_of = {tensor: group for group in work.loops for tensor in group.members}
     for run in work.epilogues.values():
         group_of |= dict.fromkeys(run, FusionGroup(set(run)))
     for tensor, kind in reversed(work.kinds.items()):
         if tensor in group_of or kind in (Kind.GIVEN, Kind.VIEW):
             continue
         groups = {group_of[user] for user in users[tensor]}
-        joins = len(groups) == 1 and kind is not Kind.ALIAS and _may_join(work, tensor, users[tensor], *groups)
+        joins = (
+            len(groups) == 1
+            and kind not in (Kind.ALIAS, Kind.SERIAL)
+            and _may_join(work, tensor, users[tensor], *groups)
+        )
         group_of[tensor] = groups.pop() if joins else FusionGroup(set())
         group_of[tensor].members.add(tensor)
     for group in set(group_of.values()):
         group.stages = _stages(work, group, users)
     _join_attention(work, users, group_of)
-    results = {result_of(work, group): group for group in set(group_of.values())}
-    work.groups = [
-        results[result] for result in sorted(results, key=work.position) if work.layouts[result].base is None
-    ]
+    sources: dict[FusionGroup, list[FusionGroup]] = defaultdict(list)
+    for tensor in (tensor for tensor in work.kinds if tensor in group_of):
+        for user in users[tensor]:
+            sources[group_of[user]].append(group_of[tensor])
+    groups = sorted(set(group_of.values()), key=lambda group: work.position(_result_of(work, group)))
+    for group in operands_first(groups, sources.__getitem__):
+        group.results = group.results or [_result_of(work, group)]
+        work.groups += [group] if work.layouts[group.results[0]].base is None else []
 
 
-def result_of(work: Arrangement, group: FusionGroup) -> Tensor:
+def _result_of(work: Arrangement, group: FusionGroup) -> Tensor:
     return max(group.members, key=work.position)
 
 
@@ -85,13 +108,13 @@ def _may_join(work: Arrangement, tensor: Tensor, users: set[Tensor], group: Fusi
 
 def _stages(work: Arrangement, group: FusionGroup, users: Users) -> set[Tensor]:
     """Reductions, and whatever would be computed several times over unless that takes a single addition."""
-    stages = {result_of(work, group)}
+    stages = {_result_of(work, group)}
     has_reduction = any(work.kinds[tensor] is Kind.REDUCE for tensor in group.members)
     for tensor in sorted(group.members, key=work.position):
         cheap = _is_addition(tensor) and all(x in stages or x not in group.members for x in inputs_of(tensor))
         shared = has_reduction and len(users[tensor]) > 1 and not cheap
         repeated = any(work.kinds[user] is Kind.ANCHOR or steps(user) > elements(tensor) for user in users[tensor])
-        if tensor.reducer or shared or repeated:
+        if tensor.reducer or work.kinds[tensor] is Kind.SERIAL or shared or repeated:
             stages.add(tensor)
     return stages
 
@@ -115,7 +138,7 @@ def _join_attention(work: Arrangement, users: Users, group_of: dict[Tensor, Fusi
             continue
         parts, ends = [scores], set[FusionGroup]()
         for part in parts:  # which grows by all that follows the scores, up to the next anchors
-            for group in {group_of[user] for user in users[result_of(work, part)]}.difference(parts):
+            for group in {group_of[user] for user in users[_result_of(work, part)]}.difference(parts):
                 if _anchors(work, group) or any(work.kinds[x] in _READ_FROM_MEMORY for x in group.members):
                     ends.add(group)
                 else:

@@ -12,7 +12,8 @@ from tilewright.kernels.expr.nodes import Expr, Read, Tensor
 from tilewright.kernels.expr.walk import inputs_of, operands_first, rewrite
 from tilewright.kernels.graph.folding import Folder
 from tilewright.kernels.graph.guards import CallNeeded, Guards
-from tilewright.kernels.graph.structure import Alias, is_symbolic
+from tilewright.kernels.graph.indices import with_states
+from tilewright.kernels.graph.structure import Alias, is_symbolic, varies_by_step
 from tilewright.kernels.index.affine import Affine, Var, affine
 from tilewright.kernels.runtime.arrays import Array
 
@@ -83,7 +84,7 @@ class TensorGraph:
             for extent in tensor.extents:
                 if extent.terms and not self.guards.assume(extent - 1):
                     raise DefinitionError(f"the extent `{extent}` is empty")
-            given = tensor.body is None and tensor not in self.constants
+            given = tensor not in self.constants if tensor.body is None else varies_by_step(tensor)
             sources = map(self._sources.__getitem__, inputs_of(tensor))
             self._sources[tensor] = frozenset([tensor]) if given else frozenset[Tensor]().union(*sources)
             self.origins[tensor] = origin if tensor.body is not None else None
@@ -114,7 +115,11 @@ class TensorGraph:
     def is_setting(self, x: Tensor) -> bool:
         """Whether an input is small enough for a graph to be made for each value of it."""
         known = self.guards.actual or not is_symbolic(x)
-        return x.ndim <= 1 and not (known and any(self.guards.example(n) > LARGEST_SETTING for n in x.extents))
+        return (
+            x.body is None
+            and x.ndim <= 1
+            and not (known and any(self.guards.example(n) > LARGEST_SETTING for n in x.extents))
+        )
 
     def prune(self) -> list[Tensor]:
         """Forgets what no output needs, and finds each tensor's `readers`. Returns the tensors, operands first."""
@@ -153,4 +158,4 @@ def redirected(tensor: Tensor, new: Mapping[Tensor, Tensor]) -> Tensor:
     def change(node: Expr) -> Expr:
         return Read(new[node.tensor], node.indices) if isinstance(node, Read) and node.tensor in new else node
 
-    return replace(tensor, body=rewrite(tensor.body, change))
+    return replace(tensor, body=rewrite(tensor.body, change), form=with_states(tensor.form, lambda x: new.get(x, x)))

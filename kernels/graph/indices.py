@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 
 from tilewright.kernels.expr.dtypes import INDEX
-from tilewright.kernels.expr.nodes import Expr, Read, Tensor
+from tilewright.kernels.expr.nodes import Expr, Form, LoopResult, Read, Tensor, TimeForm
 from tilewright.kernels.expr.normal import as_affine, as_expr
 from tilewright.kernels.expr.walk import children, postorder, with_children
 from tilewright.kernels.graph.structure import Reading
@@ -44,12 +44,28 @@ def _is_free_of(value: Affine, axis: Var) -> bool:
     return identical(value.partition([axis])[0], ZERO)
 
 
-def at_sizes(tensor: Tensor, change: Callable[[Affine], Affine], operands: Mapping[Tensor, Tensor]) -> Tensor:
-    """The tensor on new `operands`, with `change` applied to its extents and to each index that has a size in it."""
+def with_states(form: Form | None, new: Callable[[Tensor], Tensor]) -> Form | None:
+    """The form of a time loop's result names the loop's states and their updates."""
+    if isinstance(form, LoopResult):
+        return replace(form, updates=tuple((new(state), new(update)) for state, update in form.updates))
+    return form
+
+
+def at_sizes(
+    tensor: Tensor,
+    change: Callable[[Affine], Affine],
+    operands: Mapping[Tensor, Tensor],
+    counters: Mapping[Var, Var] | None = None,
+) -> Tensor:
+    """The tensor on new `operands`, with `change` applied to its extents and to each index that has a size in it.
+
+    `counters` has the new ones of time loops.
+    """
     extents = tuple(map(change, tensor.extents))
     if tensor.body is None:
         return replace(tensor, extents=extents)
     axes = {axis: Var(axis.name, change(axis.extent or ONE), axis.kind) for axis in (*tensor.axes, *tensor.reduce_axes)}
+    axes |= counters or {}
     renamed = {old: affine(new) for old, new in axes.items()}
     sized: set[Expr] = set()
     for node in postorder(tensor.body):
@@ -68,4 +84,6 @@ def at_sizes(tensor: Tensor, change: Callable[[Affine], Affine], operands: Mappi
         return done[node]
 
     own, reduced = (tuple(axes[axis] for axis in each) for each in (tensor.axes, tensor.reduce_axes))
-    return replace(tensor, extents=extents, axes=own, body=visit(tensor.body), reduce_axes=reduced)
+    form = with_states(tensor.form, operands.__getitem__)
+    form = replace(form, step=axes[form.step]) if isinstance(form, TimeForm) else form
+    return replace(tensor, extents=extents, axes=own, body=visit(tensor.body), reduce_axes=reduced, form=form)

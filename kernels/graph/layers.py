@@ -3,20 +3,19 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.bounds import checked_tensor
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
-from tilewright.kernels.expr.nodes import Binary, Buffer, Cast, Const, Expr, Read, Tensor
+from tilewright.kernels.expr.nodes import Binary, Buffer, Cast, Const, Expr, Read, Tensor, TimeForm
 from tilewright.kernels.expr.normal import as_affine, as_expr
 from tilewright.kernels.expr.terms import Term, as_term
 from tilewright.kernels.expr.walk import rewrite
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.graph.fusion import result_of
-from tilewright.kernels.graph.indices import at_sizes
+from tilewright.kernels.graph.indices import at_sizes, with_states
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
 from tilewright.kernels.graph.structure import Kind, elements, is_symbolic
 from tilewright.kernels.index.affine import ONE, OPERATIONS, ZERO, Affine, Atom, Var, affine, product, recombine
@@ -53,20 +52,20 @@ def layer_of(work: Arrangement, group: FusionGroup, buffer_of: Callable[[Tensor]
         x: graph.constants[base] for x, base in writer.bases.items() if base in graph.constants and not is_symbolic(x)
     }
     variable = [x for x in writer.bases if x not in fixed]
-    tensors, meanings = _on_own_sizes([*variable, *fixed, *stages])
-    inputs, weights = tensors[: len(variable)], tensors[len(variable) : len(writer.bases)]
+    new, meanings = _on_own_sizes([*variable, *fixed, *stages])
+    inputs, weights, outputs = ([new[x] for x in each] for each in (variable, fixed, map(writer.stage, group.results)))
     told = {extent.as_var() for x in inputs for extent in x.extents}
     carriers = [Tensor(f"size_{size.name}", (affine(size),), "uint8") for size in meanings if size not in told]
     origins = list(dict.fromkeys(filter(None, map(graph.origins.get, sorted(group.members, key=work.position)))))
-    name = _name([origin.operator for origin in origins], graph.titles, inputs, weights, tensors[-1])
+    name = _name([origin.operator for origin in origins], graph.titles, inputs, weights, outputs[0])
     examples = {size.name: max(1, graph.guards.example(meaning)) for size, meaning in meanings.items()}
-    workload = Workload([*inputs, *carriers, *weights], tensors[-1:], name, constants=weights, sizes=examples)
+    workload = Workload([*inputs, *carriers, *weights], outputs, name, constants=weights, sizes=examples)
     return Layer(
         origins[0].node if origins else "output",
         workload,
         (*(buffer_of(writer.bases[x]) for x in variable), *[None] * len(carriers)),
         tuple(np.asarray(array, x.dtype).reshape(x.shape) for x, array in fixed.items()),
-        (buffer_of(result_of(work, group)),),
+        tuple(map(buffer_of, group.results)),
         tuple(graph.guards.resolved(meanings[size]) for size in workload.size_vars),
     )
 
@@ -109,16 +108,19 @@ class _LayerWriter:
 
     def stage(self, tensor: Tensor) -> Tensor:
         if tensor not in self._stages:
-            dimensions = self.work.layouts[tensor].dimensions(tensor.extents)
+            layout = self.work.layouts[tensor]
+            dimensions = layout.dimensions(tensor.extents)
             extents = tuple(product(tensor.extents[axis] for axis in axes) for axes in dimensions)
             own, index = tuple(Var(f"i{place}", extent) for place, extent in enumerate(extents)), dict[int, Place]()
             for axes, flat in zip(dimensions, own, strict=True):
                 index |= zip(axes, unravel(affine(flat), [tensor.extents[axis] for axis in axes]), strict=False)
             body = self._computed(tensor, [index.get(axis, ZERO) for axis in range(tensor.ndim)])
-            body = Cast(body, "uint8") if tensor.dtype == BOOL else body
-            reduced = tuple(axis for axis in tensor.reduce_axes if axis.extent != ONE)
+            body = Cast(body, "uint8") if tensor.dtype == BOOL and not layout.whole else body
+            reduced = tuple(axis for axis in tensor.reduce_axes if axis.extent != ONE or layout.whole)
             name, reducer = f"{tensor.name}{self.stages.index(tensor)}", tensor.reducer if reduced else None
-            self._stages[tensor] = Tensor(name, extents, body.dtype, own, body, reducer, reduced)
+            self._stages[tensor] = Tensor(
+                name, extents, body.dtype, own, body, reducer, reduced, with_states(tensor.form, self.stage)
+            )
         return self._stages[tensor]
 
     def _computed(self, tensor: Tensor, places: Sequence[Place]) -> Expr:
@@ -190,7 +192,7 @@ def _expr(place: Place) -> Expr:
     return as_expr(place) if isinstance(place, Affine) else place
 
 
-def _on_own_sizes(tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[Var, Affine]]:
+def _on_own_sizes(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, Tensor], dict[Var, Affine]]:
     """The tensors, with their reads proved, on new symbolic sizes; and what each of those stands for.
 
     Where no proof needs to know more, each extent is one size, so `batch * sequence` rows are just rows. The
@@ -210,7 +212,7 @@ def _on_own_sizes(tensors: Sequence[Tensor]) -> tuple[list[Tensor], dict[Var, Af
 
 def _renamed(
     tensors: Sequence[Tensor], whole: Callable[[Affine], Affine | None]
-) -> tuple[list[Tensor], dict[Var, Affine]]:
+) -> tuple[dict[Tensor, Tensor], dict[Var, Affine]]:
     """`whole` gives the extent that stands for a sum of sizes, if one does."""
     sizes: dict[Affine, Var] = {}
 
@@ -237,9 +239,11 @@ def _renamed(
                 result += (size_for(affine(atom)) if atom.kind == "size" else affine(atom)) * weight
         return result
 
-    new: dict[Tensor, Any] = {}
+    steps = {x.form.step for x in tensors if isinstance(x.form, TimeForm)}
+    counters = {step: Var(step.name, change(step.extent or ONE), "step") for step in steps}
+    new: dict[Tensor, Tensor] = {}
     for tensor in tensors:
-        new[tensor] = x = at_sizes(tensor, change, new)
+        new[tensor] = x = at_sizes(tensor, change, new, counters)
         if x.body is not None:
-            new[tensor] = checked_tensor(x.name, x.axes, x.body, x.reducer, x.reduce_axes)
-    return list(new.values()), {size: meaning for meaning, size in sizes.items()}
+            new[tensor] = checked_tensor(x.name, x.axes, x.body, x.reducer, x.reduce_axes, x.form)
+    return new, {size: meaning for meaning, size in sizes.items()}

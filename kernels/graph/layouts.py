@@ -15,9 +15,12 @@ class Layout:
     order: tuple[int, ...]  # the axes, outermost first
     rows: int = 0  # how many of those, from the outermost, are one axis of the tensor's stage
     base: Tensor | None = None  # the tensor whose memory holds the elements in that order, if it is another
+    whole: bool = False  # whether its stage keeps the axes of extent 1
 
     def dimensions(self, extents: Sequence[Affine]) -> list[tuple[int, ...]]:
         """The axes that make up each dimension of the tensor's stage. Those of extent 1 are left out."""
+        if self.whole:
+            return [(axis,) for axis in self.order]
         groups = [self.order[: self.rows], *((axis,) for axis in self.order[self.rows :])]
         return [long for group in groups if (long := tuple(axis for axis in group if extents[axis] != ONE))] or [()]
 
@@ -28,6 +31,7 @@ class Arrangement:
 
     graph: TensorGraph
     kinds: dict[Tensor, Kind]  # operands first
+    loops: list["FusionGroup"] = field(default_factory=list)
     epilogues: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # by anchor, which is the first of each
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     groups: list["FusionGroup"] = field(default_factory=list)
@@ -42,6 +46,7 @@ class FusionGroup:
 
     members: set[Tensor]
     stages: set[Tensor] = field(default_factory=set)  # members with loops of their own; the others are written inline
+    results: list[Tensor] = field(default_factory=list)  # the members that others read: one, but for a time loop
 
 
 def choose_layouts(work: Arrangement) -> None:
@@ -78,6 +83,8 @@ def _is_matrix_product(anchor: Tensor, rows: Sequence[object]) -> bool:
 
 def _inherited(tensor: Tensor, work: Arrangement) -> Layout:
     kind, row_major, found = work.kinds[tensor], tuple(range(tensor.ndim)), readings(tensor)
+    if kind is Kind.SERIAL:
+        return Layout(row_major, whole=True)
     if kind in (Kind.VIEW, Kind.ALIAS, Kind.OUTPUT) and found:
         source, layout = found[0].source, work.layouts[found[0].source]
         base = layout.base if work.kinds[source] in (Kind.VIEW, Kind.ALIAS) else source

@@ -12,7 +12,7 @@ from tilewright.kernels.expr.define import elementwise
 from tilewright.kernels.expr.nodes import Buffer, Tensor
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.graph import simplify
-from tilewright.kernels.graph.fusion import find_epilogues, fuse
+from tilewright.kernels.graph.fusion import find_epilogues, find_loops, fuse
 from tilewright.kernels.graph.graph import TensorGraph
 from tilewright.kernels.graph.layers import Layer, layer_of, stored_type
 from tilewright.kernels.graph.layouts import Arrangement, choose_layouts
@@ -31,6 +31,7 @@ SIMPLIFICATIONS: tuple[Callable[[TensorGraph], None], ...] = (
     simplify.order_windows,  # after fold_batch_norms, which takes weights as they were given
 )
 ARRANGEMENTS: tuple[Callable[[Arrangement], None], ...] = (
+    find_loops,  # first, as what is in a loop joins nothing outside
     find_epilogues,
     choose_layouts,  # an epilogue lies as its anchor does
     fuse,  # after choose_layouts, which finds the views that need a buffer and the outputs that need no kernel
@@ -99,7 +100,7 @@ def _with_memory(work: Arrangement) -> ExecutionPlan:
         return Buffer(tensor.name, stored_type(tensor), guards.resolved(product(tensor.extents)))
 
     buffer_of = cache(new_buffer)
-    groups = [group for group in work.groups if not any(stage.is_empty for stage in group.stages)]
+    groups = [group for group in work.groups if not group.results[0].is_empty]
     layers = [layer_of(work, group, buffer_of) for group in groups]
     inputs = [Port(tensor, buffer_of(tensor)) for tensor in graph.inputs]
     outputs, copies, unclaimed = [], [], {buffer for layer in layers for buffer in layer.outputs}

@@ -43,6 +43,12 @@ def matched(
     return results
 
 
+def with_extent(graph: TensorGraph, x: Tensor, axis: int, extent: Affine) -> Tensor:
+    if not graph.guards.assume_equal(x.extents[axis], extent):
+        raise DefinitionError(f"{x!r} must have the extent {extent} along axis {axis}")
+    return graph.alias(x, replaced(x.extents, axis, extent))
+
+
 def broadcastable(graph: TensorGraph, tensors: Sequence[Tensor], skip: int = 0) -> list[Tensor]:
     """The tensors, ready to be broadcast together but for their last `skip` dimensions."""
     results = list(tensors)

@@ -21,6 +21,7 @@ from tilewright.kernels.graph.structure import (
     is_symbolic,
     kind_of,
     readings,
+    varies_by_step,
     window_axes,
 )
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine
@@ -33,7 +34,7 @@ def fold_constants(graph: TensorGraph) -> None:
     def rule(tensor: Tensor) -> Tensor | None:
         if tensor.body is None:
             return None
-        varies = is_symbolic(tensor) or any(map(graph.sources, inputs_of(tensor)))
+        varies = is_symbolic(tensor) or varies_by_step(tensor) or any(map(graph.sources, inputs_of(tensor)))
         if varies or (value := graph.folder.value(tensor, guarded=False)) is None:
             return None
         if value.dtype == object:

@@ -4,7 +4,7 @@ from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
 
-from tilewright.kernels.expr.nodes import Binary, Const, Index, Read, Tensor
+from tilewright.kernels.expr.nodes import Binary, Const, Index, LoopState, Read, Tensor
 from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.index.affine import ONE, Affine, Atom, Var
@@ -28,6 +28,7 @@ class Kind(Enum):
     MOVE = auto()  # picks each element from memory by a condition or an index: concatenation, gathers
     REDUCE = auto()
     ANCHOR = auto()  # a convolution, matrix product or pooling: each has a kernel built round it
+    SERIAL = auto()  # a scan, a scatter or part of a time loop: its stage keeps its shape, and nothing joins it
     OUTPUT = auto()  # a row-major copy, which needs no kernel if its operand already lies so
 
 
@@ -53,6 +54,8 @@ def reading_of(read: Read) -> Reading:
 def kind_of(tensor: Tensor) -> Kind:
     if tensor.body is None or isinstance(tensor, Alias):
         return Kind.GIVEN if tensor.body is None else Kind.ALIAS
+    if tensor.form:
+        return Kind.SERIAL
     if tensor.reducer:
         return Kind.ANCHOR if factors(tensor) or window_axes(tensor) else Kind.REDUCE
     found = readings(tensor)
@@ -64,6 +67,12 @@ def kind_of(tensor: Tensor) -> Kind:
     if all(_is_aligned(tensor, reading) for reading in found):
         return Kind.MAP
     return Kind.PAD if len(found) == 1 else Kind.MOVE
+
+
+def varies_by_step(tensor: Tensor) -> bool:
+    """Whether it is one of the tensors by which a time loop's step enters its body."""
+    counters = (var for reading in readings(tensor) for var in reading.variables)
+    return isinstance(tensor.form, LoopState) or any(var.kind == "step" for var in counters)
 
 
 def factors(tensor: Tensor) -> tuple[Reading, Reading] | None:

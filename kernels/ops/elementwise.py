@@ -66,6 +66,11 @@ def scale(x: Term, factor: float) -> Any:
 
 
 @pointwise
+def clip(x: Term, low: float, high: float) -> Any:
+    return functions.minimum(functions.maximum(x, low), high)
+
+
+@pointwise
 def square(x: Term) -> Any:
     return x * x
 

@@ -1,4 +1,4 @@
-"""Operators that go by position: gathers, ranges and masks."""
+"""Operators that go by position: gathers, scatters, ranges and masks."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,8 @@ from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.define import compute
 from tilewright.kernels.expr.dtypes import INDEX
 from tilewright.kernels.expr.functions import where
-from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.loops import scatter, scattered
+from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.terms import Term, as_term
 from tilewright.kernels.ops.arguments import axes_of, replaced
 
@@ -30,9 +31,7 @@ def take(x: Tensor, indices: Tensor, axis: int = 0, name: str = "take", *, from_
 def take_along_axis(x: Tensor, indices: Tensor, axis: int, from_end: bool = True) -> Tensor:
     """The result has the shape of `indices`, which must lie within that of `x` on the other axes."""
     (axis,) = axes_of(x, axis)
-    room = replaced(x.extents, axis, indices.extents[axis]) if indices.ndim == x.ndim else None
-    if room is None or any((size - extent).hi < 0 for size, extent in zip(room, indices.extents, strict=True)):
-        raise DefinitionError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
+    _check_fits(x, indices, axis)
 
     def element(*index: Term) -> Term:
         return x[replaced(index, axis, _from_end(indices[index], x.shape[axis]) if from_end else indices[index])]
@@ -51,6 +50,45 @@ def take_points(x: Tensor, points: Tensor, batch: int = 0) -> Tensor:
         return x[(*index[:batch], *picks, *index[rows:])]
 
     return compute((*points.shape[:-1], *x.shape[batch + depth :]), element, "take")
+
+
+def put_along_axis(x: Tensor, indices: Tensor, values: Tensor, axis: int, combine: str = "set") -> Tensor:
+    """The inverse of `take_along_axis`. `combine` is as for `tw.scatter`."""
+    _check_fits(x, indices, axis)
+    axes = [Var(f"i{place}", extent) for place, extent in enumerate(x.extents)]
+    partial = [place for place in range(x.ndim) if place == axis or indices.extents[place] != x.extents[place]]
+    terms = {place: Var(f"k{place}", indices.extents[place], "reduce") for place in partial}
+    index = tuple(Term(terms.get(place, own), weak=True) for place, own in enumerate(axes))
+    at = {place: _from_end(indices[index], x.shape[axis]) if place == axis else index[place] for place in partial}
+    return scattered("put", axes, list(terms.values()), at, values[index], combine, x)
+
+
+def put_points(x: Tensor, points: Tensor, values: Tensor, combine: str = "set") -> Tensor:
+    """The inverse of `take_points`."""
+    if not isinstance(depth := points.shape[-1], int) or depth > x.ndim:
+        raise DefinitionError(f"indices of shape {list(points.shape)} do not fit data of shape {list(x.shape)}")
+
+    def coordinate(axis: int) -> Tensor:
+        return compute(points.shape[:-1], lambda *row: _from_end(points[(*row, axis)], x.shape[axis]), "coordinate")
+
+    return scatter(x.shape, tuple(map(coordinate, range(depth))), values, combine, x, "put")
+
+
+def put_rows(x: Tensor, rows: Tensor, starts: Tensor | None, axis: int, circular: bool) -> Tensor:
+    """`rows` in place of as many entries along `axis`, from `starts[b]` for each `b` of the first axis."""
+
+    def element(*index: Term) -> Term:
+        at = index[axis] - starts[index[0]] if starts else index[axis]
+        at = at % x.shape[axis] if circular else at
+        return where((at >= 0) & (at < rows.shape[axis]), rows[replaced(index, axis, at)], x[index])
+
+    return compute(x.shape, element, "put")
+
+
+def _check_fits(x: Tensor, indices: Tensor, axis: int) -> None:
+    room = replaced(x.extents, axis, indices.extents[axis]) if indices.ndim == x.ndim else None
+    if room is None or any((size - extent).lo < 0 for size, extent in zip(room, indices.extents, strict=True)):
+        raise DefinitionError(f"indices of shape {list(indices.shape)} do not fit data of shape {list(x.shape)}")
 
 
 def _from_end(pick: Term, extent: Any) -> Term:

@@ -7,6 +7,7 @@ from typing import Any
 from tilewright.kernels.expr import functions
 from tilewright.kernels.expr.define import compute, elementwise, reduce_axis
 from tilewright.kernels.expr.dtypes import DTYPES, is_float
+from tilewright.kernels.expr.loops import scan
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.ops import activations, layout
@@ -81,6 +82,19 @@ def arg_extreme(x: Tensor, axis: int, largest: bool, keepdims: bool = False, las
 
     places = compute(best.shape, element, "argmax" if largest else "argmin")
     return places if keepdims else layout.squeeze(places, [axis])
+
+
+def accumulate(x: Tensor, axis: int, product: bool = False, exclusive: bool = False, reverse: bool = False) -> Tensor:
+    """The running sums along `axis`, or the products. If `exclusive`, each stops short of its own element."""
+    (axis,) = axes_of(x, axis)
+
+    def element(before: Term, *index: Term) -> Any:
+        at = index[axis] + (1 if reverse else -1) if exclusive else index[axis]
+        term = _widened(x[replaced(index, axis, at)])
+        term = functions.where((at >= 0) & (at < x.shape[axis]), term, int(product)) if exclusive else term
+        return before * term if product else before + term
+
+    return scan(x.shape, element, axis, int(product), reverse, "accumulate")
 
 
 def count_of(x: Tensor, axis: Ints | None) -> Any:

@@ -1,5 +1,6 @@
-"""Resampling of images, one axis at a time."""
+"""Resampling of images."""
 
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -135,3 +136,41 @@ def _filter(distance: Term, a: float | None) -> Term:
     near = ((a + 2) * distance - (a + 3)) * distance * distance + 1
     far = a * (distance - 1) * (distance - 2) * (distance - 2)
     return f.where(distance < 1, near, f.where(distance < 2, far, 0))
+
+
+def sample_grid(x: Tensor, grid: Tensor, mode: str, outside: str, align_corners: bool) -> Tensor:
+    """`x[n, c, ...]` at the points `grid[n, ..., :]`, which run from -1 to 1 and list the last axis first.
+
+    `mode` is "nearest", "linear" or "cubic". What lies `outside` is "zeros", the "border" or a "reflection".
+    """
+    extents, reach = x.shape[2:], 2 if mode == "cubic" else 1
+
+    def brought_in(place: Any, last: Any) -> Any:
+        if outside == "reflection":
+            low, span = (0, last) if align_corners else (-0.5, last + 1)
+            turned = abs(place - low) - 2 * span * f.floor(abs(place - low) / (2 * span))
+            place = f.where(span > 0, low + f.minimum(turned, 2 * span - turned), 0)
+        return f.minimum(f.maximum(place, 0), last)
+
+    def taps(point: Term, extent: Any) -> list[tuple[Any, Any]]:
+        last = (as_term(extent) - 1).astype(point.dtype)
+        at = (point + 1) / 2 * last if align_corners else ((point + 1) * (last + 1) - 1) / 2
+        at = at if outside == "zeros" or mode == "cubic" else brought_in(at, last)
+        places = [f.round(at)] if mode == "nearest" else [f.floor(at) + tap for tap in range(1 - reach, 1 + reach)]
+        pairs = []
+        for place in places:
+            share = as_term(1) if mode == "nearest" else _filter(abs(place - at), -0.75 if mode == "cubic" else None)
+            share = f.where((place >= 0) & (place <= last), share, 0) if outside == "zeros" else share
+            pick = brought_in(place, last)
+            pairs.append((f.where(pick == pick, pick, 0).astype(INDEX), share))
+        return pairs
+
+    def element(n: Term, c: Term, *position: Term) -> Any:
+        points = (grid[(n, *position, len(extents) - 1 - axis)] for axis in range(len(extents)))
+        terms = []
+        for corner in itertools.product(*map(taps, points, extents)):
+            share = reduce(operator.mul, (share for _, share in corner)).astype(x.dtype)
+            terms.append(f.where(share == 0, 0, share * x[(n, c, *(pick for pick, _ in corner))]))
+        return reduce(operator.add, terms)
+
+    return compute((*x.shape[:2], *grid.shape[1:-1]), element, "sample")

@@ -83,7 +83,7 @@ else:
         "tasks.tuning.result": "RunResult TuneResult TuningError",
     }
     _MODULE_OF = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names.split()}
-    _SUBMODULES = ("analysis", "measure", "ops", "search", "template", "viz")
+    _SUBMODULES = ("analysis", "measure", "onnx_backend", "ops", "search", "template", "viz")
 
     def __getattr__(name):
         if name in _SUBMODULES:

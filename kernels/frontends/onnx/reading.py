@@ -69,8 +69,9 @@ def _parsed(data: bytes, name: str) -> onnx.ModelProto:
     if not all(map(_names_are_text, (model.graph, *model.opset_import, *model.functions))):
         raise InputError(f"{name} is damaged, for a name in it is not UTF-8: download or export it again")
     newest = onnx.defs.onnx_opset_version()
-    for opset in (opsets_of(each).get("", newest) for each in (model, *model.functions)):
-        if opset < OLDEST_OPSET:
+    for owner, nodes in ((model, model.graph.node), *((each, each.node) for each in model.functions)):
+        opset = opsets_of(owner).get("", newest)
+        if opset < OLDEST_OPSET and not all(_is_unchanged(node, opset) for node in nodes):
             raise InputError(
                 f"{name} has opset {opset}: raise it to {OLDEST_OPSET} or later with onnx.version_converter"
             )
@@ -80,6 +81,14 @@ def _parsed(data: bytes, name: str) -> onnx.ModelProto:
                 "upgrade it, or export the model for an earlier opset"
             )
     return model
+
+
+def _is_unchanged(node: onnx.NodeProto, opset: int) -> bool:
+    """Whether the operator means in `opset` what it does in the oldest that we know."""
+    with suppress(onnx.defs.SchemaError):
+        nested = any(each.HasField("g") for each in node.attribute)
+        return not nested and onnx.defs.get_schema(node.op_type, OLDEST_OPSET).since_version <= opset
+    return False
 
 
 def array_of(tensor: onnx.TensorProto | onnx.SparseTensorProto) -> Array:

@@ -1,6 +1,6 @@
 """A converter for each ONNX operator: it maps the node's inputs and attributes to operators of the library."""
 
-from tilewright.kernels.frontends.onnx.operators import arithmetic, control, movement, reductions, windows
+from tilewright.kernels.frontends.onnx.operators import arithmetic, control, movement, recurrent, reductions, windows
 from tilewright.kernels.frontends.onnx.operators.node import CONVERTERS
 
-__all__ = ["CONVERTERS", "arithmetic", "control", "movement", "reductions", "windows"]
+__all__ = ["CONVERTERS", "arithmetic", "control", "movement", "recurrent", "reductions", "windows"]

@@ -226,3 +226,26 @@ def gather_points(node: Node) -> Tensor:
     for axis in range(batch := node.attributes.get("batch_dims", 0)):
         data, points = shaping.matched(node.graph, (data, points), (axis, axis))
     return indexing.take_points(data, points, batch)
+
+
+@converts("Scatter", "ScatterElements", "ScatterND", rounded_once=True)
+def scatter(node: Node) -> Tensor:
+    data, picks, values = node.operands
+    if (combine := node.attributes.get("reduction", "none").replace("none", "set")) not in ("set", "add", "max", "min"):
+        raise Unsupported(f"the reduction {combine}")
+    whole = node.operator == "ScatterND"
+    wanted = (
+        (*picks.extents[:-1], *data.extents[node.graph.guards.fixed(picks.extents[-1]) :]) if whole else picks.extents
+    )
+    if len(wanted) != values.ndim:
+        raise ValueError(f"updates of shape {list(values.shape)} do not fit indices of shape {list(picks.shape)}")
+    for axis, extent in enumerate(wanted):
+        values = shaping.with_extent(node.graph, values, axis, extent)
+    if whole:
+        return indexing.put_points(data, picks, values, combine)
+    return indexing.put_along_axis(data, picks, values, node.axis(), combine)
+
+
+@converts("TensorScatter")
+def update_cache(node: Node) -> Tensor:
+    return indexing.put_rows(node[0], node[1], node.optional(2), node.axis(), node.attributes["mode"] == "circular")

@@ -50,6 +50,12 @@ def arg_extreme(node: Node) -> Tensor:
     return reductions.arg_extreme(node[0], node.axis(), node.operator == "ArgMax", keepdims, last)
 
 
+@converts("CumProd", "CumSum", rounded_once=True)
+def accumulation(node: Node) -> Tensor:
+    axis, given = axis_in(node[0].ndim, node.array(1).item()), node.attributes
+    return reductions.accumulate(node[0], axis, node.operator == "CumProd", given["exclusive"], given["reverse"])
+
+
 @converts("LogSoftmax", "Softmax", rounded_once=True)
 def softmax(node: Node) -> Tensor:
     axes = range(node.axis(), node.axis() + 1 if node.opset >= 13 else node[0].ndim)

@@ -15,7 +15,7 @@ from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, axis_in, converts
 from tilewright.kernels.graph import shaping
 from tilewright.kernels.index.affine import Affine, affine
-from tilewright.kernels.ops import activations, layout, resize, windows
+from tilewright.kernels.ops import activations, indexing, layout, resize, windows
 from tilewright.kernels.ops.elementwise import bias_add
 from tilewright.kernels.ops.windows import Window
 
@@ -114,6 +114,26 @@ def pool(node: Node) -> Tensor:
     if node.operator == "LpPool":
         return windows.norm_pool(node[0], slides, node.attributes["p"])
     return windows.avg_pool(node[0], slides, bool(node.attributes["count_include_pad"]))
+
+
+@converts("MaxUnpool")
+def unpool(node: Node) -> Tensor:
+    x, slides = node[0], _given_windows(node, node.attributes["kernel_shape"])
+    shape = [(n - 1) * w.stride + (w.size - w.before - w.after) for n, w in zip(x.shape[2:], slides, strict=True)]
+    shape = node.integers("output_shape", 2) or [*x.shape[:2], *shape]
+    flat = [layout.regroup(each, [prod(each.shape)]) for each in (node[1], x)]
+    return layout.regroup(indexing.put_along_axis(layout.full([prod(shape)], 0, x.dtype), flat[0], flat[1], 0), shape)
+
+
+@converts("GridSample", rounded_once=True)
+def sample_grid(node: Node) -> Tensor:
+    x, grid = shaping.matched(node.graph, node.operands, (0, 0))
+    mode, outside = node.attributes["mode"].removeprefix("bi"), node.attributes["padding_mode"]
+    if mode not in ("nearest", "linear", "cubic") or outside not in ("zeros", "border", "reflection"):
+        raise ValueError(f"there is no mode {mode!r} with the padding {outside!r}")
+    if not is_float(x.dtype):
+        raise Unsupported(f"{x.dtype} tensors")
+    return resize.sample_grid(x, grid, mode, outside, bool(node.attributes["align_corners"]))
 
 
 @converts("Resize", "Upsample", rounded_once=True)

@@ -334,6 +334,24 @@ def gather(r, x, a):
     return r.node("GatherElements", [x, r.given(picks)], np.take_along_axis(a, picks, axis), axis=axis)
 
 
+def scatter(r, x, a):
+    require(a.dtype != bool)
+    axis = r.axes(a)[0]
+    if r.rng.random() < 0.5:
+        require_exact_sum(a, terms=a.shape[axis])
+        backward, last = r.pick([0, 1]), r.pick([0, 1])
+        terms = np.flip(a, axis) if backward else a
+        terms = np.delete(np.insert(terms, 0, 0, axis), -1, axis) if last else terms
+        sums = np.cumsum(terms, axis, a.dtype)
+        result = np.flip(sums, axis) if backward else sums
+        return r.node("CumSum", [x, r.setting(axis)], result, reverse=backward, exclusive=last)
+    picks = r.rng.random(a.shape).argsort(axis).take(range(r.rng.integers(a.shape[axis]) + 1), axis)
+    values, result = awkward(r.rng, picks.shape, a.dtype), a.copy()
+    np.put_along_axis(result, picks, values, axis)
+    picks = picks - a.shape[axis] * r.pick([0, 1])
+    return r.node("ScatterElements", [x, r.given(picks), r.given(values)], result, axis=axis)
+
+
 def approximation(r, x, a):
     """Comes last, since it is compared within a tolerance. Infinities and NaN must still be where they belong."""
     require(a.dtype.kind == "f")
@@ -351,7 +369,7 @@ def approximation(r, x, a):
 
 
 STEPS = [arithmetic, division, division, unary, conversion, mask, reduction, reduction, wide_integers, position]
-STEPS += [product, window, window, window, rearrangement, rearrangement, slicing, joining, lookup, gather]
+STEPS += [product, window, window, window, rearrangement, rearrangement, slicing, joining, lookup, gather, scatter]
 ENDINGS = [conversion, lookup, mask, approximation]
 
 

@@ -214,6 +214,19 @@ def test_a_sequence_is_taken_apart_and_joined_before_any_call():
     checked(g.model(g.ConcatFromSequence(ends, axis=2), g.SequenceLength(parts)))
 
 
+@pytest.mark.parametrize(("cell", "gates"), [("LSTM", 4), ("GRU", 3)])
+def test_a_recurrent_layer_runs_both_ways_over_samples_of_any_length(cell, gates):
+    g = GraphWriter()
+    x, lengths = g.input("x", ["time", "batch", 3]), g.input("lengths", ["batch"], "int32")
+    weights = g.weights(2, gates * 5, 3), g.weights(2, gates * 5, 5), g.weights(2, gates * 10)
+    settings = {"direction": "bidirectional", "hidden_size": 5, "clip": 0.5}
+    model = g.model(*getattr(g, cell)(x, *weights, lengths, outputs=gates - 1, **settings))
+    ours = loaded(model)
+    for given in ([4, 1, 2], [7]):
+        inputs = {"x": g.weights(max(given), len(given), 3, scale=1), "lengths": np.int32(given)}
+        assert_matches_onnx_runtime(model, ours(**inputs), inputs)
+
+
 def test_the_mean_of_integers_is_exact_where_their_sum_would_not_fit():
     g = GraphWriter()
     model = loaded(g.model(g.ReduceMean(g.input("x", [2, 3], "int64"), axes=[1], keepdims=0)))

@@ -116,7 +116,7 @@ def test_all_unsupported_operators_are_listed_and_the_layers_between_them_remain
 )
 def test_an_ancient_or_absurd_opset_is_refused(tmp_path, opset, message):
     g = GraphWriter(opset)
-    onnx.save_model(g.model(g.Relu(g.input("x", [1]))), tmp_path / "m.onnx")
+    onnx.save_model(g.model(g.Add(g.input("x", [1]), "x")), tmp_path / "m.onnx")
     with pytest.raises(tw.InputError, match=message):
         planned(tmp_path / "m.onnx")
 
