@@ -13,7 +13,6 @@ definitions:
       env:
         DO_NOT_TRACK: "1"
         PREFECT_FLOWS_HEARTBEAT_FREQUENCY: "30"
-        PREFECT_LOGGING_LOGGERS_PREFECT_TASK_RUNS_LEVEL: WARNING  # no log line for each of a night's tasks
 
 deployments:
   - name: example
@@ -24,15 +23,11 @@ deployments:
     schedules:  # here the suite's own cron and timezone do not count
       - cron: "30 2 * * *"
         timezone: Europe/Berlin
-    concurrency_limit:
-      limit: 1
-      collision_strategy: CANCEL_NEW
     work_pool: *pool
 
   - name: example
     entrypoint: tilewright.flows.tune.tune
     tags: [tilewright]
     parameters:
-      options:
-        store: /var/lib/tilewright/store
+      suite: /var/lib/tilewright/suite.toml
     work_pool: *pool

@@ -1,100 +1,122 @@
-"""What a run shows in Prefect's UI: its progress, its winners and its tuning curves."""
+"""What a run shows in Prefect's UI: what changed, its progress, its winners and its tuning curves."""
 
 import base64
+import json
 import logging
 import time
-from collections.abc import Callable, Sequence
-from importlib.util import find_spec
+from collections.abc import Sequence
 from typing import Any
 from uuid import UUID
 
-import httpx
-from prefect.artifacts import (
-    create_image_artifact,
-    create_progress_artifact,
-    create_table_artifact,
-    update_progress_artifact,
-)
-from prefect.logging import get_run_logger
-from prefect.settings import PREFECT_CLIENT_MAX_RETRIES, temporary_settings
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.actions import ArtifactCreate, ArtifactUpdate
+from prefect.client.schemas.filters import FlowRunFilter, FlowRunFilterId
 from slugify import slugify
 
 from tilewright.kernels.platform.timing_lock import between_timings
+from tilewright.storage.changes import Changes
+from tilewright.storage.records import Run
 from tilewright.storage.store import Store
 from tilewright.storage.wording import count, duration
+from tilewright.tasks.nightly.checkup import Checkup
 from tilewright.tasks.tuning.events import Event, JobFinished, Notice, Progress, RunFinished, RunStarted
-from tilewright.tasks.tuning.result import RunResult, TuneResult
+from tilewright.tasks.tuning.result import TuneResult
 
 _UPDATE_SECONDS = 10.0
-_OUTAGE_SECONDS = 120.0
-_BUSY_ATTEMPTS = 4
-_CURVES = "Tuning curves: each trial, the best so far, the default schedule (dashed) and NumPy (dotted)"
+_RETIMING_PERCENT = 10.0  # of the bar, unless re-timing takes more of the night
+_TABLE_ROWS = 200
+_CURVES = "Each trial, the best so far, the default schedule (dashed) and NumPy (dotted)"
 
 
 class Publisher:
-    """A listener for one flow run. It never fails or stalls the run for the sake of a server that has gone away."""
+    """A listener for one flow run. It only notes what to show, and `flush` sends that. A key has one artifact."""
 
-    def __init__(self, name: str) -> None:
-        self._prefix = slugify(name) or "suite"
-        self._logger = get_run_logger()
-        self._bar: UUID | None = None
+    def __init__(self, flow_run: UUID, prefix: str, log: "logging.Logger | logging.LoggerAdapter[Any]") -> None:
+        self.flow_run, self.prefix, self.log = flow_run, prefix, log
+        self._unsent: dict[str, dict[str, Any]] = {}
+        self._sent: dict[str | None, UUID] | None = None  # by key, earlier attempts' too
         self._trials: dict[int, int] = {}
-        self._next_update = time.monotonic() + _UPDATE_SECONDS
+        self._percent = self._next_update = 0.0
 
     def __call__(self, event: Event) -> None:
         match event:
             case RunStarted(run=run, workloads=workloads, resumed=resumed):
                 verb = "Resuming" if resumed else "Starting"
-                self._logger.info("%s run %s of %s", verb, run, count(len(workloads), "workload"))
-                self._show_progress(0, "Starting")
+                self.log.info("%s run %s of %s", verb, run, count(len(workloads), "workload"))
+                self._show_progress(0, "Tuning")
+                self._next_update = 0
             case Progress(task=task, trials=trials, elapsed=elapsed, seconds_left=left):
                 self._trials[task] = trials
-                if left is not None and time.monotonic() >= self._next_update:
-                    text = f"{sum(self._trials.values())} trials, about {duration(max(left, 1))} left"
+                if left is not None and trials and time.monotonic() >= self._next_update:
+                    text = f"{count(sum(self._trials.values()), 'trial')}, about {duration(max(left, 1))} left"
                     self._show_progress(100 * elapsed / max(elapsed + left, 1e-9), text)
             case Notice(message=message):
-                self._logger.warning("%s", message)
-            case JobFinished(result=result):
-                self._logger.log(logging.ERROR if result.error else logging.INFO, "%s", result)
+                self.log.warning("%s", message)
+            case JobFinished(result=result) if not result.error:  # the run's last state names the failures
+                self.log.info("%s", result)
             case RunFinished(result=result):
-                done = sum(each.ending not in ("failed", "interrupted") for each in result.results)
-                tried = count(sum(each.trials for each in result.results), "trial")
-                self._show_progress(100 * done / len(result.results), f"{tried}, {result.status}")
-                self.table("winners", f"Winners of run {result.run}", list(map(_winner, result.results)))
+                ranked = sorted(result.results, key=lambda each: (not each.error, not each.promoted, not each.trials))
+                self._show_table("winners", f"Winners of run {result.run}", ranked, _winner)
 
-    def table(self, key: str, title: str, rows: Sequence[dict[str, Any]]) -> None:
-        self._send(create_table_artifact, list(rows), f"{self._prefix}-{key}", title)
+    def show_start(self) -> None:
+        """In place of what an earlier attempt left."""
+        self._show("summary", "markdown", "The run is under way.", "What changed")
+        self._show_progress(0, "Starting")
 
-    def curves(self, store: Store, result: RunResult) -> None:
-        if find_spec("matplotlib") is None:
-            self._logger.info("For the tuning curves, pip install 'tilewright[report]'")
-            return
+    def show_retiming(self, checkups: Sequence[Checkup], total: int, share_of_night: float) -> None:
+        if checkups[-1].verdict != "ok":
+            self.log.warning("%s: %s: %s", checkups[-1].task.workload, checkups[-1].verdict, checkups[-1].note)
+        percent = max(100 * share_of_night, _RETIMING_PERCENT * len(checkups) / total)
+        self._show_progress(percent, f"Re-timed {len(checkups)} of {count(total, 'winner')}")
+
+    def show_checkups(self, checkups: Sequence[Checkup]) -> None:
+        ranked = sorted(checkups, key=lambda checkup: checkup.verdict == "ok")
+        self._show_table("retimed", "The stored winners, re-timed", ranked, Checkup.summary)
+
+    def show_curves(self, store: Store, run: str) -> None:
+        from tilewright.storage.report.charts import tuning_curves
+
         with between_timings():
-            from tilewright.storage.report.charts import tuning_curves
+            svg = tuning_curves(store, run)
+        if svg:  # an image artifact would print its address, which is the whole picture
+            picture = f"![Tuning curves](data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()})"
+            self._show("curves", "markdown", picture, _CURVES)
 
-            svg = tuning_curves(store, result.run)
-        if svg:
-            image = base64.b64encode(svg.encode()).decode()
-            self._send(create_image_artifact, f"data:image/svg+xml;base64,{image}", f"{self._prefix}-curves", _CURVES)
+    def show_end(self, run: Run, found: Changes) -> None:
+        """The bar of a run that was cut short stays where it was."""
+        self._show("summary", "markdown", found.markdown(), f"What changed: {found.headline}")
+        self._show("progress", "progress", 100.0 if run.status == "completed" else None, run.status.capitalize())
+
+    def flush(self, client: SyncPrefectClient) -> None:
+        """What an error keeps from being sent waits for the next call."""
+        if self._unsent and self._sent is None:
+            earlier = client.read_artifacts(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[self.flow_run])))
+            self._sent = {artifact.key: artifact.id for artifact in earlier}
+        for key, fields in list(self._unsent.items()):
+            assert self._sent is not None
+            if key in self._sent:
+                changed = {name: fields[name] for name in ("data", "description") if fields[name] is not None}
+                client.update_artifact(self._sent[key], ArtifactUpdate(**changed))
+            else:
+                whole = fields | {"key": key, "flow_run_id": self.flow_run, "data": fields["data"] or 0}
+                self._sent[key] = client.create_artifact(ArtifactCreate(**whole)).id
+            if self._unsent[key] is fields:
+                del self._unsent[key]
 
     def _show_progress(self, percent: float, text: str) -> None:
-        self._next_update = time.monotonic() + _UPDATE_SECONDS
-        if self._bar is None:
-            self._bar = self._send(create_progress_artifact, percent, f"{self._prefix}-progress", text)
-        else:
-            self._send(update_progress_artifact, self._bar, percent, text)
+        self._percent, self._next_update = max(self._percent, min(percent, 99.0)), time.monotonic() + _UPDATE_SECONDS
+        self._show("progress", "progress", self._percent, text)
 
-    def _send(self, request: Callable[..., Any], *arguments: object) -> Any:
-        """Gives None if it fails. A server whose database is busy gets more tries than one that does not answer."""
-        for _ in range(_BUSY_ATTEMPTS):
-            try:
-                with temporary_settings({PREFECT_CLIENT_MAX_RETRIES: 1}):
-                    return request(*arguments)
-            except httpx.HTTPError as error:
-                if not (isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 503):
-                    break
-        self._next_update = time.monotonic() + _OUTAGE_SECONDS
-        return None
+    def _show_table(self, kind: str, title: str, items: Sequence[Any], row_of: Any) -> None:
+        if len(items) > _TABLE_ROWS:
+            title += f": the first {_TABLE_ROWS} of {len(items):,}"
+        if items:
+            self._show(kind, "table", json.dumps([row_of(item) for item in items[:_TABLE_ROWS]]), title)
+
+    def _show(self, kind: str, form: str, data: object, description: str) -> None:
+        key = f"{slugify(self.prefix) or 'suite'}-{kind}"
+        data = self._unsent.get(key, {}).get("data") if data is None else data
+        self._unsent[key] = {"type": form, "data": data, "description": description}
 
 
 def _winner(result: TuneResult) -> dict[str, Any]:

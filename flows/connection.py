@@ -1,65 +1,141 @@
-"""Which Prefect server a run goes to: the configured one, else the one that `serve` runs, else an embedded one."""
+"""Prefect's settings as we want them, and its client pointed at a server.
 
+Prefect reads the environment as it is imported, so this module imports it late.
+"""
+
+import atexit
 import os
+import shutil
 import sys
+import tempfile
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from tilewright.flows.environment import may_name_a_server, prefect_home, prepare_environment
+if TYPE_CHECKING:
+    from prefect.client.orchestration import SyncPrefectClient
+    from prefect.settings import Settings
+
+HEARTBEAT_SECONDS = 30
+TAG = "tilewright"  # on our deployments, and so on their runs
+
+NO_TELEMETRY = {
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "PREFECT_TELEMETRY_ENABLE_RESOURCE_METRICS": "false",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+}
+
+
+@dataclass(frozen=True)
+class Login:
+    """How to reach a server of ours."""
+
+    port: int
+    password: str = field(repr=False)
+
+    @property
+    def api_url(self) -> str:
+        return f"http://127.0.0.1:{self.port}/api"
+
+
+def prefect_settings() -> "Settings":
+    """From wherever Prefect reads them: the environment, `.env`, `prefect.toml`, `pyproject.toml` or a profile."""
+    for name, value in NO_TELEMETRY.items():
+        os.environ.setdefault(name, value)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Failed to create the Prefect home")  # `prefect_home` stands in for it
+        from prefect.settings import get_current_settings
+
+        return get_current_settings()
+
+
+def set_console_level(level: str) -> None:
+    """For Prefect's log lines. A program that has already used Prefect keeps its own configuration."""
+    if "prefect.main" not in sys.modules:
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL", level)
+        os.environ.setdefault("PREFECT_LOGGING_HANDLERS_DEBUG_LEVEL", "CRITICAL")
+
+
+@cache
+def prefect_home() -> Path:
+    """Or a temporary folder, for this process and those that it starts, if that cannot be written."""
+    home = prefect_settings().home
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=home).close()
+    except OSError:
+        os.environ.setdefault("PREFECT_PROFILES_PATH", str(prefect_settings().profiles_path))
+        os.environ["PREFECT_HOME"] = str(home := Path(tempfile.mkdtemp(prefix="tilewright-prefect-")))
+        atexit.register(shutil.rmtree, home, ignore_errors=True)
+    return home
+
+
+def private_file(name: str) -> Path:
+    """A path in our folder of Prefect's home, which only its owner can enter."""
+    folder = prefect_home() / "tilewright"
+    folder.mkdir(mode=0o700, exist_ok=True)
+    return folder / name
+
+
+def write_private(path: Path, text: str) -> None:
+    """Whole or not at all, and readable by its owner alone."""
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, suffix=".tmp", delete=False) as file:
+        file.write(text)
+    os.replace(file.name, path)
 
 
 def in_a_flow() -> bool:
-    if "prefect" not in sys.modules:
-        return False
+    prefect_settings()
     from prefect.context import FlowRunContext, TaskRunContext
 
     return bool(FlowRunContext.get() or TaskRunContext.get())
 
 
-def configured_url() -> str | None:
-    """The server named by `PREFECT_API_URL`, the active Prefect profile or `prefect.toml`."""
-    if not may_name_a_server():
-        return None
-    prepare_environment()
-    from prefect.settings import get_current_settings
-
-    return get_current_settings().api.url or None
-
-
-def served_url() -> str | None:
-    """The server that `tilewright serve` has started for this user, if it is up."""
-    from tilewright.flows.server import answers  # a direct run needs no HTTP client
-
-    with suppress(OSError, ValueError):
-        url = f"http://127.0.0.1:{int(_port_file().read_text())}/api"
-        if answers(url, timeout=20):
-            return url
-    return None
-
-
 @contextmanager
-def announcing(port: int) -> Iterator[None]:
-    """Lets `served_url` find a server."""
-    _port_file().write_text(str(port))
-    try:
+def using(login: Login | None) -> Iterator[None]:
+    """Points Prefect at a server of ours, or with None leaves it at the configured one."""
+    from prefect.settings import temporary_settings
+
+    if login is None:
         yield
-    finally:
-        _port_file().unlink(missing_ok=True)
-
-
-@contextmanager
-def using(url: str) -> Iterator[None]:
-    """Points Prefect at a server of ours."""
-    from prefect.settings import PREFECT_API_URL, temporary_settings
-
+        return
     for name in ("no_proxy", "NO_PROXY"):  # or a company's proxy would be asked for this machine's loopback
         hosts = os.environ.get(name) or os.environ.get(name.swapcase(), "")
         if hosts != "*" and "127.0.0.1" not in hosts:
             os.environ[name] = f"{hosts},127.0.0.1".lstrip(",")
-    with temporary_settings({PREFECT_API_URL: url}):
+    with temporary_settings({"api.url": login.api_url, "api.auth_string": login.password, "api.key": None}):
         yield
 
 
-def _port_file() -> Path:
-    return prefect_home() / "tilewright-port"
+@contextmanager
+def impatient_client() -> Iterator["SyncPrefectClient"]:
+    """It raises `httpx.HTTPError` at the first failure, where Prefect's usual client tries again for a minute."""
+    from prefect.client.orchestration import get_client
+    from prefect.settings import temporary_settings
+
+    with (
+        temporary_settings({"client.max_retries": 0}),
+        get_client(httpx_settings={"timeout": 20}, sync_client=True) as client,
+    ):
+        yield client
+
+
+def trouble_with_server() -> str | None:
+    """What is wrong with the server in use, if anything."""
+    import httpx
+
+    url = prefect_settings().api.url
+    try:
+        with impatient_client() as client:
+            client.hello()
+    except httpx.HTTPError as error:
+        if isinstance(error, httpx.HTTPStatusError) and error.response.status_code == 401:
+            return f"the Prefect server at {url} wants another password in PREFECT_API_AUTH_STRING"
+        return f"the Prefect server at {url} does not answer"
+    return None

@@ -1,11 +1,9 @@
-"""Runs a tuning request directly, or as a flow on whichever server there is."""
+"""Runs a tuning request directly, or as a flow: on the configured server, that of `serve`, or an embedded one."""
 
-from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-from tilewright.flows.connection import configured_url, in_a_flow, served_url, using
-from tilewright.flows.environment import prepare_environment
+from tilewright.flows.connection import in_a_flow, prefect_settings, set_console_level, trouble_with_server, using
 from tilewright.flows.request import Request
 from tilewright.kernels.platform.timing_lock import between_timings
 from tilewright.tasks.tuning.events import Listener, Notice
@@ -15,45 +13,36 @@ from tilewright.tasks.tuning.result import RunResult
 def launch(request: Request, listener: Listener, *, direct: bool | None) -> RunResult:
     """`direct=None` makes it a flow only where the caller is in one, or has a server configured."""
     request.check()
-    if direct or (direct is None and not in_a_flow() and not configured_url()):
-        return request.execute([listener])
-    prepare_environment()
-    if in_a_flow():
-        return _as_flow(request, [listener])
-    if url := configured_url():
-        from tilewright.flows.tune import server_answers
+    if direct or (direct is None and not in_a_flow() and not prefect_settings().api.url):
+        return request.execute(listener)
+    from tilewright.flows.server import served_login
 
-        if server_answers():
-            return _as_flow(request, [listener])
-        listener(Notice(f"the Prefect server at {url} does not answer, so this run will not appear there"))
-        return request.execute([listener])
-    if url := served_url():
-        with using(url):
-            return _as_flow(request, [listener])
-    return _on_embedded_server(request, [listener])
-
-
-def _as_flow(request: Request, listeners: Sequence[Listener]) -> RunResult:
+    set_console_level("CRITICAL")  # the terminal shows our own progress
+    login = None if in_a_flow() else served_login()
+    if not (login or in_a_flow() or prefect_settings().api.url):
+        return _on_embedded_server(request, listener)
     from tilewright.flows.tune import tune_here
 
-    return tune_here(request, listeners, has_ui=True)
+    with using(login):
+        trouble = None if in_a_flow() else trouble_with_server()
+        if trouble is None:
+            return tune_here(request, listener, retriable=True)
+    listener(Notice(f"{trouble}, so this run will not appear there"))
+    return request.execute(listener)
 
 
-def _on_embedded_server(request: Request, listeners: Sequence[Listener]) -> RunResult:
+def _on_embedded_server(request: Request, listener: Listener) -> RunResult:
     from tilewright.flows.server import LocalServer
 
     with ExitStack() as stack:
         with between_timings():
             server = stack.enter_context(LocalServer())
-            # These imports take seconds, as does the server's start: let them overlap.
-            import tilewright.tasks.tuning.run  # noqa: F401
-            from tilewright.flows.tune import tune_here
+            from tilewright.flows.tune import tune_here  # it takes seconds, as does the server's start
 
             server.wait_until_ready()
-        server.give_way()
-        stack.enter_context(using(server.api_url))
+        stack.enter_context(using(server.login))
         stack.callback(_deliver_backlog)
-        return tune_here(request, listeners, has_ui=False)
+        return tune_here(request, listener, retriable=False)
 
 
 def _deliver_backlog() -> None:

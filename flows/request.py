@@ -3,17 +3,20 @@
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from tilewright.kernels.errors import InputError
 from tilewright.storage.store import Store
 from tilewright.tasks.search.stages import StageWrapper, call_directly
 from tilewright.tasks.suite.resolve import absolute, rejoined, resolve_jobs, suite_settings
-from tilewright.tasks.tuning.events import Event, Listener
+from tilewright.tasks.tuning.events import Listener
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.result import RunResult
 from tilewright.tasks.tuning.settings import TuneSettings
 from tilewright.tasks.user_code import anchored
+
+if TYPE_CHECKING:
+    from tilewright.tasks.tuning.status import ActiveRun
 
 PARTS = ("strategy", "space", "cost_model")  # the options that may name, or be, code of the user's
 _OVERRIDES = ("trials", "threads", "target", "device", "cold", "space")  # what a suite's rows may also say
@@ -32,15 +35,18 @@ class Request:
     started_at: float = field(default_factory=time.time)
 
     @classmethod
-    def of(cls, words: Sequence[str], options: Mapping[str, Any]) -> Self:
-        """An option overrides what a suite says."""
+    def of(cls, words: Sequence[str], options: Mapping[str, Any], suite: str = "") -> Self:
+        """An option overrides what a suite among the words says, and that overrides `suite`, whose budgets stay out."""
         started_at = time.time()
         words = rejoined(words)
         given = _portable(options)
-        settings = suite_settings(words) | given
+        inherited, threads = _defaults(suite)
+        settings = inherited | suite_settings(words) | given
         given["store"] = settings["store"] = str(Store(settings.get("store")).path)
         cleared = dict.fromkeys(name for name in _OVERRIDES if name in given)
         jobs = resolve_jobs(words, **cleared)
+        if threads and "threads" not in given:
+            jobs = [replace(job, threads=each) for job in jobs for each in ([job.threads] if job.threads else threads)]
         if not jobs:
             raise InputError("there is nothing to tune: give a workload, such as matmul:m=512,n=512,k=512")
         return cls(list(map(absolute, words)), given, jobs, TuneSettings(**settings), started_at=started_at)
@@ -62,16 +68,24 @@ class Request:
         settings = self.settings.model_copy(update={"run": run})
         return replace(self, options={**self.options, "run": run}, settings=settings)
 
-    def execute(self, listeners: Sequence[Listener], stage: StageWrapper = call_directly) -> RunResult:
+    def execute(
+        self, listener: Listener, stage: StageWrapper = call_directly, run: "ActiveRun | None" = None
+    ) -> RunResult:
         from tilewright.tasks.tuning.run import tune_jobs
 
-        def tell_all(event: Event) -> None:
-            for listener in listeners:
-                listener(event)
+        own: dict[str, Any] = {"run": run, "stage": stage, "listener": listener, "started_at": self.started_at}
+        return tune_jobs(self.jobs, self.settings, **own, **self.objects)
 
-        return tune_jobs(
-            self.jobs, self.settings, stage=stage, listener=tell_all, started_at=self.started_at, **self.objects
-        )
+
+def _defaults(suite: str) -> tuple[dict[str, Any], list[int] | None]:
+    """Its settings as options, and its thread counts."""
+    if not suite:
+        return {}, None
+    from tilewright.tasks.suite.suite import read_settings
+
+    settings = read_settings(suite)
+    options = settings.for_tuning() | settings.model_dump(include={"target", "device", "cold"}, exclude_none=True)
+    return {name: value for name, value in options.items() if name not in ("time", "trials", "usage")}, settings.threads
 
 
 def _portable(options: Mapping[str, Any]) -> dict[str, Any]:

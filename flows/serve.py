@@ -1,72 +1,173 @@
-"""Serves a suite's flows until stopped."""
+"""Serves a suite's flows until stopped.
 
-import asyncio
+It takes the place of Prefect's `Runner`, which ends its runs and itself when the server is away for a few minutes,
+and kills a cancelled run after 30 s.
+"""
+
+import os
 import signal
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from datetime import datetime
-from zoneinfo import ZoneInfo
+import subprocess
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, nullcontext, suppress
+from datetime import UTC, datetime
+from typing import Any
+from uuid import UUID
 
-from cronsim import CronSim
-from prefect.runner import Runner
-from prefect.settings import get_current_settings
+import httpx
+from filelock import FileLock, Timeout
+from prefect import get_client
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.objects import State
+from prefect.client.schemas.responses import DeploymentResponse
+from prefect.exceptions import ObjectNotFound
+from prefect.logging import get_logger
+from prefect.states import Cancelled, Crashed, Pending
 
-from tilewright.flows.connection import announcing, configured_url, served_url, using
-from tilewright.flows.deployments import deployments_of, watch_for_lost_runs
-from tilewright.flows.environment import HEARTBEAT_SECONDS
-from tilewright.flows.server import LocalServer, ServerError, ui_of
-from tilewright.flows.tune import server_answers
+from tilewright.flows.connection import (
+    HEARTBEAT_SECONDS,
+    Login,
+    impatient_client,
+    prefect_settings,
+    private_file,
+    trouble_with_server,
+    using,
+    write_private,
+)
+from tilewright.flows.deployments import deploy, name_taken, next_night, pause
+from tilewright.flows.outcome import remember, settle
+from tilewright.flows.server import LocalServer, ServerError, password_file, served, served_login
 from tilewright.storage.store import Store
+from tilewright.storage.tables import digest
 from tilewright.storage.wording import count
+from tilewright.tasks.nightly.notify import check_urls
 from tilewright.tasks.suite.suite import Suite
+
+_log = get_logger("tilewright")
+
+
+class RunProcesses:
+    """A process for each flow run that is due. None of them depends on the server, or on this process."""
+
+    def __init__(self) -> None:
+        self.stopping = threading.Event()
+        self.processes: dict[UUID, subprocess.Popen[bytes]] = {}
+
+    def stop(self, *_: object) -> None:
+        """A second request skips the confirmation of the best kernels, as it does for `tune`."""
+        self.stopping.set()
+        for process in self.processes.values():
+            process.terminate()
+
+    def start_due(self, client: SyncPrefectClient, deployments: Sequence[DeploymentResponse]) -> None:
+        settings = prefect_settings()
+        due = client.get_scheduled_flow_runs_for_deployments([each.id for each in deployments], datetime.now(UTC))
+        for run in due:
+            if run.id in self.processes or len(self.processes) >= settings.runner.process_limit:
+                continue
+            state: State[Any] | None = client.set_flow_run_state(run.id, Pending()).state
+            if state is not None and state.is_pending():
+                environment = dict(os.environ) | settings.to_environment_variables(exclude_unset=True)
+                environment["PREFECT_FLOWS_HEARTBEAT_FREQUENCY"] = str(HEARTBEAT_SECONDS)
+                command = [sys.executable, "-P", "-m", "prefect.engine", str(run.id)]
+                self.processes[run.id] = subprocess.Popen(
+                    command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0
+                )
+                if self.stopping.is_set():
+                    self.processes[run.id].terminate()
+
+    def collect_ended(self, client: SyncPrefectClient) -> None:
+        """`settle` ends the runs that had begun. One that died while starting has left nothing to go by."""
+        ended = {run: status for run, process in self.processes.items() if (status := process.poll()) is not None}
+        settle(client, ended)
+        for run, status in ended.items():
+            with suppress(ObjectNotFound):
+                state = client.read_flow_run(run).state
+                if state and (state.is_cancelling() or (self.stopping.is_set() and state.is_pending())):
+                    client.set_flow_run_state(run, Cancelled(message="Cancelled before it began."), force=True)
+                elif state and (state.is_pending() or state.is_running()):
+                    client.set_flow_run_state(run, Crashed(message=f"Its process ended with status {status}."))
+            self.processes = {other: process for other, process in self.processes.items() if other != run}
 
 
 def serve(suite: Suite, port: int, announce: Callable[[dict[str, str]], None]) -> None:
     """Calls `announce` with the facts that an operator needs, once runs are being taken."""
-    with _server(port) as (ui_url, own_server):
-        watch_for_lost_runs()
-        runner = Runner("tilewright", heartbeat_seconds=HEARTBEAT_SECONDS, prefetch_seconds=0)
-        nightly_id, tune_id = (runner.add_deployment(deployment) for deployment in deployments_of(suite))
-        settings = suite.settings
-        next_run = next(CronSim(settings.cron, datetime.now(ZoneInfo(settings.timezone))))
-        facts = {
-            "UI": ui_url,
-            "nightly": f"{ui_url}/deployments/deployment/{nightly_id}",
-            "on demand": f"{ui_url}/deployments/deployment/{tune_id}",
-            "suite": f"{suite.path}, {count(len(suite.jobs), 'kernel')}",
-            "store": str(Store(settings.store).path),
-            "next run": f"{next_run:%a %Y-%m-%d %H:%M} {settings.timezone}",
-        }
-        asyncio.run(_take_runs(runner, own_server, lambda: announce(facts)))
+    next_night(suite)
+    check_urls(suite.settings.notify)
+    url, runs = prefect_settings().api.url, RunProcesses()
+    claim = private_file(f"{digest([url, suite.settings.name])}.served")
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(FileLock(claim.with_suffix(".lock"), blocking=False))
+        except Timeout:
+            raise name_taken(suite, claim.read_text() if claim.exists() else "this machine") from None
+        write_private(claim, str(suite.path))
+        remember(suite.path, suite.settings)
+        while not runs.stopping.is_set():  # again only if the server was another suite's, whose `serve` has stopped
+            with nullcontext((served_login(), None)) if url else served(port) as (login, server), using(login):
+                if trouble := trouble_with_server():
+                    raise ServerError(f"{trouble}: see to that, or unset PREFECT_API_URL")
+                with get_client(sync_client=True) as client:
+                    deployments = deploy(client, suite)
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    signal.signal(number, runs.stop)
+                announce(_facts(suite, login, *deployments))
+                _take_runs(runs, deployments, login, server)
 
 
-@contextmanager
-def _server(port: int) -> Iterator[tuple[str, LocalServer | None]]:
-    """The UI's address, and the server if it is ours."""
-    if url := configured_url():
-        if not server_answers():
-            raise ServerError(f"the Prefect server at {url} does not answer: start it, or unset PREFECT_API_URL")
-        yield (get_current_settings().ui_url or url.removesuffix("/api")).rstrip("/"), None
-    elif url := served_url():  # another suite's
-        with using(url):
-            yield ui_of(url), None
-    else:
-        with LocalServer(port) as server:
-            server.wait_until_ready()
-            server.give_way()
-            with announcing(server.port), using(server.api_url):
-                yield ui_of(server.api_url), server
+def _take_runs(
+    runs: RunProcesses, deployments: Sequence[DeploymentResponse], login: Login | None, server: LocalServer | None
+) -> None:
+    away = False
+    while True:
+        stopping = runs.stopping.is_set()
+        if server is not None and (cause := server.restart_if_stopped()):
+            _log.warning("The Prefect server had stopped (%s), and runs again", cause)
+        if server is None and login is not None and served_login() != login:
+            if not stopping:
+                return
+            break
+        try:
+            with impatient_client() as client:
+                runs.collect_ended(client)
+                if not stopping:
+                    runs.start_due(client, deployments)
+                elif not runs.processes:
+                    for deployment in deployments:
+                        pause(client, deployment)
+            if away:
+                _log.info("The Prefect server is back")
+            away = False
+        except (httpx.HTTPError, ObjectNotFound) as error:
+            if not away:
+                _log.warning("The Prefect server does not answer (%s); runs in flight go on", error)
+            away = True
+        if stopping and (away or not runs.processes):
+            break
+        for process in runs.processes.values() if stopping else ():
+            process.wait()
+        runs.stopping.wait(prefect_settings().runner.poll_frequency)
+    for process in runs.processes.values():
+        process.wait()
 
 
-async def _take_runs(runner: Runner, server: LocalServer | None, when_started: Callable[[], None]) -> None:
-    taking = asyncio.create_task(runner.start())
-    while not runner.started and not taking.done():
-        await asyncio.sleep(0.05)
-    # Ctrl-C, like SIGTERM, cancels the runs in flight and pauses the schedule.
-    signal.signal(signal.SIGINT, runner.handle_sigterm)
-    when_started()
-    while not taking.done():
-        await asyncio.wait([taking], timeout=2)
-        if server is not None:
-            server.check_alive()
-    taking.result()
+def _facts(suite: Suite, login: Login | None, nights: DeploymentResponse, form: DeploymentResponse) -> dict[str, str]:
+    settings = prefect_settings()
+    ui = _landing_page(login) if login else (settings.ui_url or str(settings.api.url).removesuffix("/api")).rstrip("/")
+    paused = nights.paused or not any(schedule.active for schedule in nights.schedules)
+    due = f"{next_night(suite):%a %Y-%m-%d %H:%M} {suite.settings.timezone}"
+    return {
+        "UI": ui,
+        "nightly": f"{ui}/deployments/deployment/{nights.id}",
+        "on demand": f"{ui}/deployments/deployment/{form.id}",
+        "suite": f"{suite.path}, {count(len(suite.jobs), 'kernel')}",
+        "store": str(Store(suite.settings.store).path),
+        "next run": "none: the schedule is paused, and stays so until it is resumed in the UI" if paused else due,
+    } | ({"sign in": f"with the password in {password_file()}"} if login else {})
+
+
+def _landing_page(login: Login) -> str:
+    """Prefect 3.9 has two UIs, and only the root leads to the current one."""
+    root, html = login.api_url.removesuffix("/api"), {"accept": "text/html"}
+    return str(httpx.get(root, headers=html, follow_redirects=True, timeout=60, trust_env=False).url).rstrip("/")

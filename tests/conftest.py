@@ -9,6 +9,7 @@ from tilewright.kernels.platform.cores import usable_cores
 def pytest_addoption(parser):
     parser.addoption("--require-programs", action="store_true", help="fail a test whose outside program is missing")
     parser.addoption("--refresh-interface", action="store_true", help="record the public interface as it is now")
+    parser.addoption("--long", action="store_true", help="also sit out the long outages and kills of a night")
     parser.addoption("--avx2", action="store_true", help="pass this x86-64 CPU for a Haswell, which ends at AVX2")
 
 

@@ -29,9 +29,10 @@ def agenda(tasks: Mapping[Job, Task], changed: Collection[Task], store: Store, r
     versions. A pinned winner is only re-timed.
     """
     searched, fruitless = _by_task(store, _LAST_SEARCHED, run), _by_task(store, _RUNS_WITHOUT_GAIN, run)
+    pinned = store.pinned()
 
     def tonight(job: Job) -> Job:
-        if store.is_pinned(task := tasks[job]):
+        if (task := tasks[job]) in pinned:
             return replace(job, trials=0)
         share = 1 if task in changed else max(_MIN_SHARE, 1 / (1 + fruitless.get(task.identity, 0)))
         return replace(job, weight=job.weight * share)

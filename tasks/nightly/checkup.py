@@ -1,11 +1,11 @@
 """Re-times stored winners against their stored times. It writes nothing, so a failed check fails again."""
 
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, TypeAlias, TypeVar
+from typing import Any, Literal
 
-from tilewright.storage.records import Champion, Regression, Task, current_versions
+from tilewright.storage.records import TASK_SQL, Champion, Regression, Task, current_versions, task_identity
 from tilewright.storage.replay import replay
 from tilewright.storage.store import Store
 from tilewright.storage.wording import duration
@@ -18,20 +18,25 @@ from tilewright.tasks.tuning.plan import plan
 from tilewright.tasks.tuning.run import Connect, on_each_device
 from tilewright.tasks.tuning.settings import TuneSettings
 
-T = TypeVar("T")
-Verdict: TypeAlias = Literal["ok", "regression", "cannot tell", "missing", "broken"]
-
 ATTEMPTS = 3  # a slowdown counts only if it shows every time
+
+# A confirmed regression makes the slower time the one to keep to.
+_LAST_QUIET = f"""
+    SELECT {TASK_SQL}, arg_max(seconds, revision) AS seconds
+    FROM history SEMI JOIN best USING ({TASK_SQL}, fingerprint)
+    LEFT JOIN (SELECT {TASK_SQL}, max(measured_at) AS accepted FROM regressions GROUP BY ALL) USING ({TASK_SQL})
+    WHERE NOT noisy AND coalesce(measured_at > accepted, true) GROUP BY ALL
+"""
 
 
 @dataclass(frozen=True)
 class Checkup:
     task: Task
-    verdict: Verdict
+    verdict: Literal["ok", "regression", "cannot tell", "missing", "broken"]
     note: str = ""
     stored_seconds: float | None = None
     seconds: float | None = None
-    regression: Regression | None = None
+    finding: Regression | None = None  # as the store would record it: slower, doubted or cleared
 
     def as_json(self) -> dict[str, Any]:
         facts = {name: getattr(self, name) for name in ("verdict", "stored_seconds", "seconds", "note")}
@@ -48,17 +53,33 @@ class Checkup:
         }
 
 
+def references(store: Store) -> dict[Task, Champion]:
+    """Each task's winner, with the time that it must keep to. A time taken on a noisy machine never raises that."""
+    quiet = {task_identity(row): row["seconds"] for row in store.rows(_LAST_QUIET)}
+    doubts, winners = store.doubts(), store.best()
+    for task, champion in winners.items():
+        doubted = doubts[task].before_seconds if task in doubts else champion.seconds
+        if (seconds := min(doubted, quiet.get(task.identity, champion.seconds))) < champion.seconds:
+            winners[task] = replace(champion, seconds=seconds, spread=0.0)
+    return winners
+
+
 def check_winners(jobs: Sequence[Job], settings: TuneSettings, tolerance: float) -> list[Checkup]:
-    store, parts = Store(settings.store), Parts(settings, len(jobs))
+    store, parts, stopping = Store(settings.store), Parts(settings, len(jobs)), threading.Event()
+    winners = references(store)
+    checkups: dict[int, Checkup] = {}
 
-    def check(job: Job, connect: Connect) -> Checkup:
-        context = plan(job, parts, connect().runner.device)
-        return examine(context, connect(), store.champion(context.task), store, "check", tolerance)
+    def check(group: dict[int, Job], connect: Connect) -> None:
+        for position, job in group.items():
+            if not stopping.is_set():
+                context = plan(job, parts, connect().runner.device)
+                checkups[position] = retime(context, connect(), winners.get(context.task), store, "check", tolerance)
 
-    return for_each_job(jobs, settings, check)
+    on_each_device(jobs, settings, check, stopping)
+    return [checkups[position] for position in range(len(jobs))]
 
 
-def examine(
+def retime(
     context: TuneContext, measurer: ProgramMeasurer, champion: Champion | None, store: Store, run: str, tolerance: float
 ) -> Checkup:
     """Rebuilds `champion` from its trace, checks its answer and times it. `tolerance` is a share of its stored time."""
@@ -76,7 +97,7 @@ def examine(
         if not result.ok:
             return Checkup(task, "broken", result.first_line, stored)
         timings.append(_retimed(champion, context, result, run))
-        if timings[-1].seconds <= stored * (1 + tolerance) and not timings[-1].noisy:
+        if timings[-1].seconds <= stored * (1 + tolerance):
             break
     return judge(champion, timings, tolerance)
 
@@ -85,25 +106,14 @@ def judge(champion: Champion, timings: Sequence[Champion], tolerance: float) -> 
     """Noise only ever slows a kernel, so one fast timing acquits it, and only quiet ones convict."""
     now, stored = min(timings, key=lambda timing: timing.seconds), champion.seconds
     if now.seconds <= stored * (1 + tolerance):
-        return Checkup(now.task, "ok", "", stored, now.seconds)
+        return Checkup(now.task, "ok", "", stored, now.seconds, Regression.of(champion, now, "cleared"))
     slower = f"{now.seconds / stored - 1:.0%} slower"
     if regression := Regression.between(champion, now):
         changed = regression.changed or "same CPU, LLVM and Tilewright"
         return Checkup(now.task, "regression", f"{slower}; {changed}", stored, now.seconds, regression)
     why = "other processes kept taking its cores" if now.noisy else "the timings scatter as much"
-    return Checkup(now.task, "cannot tell", f"{slower}, but the machine is noisy: {why}", stored, now.seconds)
-
-
-def for_each_job(jobs: Sequence[Job], settings: TuneSettings, visit: Callable[[Job, Connect], T]) -> list[T]:
-    """Visits the jobs of one device in order, and different devices at the same time."""
-    results: dict[int, T] = {}
-    stopping = threading.Event()
-
-    def work(group: dict[int, Job], connect: Connect) -> None:
-        results.update((position, visit(job, connect)) for position, job in group.items() if not stopping.is_set())
-
-    on_each_device(jobs, settings, work, stopping)
-    return [results[position] for position in range(len(jobs))]
+    note = f"{slower}, but the machine is noisy: {why}"
+    return Checkup(now.task, "cannot tell", note, stored, now.seconds, Regression.of(champion, now, "doubted"))
 
 
 def _retimed(champion: Champion, context: TuneContext, result: MeasureResult, run: str) -> Champion:

@@ -1,25 +1,35 @@
-"""One night's work on a suite, apart from the tuning itself."""
+"""One night's work on a suite: it re-times the winners, tunes, and keeps the store tidy."""
 
+import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from tilewright.kernels.errors import InputError
-from tilewright.storage.records import Champion, Task
-from tilewright.storage.store import Store
+from tilewright.kernels.platform.timing_lock import between_timings
+from tilewright.storage.maintenance import compact
+from tilewright.storage.records import Champion, Failure, Regression, Task
+from tilewright.storage.wording import count
 from tilewright.tasks.bench.baseline import measure_baseline
 from tilewright.tasks.measure.health import MeasurementError
 from tilewright.tasks.nightly.agenda import agenda
-from tilewright.tasks.nightly.checkup import Checkup, examine, for_each_job
+from tilewright.tasks.nightly.checkup import Checkup, references, retime
 from tilewright.tasks.search.context import TuneContext
+from tilewright.tasks.search.stages import StageWrapper, TuningStage
+from tilewright.tasks.suite.suite import read_suite
+from tilewright.tasks.tuning.events import Event
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.parts import Parts
 from tilewright.tasks.tuning.plan import plan
-from tilewright.tasks.tuning.result import TuneResult
-from tilewright.tasks.tuning.run import Connect
+from tilewright.tasks.tuning.result import RunResult, TuneResult
+from tilewright.tasks.tuning.run import Connect, on_each_device, tune_jobs
 from tilewright.tasks.tuning.settings import TuneSettings
+from tilewright.tasks.tuning.status import ActiveRun
 
 T = TypeVar("T")
 
@@ -28,50 +38,136 @@ _BASELINE_LIFE = 7 * 86400.0
 _BASELINE_SHARE = 0.05  # of the night's time, on top of it
 
 
-class StepRunner(Protocol):
-    def __call__(self, name: str, label: str, work: Callable[[], T], /) -> T: ...
+class NightListener(Protocol):
+    def __call__(self, event: Event) -> None: ...
+
+    def show_retiming(self, checkups: Sequence[Checkup], total: int, share_of_night: float) -> None:
+        """After each winner."""
+
+    def show_checkups(self, checkups: Sequence[Checkup]) -> None:
+        """After the last."""
 
 
-@dataclass
 class Night:
-    """`settings.run` names it. A step that fails adds a line to `failures`, and the night goes on."""
+    """A step that fails is added to the run's failures, and the night goes on."""
 
-    suite: str
-    settings: TuneSettings
-    tolerance: float
-    run_step: StepRunner
-    started_at: float
-    failures: list[str] = field(default_factory=list)
-    checkups: list[Checkup] = field(default_factory=list)
+    def __init__(self, suite: Path, stage: StageWrapper, listener: NightListener, started_at: float) -> None:
+        self.path, self.stage, self.listener, self.started_at = suite, stage, listener, started_at
+        self.checkups: list[Checkup] = []
+        self.result: RunResult | None = None
 
-    def __post_init__(self) -> None:
-        assert self.settings.run and self.settings.time
-        self.store, self.run, self._seconds = Store(self.settings.store), self.settings.run, self.settings.time
-        self._changed: set[Task] = set()
+    def work(self, run: ActiveRun) -> None:
+        self.run, self.store = run, run.store
+        broken: list[InputError] = []
+        suite = self._step("read", self.path.name, partial(read_suite, self.path, broken))
+        run.failures += [Failure("", f"read of {error}", stage="read") for error in broken]
+        if suite is None or not suite.jobs:
+            return
+        self.suite, name = suite.settings, suite.settings.name
+        own = {"time": self.suite.time, "run": run.name, "store": str(self.store.path)}
+        self.settings = TuneSettings(**self.suite.for_tuning() | own)
+        jobs = self._prepare(suite.jobs)
+        self.result = tune_jobs(
+            jobs, self.settings, run=run, stage=self.stage, listener=self.listener, started_at=self.started_at
+        )
+        self._doubt_the_rest(self.result.results)
+        (found,) = self.store.rows("SELECT count(*) AS number FROM regressions WHERE run = ?", run.name)
+        run.message += f", {count(found['number'], 'regression')}"
+        self._step("baseline", name, partial(self._refresh_baselines, self.result.results))
+        self._step("compact", name, self._compact)
 
-    def step(self, name: str, subject: str, work: Callable[[], T]) -> T | None:
+    def _step(self, name: str, subject: str, work: Callable[[], T], task: Task | None = None) -> T | None:
         try:
-            return self.run_step(name, f"{name} {subject}", work)
+            return self.stage(TuningStage(name, subject), work)
         except Exception as error:
             kind = "" if isinstance(error, InputError | MeasurementError) else f"{type(error).__name__}: "
-            self.failures.append(f"{name} of {subject}: {kind}{error}")
+            message = f"read of {error}" if name == "read" else f"{name} of {subject}: {kind}{error}"
+            failure = Failure(subject, message, task.workload_key, task.threads) if task else Failure("", message)
+            self.run.failures.append(replace(failure, stage=name))
             return None
 
-    def prepare(self, jobs: Sequence[Job]) -> list[Job]:
-        """Re-times the champions, records the regressions, and returns the jobs as tonight should tune them."""
-        parts = Parts(self.settings, len(jobs))
+    def _prepare(self, jobs: Sequence[Job]) -> list[Job]:
+        """Re-times the winners, and returns the jobs as tonight should tune them."""
+        self._winners, self._doubts = references(self.store), self.store.doubts()
+        self._by_workload: dict[str, list[Champion]] = defaultdict(list)
+        for champion in sorted(self._winners.values(), key=lambda champion: -champion.measured_at):
+            self._by_workload[champion.task.workload_key].append(champion)
+        self._hosts = {
+            row["run"]: row["host"]
+            for row in self.store.rows("SELECT run, host FROM runs WHERE starts_with(run, ?)", f"{self.suite.name}-")
+        }
+        self._tasks: dict[int, Task] = {}
+        self._changed: set[Task] = set()
+        self._due, self._stopping = 0, threading.Event()
+        try:
+            visit = partial(self._retime_device, Parts(self.settings, len(jobs)))
+            on_each_device(jobs, self.settings, visit, self._stopping)
+        finally:
+            self.listener.show_checkups(self.checkups)
+        tasks = {jobs[position]: task for position, task in sorted(self._tasks.items())}
+        ordering = partial(agenda, tasks, self._changed, self.store, self.run.name)
+        ordered = self._step("prioritise", self.suite.name, ordering) or list(tasks)
+        return [*ordered, *(job for job in jobs if job not in tasks)]
 
-        def visit(job: Job, connect: Connect) -> Task | None:
-            return self.step("retime", job.workload.name, partial(self._retime, job, parts, connect))
+    def _retime_device(self, parts: Parts, jobs: dict[int, Job], connect: Connect) -> None:
+        """A job that cannot be planned is left to the tuning, which says why."""
+        due: dict[Task, tuple[TuneContext, Champion]] = {}
+        try:
+            device = connect().runner.device
+        except (InputError, MeasurementError):
+            return
+        for position, job in jobs.items():
+            with suppress(InputError):
+                context = plan(job, parts, device)
+                task = self._tasks[position] = context.task
+                champion = self._winners.get(task) or self._predecessor(job, context)
+                if champion and champion.run != self.run.name:  # or else an earlier attempt has re-timed it
+                    due[task] = context, champion
+                    if not champion.is_current:
+                        self._changed.add(task)
+        self._due += len(due)
+        for task in sorted(due, key=lambda task: (task not in self._doubts, due[task][1].measured_at)):
+            if self._stopping.is_set() or self._share_spent() >= _RETIMING_SHARE:
+                break
+            self._step("retime", task.workload, partial(self._retime, *due[task], connect), task)
 
-        visited = zip(jobs, for_each_job(jobs, self.settings, visit), strict=True)
-        tasks = {job: task for job, task in visited if task}
-        ordered = self.step("prioritise", self.suite, partial(agenda, tasks, self._changed, self.store, self.run))
-        return list(tasks) if ordered is None else ordered
+    def _retime(self, context: TuneContext, champion: Champion, connect: Connect) -> None:
+        checkup = retime(context, connect(), champion, self.store, self.run.name, self.suite.tolerance)
+        doubt, finding = self._doubts.get(context.task), checkup.finding
+        if finding and (doubt or finding.verdict != "cleared"):
+            self.store.add_regression(replace(finding, changed=finding.changed or (doubt.changed if doubt else "")))
+        if checkup.verdict in ("regression", "broken"):
+            self._changed.add(context.task)
+        self.checkups.append(checkup)
+        self.listener.show_retiming(self.checkups, self._due, self._share_spent())
 
-    def refresh_baselines(self, results: Sequence[TuneResult]) -> None:
+    def _share_spent(self) -> float:
+        return (time.time() - self.started_at) / self.suite.time
+
+    def _predecessor(self, job: Job, context: TuneContext) -> Champion | None:
+        """Where the CPU has changed under the suite, the winner on the one before."""
+        task = context.task
+        for champion in self._by_workload.get(task.workload_key, ()):
+            same_kernel = replace(champion.task, machine=task.machine, target=task.target)
+            # A cloud machine gets a new name along with its new CPU; but a device's winner is never this machine's.
+            timed_by_a_night = not job.device and self._hosts.get(champion.run) == champion.host
+            ours = champion.host == context.device.host or timed_by_a_night
+            if same_kernel == task and champion.task.machine != task.machine and ours:
+                return champion
+        return None
+
+    def _doubt_the_rest(self, results: Sequence[TuneResult]) -> None:
+        """A winner that there was no time to re-time ran in its confirmation, whose time has replaced the old one."""
+        retimed = {checkup.task for checkup in self.checkups}
+        for now in (result.champion for result in results):
+            if now and now.run == self.run.name and now.task not in retimed:
+                before = self._winners.get(now.task)
+                if before and before.run != now.run and now.seconds > before.seconds * (1 + self.suite.tolerance):
+                    self.store.add_regression(Regression.of(before, now, "doubted"))
+
+    def _refresh_baselines(self, results: Sequence[TuneResult]) -> None:
         """NumPy's time and the machine's peak, for the report. What is left over waits for the next night."""
-        deadline = time.time() + max(5.0, _BASELINE_SHARE * self._seconds)
+        deadline = time.time() + max(5.0, _BASELINE_SHARE * self.suite.time)
         for result in results:
             if result.champion and time.time() < deadline:
                 known = self.store.baseline(result.champion.task)
@@ -81,39 +177,6 @@ class Night:
                     if baseline.peak_gflops or baseline.peak_gbps:  # there is none for another machine's kernel
                         self.store.add_baseline(baseline)
 
-    def record_failures(self) -> None:
-        """The tuning has marked the run by its own outcome; the night's includes the steps around it."""
-        run = self.store.run(self.run) or self.store.start_run(self.run, {})
-        self.store.finish_run(run, "failed", "\n".join(self.failures))
-
-    def _retime(self, job: Job, parts: Parts, connect: Connect) -> Task:
-        context = plan(job, parts, connect().runner.device)
-        task = context.task
-        champion = self.store.champion(task) or self._predecessor(job, context)
-        if champion is None or champion.run == self.run:  # nothing to re-time, or an earlier attempt has done it
-            return task
-        if not champion.is_current:
-            self._changed.add(task)
-        if time.time() - self.started_at < _RETIMING_SHARE * self._seconds:
-            checkup = examine(context, connect(), champion, self.store, self.run, self.tolerance)
-            if checkup.regression:
-                self.store.add_regression(checkup.regression)
-            if checkup.verdict in ("regression", "broken"):
-                self._changed.add(task)
-            self.checkups.append(checkup)
-        return task
-
-    def _predecessor(self, job: Job, context: TuneContext) -> Champion | None:
-        """Where the CPU has changed under the suite, the winner on the one before."""
-        for champion in self.store.champions(context.task.workload_key):
-            same_kernel = replace(champion.task, machine=context.task.machine, target=context.task.target)
-            # A cloud machine gets a new name along with its new CPU; but a device's winner is never this machine's.
-            ours = champion.host == context.device.host or (not job.device and self._timed_here(champion))
-            if same_kernel == context.task and champion.task.machine != context.task.machine and ours:
-                return champion
-        return None
-
-    def _timed_here(self, champion: Champion) -> bool:
-        """Whether a night of this suite timed it on the machine that ran that night."""
-        run = self.store.run(champion.run)
-        return run is not None and run.run.startswith(f"{self.suite}-") and run.host == champion.host
+    def _compact(self) -> None:
+        with between_timings():
+            compact(self.store)

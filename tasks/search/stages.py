@@ -13,7 +13,7 @@ Ending = Literal["trials", "time", "early stopping", "exhausted", "unreached", "
 class TuningStage:
     """One stage of one workload, or for `plan` of all on one device. `plan` and `confirm` have no round."""
 
-    name: StageName
+    name: str  # a `StageName`, or one of a night's own steps
     workload: str
     round: int | None = None
 

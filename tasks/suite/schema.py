@@ -21,6 +21,13 @@ def _listed(value: object) -> object:
     return value if isinstance(value, list) else [value]
 
 
+def _urls(value: object) -> object:
+    urls = value if isinstance(value, list) else [value]
+    if not all(isinstance(url, str) for url in urls):
+        raise ValueError("expected a list of URLs")  # pydantic's own message would show them, secrets and all
+    return urls
+
+
 def _not_boolean(value: object) -> object:
     if isinstance(value, bool):
         raise ValueError("expected a number")
@@ -97,12 +104,12 @@ class SuiteSettings(Placement):
     report: PathText | None = None
     scheduler: str | None = None
     insecure: bool = False
+    notify: Annotated[list[str], BeforeValidator(_urls), Field(repr=False)] = []
 
     def for_tuning(self) -> dict[str, Any]:
         """The fields of `TuneSettings` that the file sets. Those of `Placement` have gone into its jobs."""
-        return self.model_dump(
-            exclude_unset=True, exclude={"name", "cron", "timezone", "report", "tolerance", *Placement.model_fields}
-        )
+        own = {"name", "cron", "timezone", "report", "tolerance", "notify"}
+        return self.model_dump(exclude_unset=True, exclude={*own, *Placement.model_fields})
 
 
 K = TypeVar("K", bound=_Keys)

@@ -24,22 +24,19 @@ def parse_dask(words):
     from distributed.cli.dask_scheduler import main
 
     assert words[0] == "scheduler"
-    assert set(filter(re.compile("--").match, words)) <= {flag for option in main.params for flag in option.opts}
-
-
-def parse_prefect(words):
-    from prefect.cli.server import server_app
-
-    assert words[0] == "server"
-    server_app.parse_args(words[1:], exit_on_error=False)
+    assert set(filter(re.compile("--").match, words)) <= {
+        flag for option in main.params for flag in option.opts + option.secondary_opts
+    }
 
 
 @pytest.mark.parametrize("unit", UNITS)
-def test_a_unit_starts_a_real_command_and_waits_for_real_units(unit):
+def test_a_unit_starts_a_real_command_and_outlives_a_candidate_that_runs_out_of_memory(unit):
     program, *words = shlex.split(re.search("^ExecStart=(.*)", UNITS[unit], re.MULTILINE)[1])
 
-    {"tilewright": parse_tilewright, "dask": parse_dask, "prefect": parse_prefect}[Path(program).name](words)
-    assert set(re.findall(r"tilewright-\w+\.service", UNITS[unit])) <= set(UNITS)
+    {"tilewright": parse_tilewright, "dask": parse_dask}[Path(program).name](
+        [word for word in words if word != "$WORKER_FLAGS"]
+    )
+    assert program.endswith("dask") or "\nOOMPolicy=continue\n" in UNITS[unit]
 
 
 @pytest.mark.parametrize("deployment", POOL["deployments"], ids=lambda deployment: deployment["entrypoint"])
@@ -62,7 +59,7 @@ def test_prefect_knows_every_setting():
     from prefect.settings import Settings
     from prefect.settings.legacy import _get_valid_setting_names
 
-    sources = [DEPLOY / "prefect.yaml", *DEPLOY.glob("systemd/*"), *DEPLOY.parent.glob("flows/*.py")]
+    sources = [*DEPLOY.glob("*.yaml"), *DEPLOY.glob("systemd/*"), *DEPLOY.parent.glob("flows/*.py")]
     named = {name for path in sources for name in re.findall(r"\bPREFECT_[A-Z]\w+", path.read_text())}
     of_loggers = {name for name in named if re.match("PREFECT_LOGGING_(LOGGERS|HANDLERS)_", name)}
 

@@ -8,6 +8,8 @@ import os
 import platform
 import signal
 import socket
+import uuid
+from contextlib import nullcontext
 from unittest import mock
 
 import httpx
@@ -16,11 +18,12 @@ import pytest
 from rich.console import Console
 
 import tilewright as tw
-from tests.flows.processes import finished, heed_permissions, rows, started, tilewright, trials_of
+from tests.flows.processes import endpoint, finished, heed_permissions, rows, started, tilewright, trials_of
 from tilewright.cli import main
 from tilewright.flows.progress import LiveTable
 from tilewright.flows.request import Request
 from tilewright.tasks.search.stages import TuningStage
+from tilewright.tasks.suite.suite import read_suite
 from tilewright.tasks.tuning.events import Progress, RunStarted
 
 MATMUL = "matmul:m=24,n=40,k=16"
@@ -153,56 +156,110 @@ print([main(shlex.split(command)) for command in commands])
     assert err.count(f"cannot write to the store {store}") == 2
 
 
-def test_late_in_a_long_run_only_a_failing_round_gets_a_task(monkeypatch):
-    from tilewright.flows import stages
+def test_late_in_a_long_run_only_a_failing_stage_gets_a_task(monkeypatch):
+    from tilewright.flows import attempt
 
-    labels, attempts = [], iter([OSError(), None])
-    monkeypatch.setattr(stages, "run_task", lambda name, label, work: labels.append(label) or work())
-    wrapper = stages.StageTasks(max_round_tasks=2)
+    labels, failures = [], iter([OSError(), None])
+    monkeypatch.setattr(attempt, "_task", lambda name: lambda label, body, **_: labels.append(label) or body())
+    monkeypatch.setattr(attempt, "MAX_TASKS", 2)
+    for name in ("FlowRunContext", "get_run_logger", "served_login"):
+        monkeypatch.setattr(attempt, name, mock.Mock())
+    wrapper = attempt.Attempt("run", "tune").stage
 
     def fails_once():
-        if error := next(attempts):
+        if error := next(failures):
             raise error
 
     for number in range(50):
         wrapper(TuningStage("run", "w", number), fails_once if number == 40 else int)
-    wrapper(TuningStage("confirm", "w"), int)
 
-    assert labels == ["run w round 0", "run w round 1", "run w round 40", "confirm w"]
+    assert labels == ["run w round 0", "run w round 1", "run w round 40"]
 
 
-def test_a_server_that_is_down_costs_only_a_warning(tmp_path):
+def test_a_server_in_pyproject_is_found_and_one_that_is_down_costs_only_a_warning(tmp_path):
+    script = f"import tilewright as tw\nprint(tw.tune({MATMUL!r}, trials=2).trials)"
     with socket.socket() as bound:  # ours, and not listening
         bound.bind(("127.0.0.1", 0))
-        env = os.environ | {"PREFECT_API_URL": f"http://127.0.0.1:{bound.getsockname()[1]}/api"}
-        with tilewright("tune", MATMUL, "--trials", 2, "--store", tmp_path, env=env) as process:
-            _, err = finished(process)
+        url = f"http://127.0.0.1:{bound.getsockname()[1]}/api"
+        (tmp_path / "pyproject.toml").write_text(f'[tool.prefect.api]\nurl = "{url}"')
+        with started("-c", script, cwd=tmp_path) as process:
+            out, err = finished(process)
 
-    assert "does not answer" in err
-    assert len(rows(tmp_path, "FROM trials")) == 2
+    assert f"{url} does not answer" in err and out == "2\n"
+
+
+def test_a_port_that_serve_has_left_is_never_asked(tmp_path):
+    from tilewright.flows import server
+
+    with endpoint() as squatter:
+        server.write_private(server._host_file("port"), str(squatter.server_port))
+        server.write_private(server.password_file(), "admin:old")
+
+        assert server.served_login() is None and not squatter.requests
+
+
+def test_our_server_is_locked_and_silent_whatever_was_imported_or_set_before(monkeypatch):
+    import prefect  # noqa: F401
+
+    from tilewright.flows import server
+
+    monkeypatch.setenv("PREFECT_SERVER_ANALYTICS_ENABLED", "true")
+    monkeypatch.setattr(server.subprocess, "Popen", popen := mock.Mock())
+    with server.LocalServer() as embedded:
+        env = popen.call_args.kwargs["env"]
+
+    assert (env["PREFECT_SERVER_ANALYTICS_ENABLED"], env["PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS"]) == ("false", "")
+    assert env["PREFECT_SERVER_API_AUTH_STRING"] == embedded.login.password
+
+
+@pytest.mark.parametrize(
+    ("cron", "runs"), [("0 2 * * SAT-SUN", True), ("0 2 * * 5L", False), ("61 * * * *", False), ("0 2 30 2 *", False)]
+)
+def test_prefect_says_whether_a_cron_can_run(tmp_path, cron, runs):
+    from tilewright.flows.deployments import next_night
+
+    (tmp_path / "suite.toml").write_text(f'cron = "{cron}"\nworkloads = ["{MATMUL}"]')
+    suite = read_suite(tmp_path / "suite.toml")
+
+    with nullcontext() if runs else pytest.raises(tw.InputError, match=r"suite\.toml: cron: "):
+        assert next_night(suite).weekday() >= 5
+
+
+def test_the_form_takes_the_suites_settings_but_not_its_budgets(tmp_path):
+    top = 'time = "4h"\ntrials = 9\nstore = "ours"\nthreads = [1, 3]\nrewrites = true\nscheduler = "tls://localhost:1"'
+    (tmp_path / "suite.toml").write_text(top)
+
+    request = Request.of([MATMUL], {"seed": 1}, str(tmp_path / "suite.toml"))
+
+    settings = request.settings
+    assert (settings.store, settings.scheduler, settings.rewrites) == (
+        str(tmp_path / "ours"),
+        "tls://localhost:1",
+        True,
+    )
+    assert [job.threads for job in request.jobs] == [1, 3] and (settings.time, settings.trials) == (None, None)
 
 
 def test_a_home_that_cannot_be_written_is_replaced_for_the_run(tmp_path):
     (tmp_path / "file").touch()  # unlike permissions, this stops root too
     script = """
-from tilewright.flows.environment import prefect_home, prepare_environment
-prepare_environment()
+from tilewright.flows.connection import prefect_home
 (prefect_home() / "prefect.db").touch()
 print(prefect_home())
 """
     env = {name: value for name, value in os.environ.items() if name != "PREFECT_HOME"}
     with started("-c", script, env=env | {"HOME": str(tmp_path / "file" / "home")}) as process:
-        out, _ = finished(process)
+        out, err = finished(process)
 
-    assert not out.startswith(str(tmp_path)) and not os.path.exists(out.strip())
+    assert not err and not out.startswith(str(tmp_path)) and not os.path.exists(out.strip())
 
 
-def test_a_script_needs_no_main_guard_and_no_prefect(tmp_path):
+def test_a_direct_script_needs_no_main_guard_and_no_prefect(tmp_path):
     script = f"""
 import sys
 import tilewright as tw
 print("begins")
-print(tw.tune("{MATMUL}", trials=2).trials, "prefect" in sys.modules or "httpx" in sys.modules)
+print(tw.tune("{MATMUL}", trials=2, direct=True).trials, "prefect" in sys.modules or "httpx" in sys.modules)
 """
     (tmp_path / "script.py").write_text(script)
 
@@ -231,7 +288,7 @@ def test_a_flow_that_fails_in_a_notebook_raises_its_own_error(monkeypatch):
     monkeypatch.setattr(tune, "run_flow", mock.Mock(return_value=Failed(data=OSError("the disk is full"))))
 
     async def cell():
-        tune.tune_here(Request.of([MATMUL], {}), [], has_ui=False)
+        tune.tune_here(Request.of([MATMUL], {}), print, retriable=False)
 
     with pytest.raises(OSError, match="the disk is full"):
         asyncio.run(cell())
@@ -268,18 +325,21 @@ def test_the_least_budget_gives_a_usable_kernel_for_a_large_scale_and_shift(tria
     assert (result.kernel(np.full(x.shape, 2.0), channels, channels) == 3 * channels[:, None, None]).all()
 
 
-def test_an_artifact_outlasts_a_busy_server_and_gives_up_on_an_absent_one(monkeypatch):
-    from tilewright.flows import artifacts
+def test_an_artifact_waits_for_a_server_that_is_away():
+    from tilewright.flows.artifacts import Publisher
 
-    busy = httpx.HTTPStatusError("busy", request=None, response=httpx.Response(503))
-    create = mock.Mock(side_effect=[busy, busy, None, httpx.ConnectError("gone")])
-    monkeypatch.setattr(artifacts, "create_table_artifact", create)
-    monkeypatch.setattr(artifacts, "get_run_logger", mock.Mock())
+    client = mock.Mock(read_artifacts=mock.Mock(return_value=[]))
+    client.create_artifact.side_effect = [httpx.ConnectError("gone"), mock.Mock(), mock.Mock()]
+    publisher = Publisher(uuid.uuid4(), "team", mock.Mock())
+    publisher.show_start()
 
-    for title in ("first", "second"):
-        artifacts.Publisher("team").table("winners", title, [])
+    with pytest.raises(httpx.ConnectError):
+        publisher.flush(client)
+    for _ in range(2):
+        publisher.flush(client)
 
-    assert [call.args[-1] for call in create.call_args_list] == ["first", "first", "first", "second"]
+    sent = [call.args[0].key for call in client.create_artifact.call_args_list]
+    assert sent == ["team-summary", "team-summary", "team-progress"]
 
 
 def test_the_live_table_shows_trials_speed_and_time_left():

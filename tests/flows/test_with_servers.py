@@ -4,20 +4,39 @@ import json
 import os
 import signal
 import sqlite3
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from pathlib import Path
 from types import SimpleNamespace
-from urllib.parse import urljoin
+from urllib.parse import urljoin, urlsplit
 
+import httpx
 import pytest
 
-from tests.flows.processes import PATIENCE, Api, eventually, finished, rows, started, tilewright, trials_of
+import tilewright as tw
+from tests.flows.processes import (
+    HOLDING,
+    PATIENCE,
+    Api,
+    agreed,
+    endpoint,
+    eventually,
+    finished,
+    held_night,
+    offline_environment,
+    rows,
+    started,
+    tilewright,
+    trials_of,
+)
+from tests.tasks.measure.specimens import children
 from tilewright.cli import main
-from tilewright.flows.environment import NIGHT_ENDED
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
 MATMUL, SOFTMAX = "matmul:m=24,n=40,k=16", "softmax:rows=8,cols=48"
-SUITE = f"""
+SECRET = "hunter2secret"
+TOP = """
 name = "team"
 cron = "* * * * *"
 timezone = "Asia/Kolkata"
@@ -25,90 +44,69 @@ trials = 6
 threads = 1
 store = "store"
 report = "out/report.html"
-
-[[workloads]]
-spec = "{SOFTMAX}"
-
-[[workloads]]
-spec = "{MATMUL}"
-space = "tiles.py:tiles"
+notify = ["json://127.0.0.1:{port}/{secret}"]
 """
-TILES = """
-from pathlib import Path
-
-
-def tiles(sch):
-    widths = [int(word) for word in (Path(__file__).parent / "widths.txt").read_text().split()]
-    _, j, _ = sch.get_loops(sch.get_block(sch.mod.outputs[0].name))
-    sch.split(j, [None, sch.choose("width", widths)])
-"""
-USERS_FLOW = f"""
+REPORT = "out/report.html"
+USERS_FLOW = """
 import tilewright as tw
 from prefect import flow
 
 
 @flow(name="release", flow_run_name="the-release")
 def release():
-    return tw.tune(tw.workload("{MATMUL}"), trials=2, threads=1, run="inner").trials
+    x = tw.placeholder((8,), name="x" * 2000)
+    many = [tw.Workload([x], [tw.compute((8,), lambda i: x[i] + 1, name="y")], name=f"w{n}") for n in range(300)]
+    return tw.tune(many, trials=2, threads=1, run="inner").results[-1].trials
 
 
 print(release())
-"""
-NO_NETWORK = """
-import pathlib, socket
-
-
-def look_up(host, *arguments, really=socket.getaddrinfo, **options):
-    if host not in (None, "127.0.0.1", b"127.0.0.1"):
-        pathlib.Path(__file__).with_name("asked").write_text(repr(host))
-        raise socket.gaierror("there is no network")
-    return really(host, *arguments, **options)
-
-
-socket.getaddrinfo = look_up
 """
 
 
 @pytest.fixture(scope="module")
 def offline(tmp_path_factory):
-    """On PYTHONPATH, this folder lets a process reach only loopback. A host that one asks for is noted in `asked`."""
-    folder = tmp_path_factory.mktemp("offline")
-    (folder / "sitecustomize.py").write_text(NO_NETWORK)
-    return folder
+    return tmp_path_factory.mktemp("offline")
 
 
 @pytest.fixture(scope="module")
-def environment(tmp_path_factory, offline):
-    """Without DO_NOT_TRACK, which the product must set for itself."""
-    kept = {name: value for name, value in os.environ.items() if not name.upper().endswith(("_PROXY", "DO_NOT_TRACK"))}
-    return kept | {"PREFECT_HOME": str(tmp_path_factory.mktemp("home") / "prefect"), "PYTHONPATH": str(offline)}
+def environment(offline):
+    return offline_environment(offline)
+
+
+def facts_of(process):
+    return {line[:10].strip(): line[10:].strip() for line in (process.stdout.readline() for _ in range(7))}
 
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, environment):
     """`tilewright serve` on a suite that is due every minute, and whose second workload lacks a file."""
     folder = tmp_path_factory.mktemp("served")
-    (folder / "suite.toml").write_text(SUITE)
-    (folder / "tiles.py").write_text(TILES)
-    env = environment | {"PREFECT_RUNNER_POLL_FREQUENCY": "1", "TILEWRIGHT_STORE": str(folder / "store")}
+    (folder / "tiles.py").write_text(HOLDING)
     with ExitStack() as stack:
+        inbox = stack.enter_context(endpoint())
+
+        def write_suite(last, *others, top=lambda text: text):
+            tables = [*(f'"{spec}"' for spec in others), f'{{spec = "{last}", space = "tiles.py:tiles"}}']
+            text = top(TOP.format(port=inbox.server_port, secret=SECRET))
+            (folder / "suite.toml").write_text(f"{text}workloads = [{', '.join(tables)}]")
+
+        def message_on(run):
+            return [json.loads(body) for _, _, body in inbox.requests if run["name"] in body][-1]
+
+        write_suite(MATMUL, SOFTMAX)
         log = stack.enter_context((folder / "log").open("w"))
-        process = stack.enter_context(tilewright("serve", folder / "suite.toml", "--port", 0, env=env, stderr=log))
-        facts = {line[:10].strip(): line[10:].strip() for line in (process.stdout.readline() for _ in range(6))}
+        words = ["serve", folder / "suite.toml", "--port", 0]
+        process = stack.enter_context(tilewright(*words, env=environment, stderr=log))
+        facts = facts_of(process)
         assert "UI" in facts, (folder / "log").read_text()
-        api = Api(urljoin(facts["UI"], "/api"))
-        yield SimpleNamespace(process=process, facts=facts, api=api, folder=folder, store=folder / "store", env=env)
+        password = Path(facts["sign in"].partition(" in ")[2])
+        api = Api(urljoin(facts["UI"], "/api"), password.read_text().strip())
+        store = folder / "store"
+        env = environment | {"TILEWRIGHT_STORE": str(store)}
+        names = "process facts api folder store env password write_suite message_on"
+        yield SimpleNamespace(**{name: value for name, value in locals().items() if name in names.split()})
         process.terminate()
         process.wait(PATIENCE)
-
-
-@pytest.fixture(scope="module")
-def lost_run(served):
-    """A run from the command line, killed outright after its first round."""
-    words = ["tune", "matmul:m=40,n=24,k=32", "--trials", 24, "--run", "lost"]
-    with tilewright(*words, sends_itself=signal.SIGKILL, env=served.env) as process:
-        finished(process, status=-signal.SIGKILL)
-    return served.api.run_named("lost"), trials_of(served.store, "lost")
 
 
 @pytest.fixture(scope="module")
@@ -132,6 +130,22 @@ def first_night(served):
     return served.api.outcome(night)
 
 
+@pytest.fixture
+def night(served, first_night):
+    """Starts a night on one workload, and holds it after its first round."""
+
+    def start(spec):
+        (served.folder / "widths.txt").write_text("1 2 4 5 8 10 20 40")
+        served.write_suite(spec)
+        return held_night(served.api, served.folder, "nightly/team")
+
+    return start
+
+
+def winners(served, spec):
+    return rows(served.store, f"FROM best WHERE workload = '{spec}'")
+
+
 def test_two_runs_at_once_on_a_fresh_home_with_no_network_both_finish_as_flows(tmp_path, environment, offline):
     options = ["--trials", "5", "--threads", "1", "--strategy", "replay-trace", "--no-transfer", "--json"]
     with (
@@ -153,64 +167,86 @@ def test_two_runs_at_once_on_a_fresh_home_with_no_network_both_finish_as_flows(t
     assert {tasks.get(name) for name in [f"plan {MATMUL}", *rounds]} == {"COMPLETED"}
 
 
-def test_serve_says_where_the_ui_is_and_when_it_will_run(served):
+def test_serve_says_where_the_ui_is_when_it_will_run_and_how_to_sign_in(served):
     deployment = served.api("GET", "/deployments/name/nightly/team")
 
     assert served.facts["UI"].startswith("http://127.0.0.1:")
     assert served.facts["next run"].endswith("Asia/Kolkata")
     assert deployment["schedules"][0]["schedule"]["timezone"] == "Asia/Kolkata"
-    assert deployment["global_concurrency_limit"]["limit"] == 1
+    assert served.password.stat().st_mode & 0o077 == 0 and len(served.api.password) > 30
 
 
-def test_a_run_from_the_command_line_joins_the_served_deployment(served, lost_run):
-    run, trials = lost_run
+def test_the_server_is_closed_to_strangers_and_to_other_origins_and_sends_no_telemetry(served):
+    stranger = httpx.Client(base_url=served.api.url, trust_env=False, timeout=PATIENCE)
+    asking = {"origin": "https://elsewhere.example", "access-control-request-method": "POST"}
 
-    assert run["deployment_id"] == served.api("GET", "/deployments/name/tune/team")["id"]
-    assert 0 < len(trials) < 24
+    assert stranger.post("/flow_runs/filter").status_code == 401
+    assert "access-control-allow-origin" not in stranger.options("/flow_runs/filter", headers=asking).headers
+    assert served.api("GET", "/admin/settings")["server"]["analytics_enabled"] is False
 
 
-def test_tuning_inside_the_users_flow_is_its_subflow(served, tmp_path):
+def test_writes_that_come_at_once_all_succeed(served):
+    deployment = served.api("GET", "/deployments/name/tune/team")["id"]
+
+    def press_run(_):
+        body = {"parameters": {"workloads": [MATMUL]}, "state": {"type": "COMPLETED"}}
+        return served.api.client.post(f"/deployments/{deployment}/create_flow_run", json=body).status_code
+
+    with ThreadPoolExecutor(6) as pool:
+        assert set(pool.map(press_run, range(24))) == {201}
+
+
+def test_a_second_suite_of_the_same_name_is_refused(served, tmp_path):
+    (tmp_path / "team.toml").write_text(f'workloads = ["{SOFTMAX}"]')
+
+    with tilewright("serve", tmp_path / "team.toml", "--port", 0, env=served.env) as process:
+        _, err = finished(process, status=2)
+
+    assert f"already served from {served.folder / 'suite.toml'}" in err and "`name`" in err
+
+
+def test_hundreds_of_custom_workloads_tune_as_a_subflow_on_a_server_named_in_dot_env(served, tmp_path):
     (tmp_path / "script.py").write_text(USERS_FLOW)  # with no __main__ guard
+    (tmp_path / ".env").write_text(f"PREFECT_API_URL={served.api.url}\nPREFECT_API_AUTH_STRING={served.api.password}")
 
-    env = served.env | {"PREFECT_API_URL": served.api.url, "DO_NOT_TRACK": "1"}
-    with started(tmp_path / "script.py", env=env) as process:
+    env = served.env | {"DO_NOT_TRACK": "1", "TILEWRIGHT_STORE": str(tmp_path / "store")}
+    with started(tmp_path / "script.py", env=env, cwd=tmp_path) as process:
         out, _ = finished(process)
 
     inner, outer = served.api.run_named("inner"), served.api.run_named("the-release")
     assert out == "2\n" and inner["state_type"] == "COMPLETED"
     assert served.api("GET", f"/task_runs/{inner['parent_task_run_id']}")["flow_run_id"] == outer["id"]
+    assert Path(inner["parameters"]["workloads"][0]).stat().st_size > 512 << 10
 
 
 def test_a_night_fires_by_itself_and_one_broken_workload_does_not_stop_the_other(served, first_night):
-    assert first_night["auto_scheduled"] and first_night["state_type"] == "FAILED"
-    assert first_night["state"]["message"].startswith(f"sample of {MATMUL}: FileNotFoundError")
-    assert rows(served.store, f"SELECT workload FROM history WHERE run = '{first_night['name']}'") == [
-        {"workload": SOFTMAX}
-    ]
-    assert SOFTMAX in (served.folder / "out" / "report.html").read_text()
-    (failed,) = eventually(lambda: [t for t in served.api.task_runs(first_night) if t["state_type"] == "FAILED"])
+    night = agreed(served.api, served.folder, first_night, "failed", report=REPORT)
+
+    assert night["auto_scheduled"] and night["state"]["message"].startswith(f"sample of {MATMUL}: FileNotFoundError")
+    assert rows(served.store, f"SELECT workload FROM history WHERE run = '{night['name']}'") == [{"workload": SOFTMAX}]
+    assert "widths.txt" in (served.folder / REPORT).read_text()
+    (failed,) = eventually(lambda: [t for t in served.api.task_runs(night) if t["state_type"] == "FAILED"])
     assert (failed["name"], failed["run_count"]) == (f"sample {MATMUL} round 0", 3)
+    message = served.message_on(night)
+    assert message["type"] == "failure" and f"Failed: {MATMUL}" in message["message"]
 
 
 def test_a_night_that_ends_calls_off_the_watch_for_lost_runs(served, first_night):
-    (event,) = eventually(lambda: served.api.events(first_night, NIGHT_ENDED))
     (automation,) = served.api("POST", "/automations/filter")
-
     trigger = automation["trigger"]
-    assert event["event"] in trigger["expect"] and event["follows"] is None
+
+    (event,) = eventually(lambda: served.api.events(first_night, min(trigger["expect"], key=lambda name: "*" in name)))
+
+    assert event["follows"] is None
     assert trigger["match_related"]["prefect.resource.id"] in [each["prefect.resource.id"] for each in event["related"]]
 
 
-def page_at(browser, url):
-    """Its writes are sent again while SQLite is busy, as `Api` does and the UI does not."""
-
-    def send(route):
-        route.fulfill(response=eventually(lambda: (response := route.fetch(timeout=0)).status != 503 and response))
-
+def signed_in(browser, served, url):
     page = browser.new_page()
     page.set_default_timeout(PATIENCE * 1000)
-    page.route("**/{set_state,create_flow_run}", send)
     page.goto(url)
+    page.locator("input[type=password]").fill(served.api.password)
+    page.get_by_role("button", name="Login").click()
     return page
 
 
@@ -218,31 +254,33 @@ def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(serv
     before = trials_of(served.store, first_night["name"])
     (served.folder / "widths.txt").write_text("1 2 4 5 8 10 20 40")
 
-    page = page_at(browser, f"{served.facts['UI']}/runs/flow-run/{first_night['id']}")
+    page = signed_in(browser, served, f"{served.facts['UI']}/runs/flow-run/{first_night['id']}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name="Retry").click()
     with page.expect_response("**/set_state"):
         page.get_by_role("button", name="Retry").click()
     page.close()
-    night = served.api.outcome(first_night, attempt=2)
+    night = agreed(served.api, served.folder, first_night, "completed", attempt=2, report=REPORT)
 
-    assert night["state_type"] == "COMPLETED", night["state"]["message"]
     after = trials_of(served.store, night["name"])
     assert [trial for trial in after if trial["workload"] == SOFTMAX] == before and len(before) == 6
     assert [trial["trial"] for trial in after if trial["workload"] == MATMUL] == list(range(6))
-    assert len(rows(served.store, f"FROM history WHERE run = '{night['name']}'")) == 2
-    assert rows(served.store, f"SELECT status FROM runs WHERE run = '{night['name']}'") == [{"status": "completed"}]
+    history = rows(served.store, f"SELECT is_default FROM history WHERE run = '{night['name']}'")
+    promoted = sum(not row["is_default"] for row in history)
+    assert len(history) == 2 and night["state"]["message"].startswith(f"12 trials, {promoted} new winner")
+    assert "widths.txt" not in (served.folder / REPORT).read_text()
     eventually(lambda: f"confirm {MATMUL}" in [task["name"] for task in served.api.task_runs(night)])
     timed = [task["name"] for task in served.api.task_runs(night) if task["name"].startswith("run ")]
     assert timed and len(timed) == len(set(timed))
     artifacts = served.api.artifacts(night)
-    assert artifacts["team-progress"]["data"] == 100
     assert {row["workload"] for row in json.loads(artifacts["team-winners"]["data"])} == {MATMUL, SOFTMAX}
-    assert artifacts["team-curves"]["data"].startswith("data:image/svg+xml")
+    assert artifacts["team-curves"]["type"] == "markdown" and "(data:image/svg+xml" in artifacts["team-curves"]["data"]
+    assert MATMUL in artifacts["team-summary"]["data"] and "failed" not in json.dumps(artifacts).lower()
+    assert served.message_on(night)["type"] == "success"
 
 
-def test_the_form_starts_a_run_on_demand(served, browser):
-    page = page_at(browser, f"{served.facts['on demand']}/run")
+def test_the_form_starts_a_run_with_the_suites_store_and_threads(served, browser):
+    page = signed_in(browser, served, f"{served.facts['on demand']}/run")
     form = page.get_by_role("tabpanel", name="Form")
     form.get_by_role("button", name="Add item").click()
     form.get_by_role("textbox").first.fill("row_sum:rows=4,cols=9")
@@ -254,24 +292,80 @@ def test_the_form_starts_a_run_on_demand(served, browser):
     run = submitted.value.json()
     page.close()
 
-    assert served.api.outcome(run)["state_type"] == "COMPLETED"
-    assert [trial["workload"] for trial in trials_of(served.store, "asked")] == ["row_sum:rows=4,cols=9"] * 2
+    agreed(served.api, served.folder, run, "completed", report=None)
+    query = "SELECT workload, threads FROM trials WHERE run = 'asked'"
+    assert rows(served.store, query) == [{"workload": "row_sum:rows=4,cols=9", "threads": 1}] * 2
 
 
-def test_a_lost_run_becomes_crashed_and_a_retry_ends_with_exactly_the_trials_asked_for(served, lost_run):
-    run, before = lost_run
-    assert served.api.outcome(run)["state_type"] == "CRASHED"
+def test_a_killed_command_becomes_crashed_and_a_retry_ends_with_exactly_the_trials_asked_for(served):
+    words = ["tune", "matmul:m=40,n=24,k=32", "--trials", 12, "--run", "lost"]
+    with tilewright(*words, sends_itself=signal.SIGKILL, env=served.env) as process:
+        finished(process, status=-signal.SIGKILL)
+    before = trials_of(served.store, "lost")
+    run = agreed(served.api, served.folder, served.api.run_named("lost"), "crashed", report=None)
 
-    served.api("POST", f"/flow_runs/{run['id']}/set_state", state={"type": "SCHEDULED", "name": "AwaitingRetry"})
+    served.api.propose(run, "SCHEDULED")
 
-    assert served.api.outcome(run, attempt=2)["state_type"] == "COMPLETED"
+    agreed(served.api, served.folder, run, "completed", attempt=2, report=None)
     after = trials_of(served.store, "lost")
-    assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(24))
+    assert before and after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(12))
 
 
-def test_a_run_outlives_the_server_which_stops_in_good_order(served, offline):
+def test_a_night_outlasts_its_server_keeps_the_next_one_out_and_ends_calmly_on_cancel(served, night):
+    spec = "matmul:m=8,n=40,k=16"
+    run, _ = night(spec)
+    (server,) = [
+        pid for pid in children(served.process.pid) if "server_main" in Path(f"/proc/{pid}/cmdline").read_text()
+    ]
+    os.kill(server, signal.SIGKILL)
+    eventually(lambda: "runs again" in (served.folder / "log").read_text())
+
+    skipped = agreed(served.api, served.folder, served.api.start("nightly/team"), "cancelled", report=None)
+    served.api.propose(run, "CANCELLING")
+    run = agreed(served.api, served.folder, run, "cancelled", report=REPORT)
+
+    assert skipped["name"].startswith("team-") and skipped["name"] != run["name"]
+    assert any("was still running" in line for line in served.api.logs(skipped))
+    assert winners(served, spec) and served.api.artifacts(run)["team-progress"]["data"] > 0
+    assert "crash" not in " ".join(served.api.logs(run)).lower()
+    assert "CRASHED" not in [task["state_type"] for task in served.api.task_runs(run)]
+
+
+def test_a_typo_at_the_top_of_the_suite_is_said_once_and_reaches_the_report(served, first_night):
+    served.write_suite(MATMUL, top=lambda text: text.replace("store =", "stroe ="))
+
+    run = served.api.outcome(served.api.start("nightly/team"))
+
+    agreed(served.api, served.folder, run, "failed", report=None)
+    assert "did you mean 'store'" in run["state"]["message"] and "stroe" in served.message_on(run)["message"]
+    assert "stroe" in (served.folder / REPORT).read_text()
+    logs = "\n".join(served.api.logs(run))
+    assert logs.count("stroe") == 1 and "Traceback" not in logs
+
+
+def test_a_killed_night_is_told_at_once_and_the_next_confirms_its_kernel_even_if_its_report_fails(served, night):
+    spec = "matmul:m=16,n=40,k=8"
+    run, process = night(spec)
+
+    os.kill(process, signal.SIGKILL)
+
+    run = agreed(served.api, served.folder, run, "crashed", report=REPORT)
+    assert served.message_on(run)["type"] == "failure" and not winners(served, spec)
+
+    served.write_suite(MATMUL, top=lambda text: text.replace(REPORT, "tiles.py/report.html").replace("= 6", "= 1"))
+    run = agreed(served.api, served.folder, served.api.start("nightly/team"), "failed", report=None)
+
+    assert "tiles.py/report.html" in run["state"]["message"] and served.message_on(run)["type"] == "failure"
+    assert winners(served, spec) and tw.load(tw.workload(spec), threads=1, store=served.store)
+
+
+def test_stopping_serve_ends_its_night_in_good_order_and_a_command_goes_on_without_it(served, night, offline):
+    spec = "matmul:m=4,n=40,k=16"
+    run, _ = night(spec)
     words = ["tune", "matmul:m=32,n=24,k=40", "--trials", 12, "--run", "orphan"]
-    with tilewright(*words, sends_itself=signal.SIGSTOP, env=served.env) as process:
+    with tilewright(
+        *words, sends_itself=signal.SIGSTOP, env=served.env | {"TILEWRIGHT_TIMING_LOCK": offline / "lock"}
+    ) as process:
         assert os.WIFSTOPPED(os.waitpid(process.pid, os.WUNTRACED)[1])
         served.process.terminate()
         assert served.process.wait(PATIENCE) == 0
@@ -281,3 +375,35 @@ def test_a_run_outlives_the_server_which_stops_in_good_order(served, offline):
 
     assert process.returncode == 0 and "the Prefect server went away" in err and "Traceback" not in err
     assert len(trials_of(served.store, "orphan")) == 12 and not (offline / "asked").exists()
+    assert winners(served, spec) and f"{run['name']} was interrupted" in (served.folder / REPORT).read_text()
+    with closing(sqlite3.connect(f"{served.env['PREFECT_HOME']}/prefect.db")) as database:
+        assert database.execute("SELECT state_name FROM flow_run WHERE name = ?", [run["name"]]).fetchone() == (
+            "Interrupted",
+        )
+        assert database.execute("SELECT min(paused) FROM deployment").fetchone() == (1,)
+        everything = "\n".join(database.iterdump()) + (served.folder / "log").read_text()
+    everything += (served.folder / REPORT).read_text() + str(rows(served.store, "SELECT settings, message FROM runs"))
+    assert SECRET not in everything and "Traceback" not in (served.folder / "log").read_text()
+
+
+def test_a_restart_keeps_a_pause_settles_what_it_missed_and_tells_a_stale_port_nothing(served, offline):
+    served.process.terminate()
+    served.process.wait(PATIENCE)
+    served.write_suite(MATMUL, top=lambda text: text.replace("* * * * *", "0 2 * * SAT-SUN"))
+
+    with (
+        endpoint(urlsplit(served.api.url).port) as squatter,
+        tilewright("serve", served.folder / "suite.toml", "--port", 0, env=served.env) as process,
+    ):
+        facts = facts_of(process)
+        api = Api(urljoin(facts["UI"], "/api"), served.password.read_text().strip())
+        deployment = api("GET", "/deployments/name/nightly/team")
+        for orphan in api.flow_runs(flow_runs={"name": {"any_": ["orphan"]}}):
+            agreed(api, served.folder, orphan, "completed", report=None)
+        process.terminate()
+        finished(process)
+
+    assert not squatter.requests and api.password != served.api.password
+    (schedule,) = deployment["schedules"]
+    assert (schedule["schedule"]["cron"], schedule["active"], deployment["paused"]) == ("0 2 * * SAT-SUN", False, False)
+    assert "paused" in facts["next run"]

@@ -1,6 +1,7 @@
 """`tilewright serve`."""
 
 import argparse
+import os
 
 from tilewright.cli.flags import at_least
 
@@ -17,13 +18,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tilewright.flows.environment import prepare_environment
+    from tilewright.flows.connection import set_console_level
     from tilewright.flows.request import Request
     from tilewright.tasks.suite.suite import read_suite
 
     suite = read_suite(args.suite)
     Request.of([args.suite], {}).check()
-    prepare_environment(PREFECT_LOGGING_HANDLERS_CONSOLE_LEVEL="INFO", PREFECT_RUNNER_POLL_FREQUENCY="5")
+    os.environ.setdefault("PREFECT_RUNNER_POLL_FREQUENCY", "5")
+    set_console_level("INFO")
     from tilewright.flows.serve import serve
 
     serve(suite, args.port, _announce)

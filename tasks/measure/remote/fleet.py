@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import pickle
 import time
 import uuid
 import warnings
@@ -9,9 +10,10 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
-from distributed import Client, Future, KilledWorker, Security
+from dask.base import annotate
+from distributed import Client, Future, KilledWorker, Scheduler, Security
 
 from tilewright.tasks.measure.device import Device
 from tilewright.tasks.measure.health import MeasurementError
@@ -24,6 +26,8 @@ SILENCE = 15.0  # seconds without a heartbeat after which we give a worker up; D
 POLL = 0.25
 DEFAULT_WAIT = 5.0  # seconds for a worker to appear
 MIN_CONNECT_WAIT = 2.0
+_SPAN = "tilewright"  # the scheduler's account of our tasks
+_TIDY_EVERY = 256  # calls
 _BROKEN = (OSError, ValueError)  # Tornado raises the latter if a connection is reset just before its TLS handshake
 
 
@@ -36,12 +40,20 @@ class Lost:
     seconds: float
 
 
-class _Lease(NamedTuple):
+@dataclass
+class _Lease:
     position: int
     device: Device
     task: Future[Any]
     outcome: concurrent.futures.Future[Any]
     started: float
+    finished: float | None = None  # when the scheduler said so
+
+    def is_stuck(self) -> bool:
+        """Dask would run a call again and again, for as long as it cannot fetch the result."""
+        if self.finished is None and self.task.done():
+            self.finished = time.monotonic()
+        return self.finished is not None and time.monotonic() > self.finished + SILENCE
 
 
 class Fleet:
@@ -51,9 +63,10 @@ class Fleet:
         self, key: str, address: str, priority: int, wait: float | None, security: Security | None, *, builds: bool
     ) -> None:
         self.key, self.address, self.priority, self.wait = key, address, priority, wait or DEFAULT_WAIT
-        self._builds = builds
+        self._builds, self._calls = builds, 0
+        self._reachable: dict[str, bool] = {}  # by the worker's address
         self._client, self._clock_offset = _connect(address, security, max(self.wait, MIN_CONNECT_WAIT))
-        self.close = weakref.finalize(self, _disconnect, self._client)
+        self._disconnect = weakref.finalize(self, _disconnect, self._client)
         try:
             roster = self._wait_for_workers()
             self.device = next(iter(roster.usable.values()))
@@ -63,11 +76,15 @@ class Fleet:
                     "so their timings cannot be compared: give each kind of machine its own key"
                 )
         except BaseException:
-            self.close()
+            self._disconnect()
             raise
         for reason in roster.refused:
             warnings.warn(f"a worker of key {key!r} is left out: {reason}", stacklevel=3)
         self.size = len(roster.usable)
+
+    def close(self) -> None:
+        self._tidy()
+        self._disconnect()
 
     def call_all(self, calls: Sequence[Callable[[], T]], n_parallel: int | None) -> list[T | Lost]:
         """Makes each call on some worker, one call per worker and at most `n_parallel` at once.
@@ -88,29 +105,39 @@ class Fleet:
                 if time.monotonic() - polled >= POLL:
                     workers, polled = self._members(self._roster_or_none()), time.monotonic()
                 for worker, lease in list(leases.items()):
-                    if lease.outcome.done() or worker not in workers:
+                    if lease.outcome.done() or worker not in workers or lease.is_stuck():
                         done[lease.position] = _end(leases.pop(worker), worker)
                         if isinstance(done[lease.position], Lost):
                             workers.pop(worker, None)
+                            self._reachable.pop(worker, None)
         finally:
             for lease in leases.values():
                 _release(lease)
+        if self._calls >= _TIDY_EVERY:
+            self._tidy()
         gone = Lost(f"the connection to every worker of key {self.key!r} was lost", None, 0.0)
         return [done.get(position, gone) for position in range(len(calls))]
 
     def _lease(self, worker: str, device: Device, position: int, call: Callable[[], object]) -> _Lease:
-        task = self._client.submit(
-            call,
-            key=f"tilewright-{uuid.uuid4().hex}",  # never an earlier call's result
-            workers=[worker],
-            resources={resource(self.key): 1},
-            priority=self.priority,
-            fifo_timeout="0 ms",
-        )
+        self._calls += 1
+        with annotate(span={"name": (_SPAN,), "ids": (_SPAN,)}):  # `distributed.span` would make one a call
+            task = self._client.submit(
+                call,
+                key=f"tilewright-{uuid.uuid4().hex}",  # never an earlier call's result
+                workers=[worker],
+                resources={resource(self.key): 1},
+                priority=self.priority,
+                fifo_timeout="0 ms",
+            )
         # Fetching the result can hang on a silent worker too, so it happens off this thread.
         loop: Any = self._client.loop
         outcome = asyncio.run_coroutine_threadsafe(_result_of(task), loop.asyncio_loop)
         return _Lease(position, device, task, outcome, time.monotonic())
+
+    def _tidy(self) -> None:
+        if self._calls:
+            self._calls = 0
+            self._ask("run_function", function=pickle.dumps(_forget_finished_tasks), args=pickle.dumps(()))
 
     def _least_busy(self, workers: list[str]) -> str:
         """Other tuners queue on the same workers."""
@@ -125,12 +152,17 @@ class Fleet:
             roster = self._roster_or_none()
             if roster is None:
                 raise MeasurementError(f"lost the Dask scheduler at {self.address}: start it again, and its workers")
+            for worker, device in list(roster.usable.items()):
+                if not self._is_reachable(worker):
+                    del roster.usable[worker]
+                    roster.refused.append(
+                        f"the scheduler cannot connect to {device.host} at {worker}. "
+                        "Open that port, or give `tilewright worker` a --port or --contact-address that is open"
+                    )
             if roster.usable:
                 return roster
             if roster.refused:
-                raise MeasurementError(
-                    f"no compatible worker has the key {self.key!r}: {roster.refused[0]}. Install one version on both"
-                )
+                raise MeasurementError(f"no usable worker has the key {self.key!r}: {roster.refused[0]}")
             if time.monotonic() >= deadline:
                 known = f" (it has {', '.join(sorted(roster.other_keys))})" if roster.other_keys else ""
                 raise MeasurementError(
@@ -138,6 +170,13 @@ class Fleet:
                     f"start one with `tilewright worker {self.address} --key {self.key}`"
                 )
             time.sleep(POLL)
+
+    def _is_reachable(self, worker: str) -> bool:
+        """One behind a firewall joins and takes tasks, but results go over a connection that the scheduler opens."""
+        if worker not in self._reachable:
+            answers = self._ask("broadcast", msg={"op": "identity"}, workers=[worker], on_error="ignore")
+            self._reachable[worker] = bool(answers)
+        return self._reachable[worker]
 
     def _roster_or_none(self) -> Roster | None:
         now = time.monotonic() + self._clock_offset
@@ -154,7 +193,8 @@ class Fleet:
             return None
 
     def _members(self, roster: Roster | None) -> dict[str, Device]:
-        return {worker: device for worker, device in roster.usable.items() if self._suits(device)} if roster else {}
+        usable = roster.usable if roster else {}
+        return {worker: each for worker, each in usable.items() if self._reachable.get(worker) and self._suits(each)}
 
     def _suits(self, device: Device) -> bool:
         ours, theirs = ((d.machine, d.target, d.cores, d.gpu and d.gpu.machine) for d in (self.device, device))
@@ -181,6 +221,14 @@ def _disconnect(client: Client) -> None:
         client.close(2)
     except Exception:
         client.status = "closed"  # or its finalizer would try again
+
+
+def _forget_finished_tasks(dask_scheduler: Scheduler) -> None:
+    """A span keeps a record of every task that it has ever had."""
+    if span := dask_scheduler.extensions["spans"].spans.get(_SPAN):
+        span.groups = {group for group in span.groups if not group.done}
+        if span.metadata:
+            span.metadata["collections"].clear()
 
 
 async def _result_of(task: Future[T]) -> T:

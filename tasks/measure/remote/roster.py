@@ -14,6 +14,7 @@ from tilewright.kernels.version import __version__
 from tilewright.tasks.measure.device import Device, gpu_of, local_device
 
 ENTRY = "tilewright"  # in the scheduler's record of a worker
+_ALIGN = ". Install one version on both"
 
 
 def resource(key: str) -> str:
@@ -55,9 +56,9 @@ def read_roster(workers: Mapping[str, Mapping[str, Any]], key: str, heard_since:
         elif not about:
             roster.refused.append(f"{address} was not started by `tilewright worker`")
         elif about["version"] != _version():
-            roster.refused.append(f"{address} runs Tilewright {about['version']}, and this is {_version()}")
+            roster.refused.append(f"{address} runs Tilewright {about['version']}, and this is {_version()}{_ALIGN}")
         elif builds and about["llvm"] != llvm_version():
-            roster.refused.append(f"{address} builds with LLVM {about['llvm']}, and this is {llvm_version()}")
+            roster.refused.append(f"{address} builds with LLVM {about['llvm']}, and this is {llvm_version()}{_ALIGN}")
         else:
             roster.usable[address] = _device(about)
     return roster

@@ -31,13 +31,14 @@ class Cluster:
             process.kill()
             process.wait(PATIENCE)
 
-    def add_workers(self, key, *hosts, prelude="", lock=None):
+    def add_workers(self, key, *hosts, prelude="", lock=None, flags=()):
         """One worker for each of `hosts`, which is its machine's name. Each such machine has its own timing lock."""
         workers = []
         for host in hosts:
             script = f"import socket, sys\nsocket.gethostname = lambda: {host!r}\n{prelude}\n"
             script += "from tilewright.cli import main\nsys.exit(main())"
             command = ["-c", script, "worker", self.address, "--key", key, "--wait", str(PATIENCE), *self.flags]
+            command += map(str, flags)
             workers.append(self._start(command, host, TILEWRIGHT_TIMING_LOCK=str(self.folder / f"{lock or host}.lock")))
         for host, worker in zip(hosts, workers, strict=True):
             wait_until(lambda: "serving" in self.log(host) or worker.poll() is not None)  # noqa: B023

@@ -177,6 +177,39 @@ def test_a_key_without_a_worker_is_a_prompt_error_that_lists_the_keys(cluster):
         connect(cluster, "piar", timeout=0.1)
 
 
+def test_a_worker_that_the_scheduler_cannot_call_back_is_named(cluster, monkeypatch):
+    with socket.socket() as walled, socket.socket() as free:  # ours, and not listening
+        walled.bind(("127.0.0.1", 0))
+        free.bind(("127.0.0.1", 0))
+        contact, port = f"127.0.0.1:{walled.getsockname()[1]}", free.getsockname()[1]
+        free.close()
+        cluster.add_workers("walled", "behind", flags=["--port", port, "--contact-address", contact])
+        socket.create_connection(("127.0.0.1", port)).close()
+        monkeypatch.setattr(fleet, "SILENCE", 3.0)
+
+        with pytest.raises(MeasurementError, match=rf"cannot connect to behind at tcp://{contact}.*--port"):
+            connect(cluster, "walled")
+        monkeypatch.setattr(fleet.Fleet, "_is_reachable", lambda self, name: self._reachable.setdefault(name, True))
+        with connect(cluster, "walled") as runner:  # as if the firewall had come up in the middle of a run
+            assert codes(run(runner, kernel())) == [E.RUNTIME_DEVICE]
+
+
+def test_the_scheduler_keeps_nothing_for_each_candidate(cluster):
+    def kept(dask_scheduler):
+        spans = dask_scheduler.extensions["spans"].spans.values()
+        return len(spans) + sum(len(span.groups) + len((span.metadata or {}).get("collections", ())) for span in spans)
+
+    def kept_after(calls):
+        devices = fleet.Fleet("pair", cluster.address, 1, PATIENCE, None, builds=False)
+        for _ in range(calls):
+            assert devices.call_all([int], None) == [0]
+        devices.close()
+        return observer.run_on_scheduler(kept)
+
+    with Client(cluster.address, set_as_default=False) as observer:
+        assert kept_after(1) + 2 >= kept_after(30)
+
+
 def test_a_worker_of_another_version_is_refused(cluster):
     cluster.add_workers("old", "old", prelude="import tilewright.kernels.version as v; v.__version__ = '0.0.1'")
 

@@ -1,6 +1,5 @@
 import json
 import shutil
-import threading
 import time
 from dataclasses import replace
 from unittest import mock
@@ -10,13 +9,15 @@ import pytest
 import tilewright as tw
 from tests.storage.builders import trial
 from tilewright.cli import main
-from tilewright.storage.records import Versions
+from tilewright.storage.changes import changes
+from tilewright.storage.records import Regression, Versions
 from tilewright.tasks.nightly import checkup
 from tilewright.tasks.nightly.agenda import agenda
-from tilewright.tasks.nightly.checkup import for_each_job, judge
+from tilewright.tasks.nightly.checkup import judge, references
 from tilewright.tasks.nightly.night import Night
+from tilewright.tasks.search.stages import call_directly
 from tilewright.tasks.tuning.job import Job
-from tilewright.tasks.tuning.settings import TuneSettings
+from tilewright.tasks.tuning.status import ActiveRun
 
 FIRST, SECOND, UNTUNED = "matmul:m=24,n=40,k=16", "row_sum:rows=8,cols=48", "transpose:rows=5,cols=9"
 NO_TIME, AGES = 1e-15, 1e3  # stored times that every real timing exceeds, and beats
@@ -43,9 +44,18 @@ def restate(store, spec, **changes):
     store.add_champion(replace(champion_of(store, spec), spread=0.0, **changes))
 
 
-def night_of(store, run="team-2"):
-    settings = TuneSettings(store=str(store.path), run=run, time=3600, threads=1)
-    return Night("team", settings, 0.1, lambda name, label, work: work(), time.time())
+def night_of(store, *specs, run="team-2", top="", noisy=False):
+    """The timings are real, but count as `noisy` says: beside other tests the verdict would be that it cannot tell."""
+    suite = store.path.parent / "team.toml"
+    suite.write_text(f"threads = 1\ntrials = 0\n{top}\nworkloads = [{', '.join(specs)}]")
+    night, retimed = Night(suite, call_directly, mock.Mock(), time.time()), checkup._retimed
+    with (
+        mock.patch.object(checkup, "_retimed", lambda *given: replace(retimed(*given), noisy=noisy, spread=0.0)),
+        mock.patch.object(Night, "_refresh_baselines"),
+        ActiveRun(store, run, suite="team") as active,
+    ):
+        night.work(active)
+    return night
 
 
 def check(store, spec, capsys, *flags):
@@ -98,23 +108,49 @@ def test_only_a_slowdown_beyond_the_noise_is_a_regression(store, timings, verdic
     assert judge(stored, retimed, 0.1).verdict == verdict
 
 
-def prepared_on_a_quiet_machine(store, spec):
-    """The timings are real, but count as quiet: beside other tests the verdict would be that it cannot tell."""
-    night, retimed = night_of(store), checkup._retimed
-    with mock.patch.object(checkup, "_retimed", lambda *arguments: replace(retimed(*arguments), noisy=False)):
-        night.prepare([Job(tw.workload(spec))])
-    return night
-
-
-def test_a_regression_is_stored_once_with_what_changed(store):
+def test_a_regression_is_stored_once_with_what_changed_and_the_bar_moves_meanwhile(store):
     restate(store, FIRST, seconds=NO_TIME, versions=Versions("0.0.1", "0", "9.0.0"))
 
-    prepared_on_a_quiet_machine(store, FIRST)
-    prepared_on_a_quiet_machine(store, FIRST)  # a retry
+    night = night_of(store, repr(FIRST))
+    night_of(store, repr(FIRST))  # a retry
 
     (row,) = store.sql("FROM regressions").to_pylist()
-    assert (row["workload"], row["run"]) == (FIRST, "team-2")
+    assert (row["workload"], row["run"]) == (FIRST, "team-2") and store.run("team-2").message.endswith("1 regression")
     assert "LLVM 9.0.0 →" in row["changed"] and "Tilewright 0.0.1 →" in row["changed"]
+    assert night.listener.show_retiming.call_args.args[1] == 1
+
+
+@pytest.mark.parametrize("time_to_retime", [True, False])
+def test_a_slowdown_on_a_noisy_night_stays_a_doubt_until_a_quiet_timing_settles_it(store, monkeypatch, time_to_retime):
+    restate(store, FIRST, seconds=NO_TIME, noisy=True)
+    with monkeypatch.context() as patch:
+        patch.setattr("tilewright.tasks.nightly.night._RETIMING_SHARE", 0.5 * time_to_retime)
+        night_of(store, repr(FIRST), noisy=True)
+
+    assert champion_of(store, FIRST).seconds > NO_TIME and "may be slower" in changes(store).headline
+    assert [doubt.before_seconds for doubt in store.doubts().values()] == [NO_TIME]
+
+    night_of(store, repr(FIRST), run="team-3")
+
+    assert store.rows("SELECT run, before_seconds FROM regressions") == [{"run": "team-3", "before_seconds": NO_TIME}]
+    assert not store.doubts()
+
+
+def test_one_fast_timing_clears_a_doubt(store):
+    restate(store, FIRST, seconds=AGES, noisy=False)
+    slow = champion_of(store, FIRST)
+    store.add_regression(Regression.of(slow, replace(slow, seconds=2 * AGES), "doubted"))
+
+    night_of(store, repr(FIRST), noisy=True)
+
+    assert not store.doubts() and not store.rows("FROM regressions")
+
+
+def test_a_noisy_confirmation_does_not_raise_the_time_to_keep_to(store):
+    restate(store, FIRST, seconds=1.0, noisy=False)
+    restate(store, FIRST, seconds=2.0, noisy=True)
+
+    assert references(store)[champion_of(store, FIRST).task].seconds == 1.0
 
 
 def test_a_new_cpu_is_held_against_the_winner_on_the_old_one(store, tmp_path):
@@ -122,40 +158,25 @@ def test_a_new_cpu_is_held_against_the_winner_on_the_old_one(store, tmp_path):
     old_task = replace(champion.task, machine="an older CPU")
     moved.add_champion(replace(champion, task=old_task, seconds=NO_TIME, spread=0.0))
 
-    night = prepared_on_a_quiet_machine(moved, FIRST)
-
-    assert "CPU an older CPU →" in night.checkups[0].note
+    assert "CPU an older CPU →" in night_of(moved, repr(FIRST)).checkups[0].note
 
 
-def test_a_workload_that_cannot_run_is_named_and_left_out(store):
+def test_a_workload_that_cannot_run_is_named_once_and_the_night_goes_on(store):
     foreign = "neoverse-n1" if "x86" in tw.build(tw.workload(SECOND)).target.triple else "znver3"
-    night = night_of(store)
 
-    jobs = night.prepare([Job(tw.workload(FIRST), target=foreign), Job(tw.workload(UNTUNED))])
+    night_of(store, f'{{spec = "{FIRST}", target = "{foreign}"}}', repr(UNTUNED))
 
-    assert [job.workload.name for job in jobs] == [UNTUNED]
-    assert len(night.failures) == 1 and night.failures[0].startswith(f"retime of {FIRST}: ")
-
-
-def test_devices_are_visited_at_the_same_time_and_each_ones_jobs_in_order():
-    jobs = [Job(tw.workload(spec), device=device) for spec in (FIRST, SECOND) for device in ("arm", "zen")]
-    both = threading.Barrier(2, timeout=60)
-
-    def visit(job, workers):
-        both.wait()
-        return job.device, job.workload.name
-
-    visited = for_each_job(jobs, TuneSettings(), visit)
-
-    assert visited == [("arm", FIRST), ("zen", FIRST), ("arm", SECOND), ("zen", SECOND)]
+    run = store.run("team-2")
+    assert run.status == "failed" and [failure.workload for failure in run.failures] == [FIRST]
+    assert champion_of(store, UNTUNED)
 
 
 def test_what_has_waited_longest_goes_first(store):
     store.add_trials([trial(champion_of(store, SECOND).task, 0, run="later", measured_at=time.time() + AGES)])
+    tasks = {Job(tw.workload(spec)): champion_of(store, spec).task for spec in (SECOND, FIRST)}
+    tasks[Job(tw.workload(UNTUNED))] = replace(champion_of(store, FIRST).task, workload_key="another")
 
-    jobs = night_of(store).prepare([Job(tw.workload(spec)) for spec in (SECOND, FIRST, UNTUNED)])
-
-    assert [job.workload.name for job in jobs] == [UNTUNED, FIRST, SECOND]
+    assert [job.workload.name for job in agenda(tasks, [], store, "tonight")] == [UNTUNED, FIRST, SECOND]
 
 
 def test_fruitless_nights_lower_a_weight_until_something_changes(store):

@@ -1,0 +1,200 @@
+"""The end of a run, told once and the same way to the store, the report, the people to notify and Prefect's UI.
+
+A run that ends does this itself. For one that is killed, or finds the server away, its receipt lets `settle` do it:
+`serve` calls that every few seconds, and so does each run as it begins.
+"""
+
+import json
+import time
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+import httpx
+from filelock import FileLock, Timeout
+from prefect import Flow
+from prefect.client.orchestration import SyncPrefectClient
+from prefect.client.schemas.filters import (
+    FlowRunFilter,
+    FlowRunFilterId,
+    TaskRunFilter,
+    TaskRunFilterState,
+    TaskRunFilterStateType,
+)
+from prefect.client.schemas.objects import FlowRun, State, StateType
+from prefect.exceptions import ObjectNotFound
+from prefect.logging.loggers import flow_run_logger
+from prefect.states import Cancelled, Completed, Crashed, Failed
+
+from tilewright.flows.artifacts import Publisher
+from tilewright.flows.connection import impatient_client, private_file, write_private
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.platform.timing_lock import between_timings
+from tilewright.storage.changes import Changes, changes
+from tilewright.storage.records import Failure, Run, RunStatus
+from tilewright.storage.store import Store
+from tilewright.storage.tables import digest
+from tilewright.tasks.suite.schema import SuiteSettings
+from tilewright.tasks.tuning.status import close_abandoned
+
+_OWN_WORD_SECONDS = 10.0  # in which a run that has concluded reports its own state
+_FORGOTTEN_SECONDS = 30 * 86400.0
+_MESSAGE_LINES = 20
+_STATES = {"completed": Completed, "failed": Failed, "crashed": Crashed}
+
+
+@dataclass
+class Receipt:
+    """A file for each attempt at a flow run on this machine. It is locked while the attempt lives."""
+
+    flow_run: str
+    attempt: int
+    store: str
+    run: str
+    prefix: str
+    suite: str | None  # the path, for a night
+    status: RunStatus = "running"  # until it has concluded
+    message: str = ""
+
+    @contextmanager
+    def held(self) -> Iterator[None]:
+        with FileLock(private_file(f"{self.flow_run}.lock")):
+            self.save()
+            yield
+
+    def save(self) -> None:
+        with suppress(OSError):  # on a full disk, the run must still get to say so
+            write_private(private_file(f"{self.flow_run}.receipt"), json.dumps(asdict(self)))
+
+
+def remember(suite: Path, settings: SuiteSettings) -> None:
+    """So that a night can be recorded, reported and notified even when its suite no longer reads."""
+    with suppress(OSError):
+        write_private(private_file(f"{digest(str(suite))}.suite"), settings.model_dump_json())
+
+
+def remembered(suite: Path) -> SuiteSettings | None:
+    try:
+        return SuiteSettings.model_validate_json(private_file(f"{digest(str(suite))}.suite").read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def state_of(status: RunStatus, message: str, data: object = None) -> State[Any]:
+    lines = message.splitlines()
+    if len(lines) > _MESSAGE_LINES:
+        message = "\n".join([*lines[:_MESSAGE_LINES], f"and {len(lines) - _MESSAGE_LINES:,} more"])
+    if status in _STATES:
+        return _STATES[status](message=message, data=data if status == "completed" else None)
+    return Cancelled(name=status.capitalize(), message=message)
+
+
+def conclude(store: Store, run: Run, receipt: Receipt, publisher: Publisher, *, recorded: bool = True) -> Run:
+    """Returns the run's last row, which is another if the report failed. `recorded`: the store has heard of `run`."""
+    settings = remembered(Path(receipt.suite)) if receipt.suite else None
+    if settings is not None and recorded:
+        run = _reported(store, run, settings, publisher)
+    found = Changes(None, [f"The run {run.run} {run.status}: {run.message}"], [], 0, 0)
+    with suppress(OSError, InputError):
+        if recorded and (stored := store.run(run.run)) and stored.status == run.status:
+            found = changes(store, run.run)
+            publisher.show_curves(store, run.run)
+    publisher.show_end(run, found)
+    if settings is not None and settings.notify:
+        from tilewright.tasks.nightly.notify import notify
+
+        title = f"Tilewright: {settings.name}: night {run.status}. {found.headline}"
+        kind: Any = (
+            "failure" if run.status in ("failed", "crashed") else "warning" if found.needs_attention else "success"
+        )
+        for trouble in notify(settings.notify, title, f"{found.text()}\nRun {run.run} on {run.host}", kind):
+            publisher.log.warning("%s", trouble)
+    if recorded:
+        receipt.status, receipt.message = run.status, run.message
+        receipt.save()
+    return run
+
+
+def _reported(store: Store, run: Run, settings: SuiteSettings, publisher: Publisher) -> Run:
+    from tilewright.storage.report.page import write_report
+
+    path = settings.report or store.path / "report.html"
+    try:
+        with between_timings():
+            write_report(store, path)
+    except Exception as error:
+        failure = Failure("", f"report at {path}: {error}", stage="report")
+        status, earlier = ("failed", []) if run.status == "completed" else (run.status, run.message.splitlines())
+        run = replace(run, failures=[*run.failures, failure])
+        return _restated(store, run, status, "\n".join([*earlier, failure.message]))
+    publisher.log.info("The report is at %s", path)
+    return run
+
+
+def _restated(store: Store, run: Run, status: Any, message: str) -> Run:
+    run = replace(run, status=status, message=message, updated_at=time.time())
+    with suppress(OSError, InputError):
+        store.add_run(run)
+    return run
+
+
+def settle(client: SyncPrefectClient, exited: Collection[UUID] = ()) -> None:
+    """Makes the store and the UI agree on each attempt that is over, and concludes any that did not get to."""
+    for path in private_file("").glob("*.receipt"):
+        with suppress(Timeout, FileNotFoundError), FileLock(path.with_suffix(".lock"), blocking=False):
+            receipt, age = Receipt(**json.loads(path.read_bytes())), time.time() - path.stat().st_mtime
+            if receipt.status != "running" and age < _OWN_WORD_SECONDS and UUID(receipt.flow_run) not in exited:
+                continue
+            try:
+                _settle(client, receipt)
+            except ObjectNotFound:  # deleted, or on another server
+                if age < _FORGOTTEN_SECONDS:
+                    continue
+            path.unlink()
+            path.with_suffix(".lock").unlink(missing_ok=True)
+
+
+def settle_after(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> None:
+    """The hook that a work pool calls once it has killed a run, or seen it die."""
+    with impatient_client() as client, suppress(httpx.HTTPError):
+        settle(client, [flow_run.id])
+
+
+def _settle(client: SyncPrefectClient, receipt: Receipt) -> None:
+    flow_run, store = client.read_flow_run(UUID(receipt.flow_run)), Store(receipt.store)
+    shown = flow_run.state
+    if shown is None or flow_run.run_count != receipt.attempt or shown.is_scheduled() or shown.is_pending():
+        return  # it is being retried
+    if receipt.status != "running" and shown.type == state_of(receipt.status, "").type:
+        if (run := _stored(store, receipt)) and run.status == "crashed":  # its disk was full
+            _restated(store, replace(run, failures=()), receipt.status, receipt.message)
+        return
+    run = _stored(store, receipt)
+    recorded = run is not None and run.status != "running"  # or else another process has resumed it
+    if run is None or not recorded:
+        run = Run(run=receipt.run, status="crashed", message="its process ended without a word")
+    publisher = Publisher(flow_run.id, receipt.prefix, flow_run_logger(flow_run))
+    if receipt.status != "running":
+        run = replace(run, status=receipt.status, message=receipt.message)
+        receipt = replace(receipt, suite=None)  # people have been told; only the UI has not
+    elif recorded and run.status == "crashed" and (shown.is_cancelling() or shown.is_cancelled()):
+        run = _restated(store, replace(run, failures=()), "cancelled", "it was killed before it had wound down")
+    run = conclude(store, run, receipt, publisher, recorded=recorded)
+    publisher.flush(client)
+    state = state_of(run.status, run.message)
+    if shown.type != state.type:
+        client.set_flow_run_state(flow_run.id, state, force=True)
+    unfinished = TaskRunFilterState(type=TaskRunFilterStateType(any_=[StateType.RUNNING, StateType.PENDING]))
+    ours = FlowRunFilter(id=FlowRunFilterId(any_=[flow_run.id]))
+    for task in client.read_task_runs(flow_run_filter=ours, task_run_filter=TaskRunFilter(state=unfinished)):
+        client.set_task_run_state(task.id, state_of(run.status, ""), force=True)
+
+
+def _stored(store: Store, receipt: Receipt) -> Run | None:
+    with suppress(OSError, InputError):
+        close_abandoned(store)
+        return store.run(receipt.run)
+    return None
