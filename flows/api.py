@@ -19,9 +19,9 @@ from tilewright.tasks.tuning.result import RunResult, TuneResult
 @overload
 def tune(workload: Workload | str, **options: Any) -> TuneResult: ...
 @overload
-def tune(workload: Sequence[Workload | str] | os.PathLike[str], **options: Any) -> RunResult: ...
+def tune(workload: Sequence[Workload | str] | os.PathLike[str] = (), **options: Any) -> RunResult: ...
 def tune(
-    workload: Workload | str | os.PathLike[str] | Sequence[Workload | str],
+    workload: Workload | str | os.PathLike[str] | Sequence[Workload | str] = (),
     *,
     direct: bool | None = None,
     progress: bool | None = None,

@@ -110,7 +110,8 @@ def conclude(store: Store, run: Run, receipt: Receipt, publisher: Publisher, *, 
         kind: Any = (
             "failure" if run.status in ("failed", "crashed") else "warning" if found.needs_attention else "success"
         )
-        for trouble in notify(settings.notify, title, f"{found.text()}\nRun {run.run} on {run.host}", kind):
+        body = f"{found.text()}\nRun {run.run} on {run.host}" + f": {run.message}" * (run.status == "completed")
+        for trouble in notify(settings.notify, title, body, kind):
             publisher.log.warning("%s", trouble)
     if recorded:
         receipt.status, receipt.message = run.status, run.message

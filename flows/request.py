@@ -9,7 +9,7 @@ from tilewright.kernels.errors import InputError
 from tilewright.storage.store import Store
 from tilewright.tasks.search.stages import StageWrapper, call_directly
 from tilewright.tasks.suite.resolve import absolute, rejoined, resolve_jobs, suite_settings
-from tilewright.tasks.tuning.events import Listener
+from tilewright.tasks.tuning.events import Listener, Notice
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.result import RunResult
 from tilewright.tasks.tuning.settings import TuneSettings
@@ -30,6 +30,7 @@ class Request:
     options: Mapping[str, Any]
     jobs: Sequence[Job]
     settings: TuneSettings
+    notices: Sequence[str] = ()
     objects: Mapping[str, Any] = field(default_factory=dict)  # a strategy or cost model made by the caller
     bound: bool = False  # to live objects of this process
     started_at: float = field(default_factory=time.time)
@@ -43,13 +44,21 @@ class Request:
         inherited, threads = _defaults(suite)
         settings = inherited | suite_settings(words) | given
         given["store"] = settings["store"] = str(Store(settings.get("store")).path)
-        cleared = dict.fromkeys(name for name in _OVERRIDES if name in given)
-        jobs = resolve_jobs(words, **cleared)
+        cleared: dict[str, Any] = dict.fromkeys(name for name in _OVERRIDES if name in given)
+        jobs = resolve_jobs(words, required=False, **cleared)
         if threads and "threads" not in given:
             jobs = [replace(job, threads=each) for job in jobs for each in ([job.threads] if job.threads else threads)]
+        merged, notices = TuneSettings(**settings), []
+        if merged.usage:
+            from tilewright.tasks.suite.production import production
+
+            called = production(merged)
+            jobs, notices = [*called.seconds, *jobs], called.unreachable
+            if not jobs:
+                raise InputError(f"there is nothing to tune: {called.why_nothing(merged.store)}")
         if not jobs:
             raise InputError("there is nothing to tune: give a workload, such as matmul:m=512,n=512,k=512")
-        return cls(list(map(absolute, words)), given, jobs, TuneSettings(**settings), started_at=started_at)
+        return cls(list(map(absolute, words)), given, jobs, merged, notices, started_at=started_at)
 
     def check(self) -> None:
         """Raises for a mistake that would otherwise show only once a server has started, or in the night."""
@@ -73,6 +82,8 @@ class Request:
     ) -> RunResult:
         from tilewright.tasks.tuning.run import tune_jobs
 
+        for notice in self.notices:
+            listener(Notice(notice))
         own: dict[str, Any] = {"run": run, "stage": stage, "listener": listener, "started_at": self.started_at}
         return tune_jobs(self.jobs, self.settings, **own, **self.objects)
 

@@ -161,7 +161,8 @@ def _facts(suite: Suite, login: Login | None, nights: DeploymentResponse, form: 
         "UI": ui,
         "nightly": f"{ui}/deployments/deployment/{nights.id}",
         "on demand": f"{ui}/deployments/deployment/{form.id}",
-        "suite": f"{suite.path}, {count(len(suite.jobs), 'kernel')}",
+        "suite": f"{suite.path}, {count(len(suite.jobs), 'kernel')}"
+        + ", and what production calls" * suite.settings.usage,
         "store": str(Store(suite.settings.store).path),
         "next run": "none: the schedule is paused, and stays so until it is resumed in the UI" if paused else due,
     } | ({"sign in": f"with the password in {password_file()}"} if login else {})

@@ -21,23 +21,27 @@ _RUNS_WITHOUT_GAIN = f"""
 """
 
 
-def agenda(tasks: Mapping[Job, Task], changed: Collection[Task], store: Store, run: str) -> list[Job]:
+def agenda(
+    tasks: Mapping[Job, Task], changed: Collection[Task], store: Store, run: str, production: Mapping[Job, float] = {}
+) -> list[Job]:
     """The jobs in the order of their turns, weighted by how likely a gain is.
 
-    Whatever has waited longest goes first, so a workload that last night's budget did not reach is not starved. Each
-    run that found nothing better lowers a weight, unless the winner has `changed`: slowed down, or been built by other
-    versions. A pinned winner is only re-timed.
+    Each run that found nothing better lowers a weight, unless the winner has `changed`: slowed down, or been built by
+    other versions. What `production` spends its seconds on goes first, by that same measure. Of the rest, whatever has
+    waited longest does, so that a workload which last night did not reach is not starved. A pinned winner is only
+    re-timed.
     """
     searched, fruitless = _by_task(store, _LAST_SEARCHED, run), _by_task(store, _RUNS_WITHOUT_GAIN, run)
     pinned = store.pinned()
 
-    def tonight(job: Job) -> Job:
-        if (task := tasks[job]) in pinned:
-            return replace(job, trials=0)
-        share = 1 if task in changed else max(_MIN_SHARE, 1 / (1 + fruitless.get(task.identity, 0)))
-        return replace(job, weight=job.weight * share)
+    def share(job: Job) -> float:
+        return 1 if tasks[job] in changed else max(_MIN_SHARE, 1 / (1 + fruitless.get(tasks[job].identity, 0)))
 
-    return [tonight(job) for job in sorted(tasks, key=lambda job: searched.get(tasks[job].identity, 0))]
+    turns = sorted(tasks, key=lambda job: (-production.get(job, 0) * share(job), searched.get(tasks[job].identity, 0)))
+    return [
+        replace(job, trials=0) if tasks[job] in pinned else replace(job, weight=job.weight * share(job))
+        for job in turns
+    ]
 
 
 def _by_task(store: Store, query: str, run: str) -> dict[tuple[object, ...], float]:

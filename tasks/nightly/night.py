@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -21,8 +21,9 @@ from tilewright.tasks.nightly.agenda import agenda
 from tilewright.tasks.nightly.checkup import Checkup, references, retime
 from tilewright.tasks.search.context import TuneContext
 from tilewright.tasks.search.stages import StageWrapper, TuningStage
+from tilewright.tasks.suite.production import Production, production
 from tilewright.tasks.suite.suite import read_suite
-from tilewright.tasks.tuning.events import Event
+from tilewright.tasks.tuning.events import Event, Notice
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.parts import Parts
 from tilewright.tasks.tuning.plan import plan
@@ -61,18 +62,27 @@ class Night:
         broken: list[InputError] = []
         suite = self._step("read", self.path.name, partial(read_suite, self.path, broken))
         run.failures += [Failure("", f"read of {error}", stage="read") for error in broken]
-        if suite is None or not suite.jobs:
+        if suite is None:
             return
         self.suite, name = suite.settings, suite.settings.name
         own = {"time": self.suite.time, "run": run.name, "store": str(self.store.path)}
         self.settings = TuneSettings(**self.suite.for_tuning() | own)
-        jobs = self._prepare(suite.jobs)
+        called = Production({}, [])
+        if self.settings.usage and (found := self._step("usage", name, partial(production, self.settings))):
+            called = found
+        if not (called.seconds or suite.jobs):
+            if not run.failures:
+                raise InputError(f"there is nothing to tune: {called.why_nothing(self.settings.store)}")
+            return
+        jobs = self._prepare([*called.seconds, *suite.jobs], called.seconds)
         self.result = tune_jobs(
             jobs, self.settings, run=run, stage=self.stage, listener=self.listener, started_at=self.started_at
         )
         self._doubt_the_rest(self.result.results)
-        (found,) = self.store.rows("SELECT count(*) AS number FROM regressions WHERE run = ?", run.name)
-        run.message += f", {count(found['number'], 'regression')}"
+        (slower,) = self.store.rows("SELECT count(*) AS number FROM regressions WHERE run = ?", run.name)
+        run.message += "; ".join([f", {count(slower['number'], 'regression')}", *called.unreachable])
+        for line in called.unreachable:
+            self.listener(Notice(line))
         self._step("baseline", name, partial(self._refresh_baselines, self.result.results))
         self._step("compact", name, self._compact)
 
@@ -86,7 +96,7 @@ class Night:
             self.run.failures.append(replace(failure, stage=name))
             return None
 
-    def _prepare(self, jobs: Sequence[Job]) -> list[Job]:
+    def _prepare(self, jobs: Sequence[Job], seconds_a_day: Mapping[Job, float]) -> list[Job]:
         """Re-times the winners, and returns the jobs as tonight should tune them."""
         self._winners, self._doubts = references(self.store), self.store.doubts()
         self._by_workload: dict[str, list[Champion]] = defaultdict(list)
@@ -105,7 +115,7 @@ class Night:
         finally:
             self.listener.show_checkups(self.checkups)
         tasks = {jobs[position]: task for position, task in sorted(self._tasks.items())}
-        ordering = partial(agenda, tasks, self._changed, self.store, self.run.name)
+        ordering = partial(agenda, tasks, self._changed, self.store, self.run.name, seconds_a_day)
         ordered = self._step("prioritise", self.suite.name, ordering) or list(tasks)
         return [*ordered, *(job for job in jobs if job not in tasks)]
 

@@ -7,15 +7,20 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tilewright.kernels.errors import InputError
 from tilewright.tasks.suite.models import ModelWord, is_model
 from tilewright.tasks.suite.words import is_suite, merged, names_operator, workload_of
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.user_code import anchored
 
 
-def resolve_jobs(words: Iterable[str], **overrides: Any) -> list[Job]:
+def resolve_jobs(words: Iterable[str], *, required: bool = True, **overrides: Any) -> list[Job]:
     """What the arguments stand for, in order, with these fields replaced. The same kernel named twice counts once."""
-    return merged(replace(job, **overrides) for word in rejoined(words) for job in _jobs_of(word))
+    words = rejoined(words)
+    jobs = merged(replace(job, **overrides) for word in words for job in _jobs_of(word))
+    if required and words and not jobs:
+        raise InputError(f"{words[0]} lists no workloads")
+    return jobs
 
 
 def suite_settings(words: Iterable[str]) -> dict[str, Any]:

@@ -97,6 +97,7 @@ class SuiteSettings(Placement):
     trials: Count | None = None
     strategy: str = "auto"
     rewrites: bool = False
+    usage: bool = False
     run_timeout: Seconds | None = None
     build_timeout: Seconds | None = None
     tolerance: Annotated[float, Field(gt=0, lt=1)] = DEFAULT_TOLERANCE

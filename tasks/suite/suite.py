@@ -41,7 +41,7 @@ def read_suite(file: str | os.PathLike[str], broken: list[InputError] | None = N
     path = Path(os.path.expanduser(file))
     settings, rows = _parse(path)
     jobs = merged(_jobs(rows, settings, path.parent, broken))
-    if not jobs and not broken:
+    if not (jobs or broken or settings.usage):
         raise InputError(f"{path} lists no workloads")
     return Suite(path.absolute(), settings, jobs)
 

@@ -88,6 +88,7 @@ class TuneSettings(BaseModel):
     )
     allocation: str = _option("gradient", "budget", "NAME", f"how workloads share a budget: {' or '.join(ALLOCATIONS)}")
 
+    usage: StrictBool = _option(False, "kernel", None, "also tune what production has called, as the store records it")
     threads: PositiveCount | Unset = _option(
         None, "kernel", "N", "threads that the kernel uses; default: the cores available"
     )

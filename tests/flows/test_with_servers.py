@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sqlite3
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -357,6 +358,47 @@ def test_a_killed_night_is_told_at_once_and_the_next_confirms_its_kernel_even_if
 
     assert "tiles.py/report.html" in run["state"]["message"] and served.message_on(run)["type"] == "failure"
     assert winners(served, spec) and tw.load(tw.workload(spec), threads=1, store=served.store)
+
+
+APPLICATION = """
+import sys
+import numpy as np
+import tilewright as tw
+
+rng = np.random.default_rng(0)
+kernels = {spec: tw.load(tw.workload(spec), threads=1) for spec in sys.argv[1:]}
+inputs = {spec: [rng.random(x.shape, np.float32) for x in tw.workload(spec).inputs] for spec in kernels}
+with tw.record():
+    for calls, (spec, kernel) in zip((1, 20_000), kernels.items()):
+        for _ in range(calls):
+            kernel(*inputs[spec])
+before = {spec: kernel(*inputs[spec]) for spec, kernel in kernels.items()}
+print("recorded", flush=True)
+sys.stdin.readline()
+print(tw.refresh())
+for spec, kernel in kernels.items():
+    np.testing.assert_allclose(kernel(*inputs[spec]), before[spec], rtol=1e-5)
+    print(kernel.schedule.fingerprint())
+"""
+
+
+def test_a_scheduled_night_tunes_what_an_application_called_and_the_application_picks_it_up(served, first_night):
+    light, heavy = "row_sum:rows=3,cols=50", "matmul:m=31,n=45,k=20"
+    served.write_suite(MATMUL, top=lambda text: f"{text}usage = true\n")
+    suite = served.folder / "suite.toml"
+    suite.write_text(suite.read_text().rpartition("workloads")[0])
+    with started("-c", APPLICATION, light, heavy, env=served.env, stdin=subprocess.PIPE) as application:
+        assert application.stdout.readline() == "recorded\n", application.stderr.read()
+
+        run = agreed(served.api, served.folder, served.api.start("nightly/team"), "completed", report=REPORT)
+        out, err = application.communicate("\n", timeout=PATIENCE)
+
+    order = f"SELECT workload FROM trials WHERE run = '{run['name']}' GROUP BY ALL ORDER BY min(measured_at)"
+    assert [row["workload"] for row in rows(served.store, order)] == [heavy, light]
+    assert heavy in served.message_on(run)["message"] and application.returncode == 0, err
+    changed, *programs = out.split()
+    best = [winners(served, spec)[0] for spec in (light, heavy)]
+    assert programs == [row["fingerprint"] for row in best] and int(changed) >= sum(row["speedup"] > 1 for row in best)
 
 
 def test_stopping_serve_ends_its_night_in_good_order_and_a_command_goes_on_without_it(served, night, offline):

@@ -20,10 +20,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     from tilewright.flows.connection import set_console_level
     from tilewright.flows.request import Request
+    from tilewright.storage.store import Store
     from tilewright.tasks.suite.suite import read_suite
 
     suite = read_suite(args.suite)
-    Request.of([args.suite], {}).check()
+    if suite.jobs:
+        Request.of([args.suite], {"usage": False}).check()
+    Store(suite.settings.store).directory.require_writable()
     os.environ.setdefault("PREFECT_RUNNER_POLL_FREQUENCY", "5")
     set_console_level("INFO")
     from tilewright.flows.serve import serve

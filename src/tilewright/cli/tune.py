@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.usage = "%(prog)s WORKLOAD... [options]"
-    add_workloads(parser)
+    add_workloads(parser, "*")
     parser.add_argument("--direct", action="store_true", help="run the same stages without Prefect, and start sooner")
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     group_called = cache(parser.add_argument_group)

@@ -10,6 +10,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, TypeVar
 
 from dask.base import annotate
@@ -199,6 +200,19 @@ class Fleet:
     def _suits(self, device: Device) -> bool:
         ours, theirs = ((d.machine, d.target, d.cores, d.gpu and d.gpu.machine) for d in (self.device, device))
         return self._builds or ours == theirs
+
+
+def devices_at(address: str) -> dict[str, Device]:
+    """A usable worker of each key."""
+    client, clock_offset = _connect(address, None, DEFAULT_WAIT)
+    try:
+        workers = client.sync(client.scheduler.identity, callback_timeout=SILENCE, n_workers=-1)["workers"]
+    except _BROKEN:
+        raise MeasurementError(f"lost the Dask scheduler at {address}") from None
+    finally:
+        _disconnect(client)
+    roster = partial(read_roster, workers, heard_since=time.monotonic() + clock_offset - SILENCE, builds=False)
+    return {key: device for key in sorted(roster("").other_keys) for device in roster(key).usable.values()}
 
 
 def _connect(address: str, security: Security | None, timeout: float) -> tuple[Client, float]:

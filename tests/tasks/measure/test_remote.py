@@ -172,6 +172,10 @@ def test_a_run_compiles_for_the_device_and_outlasts_a_worker_that_is_killed(clus
     assert (result.target.name, result.champion.host) == (oldest, "survivor")
 
 
+def test_the_schedulers_devices_can_be_listed_by_key(cluster):
+    assert fleet.devices_at(cluster.address)["pair"].target == host_target()
+
+
 def test_a_key_without_a_worker_is_a_prompt_error_that_lists_the_keys(cluster):
     with pytest.raises(RuntimeError, match=r"no worker with the key 'piar'.*it has .*pair.*tilewright worker"):
         connect(cluster, "piar", timeout=0.1)
