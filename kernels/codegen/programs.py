@@ -14,7 +14,7 @@ from tilewright.kernels.codegen.builder import Builder, Value
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.functions import OUT_OF_MEMORY
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
-from tilewright.kernels.index.affine import Affine, Var
+from tilewright.kernels.index.affine import ZERO, Affine, Var
 from tilewright.kernels.target import Target
 
 _STEP = 4  # the field of the context that `runtime/ir/program.ll` adds
@@ -29,6 +29,7 @@ class Region(Enum):
 class Location(NamedTuple):
     region: Region
     at: Affine  # an argument's position, or else an offset in bytes
+    skipped: Affine = ZERO  # the bytes of an argument that lie before it
 
 
 class Step(NamedTuple):
@@ -59,7 +60,8 @@ def program_ir(program: Program, symbol: str, target: Target) -> str:
         if location is None:
             return Value(code, "null", "ptr")
         if location.region is Region.ARGUMENT:
-            return word(buffers, location.at.offset, "ptr")
+            start = word(buffers, location.at.offset, "ptr")
+            return start if location.skipped == ZERO else advanced(start, "int8", number(location.skipped))
         return advanced(starts[location.region], "int8", number(location.at))
 
     words = code.slot(f"[{max((len(step.buffers) + len(step.sizes) for step in program.steps), default=0)} x i64]")

@@ -102,6 +102,7 @@ def program_of(
     where: dict[Buffer | None, Any] = {None: None, **{buffer: held(array) for buffer, array in plan.constants.items()}}
     where |= {buffer: Location(Region.ARENA, offset) for buffer, offset in plan.offsets.items()}
     where |= {port.buffer: Location(Region.ARGUMENT, affine(position)) for position, port in enumerate(ports)}
+    where |= {tail: where[whole]._replace(skipped=skipped) for tail, (whole, skipped) in plan.tails.items()}
     steps = []
     for layer, (record, (constants, packed)) in zip(plan.layers, calls, strict=True):
         inputs, outputs = ([where[buffer] for buffer in buffers] for buffers in (layer.inputs, layer.outputs))

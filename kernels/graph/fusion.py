@@ -3,6 +3,7 @@
 from collections import defaultdict
 from typing import TypeAlias
 
+from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.forms import time_loops
 from tilewright.kernels.expr.nodes import Binary, Const, LoopResult, Read, Tensor, Unary, Var
 from tilewright.kernels.expr.walk import inputs_of, operands_first, postorder
@@ -13,7 +14,7 @@ MOST_FUSED = 48  # tensors in a kernel; keeps expressions shallow
 
 Users: TypeAlias = dict[Tensor, set[Tensor]]  # a tensor's readers, with each view among them replaced by its own
 
-_READ_FROM_MEMORY = frozenset({Kind.OUTPUT, Kind.ALIAS, Kind.MOVE, Kind.PAD, Kind.SERIAL})
+_READ_FROM_MEMORY = frozenset({Kind.OUTPUT, Kind.ALIAS, Kind.MOVE, Kind.PAD, Kind.SERIAL, Kind.PART, Kind.APPENDED})
 
 
 def find_loops(work: Arrangement) -> None:
@@ -29,9 +30,32 @@ def find_loops(work: Arrangement) -> None:
     work.loops = list(groups.values())
 
 
+def find_parts(work: Arrangement) -> None:
+    """A sum of scaled block sums is one kernel with those sums, and with what only they need, block by block."""
+    readers = work.graph.readers
+    for anchor in [tensor for tensor, kind in work.kinds.items() if kind is Kind.ANCHOR]:
+        inner = operands[0].source if (operands := factors(anchor)) else anchor
+        blocks = tuple(axis.extent for axis in anchor.reduce_axes)
+        if is_float(inner.dtype) or not factors(inner) or inner.extents != anchor.extents + blocks:
+            continue
+        parts, by_block = list[Tensor](), anchor.extents[:-1] + blocks
+        for tensor in (pending := [inner]):  # which grows
+            fits = tensor is inner or (tensor.extents[: anchor.ndim] == by_block and tensor.body is not None)
+            if (
+                fits
+                and tensor not in parts
+                and work.kinds[tensor] is not Kind.ALIAS
+                and set(readers[tensor]) <= {anchor, *parts}
+            ):
+                parts.append(tensor)
+                pending += inputs_of(tensor)
+        work.parts[anchor] = parts
+        work.kinds |= dict.fromkeys(parts, Kind.PART)
+
+
 def find_epilogues(work: Arrangement) -> None:
     """For each anchor, the longest run of maps that can work on its tile while that is in registers."""
-    readers, taken = work.graph.readers, set[Tensor]()
+    readers, taken = work.graph.readers, set(work.layouts)  # what has a layout cannot take an anchor's
     for anchor in (tensor for tensor, kind in work.kinds.items() if kind is Kind.ANCHOR):
         run, waiting, length = [anchor], set(readers[anchor]), 1
         while waiting and len(run) < MOST_FUSED:
@@ -51,7 +75,8 @@ def fuse(work: Arrangement) -> None:
     """Leaves the groups in an order in which they can run."""
     users = _through_views(work)
     group_of = {tensor: group for group in work.loops for tensor in group.members}
-    for run in work.epilogues.values():
+    for anchor, epilogue in work.epilogues.items():
+        run = [*work.parts.get(anchor, ()), *epilogue]
         group_of |= dict.fromkeys(run, FusionGroup(set(run)))
     for tensor, kind in reversed(work.kinds.items()):
         if tensor in group_of or kind in (Kind.GIVEN, Kind.VIEW):
@@ -59,7 +84,7 @@ def fuse(work: Arrangement) -> None:
         groups = {group_of[user] for user in users[tensor]}
         joins = (
             len(groups) == 1
-            and kind not in (Kind.ALIAS, Kind.SERIAL)
+            and kind not in (Kind.ALIAS, Kind.SERIAL, Kind.APPENDED)
             and _may_join(work, tensor, users[tensor], *groups)
         )
         group_of[tensor] = groups.pop() if joins else FusionGroup(set())
@@ -74,7 +99,8 @@ def fuse(work: Arrangement) -> None:
     groups = sorted(set(group_of.values()), key=lambda group: work.position(_result_of(work, group)))
     for group in operands_first(groups, sources.__getitem__):
         group.results = group.results or [_result_of(work, group)]
-        work.groups += [group] if work.layouts[group.results[0]].base is None else []
+        if work.layouts[group.results[0]].base is None and work.kinds[group.results[0]] is not Kind.APPENDED:
+            work.groups.append(group)
 
 
 def _result_of(work: Arrangement, group: FusionGroup) -> Tensor:
@@ -114,7 +140,7 @@ def _stages(work: Arrangement, group: FusionGroup, users: Users) -> set[Tensor]:
         cheap = _is_addition(tensor) and all(x in stages or x not in group.members for x in inputs_of(tensor))
         shared = has_reduction and len(users[tensor]) > 1 and not cheap
         repeated = any(work.kinds[user] is Kind.ANCHOR or steps(user) > elements(tensor) for user in users[tensor])
-        if tensor.reducer or work.kinds[tensor] is Kind.SERIAL or shared or repeated:
+        if tensor.reducer or work.kinds[tensor] in (Kind.SERIAL, Kind.PART) or shared or repeated:
             stages.add(tensor)
     return stages
 

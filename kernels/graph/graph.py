@@ -28,6 +28,15 @@ class Origin(NamedTuple):
     node: str
 
 
+class State(NamedTuple):
+    """An output that is the next call's input. In the memory of both, the `axis` that grows lies outermost."""
+
+    input: str
+    output: str
+    axis: int | None
+    appends: bool = True  # whether a plan may count on one block of memory for both
+
+
 class DataDependent(Exception):
     """A value that must be known before compiling follows from whole tensors of data."""
 
@@ -47,10 +56,19 @@ class TensorGraph:
         self.titles: Mapping[str, str] = {}  # short names, by a pattern of operators that are joined by "+"
         self.gaps = ""  # what the front end could not translate
         self.postponed = ""  # and what it can translate only for a call
+        self.state: Sequence[State] = ()
+        self.appended: dict[str, Tensor] = {}  # by a state's input: what grows in its memory
         self.readers: dict[Tensor, list[Tensor]] = {}  # as of `prune`
         self.folder = Folder(self.constants, guards)
         self._sources: dict[Tensor, frozenset[Tensor]] = {}
+        self._made: dict[tuple[Any, ...], Tensor] = {}
         self.add(self.inputs)
+
+    def once(self, make: Callable[..., Tensor], *arguments: Any) -> Tensor:
+        """For what every layer of a model would work out alike."""
+        if (make, *arguments) not in self._made:
+            self._made[make, *arguments] = make(*arguments)
+        return self._made[make, *arguments]
 
     def constant(self, array: Any, dtype: str | None = None) -> Tensor:
         data = np.asarray(array, dtype)

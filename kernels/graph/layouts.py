@@ -33,6 +33,7 @@ class Arrangement:
     kinds: dict[Tensor, Kind]  # operands first
     loops: list["FusionGroup"] = field(default_factory=list)
     epilogues: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # by anchor, which is the first of each
+    parts: dict[Tensor, list[Tensor]] = field(default_factory=dict)  # by anchor
     layouts: dict[Tensor, Layout] = field(default_factory=dict)
     groups: list["FusionGroup"] = field(default_factory=list)
 
@@ -53,8 +54,9 @@ def choose_layouts(work: Arrangement) -> None:
     layouts, readers = work.layouts, work.graph.readers
     for anchor, epilogue in work.epilogues.items():
         layouts |= dict.fromkeys(epilogue, _of_anchor(anchor))
+        layouts |= {x: Layout(tuple(range(x.ndim)), layouts[anchor].rows) for x in work.parts.get(anchor, ())}
     for tensor, kind in work.kinds.items():
-        if tensor not in layouts:
+        if tensor not in layouts or kind is Kind.OUTPUT:
             layouts[tensor] = _inherited(tensor, work)
         # A gathered index is checked against the tensor in memory, which may be larger than the view of it.
         needs_memory = (work.kinds[reader] is Kind.ALIAS or tensor in gathered(reader) for reader in readers[tensor])
@@ -91,8 +93,9 @@ def _inherited(tensor: Tensor, work: Arrangement) -> Layout:
         if kind is Kind.ALIAS:
             return Layout(layout.order, base=base)
         if kind is Kind.OUTPUT:
-            long = [axis for axis in layout.order if tensor.extents[axis] != ONE]
-            return Layout(row_major, base=base if long == sorted(long) else None)
+            wanted = work.layouts.get(tensor, Layout(row_major)).order
+            long = [[axis for axis in order if tensor.extents[axis] != ONE] for order in (layout.order, wanted)]
+            return Layout(wanted, base=base if long[0] == long[1] else None)
         if (order := dense_order(tensor, found[0], layout.order)) is not None:
             return Layout(order, base=base)
         if source.ndim != tensor.ndim or elements(source) == elements(tensor):

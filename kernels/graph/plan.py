@@ -2,20 +2,23 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.kernels.expr.define import elementwise
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Tensor
+from tilewright.kernels.expr.walk import inputs_of
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.graph import simplify
-from tilewright.kernels.graph.fusion import find_epilogues, find_loops, fuse
+from tilewright.kernels.graph import narrow, simplify
+from tilewright.kernels.graph.fusion import find_epilogues, find_loops, find_parts, fuse
 from tilewright.kernels.graph.graph import TensorGraph
 from tilewright.kernels.graph.layers import Layer, layer_of, stored_type
 from tilewright.kernels.graph.layouts import Arrangement, choose_layouts
+from tilewright.kernels.graph.state import find_appends, lay_out_state
 from tilewright.kernels.graph.structure import Kind, kind_of
 from tilewright.kernels.index.affine import Affine, Var, product
 from tilewright.kernels.lower.ir import Scratch
@@ -23,15 +26,21 @@ from tilewright.kernels.lower.scratch import lay_out
 from tilewright.kernels.runtime.arrays import Array, aligned_copy
 
 SIMPLIFICATIONS: tuple[Callable[[TensorGraph], None], ...] = (
-    simplify.fold_constants,
+    narrow.sink_widenings,
+    narrow.narrow_products,
+    narrow.fold_requantizations,
+    simplify.fold_constants,  # after those, or it would widen the weights
     simplify.fold_batch_norms,  # before inline_scalars, which would hide weights of one element
     simplify.inline_scalars,
     simplify.hoist_scales,  # after inline_scalars, which shows what is a scale
     simplify.defer_softmax_scales,
     simplify.order_windows,  # after fold_batch_norms, which takes weights as they were given
+    find_appends,  # last, as no other pass knows what it makes
 )
 ARRANGEMENTS: tuple[Callable[[Arrangement], None], ...] = (
     find_loops,  # first, as what is in a loop joins nothing outside
+    find_parts,
+    lay_out_state,
     find_epilogues,
     choose_layouts,  # an epilogue lies as its anchor does
     fuse,  # after choose_layouts, which finds the views that need a buffer and the outputs that need no kernel
@@ -61,6 +70,8 @@ class ExecutionPlan:
     arena: Affine
     gaps: str = ""  # what keeps the whole from running, if anything
     postponed: str = ""  # what is missing until a call brings its inputs
+    in_place: frozenset[str] = frozenset()  # the inputs of state whose output must be the same memory, and longer
+    tails: dict[Buffer, tuple[Buffer, Affine]] = field(default_factory=dict)  # what goes where in those, in bytes
 
     def workloads(self) -> list[tuple[Workload, int]]:
         """The distinct ones, each with the number of layers that call it."""
@@ -104,9 +115,15 @@ def _with_memory(work: Arrangement) -> ExecutionPlan:
     layers = [layer_of(work, group, buffer_of) for group in groups]
     inputs = [Port(tensor, buffer_of(tensor)) for tensor in graph.inputs]
     outputs, copies, unclaimed = [], [], {buffer for layer in layers for buffer in layer.outputs}
+    grown, tails = {}, {}
+    for state in (state for state in graph.state if state.input in graph.appended):
+        grown[state.output] = whole = buffer_of(appended := graph.appended[state.input])
+        past, added = map(buffer_of, inputs_of(appended))
+        tails[added] = whole, past.size * DTYPES[past.dtype].bytes
+        unclaimed.remove(added)
     for name, tensor in graph.outputs:
         buffer = source = buffer_of(work.layouts[tensor].base or tensor)
-        if source not in unclaimed:
+        if source not in unclaimed and name not in grown:
             buffer = new_buffer(tensor)
             copies += [] if tensor.is_empty else [(source, buffer)]
         unclaimed.discard(source)
@@ -139,4 +156,6 @@ def _with_memory(work: Arrangement) -> ExecutionPlan:
         size,
         graph.gaps,
         graph.postponed,
+        frozenset(graph.appended),
+        tails,
     )

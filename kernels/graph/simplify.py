@@ -12,6 +12,7 @@ from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.expr.walk import inputs_of, reads, rewrite
 from tilewright.kernels.expr.walk import replace as substituted
 from tilewright.kernels.graph.graph import TensorGraph, redirected
+from tilewright.kernels.graph.narrow import is_calibrated
 from tilewright.kernels.graph.structure import (
     Alias,
     Kind,
@@ -52,7 +53,7 @@ def inline_scalars(graph: TensorGraph) -> None:
     """A constant of one element becomes a number in its readers. Dividing by a power of two is then a product."""
 
     def rule(tensor: Tensor) -> Tensor | None:
-        if tensor.body is None or isinstance(tensor, Alias):
+        if tensor.body is None or isinstance(tensor, Alias) or is_calibrated(tensor):
             return None
         scalars = {x for x in inputs_of(tensor) if x in graph.constants and elements(x) == 1}
         scalars -= gathered(tensor)
@@ -189,7 +190,11 @@ def order_windows(graph: TensorGraph) -> None:
             return None
         reduced = tuple(sorted(tensor.reduce_axes, key=lambda axis: axis not in sliding))
         body, (weights, places) = tensor.body, operands[1]
-        if weights in graph.constants and len(readings(tensor)) == 2 and weights is not operands[0].source:
+        if (
+            weights in graph.constants
+            and [each.source for each in readings(tensor)].count(weights) == 1
+            and weights is not operands[0].source
+        ):
             depth = {affine(axis): place for place, axis in enumerate((*reduced, *tensor.axes))}
             order = sorted(range(weights.ndim), key=lambda axis: depth.get(places[axis] or ZERO, len(reduced) - 0.5))
             old = next(read for read in reads(body) if read.tensor is weights)

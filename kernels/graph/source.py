@@ -9,7 +9,7 @@ from typing import Any, Protocol, TypeAlias
 
 from tilewright.kernels.errors import DefinitionError, InputError
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.graph.graph import TensorGraph
+from tilewright.kernels.graph.graph import State, TensorGraph
 from tilewright.kernels.graph.guards import CallNeeded, Guards
 from tilewright.kernels.graph.plan import ExecutionPlan, plan_of
 from tilewright.kernels.index.affine import Var, affine
@@ -131,6 +131,7 @@ def plan_for(
     sizes: Mapping[str, int],
     actual: bool = True,
     arrays: Mapping[str, Array] | None = None,
+    state: Sequence[State] = (),
 ) -> ExecutionPlan:
     """A plan that serves these `sizes` of the dynamic dimensions, and as many others as it can.
 
@@ -142,6 +143,7 @@ def plan_for(
         pairs = zip(spec.shape or (), shape_at(spec, sizes), strict=True)
         tensors.append(Tensor(spec.name, tuple(affine(variables.get(str(d), n)) for d, n in pairs), spec.dtype))
     graph = TensorGraph(tensors, Guards({size: sizes[name] for name, size in variables.items()}, actual), arrays)
+    graph.state = state
     try:
         source.translate(graph)
         return plan_of(graph)
@@ -151,7 +153,7 @@ def plan_for(
             raise CallNeeded from None
         if not unproved:
             raise InputError(f"{source.name}: {error}") from None
-    return plan_for(source, [spec._replace(shape=shape_at(spec, sizes)) for spec in inputs], {}, True, arrays)
+    return plan_for(source, [spec._replace(shape=shape_at(spec, sizes)) for spec in inputs], {}, True, arrays, state)
 
 
 def plans_for(source: Source, shapes: Shapes | None) -> list[tuple[ExecutionPlan, dict[Var, int]]]:

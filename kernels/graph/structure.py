@@ -4,10 +4,10 @@ from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
 
-from tilewright.kernels.expr.nodes import Binary, Const, Index, LoopState, Read, Tensor
+from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Index, LoopState, Read, Select, Tensor
 from tilewright.kernels.expr.normal import normal_body
-from tilewright.kernels.expr.walk import reads
-from tilewright.kernels.index.affine import ONE, Affine, Atom, Var
+from tilewright.kernels.expr.walk import children, reads
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, Var, affine
 
 _TYPICAL_SIZE = 64  # whatever the example, so that a model is cut into the same kernels at every size
 
@@ -17,6 +17,10 @@ class Alias(Tensor):
 
     No kernel reads through it, so none has to prove what only the guards know.
     """
+
+
+class Appended(Tensor):
+    """Its first operand, then its second along the axis that lies outermost. Its memory holds the first already."""
 
 
 class Kind(Enum):
@@ -29,6 +33,8 @@ class Kind(Enum):
     REDUCE = auto()
     ANCHOR = auto()  # a convolution, matrix product or pooling: each has a kernel built round it
     SERIAL = auto()  # a scan, a scatter or part of a time loop: its stage keeps its shape, and nothing joins it
+    PART = auto()  # of a product by blocks: a block's sum, or what rounds an operand for it
+    APPENDED = auto()
     OUTPUT = auto()  # a row-major copy, which needs no kernel if its operand already lies so
 
 
@@ -56,6 +62,8 @@ def kind_of(tensor: Tensor) -> Kind:
         return Kind.GIVEN if tensor.body is None else Kind.ALIAS
     if tensor.form:
         return Kind.SERIAL
+    if isinstance(tensor, Appended):
+        return Kind.APPENDED
     if tensor.reducer:
         return Kind.ANCHOR if factors(tensor) or window_axes(tensor) else Kind.REDUCE
     found = readings(tensor)
@@ -66,7 +74,7 @@ def kind_of(tensor: Tensor) -> Kind:
         return Kind.VIEW
     if all(_is_aligned(tensor, reading) for reading in found):
         return Kind.MAP
-    return Kind.PAD if len(found) == 1 else Kind.MOVE
+    return Kind.PAD if len([each for each in found if each.places]) == 1 else Kind.MOVE
 
 
 def varies_by_step(tensor: Tensor) -> bool:
@@ -78,8 +86,41 @@ def varies_by_step(tensor: Tensor) -> bool:
 def factors(tensor: Tensor) -> tuple[Reading, Reading] | None:
     """The two operands, if the tensor is a sum of their products."""
     match tensor.reducer == "sum" and normal_body(tensor):
-        case Binary(op="*", left=Read() as left, right=Read() as right) if left is not right:
-            return reading_of(left), reading_of(right)
+        case Binary(op="*", left=left, right=right) if left is not right:
+            scaled = isinstance(right, Binary) and right.op == "*"  # a block's weights, which their scale stands for
+            first, second = _operand(left), _operand(children(right)[1] if scaled else right)
+            return (reading_of(first), reading_of(second)) if first and second else None
+    return None
+
+
+def _operand(factor: Expr) -> Read | None:
+    """The factor's element, which it may widen, unpack and offset."""
+    match factor:
+        case Read():
+            return factor
+        case Cast() | Binary("-" | "&" | ">>", Cast() | Binary(">>" | "&")):
+            return _operand(children(factor)[0])
+    return None
+
+
+def concatenated_along(tensor: Tensor) -> int | None:
+    """The axis, if the tensor is the whole of one operand followed by the whole of another."""
+    match tensor.body is not None and not (tensor.reducer or tensor.form) and normal_body(tensor):
+        case Select(Holds(claim), Read(first) as before, Read(second) as after) if first is not second:
+            own = [ZERO if axis.extent == ONE else affine(axis) for axis in tensor.axes]
+        case _:
+            return None
+    if not first.ndim == second.ndim == tensor.ndim:
+        return None
+    for axis, (index, edge) in enumerate(zip(own, first.extents, strict=True)):
+        if claim == edge - 1 - index and edge + second.extents[axis] == tensor.extents[axis]:
+            for read, start in ((before, ZERO), (after, edge)):
+                wanted = [index - start if other == axis else each for other, each in enumerate(own)]
+                found = zip(reading_of(read).places, wanted, read.tensor.extents, tensor.extents, strict=True)
+                for other, (place, each, extent, whole) in enumerate(found):
+                    if (place != each and extent != ONE) or (other != axis and extent != whole):
+                        return None
+            return axis
     return None
 
 

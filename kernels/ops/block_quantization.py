@@ -5,6 +5,7 @@ from typing import Any
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr import functions as f
 from tilewright.kernels.expr.define import compute, reduce_axis
+from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term, as_term
 
@@ -16,6 +17,24 @@ def field(packed: Tensor, row: tuple[Any, ...], place: Any, bits: int) -> Term:
     count = 8 // bits
     byte = packed[(*row, place // count)].astype("int32")
     return byte if count == 1 else (byte >> as_term(place % count * bits).astype("int32")) & (1 << bits) - 1
+
+
+def unpack(packed: Tensor, count: Any, bits: int) -> Tensor:
+    """The first `count` numbers of each row, as uint8."""
+    shape = (*packed.shape[:-1], count)
+    return compute(shape, lambda *at: field(packed, at[:-1], at[-1], bits).astype("uint8"), "unpacked")
+
+
+def take_rows(table: Tensor, rows: Tensor, scales: Tensor, zeros: Tensor | None, bits: int, block: int) -> Tensor:
+    """The weights in some `rows` of a packed table. `zeros` are packed too, and a negative row counts from the end."""
+
+    def element(*at: Term) -> Term:
+        pick, k = rows[at[: rows.ndim]].astype("int64"), at[-1]
+        row = (f.where(pick < 0, pick + table.shape[0], pick), *at[rows.ndim : -1])
+        zero = field(zeros, row, k // block, bits) if zeros else 1 << bits - 1
+        return (field(table, row, k, bits) - zero).astype("float32") * scales[(*row, k // block)].astype("float32")
+
+    return compute((*rows.shape, *table.shape[1:-1], table.shape[-1] * (8 // bits)), element, "rows")
 
 
 def quantize_blocks(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
@@ -57,7 +76,10 @@ def block_matmul(
     b, t = reduce_axis(blocks, "b"), reduce_axis(block, "t")
 
     def level(j: Term) -> Term:
-        return field(weights, (j, b), t, bits) - (1 << bits - 1 if zeros is None else zeros[j, b].astype("int32"))
+        whole = field(weights, (j, b), t, bits)
+        if zeros and is_float(zeros.dtype):
+            return whole.astype("float32") - zeros[j, b].astype("float32")
+        return whole - (zeros[j, b].astype("int32") if zeros else 1 << bits - 1)
 
     if activations == "int8":
         levels, steps = quantize_blocks(x, block)

@@ -13,13 +13,14 @@ from tilewright.kernels.errors import DefinitionError, InputError
 from tilewright.kernels.expr.dtypes import DTYPES, computed_in
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.frontends.onnx import reading
+from tilewright.kernels.frontends.onnx.halves import Halves
 from tilewright.kernels.frontends.onnx.operators import CONVERTERS
-from tilewright.kernels.frontends.onnx.operators.node import ROUNDED_ONCE, Node, Unsupported, Value
+from tilewright.kernels.frontends.onnx.operators.decoding import NONSTANDARD
+from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, Value
 from tilewright.kernels.graph.graph import DataDependent, Origin, TensorGraph
 from tilewright.kernels.graph.guards import CallNeeded
 from tilewright.kernels.graph.structure import is_symbolic
 from tilewright.kernels.index.affine import Affine, affine
-from tilewright.kernels.ops.elementwise import as_type
 from tilewright.kernels.platform.cores import available_memory
 from tilewright.kernels.runtime.arrays import Array
 
@@ -81,6 +82,7 @@ class _Translator:
         self.declared = {each.name: each.type for each in (*model.graph.value_info, *model.graph.output)}
         self.unsupported, self.postponed = Counter[str](), Counter[str]()  # nodes, by operator and reason
         self.skipped = 0  # nodes whose shapes are unknown, as they follow one of those
+        self.halves = Halves(graph)
         self.stranded: dict[str, Value] = {}
         self.extents: dict[str, Affine] = {size.name: affine(size) for size in graph.guards.examples}
         for tensor in graph.inputs:
@@ -118,7 +120,7 @@ class _Translator:
                 types = self._inferred(schema, node, known, body)
             if complete and (arrays := self._evaluated(node, known, types, body)) is not None:
                 return self._added(list(map(self.graph.constant, arrays)), node, origin)
-            if not defined or (not domain and not schema):
+            if not defined or (not domain and not schema and operator not in NONSTANDARD):
                 raise Unsupported
             if complete:
                 return self._converted(node, inputs, wanted, schema, types, body._replace(origin=origin))
@@ -151,13 +153,12 @@ class _Translator:
             raise Unsupported(f"{strange[0].replace('object', 'string')} tensors")
         defaults = [each.default_value for each in (schema.attributes.values() if schema else ())]
         attributes = {each.name: each for each in (*defaults, *node.attribute) if each.name}
-        if node.op_type in ROUNDED_ONCE:
-            inputs = [as_type(x, computed_in(x.dtype)) if isinstance(x, Tensor) else x for x in inputs]
-            self.graph.add((x for x in inputs if isinstance(x, Tensor)), body.origin)
+        widens, inputs = self.halves.operands(node.op_type, inputs)
+        self.graph.add((x for x in inputs if isinstance(x, Tensor)), body.origin)
 
         def typed(outputs: Sequence[Value | None]) -> list[Any]:
             pairs = zip(outputs, dtypes, strict=False)
-            results = [as_type(x, dtype) if dtype and isinstance(x, Tensor) else x for x, dtype in pairs]
+            results = [self.halves.result(x, dtype, widens) if isinstance(x, Tensor) else x for x, dtype in pairs]
             return self._added(results, node, body.origin)
 
         if (converter := CONVERTERS.get(f"{reading.domain_of(node)}.{node.op_type}".lstrip("."))) is None:
@@ -167,7 +168,8 @@ class _Translator:
         def attempt(values: Sequence[Value | None]) -> list[Value]:
             plain = {name: _plain(each) for name, each in attributes.items()}
             opset, branch = body.opsets[reading.domain_of(node)], partial(self._branch, outer=body)
-            results = converter(Node(self.graph, node.op_type, opset, values, plain, dtypes[0], wanted, branch))
+            dtype = computed_in(dtypes[0]) if widens and dtypes[0] else dtypes[0]
+            results = converter(Node(self.graph, node.op_type, opset, values, plain, dtype, wanted, branch))
             outputs = results if isinstance(results, tuple) else (results,)
             if any(wanted[len(outputs) :]):
                 raise Unsupported("its optional outputs")

@@ -81,7 +81,7 @@ _POINTWISE: dict[str, Callable[..., Tensor]] = {
 }
 
 
-@converts(*_POINTWISE, rounded_once=True)
+@converts(*_POINTWISE)
 def pointwise(node: Node) -> Tensor:
     return node.apply(_POINTWISE[node.operator], *node.operands, **node.attributes)
 

@@ -228,7 +228,7 @@ def gather_points(node: Node) -> Tensor:
     return indexing.take_points(data, points, batch)
 
 
-@converts("Scatter", "ScatterElements", "ScatterND", rounded_once=True)
+@converts("Scatter", "ScatterElements", "ScatterND")
 def scatter(node: Node) -> Tensor:
     data, picks, values = node.operands
     if (combine := node.attributes.get("reduction", "none").replace("none", "set")) not in ("set", "add", "max", "min"):

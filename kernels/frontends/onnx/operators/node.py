@@ -80,15 +80,13 @@ class Node:
 Converter: TypeAlias = Callable[[Node], Value | tuple[Value, ...]]
 CONVERTERS: dict[str, Converter] = {}  # by operator; outside of ONNX's own domain, by "domain.operator"
 
-ROUNDED_ONCE: set[str] = {"Attention"}  # the operators that compute 16-bit floats in float32
 
 _Converter = TypeVar("_Converter", bound=Converter)
 
 
-def converts(*operators: str, rounded_once: bool = False) -> Callable[[_Converter], _Converter]:
+def converts(*operators: str) -> Callable[[_Converter], _Converter]:
     def register(converter: _Converter) -> _Converter:
         CONVERTERS.update(dict.fromkeys(operators, converter))
-        ROUNDED_ONCE.update(operators if rounded_once else ())
         return converter
 
     return register

@@ -25,7 +25,7 @@ _ACTIVATIONS: dict[str, tuple[Any, dict[str, float]]] = {
 }
 
 
-@converts(*_USUAL, rounded_once=True)
+@converts(*_USUAL)
 def layer(node: Node) -> tuple[Tensor, ...]:
     given, lengths = node.attributes, node.optional(4)
     backward = {"forward": [False], "reverse": [True], "bidirectional": [False, True]}.get(given["direction"], [])

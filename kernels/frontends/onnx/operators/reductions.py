@@ -28,7 +28,7 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
 _GLOBAL = {"GlobalAveragePool": reductions.mean, "GlobalMaxPool": reductions.max}
 
 
-@converts(*_REDUCTIONS, rounded_once=True)
+@converts(*_REDUCTIONS)
 def reduction(node: Node) -> Tensor:
     x, axes = node[0], node.integers("axes", 1)
     if not axes:
@@ -37,26 +37,26 @@ def reduction(node: Node) -> Tensor:
     return _REDUCTIONS[node.operator](x, distinct, bool(node.attributes["keepdims"]))
 
 
-@converts(*_GLOBAL, "GlobalLpPool", rounded_once=True)
+@converts(*_GLOBAL, "GlobalLpPool")
 def global_pool(node: Node) -> Tensor:
     if node.operator in _GLOBAL:
         return _GLOBAL[node.operator](node[0], range(2, node[0].ndim), True)
     return reductions.norm(node[0], range(2, node[0].ndim), True, node.attributes["p"])
 
 
-@converts("ArgMax", "ArgMin", rounded_once=True)
+@converts("ArgMax", "ArgMin")
 def arg_extreme(node: Node) -> Tensor:
     keepdims, last = bool(node.attributes["keepdims"]), bool(node.attributes.get("select_last_index"))
     return reductions.arg_extreme(node[0], node.axis(), node.operator == "ArgMax", keepdims, last)
 
 
-@converts("CumProd", "CumSum", rounded_once=True)
+@converts("CumProd", "CumSum")
 def accumulation(node: Node) -> Tensor:
     axis, given = axis_in(node[0].ndim, node.array(1).item()), node.attributes
     return reductions.accumulate(node[0], axis, node.operator == "CumProd", given["exclusive"], given["reverse"])
 
 
-@converts("LogSoftmax", "Softmax", rounded_once=True)
+@converts("LogSoftmax", "Softmax")
 def softmax(node: Node) -> Tensor:
     axes = range(node.axis(), node.axis() + 1 if node.opset >= 13 else node[0].ndim)
     return (
@@ -64,7 +64,7 @@ def softmax(node: Node) -> Tensor:
     )
 
 
-@converts("Hardmax", rounded_once=True)
+@converts("Hardmax")
 def hardmax(node: Node) -> Tensor:
     x, axis = node[0], node.axis()
     rows = x if node.opset >= 13 else layout.regroup(x, (*x.shape[:axis], extent_term(product(x.extents[axis:]))))
@@ -80,27 +80,27 @@ def _by_channel(x: Tensor, rank: int) -> Tensor:
     return layout.expand_dims(x, range(x.ndim, rank - 1))
 
 
-@converts("LayerNormalization", rounded_once=True)
+@converts("LayerNormalization")
 def layer_norm(node: Node) -> tuple[Tensor, ...]:
     axes = range(node.axis(), node[0].ndim)
     result, *moments = normalization.standardize(node[0], axes, node.attributes["epsilon"])
     return _scaled(node, result, node[1], node.optional(2)), *(layout.expand_dims(each, axes) for each in moments)
 
 
-@converts("RMSNormalization", rounded_once=True)
+@converts("RMSNormalization")
 def rms_norm(node: Node) -> Tensor:
     axes = range(node.axis(), node[0].ndim)
     return _scaled(node, normalization.rms_norm(node[0], axes, node.attributes["epsilon"]), node[1], None)
 
 
-@converts("InstanceNormalization", rounded_once=True)
+@converts("InstanceNormalization")
 def instance_norm(node: Node) -> Tensor:
     x = node[0]
     result, _, _ = normalization.standardize(x, range(2, x.ndim), node.attributes["epsilon"])
     return _scaled(node, result, _by_channel(node[1], x.ndim), _by_channel(node[2], x.ndim))
 
 
-@converts("GroupNormalization", rounded_once=True)
+@converts("GroupNormalization")
 def group_norm(node: Node) -> Tensor:
     x, groups = node[0], node.attributes["num_groups"]
     if groups < 1:
@@ -116,7 +116,7 @@ def group_norm(node: Node) -> Tensor:
     return _scaled(node, result, *(_by_channel(each, x.ndim) for each in factors))
 
 
-@converts("BatchNormalization", rounded_once=True)
+@converts("BatchNormalization")
 def batch_norm(node: Node) -> Tensor:
     if node.attributes.get("training_mode") or len(node.wanted) > 1:
         raise Unsupported("training mode")
@@ -124,11 +124,11 @@ def batch_norm(node: Node) -> Tensor:
     return node.apply(normalization.normalize, node[0], *statistics, eps=node.attributes["epsilon"])
 
 
-@converts("LpNormalization", rounded_once=True)
+@converts("LpNormalization")
 def unit_norm(node: Node) -> Tensor:
     return normalization.unit_norm(node[0], node.axis(), node.attributes["p"])
 
 
-@converts("LRN", rounded_once=True)
+@converts("LRN")
 def local_response_norm(node: Node) -> Tensor:
     return normalization.local_response_norm(node[0], **node.attributes)

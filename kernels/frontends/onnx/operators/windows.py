@@ -108,7 +108,7 @@ def max_pool(node: Node) -> tuple[Tensor, ...]:
     return largest, windows.max_pool_places(x, largest, slides, bool(node.attributes["storage_order"]))
 
 
-@converts("AveragePool", "LpPool", rounded_once=True)
+@converts("AveragePool", "LpPool")
 def pool(node: Node) -> Tensor:
     slides = windows_of(node, node[0], node.attributes["kernel_shape"])
     if node.operator == "LpPool":
@@ -125,7 +125,7 @@ def unpool(node: Node) -> Tensor:
     return layout.regroup(indexing.put_along_axis(layout.full([prod(shape)], 0, x.dtype), flat[0], flat[1], 0), shape)
 
 
-@converts("GridSample", rounded_once=True)
+@converts("GridSample")
 def sample_grid(node: Node) -> Tensor:
     x, grid = shaping.matched(node.graph, node.operands, (0, 0))
     mode, outside = node.attributes["mode"].removeprefix("bi"), node.attributes["padding_mode"]
@@ -136,7 +136,7 @@ def sample_grid(node: Node) -> Tensor:
     return resize.sample_grid(x, grid, mode, outside, bool(node.attributes["align_corners"]))
 
 
-@converts("Resize", "Upsample", rounded_once=True)
+@converts("Resize", "Upsample")
 def resample(node: Node) -> Tensor:
     x, given, early = node[0], node.attributes, node.opset < 11
     mode, rounding = given["mode"], given.get("nearest_mode", "floor")

@@ -44,7 +44,10 @@ class GraphWriter:
 
     def model(self, *outputs):
         results = list(map(helper.make_empty_tensor_value_info, outputs))
-        opsets = [helper.make_opsetid("", self.opset), helper.make_opsetid("com.example", 1)]
+        opsets = [
+            helper.make_opsetid("", self.opset),
+            *(helper.make_opsetid(f"com.{name}", 1) for name in ("example", "microsoft")),
+        ]
         graph = helper.make_graph(self.nodes, "test", self.inputs, results, self.constants)
         return helper.make_model(graph, opset_imports=opsets, ir_version=10)
 

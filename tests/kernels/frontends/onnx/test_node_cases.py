@@ -21,7 +21,7 @@ from tilewright.kernels.frontends.onnx.operators import CONVERTERS
 OPERATORS = sorted(name for name in CONVERTERS if "." not in name)
 BY_DEFINITION = ["Attention", "Mish", "RotaryEmbedding"]
 # Their cases have sequences at the edge of the model, or they have none. `test_networks` has them.
-WITHOUT_CASES = re.compile("Sequence(?<!ReverseSequence)|GlobalLpPool")
+WITHOUT_CASES = re.compile("Sequence(?<!ReverseSequence)|GlobalLpPool|Simplified")
 MODULES = {"batchnorm", "greaterequal", "lessequal", "instancenorm", "rangeop"}
 
 

@@ -1,0 +1,216 @@
+"""ONNX Runtime's operators for language models, as its model builder writes them."""
+
+from typing import Any
+
+from tilewright.kernels.expr import functions as f
+from tilewright.kernels.expr.define import compute
+from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.terms import Term, extent_term
+from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, axis_in, converts
+from tilewright.kernels.graph import shaping
+from tilewright.kernels.graph.graph import TensorGraph
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine, ceil_div
+from tilewright.kernels.ops import block_quantization as blocks
+from tilewright.kernels.ops import decoding, indexing, layout, normalization
+from tilewright.kernels.ops import elementwise as e
+from tilewright.kernels.ops.arguments import replaced
+
+NONSTANDARD = ("SimplifiedLayerNormalization",)  # in the default domain, where ONNX does not define it
+_ROUNDED_ACTIVATIONS = 4  # the accuracy level
+_HEADS_FIRST = (0, 2, 1, 3)
+
+
+def _required(node: Node, *names: str) -> list[int]:
+    for name in names:
+        if not isinstance(node.attributes.get(name), int) or node.attributes[name] < 1:
+            raise ValueError(f"its attribute {name} must be a positive integer, not {node.attributes.get(name)}")
+    return [node.attributes[name] for name in names]
+
+
+def _shaped(node: Node, x: Tensor, role: str, *shape: Affine | int) -> Tensor:
+    """`x`, which must have this shape. These operators have no schema in ONNX, so nothing has checked that."""
+    extents = list(map(affine, shape))
+    if x.ndim != len(extents) or not all(map(node.graph.guards.assume_equal, x.extents, extents)):
+        raise ValueError(f"its {role} must have the shape {list(shape)}, not {list(x.shape)}")
+    return layout.full(list(map(extent_term, extents)), 0, x.dtype) if x.is_empty else node.graph.alias(x, extents)
+
+
+def _bits(node: Node, packed: Tensor) -> int:
+    if (bits := node.attributes.get("bits", 4)) not in (2, 4, 8) or packed.dtype != "uint8":
+        raise Unsupported(f"{bits}-bit weights in {packed.dtype}")
+    return int(bits)
+
+
+@converts("com.microsoft.MatMulNBits")
+def block_matmul(node: Node) -> Tensor:
+    (depth, count, block), bits = _required(node, "K", "N", "block_size"), _bits(node, node[1])
+    if node.optional(4) or block * bits % 8:
+        raise Unsupported("g_idx" if node.optional(4) else f"blocks of {block}")
+    x, groups = _shaped(node, node[0], "input", *node[0].extents[:-1], depth), ceil_div(depth, block)
+    weights = layout.regroup(node[1], (count, groups, block * bits // 8))
+    zeros, rounds = node.optional(3), node.attributes.get("accuracy_level") == _ROUNDED_ACTIVATIONS
+    if zeros and is_float(zeros.dtype):
+        zeros, rounds = layout.regroup(zeros, (count, groups)), False
+    elif zeros:
+        zeros = blocks.unpack(layout.regroup(zeros, (count, ceil_div(groups * bits, 8))), groups, bits)
+    x = layout.surround(x, replaced([(0, 0)] * x.ndim, x.ndim - 1, (0, groups * block - depth)))
+    scales = layout.regroup(node[2], (count, groups))
+    result = blocks.block_matmul(x, weights, scales, zeros, bits, "int8" if rounds else "float32")
+    return e.bias_add(result, node[5]) if node.optional(5) else result
+
+
+@converts("com.microsoft.GatherBlockQuantized")
+def gather_blocks(node: Node) -> Tensor:
+    table, block, bits = node[0], node.attributes.get("block_size", 128), _bits(node, node[0])
+    axes = [axis_in(table.ndim, node.attributes.get(*each)) for each in (("gather_axis", 0), ("quantize_axis", 1))]
+    if axes != [0, table.ndim - 1] or table.ndim < 2 or block < 1:
+        raise Unsupported("these axes")
+    groups = ceil_div(table.extents[-1] * (8 // bits), block)
+    scales, zeros = _shaped(node, node[2], "scales", *table.extents[:-1], groups), node.optional(3)
+    if zeros:
+        zeros = _shaped(node, zeros, "zero points", *table.extents[:-1], ceil_div(groups * bits, 8))
+    return blocks.take_rows(table, node[1], scales, zeros, bits, block)
+
+
+@converts(*NONSTANDARD)
+def rms_norm(node: Node) -> Tensor:
+    axes = range(axis_in(node[0].ndim, node.attributes.get("axis", -1)), node[0].ndim)
+    return node.apply(e.multiply, normalization.rms_norm(node[0], axes, node.attributes.get("epsilon", 1e-5)), node[1])
+
+
+@converts("com.microsoft.SkipSimplifiedLayerNormalization", "com.microsoft.SkipLayerNormalization")
+def skip_norm(node: Node) -> tuple[Tensor, ...]:
+    """The fourth output is the sum that was normalised."""
+    simplified, eps = "Simplified" in node.operator, node.attributes.get("epsilon", 1e-12)
+    if any(node.wanted[1:3]):
+        raise Unsupported("its optional outputs")
+    total = node.apply(e.add, node[0], node[1])
+    if bias := node.optional(3 if simplified else 4):
+        total = node.apply(e.add, total, bias)
+    plain = normalization.rms_norm(total, -1, eps) if simplified else normalization.standardize(total, -1, eps)[0]
+    result = node.apply(e.multiply, plain, node[2])
+    if not simplified and node.optional(3):
+        result = node.apply(e.add, result, node[3])
+    return result, total, total, total
+
+
+@converts("com.microsoft.RotaryEmbedding")
+def rotary(node: Node) -> Tensor:
+    x, positions, given = node[0], node[1], node.attributes
+    if given.get("is_packed_batching") or given.get("scale", 1.0) != 1 or x.ndim not in (3, 4) or node[2].ndim != 2:
+        raise Unsupported("these attributes")
+    if x.ndim == 4:
+        heads = layout.transpose(x, _HEADS_FIRST)
+    else:
+        size = x.shape[2] // given["num_heads"] if given.get("num_heads") else 2 * node[2].shape[1]
+        heads = layout.regroup(x, (*x.shape[:2], x.shape[2] // size, size))
+    if positions.ndim < 2:  # the first of consecutive ones
+        positions = node.graph.once(_following, positions, heads.extents[1])
+    else:
+        positions = _shaped(node, positions, "positions", *heads.extents[:2])
+    turned = _rotated(node, heads, positions, node[2], node[3], given.get("interleaved", 0))
+    return layout.transpose(turned, _HEADS_FIRST) if x.ndim == 4 else layout.regroup(turned, x.shape)
+
+
+def _following(first: Tensor, count: Affine) -> Tensor:
+    start = layout.regroup(first, ())
+    return compute((1, extent_term(count)), lambda _, s: start[()] + s, "positions")
+
+
+def _rotated(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
+    if cos.ndim != 2 or cos.extents != sin.extents or (x.extents[-1] - cos.extents[1] * 2).lo < 0:
+        raise ValueError(f"the tables {list(cos.shape)} and {list(sin.shape)} do not fit heads of {x.shape[-1]}")
+    return decoding.rotate(
+        x, *(node.graph.once(indexing.take, table, positions) for table in (cos, sin)), bool(interleaved)
+    )
+
+
+@converts("com.microsoft.GroupQueryAttention")
+def group_query_attention(node: Node) -> tuple[Tensor, ...]:
+    graph, given, (heads, groups) = node.graph, node.attributes, _required(node, "num_heads", "kv_num_heads")
+    extras = {"head_sink": any(node.inputs[11:]), "smooth_softmax": given.get("smooth_softmax", 0) > 0}
+    extras |= {"qk_output": given.get("qk_output", 0), "causal=0": not given.get("causal", 1)}
+    if strange := [name for name, present in extras.items() if present]:
+        raise Unsupported(strange[0])
+    q, k, v = _projections(node, heads, groups)
+    batch, count, _, size = q.extents
+    (total,) = map(affine, graph.value(node[6]).flat)
+    pasts = [x if x and not x.is_empty else None for x in map(node.optional, (3, 4))]
+    pasts = [x and _shaped(node, x, "cache", batch, groups, *x.extents[2:3], size) for x in pasts]
+    kept = pasts[0].extents[2] if pasts[0] else ZERO
+    if total.hi < 1 or not graph.guards.assume(total - count):
+        raise ValueError(f"its total length must cover the {count} new positions")
+    last = graph.once(shaping.reshaped, graph, node[5], (batch,))  # the place of each row's last token
+    # A session's cache only grows at its end. A call in which some row is shorter fails, and is made another way.
+    appends = any(state.appends for state in graph.state) and graph.guards.assume_equal(total, kept + count)
+    length = total if appends or graph.guards.assume(total - kept - 1) else kept  # or the cache has room to spare
+    if not graph.guards.assume(total - count - 1) if kept != ZERO else graph.guards.holds(count - total):
+        starts = graph.once(layout.full, last.shape, 0, "int64")  # a prompt, which may be padded
+    else:
+        starts = graph.once(_starts, graph, last, count, kept if appends else ZERO, length - count)
+    positions = graph.once(_from_starts, starts, count)
+    if given.get("do_rotary"):
+        positions = _shaped(node, node[9], "positions", batch, count) if node.optional(9) else positions
+        tables = [graph.once(e.as_type, node[place], "float32") for place in (7, 8)]
+        q, k = (_rotated(node, x, positions, *tables, given.get("rotary_interleaved", 0)) for x in (q, k))
+    caches = []
+    for past, x in zip(pasts, (k, v), strict=True):
+        new = e.as_type(layout.transpose(x, _HEADS_FIRST), past.dtype if past else node[0].dtype)
+        old = past or layout.full(replaced(new.shape, 2, 0), 0, new.dtype)
+        if appends:
+            caches.append(shaping.concatenated(graph, [old, new], 2))
+        else:
+            caches.append(decoding.write_at(old, new, starts, extent_term(length)))
+    bias = node.optional(10)
+    if bias and (bias.ndim != 4 or not graph.guards.assume_equal(caches[0].extents[2], total)):
+        raise Unsupported("a bias that is shorter than the cache")
+    bias = bias and _shaped(node, bias, "bias", *bias.extents[:2], count, caches[0].extents[2])
+    scale, cap, window = (
+        given.get("scale") or size.offset**-0.5,
+        given.get("softcap", 0),
+        given.get("local_window_size", -1),
+    )
+
+    def adjust(score: Term, b: Term, group: Term, s: Term, head: Term, t: Term) -> Any:
+        score = f.tanh(score * scale / cap) * cap if cap > 0 else score * scale
+        if bias:
+            row = (
+                b if bias.extents[0] != ONE else 0,
+                group * (heads // groups) + head if bias.extents[1] != ONE else 0,
+            )
+            score += bias[(*row, s, t)].astype("float32")
+        place, own = t.astype("int32"), (s + starts[b]).astype("int32")  # as wide as a score, and as the lengths
+        return f.where((place <= own) & (place > own - window) if window > 0 else place <= own, score, -float("inf"))
+
+    q = layout.regroup(q, (*q.shape[:2], groups, heads // groups, q.shape[3]))
+    mixed = decoding.grouped_attention(q, *(e.as_type(cache, "float32") for cache in caches), adjust)
+    return e.as_type(layout.regroup(mixed, (*q.shape[:2], heads * size.offset)), node[0].dtype), *caches
+
+
+def _projections(node: Node, heads: int, groups: int) -> list[Tensor]:
+    """Queries, keys and values, each as float32 `[batch, s, heads, size]`. The first input may hold all three."""
+    x, counts = node[0], (heads, groups, groups)
+    packed = node.optional(1) is None
+    width = x.extents[-1].constant if x.ndim == 3 else None
+    if not width or heads % groups or width % (sum(counts) if packed else heads):
+        raise ValueError(f"queries of shape {list(x.shape)} do not have {heads} heads in {groups} groups")
+    size, edge, parts = width // (sum(counts) if packed else heads), 0, []
+    for place, count in enumerate(counts):
+        if packed:
+            part, edge = layout.strided_slice(x, 2, edge, count * size), edge + count * size
+        else:
+            part = _shaped(node, node[place], "keys and values", *x.extents[:2], count * size)
+        parts.append(e.as_type(layout.regroup(part, (*x.shape[:2], count, size)), "float32"))
+    return parts
+
+
+def _starts(graph: TensorGraph, last: Tensor, count: Affine, least: Affine, most: Affine) -> Tensor:
+    """Where each row's new tokens go. A look-up, so that a place beyond the limits fails the call."""
+    choices = ONE if least != ZERO else graph.guards.derive(most - least + 1)
+    places = compute((extent_term(choices),), lambda at: (at + extent_term(least)).astype("int64"), "places")
+    return indexing.take(places, e.elementwise(lambda at: at.astype("int64") + 1 - extent_term(count + least), last))
+
+
+def _from_starts(starts: Tensor, count: Affine) -> Tensor:
+    return compute((*starts.shape, extent_term(count)), lambda b, s: starts[b] + s, "positions")
