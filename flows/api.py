@@ -11,8 +11,9 @@ from tilewright.flows.request import PARTS, Request
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.ops.specs import spec_of
-from tilewright.tasks.suite.models import is_model, with_shapes
-from tilewright.tasks.suite.words import is_suite
+from tilewright.tasks.suite.models import is_model
+from tilewright.tasks.suite.ranges import with_shapes
+from tilewright.tasks.suite.words import is_suite, without_sizes
 from tilewright.tasks.tuning.result import RunResult, TuneResult
 
 
@@ -34,7 +35,7 @@ def tune(
 ) -> TuneResult | RunResult:
     """Searches for the workload's fastest kernel, stores it, and returns it as `result.kernel`.
 
-    A list of workloads, or the path of a suite or a model, is tuned under one budget and gives a `RunResult`.
+    A list of workloads, a suite, a model or a workload with `shapes` is tuned under one budget and gives a `RunResult`.
 
     Args:
         workload: A `Workload`, or any WORKLOAD argument of the command line.
@@ -44,7 +45,7 @@ def tune(
         inputs: Arrays to time and check on, where random ones do not suit the expression.
         reference: Computes the expected outputs from the inputs, in place of the expression.
         rtol: With `atol`, replaces the tolerance that is derived from the expression.
-        shapes: Fixes a model's dynamic shapes, as for `load_model`.
+        shapes: A size, a range or a list of sizes for each dynamic dimension of a model, or `tw.var` of a workload.
         options: The flags of `tilewright tune`: `trials`, `time`, `threads`, `store`, `strategy`, `seed`, `run` and so
             on. `strategy`, `space` and `cost_model` also take objects. `task_scheduler` is a subclass of
             `TaskScheduler`, and `measure_callbacks` a list that hears of each round.
@@ -73,6 +74,7 @@ def tune(
         result = launch(request, display, direct=direct)
     result.raise_on_failure()
     several = isinstance(workload, list | tuple) or is_suite(words[0]) or is_model(words[0])
+    several = several or bool(without_sizes(words[0])[1])
     return result if several else result.results[0]
 
 

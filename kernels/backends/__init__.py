@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from tilewright.kernels.platform.machine import MachineClass
     from tilewright.kernels.runtime.kernel import Kernel
     from tilewright.kernels.schedule.schedule import Schedule
+    from tilewright.kernels.schedule.variants import Variant
     from tilewright.kernels.space.order import Rule
 
 # By architecture. A module is imported when a target first needs it, so a CPU's kernel loads without the GPU's code.
@@ -29,12 +30,13 @@ class Backend:
     native: str  # the name of the target that means the processor at hand
     threaded: bool  # whether a kernel is tuned for, and called with, a number of threads
     links: bool  # whether its code is an object file, which a C program can link
+    dispatches: bool  # whether one kernel can hold several variants; if not, `compile` is given one
     static_marks: tuple[str, ...]  # of the loops that code generation writes out
     rules: Callable[[], Sequence[Rule]]
     check_limits: Callable[[Schedule, Target], object]  # raises `ScheduleError` for what the processor cannot run
     emit_llvm: Callable[[Schedule, Target, str], str]
     emit_assembly: Callable[[Schedule, Target, str], str]
-    compile: Callable[[Schedule, Target, str], Compiled]
+    compile: Callable[[Sequence[Variant], Target, str], Compiled]
     here: Callable[[], tuple[Target, MachineClass]]  # raises `InputError` if this machine has no such processor
     load: Callable[[Workload, Compiled, int], Kernel]
 

@@ -1,5 +1,7 @@
 """From a schedule to machine code, and to a kernel, for any target."""
 
+from collections.abc import Sequence
+
 from tilewright.kernels.backends import Backend, backend_of
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
@@ -8,13 +10,18 @@ from tilewright.kernels.platform.forking import no_fork
 from tilewright.kernels.runtime.kernel import Kernel, thread_count
 from tilewright.kernels.runtime.program import check_runs_on
 from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.variants import Variant
 from tilewright.kernels.target import Target, resolve_target
 
 SYMBOL = "tw_kernel"
 
 
 def compile_schedule(schedule: Schedule, target: Target, symbol: str = SYMBOL) -> Compiled:
-    return backend_of(target).compile(schedule, target, symbol)
+    return compile_variants([Variant(schedule)], target, symbol)
+
+
+def compile_variants(variants: Sequence[Variant], target: Target, symbol: str = SYMBOL) -> Compiled:
+    return backend_of(target).compile(variants, target, symbol)
 
 
 def emit_llvm(schedule: Schedule, target: Target, symbol: str = SYMBOL) -> str:

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from tilewright.kernels.backends import Backend
 from tilewright.kernels.codegen.compiled import Compiled
+from tilewright.kernels.codegen.dispatch import LoweredKernel
 from tilewright.kernels.codegen.functions import Module
 from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir
 from tilewright.kernels.lower.passes import lower
@@ -13,6 +15,7 @@ from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.runtime.kernel import Kernel
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED
+from tilewright.kernels.schedule.variants import Variant
 from tilewright.kernels.schedule.winograd import added_error
 from tilewright.kernels.target import Target, host_target
 
@@ -30,18 +33,17 @@ def _llvm(schedule: Schedule, target: Target, symbol: str) -> str:
     return Module(lower(schedule, target), target, symbol).text()
 
 
-def _compile(schedule: Schedule, target: Target, symbol: str) -> Compiled:
-    module = Module(lower(schedule, target), target, symbol)
-    code, prepared = compile_ir(module.text(), module.target), module.program.prepared_bytes
-    return Compiled(
-        code, symbol, module.target, prepared, module.tasks > 0, added_error(schedule.stages), module.unread
-    )
+def _compile(variants: Sequence[Variant], target: Target, symbol: str) -> Compiled:
+    module = LoweredKernel.of(variants, target).module(target, symbol)
+    code, error = compile_ir(module.text(), module.target), max(added_error(each.schedule.stages) for each in variants)
+    return Compiled(code, symbol, module.target, module.prepared_bytes, module.tasks > 0, error, module.unread)
 
 
 BACKEND = Backend(
     native="native",
     threaded=True,
     links=True,
+    dispatches=True,
     static_marks=(VECTORIZED, UNROLLED),
     rules=_rules,
     check_limits=lambda schedule, target: None,

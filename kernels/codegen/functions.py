@@ -7,7 +7,7 @@
 `fork(context, task, closure, jobs)` has `task(closure, begin, end, worker)` called on ranges that cover the jobs.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from tilewright.kernels.codegen.access import advanced
 from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
@@ -29,7 +29,7 @@ class Module:
     """Once it is made, `target` has no extensions but those that the code uses."""
 
     def __init__(self, program: LoopProgram, target: Target, symbol: str) -> None:
-        self.program, self.target = program, target
+        self.program, self.target, self.symbol, self.prepared_bytes = program, target, symbol, program.prepared_bytes
         self.declarations: dict[str, str] = {}
         self.functions: list[str] = []
         self.tasks = 0
@@ -41,8 +41,12 @@ class Module:
         self.target = target.using(self.declarations)
 
     def text(self) -> str:
-        attributes = f"attributes #0 = {{ {function_attributes(self.target)} }}"
-        return "\n\n".join([*self.functions, "\n".join(self.declarations.values()), attributes, ""])
+        return module_text(self.functions, self.declarations, self.target)
+
+
+def module_text(functions: Sequence[str], declarations: Mapping[str, str], target: Target) -> str:
+    attributes = f"attributes #0 = {{ {function_attributes(target)} }}"
+    return "\n\n".join([*functions, "\n".join(declarations.values()), attributes, ""])
 
 
 class _Function:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from tilewright.kernels.codegen.functions import Module
+from tilewright.kernels.codegen.dispatch import KernelModule, LoweredKernel
 from tilewright.kernels.codegen.llvm import compile_ir
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.export.cpu import cpu_features_ir
@@ -17,10 +17,10 @@ from tilewright.kernels.export.interface import names_of
 from tilewright.kernels.export.manifest import ExportedKernel, Manifest, entry_symbol
 from tilewright.kernels.export.symbols import check_distinct, checked_symbol
 from tilewright.kernels.export.wrappers import wrappers_ir
-from tilewright.kernels.lower.passes import lower
+from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.runtime.program import entry_symbols
 from tilewright.kernels.runtime.source import runtime_ir
-from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.variants import Variant
 from tilewright.kernels.target import Target
 
 PUBLIC = "public."  # marks the header's functions until every other name has been made local
@@ -31,18 +31,22 @@ class Export:
     """A kernel to export as the C function `name`. `seconds` and `machine` say how it was timed, if it was."""
 
     name: str
-    schedule: Schedule
+    variants: Sequence[Variant]
     target: Target
     threads: int
     seconds: float | None = None
     machine: str | None = None
+
+    @property
+    def workload(self) -> Workload:
+        return self.variants[0].schedule.mod
 
 
 def write_library(directory: Path, library: str, exports: Sequence[Export], named: Collection[str] = ()) -> list[Path]:
     """Returns the files. `named` has the names that the user chose, which may pass from one workload to another."""
     checked_symbol(library)
     _check_targets([export.target for export in exports])
-    keys = {export.name: export.schedule.mod.key for export in exports}
+    keys = {export.name: export.workload.key for export in exports}
     check_destination(directory, library, exports[0].target.system, keys, named)
     modules = list(map(_module, exports))
     kernels = tuple(map(_describe, exports, modules))
@@ -54,12 +58,13 @@ def write_library(directory: Path, library: str, exports: Sequence[Export], name
     return write_files(directory, Manifest.of(library, code, kernels), header(library, kernels), code, target)
 
 
-def _module(export: Export) -> Module:
-    return Module(lower(export.schedule, export.target), export.target, entry_symbol(checked_symbol(export.name)))
+def _module(export: Export) -> KernelModule:
+    symbol = entry_symbol(checked_symbol(export.name))
+    return LoweredKernel.of(export.variants, export.target).module(export.target, symbol)
 
 
-def _describe(export: Export, module: Module) -> ExportedKernel:
-    workload, packed = export.schedule.mod, module.program.prepared_bytes
+def _describe(export: Export, module: KernelModule) -> ExportedKernel:
+    workload, packed = export.workload, module.prepared_bytes
     return ExportedKernel(export.name, workload, module.target, export.threads, packed, export.seconds, export.machine)
 
 
@@ -70,7 +75,7 @@ def _check_targets(targets: Sequence[Target]) -> None:
 
 
 def link_object(
-    library: str, target: Target, wrappers: Sequence[str], modules: Sequence[Module], entries: Collection[str]
+    library: str, target: Target, wrappers: Sequence[str], modules: Sequence[KernelModule], entries: Collection[str]
 ) -> bytes:
     """The runtime, `wrappers` that use it, and kernels. llvmlite has no linker, so they are joined as IR."""
     start = "\n".join((Path(__file__).parent / f"{name}.ll").read_text() for name in ("library", target.system.name))

@@ -13,8 +13,8 @@ import numpy as np
 from tilewright.kernels.codegen.access import advanced
 from tilewright.kernels.codegen.builder import Builder, Value
 from tilewright.kernels.codegen.compiled import Compiled
+from tilewright.kernels.codegen.dispatch import LoweredKernel
 from tilewright.kernels.codegen.frame import Frame
-from tilewright.kernels.codegen.functions import Module
 from tilewright.kernels.codegen.llvm import compile_ir
 from tilewright.kernels.codegen.programs import Program, program_ir, return_if, word
 from tilewright.kernels.export.cpu import needed_bits
@@ -24,8 +24,6 @@ from tilewright.kernels.export.library import PUBLIC, Export, link_object
 from tilewright.kernels.export.manifest import ExportedProgram, Manifest, entry_symbol, shapes_symbol
 from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX
 from tilewright.kernels.index.affine import Affine
-from tilewright.kernels.lower.ir import Routine
-from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.runtime.arrays import Array
 from tilewright.kernels.runtime.program import ALIGNMENT, LoadedKernel
 from tilewright.kernels.runtime.source import read_ir
@@ -33,7 +31,6 @@ from tilewright.kernels.runtime.weights import packed_buffers
 from tilewright.kernels.target import host_target
 
 BAD_ARGUMENT = 4
-_NOTHING = Routine((), ())
 _TITLE = b"Tilewright weights\n"
 _WORDS_AT_ONCE = 1 << 20
 
@@ -51,16 +48,16 @@ class ProgramKernel:
     """A kernel whose constants are packed here and now. The library gets only the code that reads them."""
 
     def __init__(self, export: Export) -> None:
-        self.export, target, loops = export, export.target, lower(export.schedule, export.target)
-        self.module = Module(replace(loops, prepare=_NOTHING), target, export.name)
+        self.export, target, loops = export, export.target, LoweredKernel.of(export.variants, export.target)
+        self.module = loops.without("prepare").module(target, export.name)
         self.record = f"@{export.name}.record"
         # The loops settle the layout, so this machine packs for any other.
         here = replace(host_target(), vector_bytes=target.vector_bytes)
-        code = compile_ir(Module(replace(loops, run=_NOTHING), here, "packer").text(), here)
-        self._packer = LoadedKernel(Compiled(code, "packer", here, loops.prepared_bytes, parallel=True))
+        code = compile_ir(loops.without("run").module(here, "packer").text(), here)
+        self._packer = LoadedKernel(Compiled(code, "packer", here, self.module.prepared_bytes, parallel=True))
 
     def packed(self, constants: Sequence[Array]) -> list[Array]:
-        return packed_buffers(self.export.schedule.mod, self._packer, constants, self.export.threads)
+        return packed_buffers(self.export.workload, self._packer, constants, self.export.threads)
 
 
 class WeightsFile:

@@ -65,6 +65,12 @@ class Workload:
         return sum(count_flops(tensor, self.time_loops[tensor], self.value_of) for tensor in self.tensors)
 
     @property
+    def title(self) -> str:
+        """The name, with any example sizes."""
+        sizes = ", ".join(f"{name}={size}" for name, size in self.sizes.items())
+        return f"{self.name} at {sizes}" if sizes else self.name
+
+    @property
     def missing_sizes(self) -> list[str]:
         """The symbolic extents that have no example size."""
         return [size.name for size in self.size_vars if size.name not in self.sizes]

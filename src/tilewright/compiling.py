@@ -8,17 +8,17 @@ from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from tilewright.kernels.backends.compile import compile_schedule, local_backend
+from tilewright.kernels.backends.compile import compile_variants, local_backend
 from tilewright.kernels.codegen.compiled import Compiled, pack, unpack
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.runtime.kernel import Kernel
-from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.variants import Point, Variant
 from tilewright.kernels.target import Target
 from tilewright.storage import cache
 
-Source: TypeAlias = tuple[Schedule, Target]
+Source: TypeAlias = tuple[Sequence[Variant], Target]
 
 KERNELS_FOR_A_WORKER = 6  # they take about as long as it takes to start
 PATIENCE = 2.0  # seconds, after which a terminal shows the progress
@@ -26,14 +26,14 @@ _LONGEST_BUILD = 600.0
 
 
 def build_all(sources: Sequence[Source], threads: int) -> list[Kernel]:
-    loaders = [partial(local_backend(target).load, schedule.mod) for schedule, target in sources]
+    loaders = [partial(local_backend(target).load, variants[0].schedule.mod) for variants, target in sources]
     return [load(compiled, threads) for load, compiled in zip(loaders, compile_all(sources), strict=True)]
 
 
 def compile_all(sources: Sequence[Source]) -> list[Compiled]:
     """The machine code of each, in order."""
     disk = cache.CodeCache.configured()
-    keys = [cache.cache_key(s.mod.to_json(), json.dumps(s.trace.as_json()), target.to_json()) for s, target in sources]
+    keys = [cache.cache_key(json.dumps(_as_data(variants)), target.to_json()) for variants, target in sources]
     found = {key: unpack(content) for key in set(keys) if disk and (content := disk.read(key))}
     missing = {key: source for key, source in zip(keys, sources, strict=True) if key not in found}
     with closing(_compiled(list(missing.values()))) as results:
@@ -46,29 +46,34 @@ def compile_all(sources: Sequence[Source]) -> list[Compiled]:
     return [found[key] for key in keys]
 
 
+def _as_data(variants: Sequence[Variant]) -> tuple[str, list[tuple[Any, Point]]]:
+    traces = [(each.schedule.trace.as_json(), each.sizes if variants[1:] else ()) for each in variants]
+    return variants[0].schedule.mod.to_json(), traces
+
+
 def _compiled(sources: Sequence[Source]) -> Generator[Compiled, None, None]:
     """Threads would not do: lowering holds the GIL, and llvmlite a lock of its own."""
-    count = min(usable_cores(), len(sources) // KERNELS_FOR_A_WORKER)
+    count = min(usable_cores(), len(sources), sum(len(variants) for variants, _ in sources) // KERNELS_FOR_A_WORKER)
     if count < 2:
-        yield from (compile_schedule(*source) for source in sources)
+        yield from (compile_variants(*source) for source in sources)
         return
-    from tilewright.tasks.measure.jobs import BuildJob
     from tilewright.tasks.measure.workers.process import Worker
 
     workers: dict[int, Worker] = {}
 
     def build(source: Source) -> Compiled | None:
-        job = BuildJob(source[0].mod.to_json(), source[0].trace.as_json(), source[1], _LONGEST_BUILD)
         with suppress(Exception):  # it is then compiled here, which raises the true error if the fault is the kernel's
             if (thread := threading.get_ident()) not in workers:
                 workers[thread] = Worker("tilewright.tasks.measure.workers.compiling:Compiler")
-            return unpack(workers[thread].call("build", job, timeout=job.timeout))
+            return unpack(
+                workers[thread].call("build_variants", *_as_data(source[0]), source[1], timeout=_LONGEST_BUILD)
+            )
         return None
 
     pool = ThreadPoolExecutor(count)
     try:
         for source, compiled in zip(sources, pool.map(build, sources), strict=True):
-            yield compiled or compile_schedule(*source)
+            yield compiled or compile_variants(*source)
     finally:
         pool.shutdown(cancel_futures=True)
         for worker in workers.values():

@@ -6,12 +6,12 @@ import threading
 import timeit
 import warnings
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from itertools import zip_longest
-from typing import NamedTuple
+from itertools import takewhile, zip_longest
+from typing import NamedTuple, TypeVar
 
 from tilewright.compiling import build_all
 from tilewright.kernels.backends import backend_of
@@ -24,6 +24,7 @@ from tilewright.kernels.platform.machine import MachineClass, machine_class
 from tilewright.kernels.runtime.arrays import Array
 from tilewright.kernels.runtime.kernel import KERNEL_USERS, Kernel, kernels_with_origin, thread_count
 from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.kernels.schedule.variants import Point, Variant, remoteness
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.recording import KernelOrigin, KernelRequest, watch
 from tilewright.storage.files import StoreWarning
@@ -32,7 +33,11 @@ from tilewright.storage.replay import replay
 from tilewright.storage.store import Store, at_sizes, example_sizes, task_of
 
 _CLEARLY_SLOWER = 1.2  # a race of a few milliseconds tells no finer
+_MOST_VARIANTS = 8  # in one kernel; the winners that were timed longest ago are left out
+_FAR = 16  # the factor in size beyond which a winner is no better a bet than a guess
 _refreshing = threading.Lock()
+
+T = TypeVar("T")
 
 
 class UntunedWarning(StoreWarning):
@@ -47,6 +52,15 @@ class Chosen:
     champion: Champion | None  # None for a guess
     lack: str = ""  # for a guess, the winner that the store lacks
     guess: str = ""  # and what stands in for it
+    others: tuple["Chosen", ...] = ()  # for other sizes of the symbolic extents
+
+    @property
+    def sizes(self) -> Point:
+        return _point(self.champion.task.sizes if self.champion else example_sizes(self.schedule.mod))
+
+    @property
+    def variants(self) -> list[Variant]:
+        return [Variant(each.schedule, each.sizes) for each in (self, *self.others)]
 
     @property
     def note(self) -> str:
@@ -64,6 +78,7 @@ def load(
 ) -> Kernel:
     """The stored winner, compiled. With none, it warns and follows the nearest tuned shape, or else the default.
 
+    With symbolic extents, each call goes to the winner that was tuned nearest to its sizes.
     `cold` asks for the winner of tuning with cold caches. `rewrites=True` admits winners that use an algebraic
     rewrite, such as Winograd's convolution. `target="cuda"` asks for the GPU's.
     """
@@ -85,17 +100,20 @@ def load_all(
     """Every front end gets its kernels here, so that their calls are recorded and `refresh` finds them."""
     store, target = Store(store), resolve_target(target)
     chosen = [choose_schedule(each, threads, target, store, cold=cold, rewrites=rewrites) for each in workloads]
-    kernels = build_all([(each.schedule, each.target) for each in chosen], thread_count(threads))
+    kernels = build_all([(each.variants, each.target) for each in chosen], thread_count(threads))
     for workload, kernel, choice in zip(workloads, kernels, chosen, strict=True):
         _serve(kernel, KernelRequest(workload, choice.threads, target, store.path, cold, rewrites), choice)
     return list(zip(kernels, chosen, strict=True))
 
 
 def _serve(kernel: Kernel, request: KernelRequest, chosen: Chosen) -> None:
-    fingerprint = chosen.champion.fingerprint if chosen.champion else ""
-    kernel.note_origin(origin := KernelOrigin(request, fingerprint))
+    kernel.note_origin(origin := KernelOrigin(request, _fingerprints(chosen)))
     if backend_of(chosen.target).threaded:  # a GPU's call returns before its work is done
         watch(kernel.loaded, origin)
+
+
+def _fingerprints(chosen: Chosen) -> tuple[tuple[Point, str], ...]:
+    return tuple((each.sizes, each.champion.fingerprint if each.champion else "") for each in (chosen, *chosen.others))
 
 
 def refresh() -> int:
@@ -132,16 +150,17 @@ def _successor(origin: KernelOrigin) -> Kernel | None:
     """Never a guess, nor what is left when a file of winners cannot be read."""
     workload, threads, target, path, cold, rewrites = origin.request
     store = Store(path)
-    for winner in _fitting(_runnable(store, workload, target, rewrites), threads, cold):
-        if winner.champion.is_rewritten and not rewrites:
-            continue
-        if winner.champion.fingerprint == origin.fingerprint or store.directory.skipped:
-            break
-        if schedule := _trusted(store, winner, workload):
-            (kernel,) = build_all([(schedule, winner.target)], threads)
-            _serve(kernel, origin.request, Chosen(schedule, winner.target, threads, winner.champion))
-            return kernel
-    return None
+    fitting = _fitting(_runnable(store, workload, target, rewrites), threads, cold)
+    admitted = [winner for winner in fitting if rewrites or not winner.champion.is_rewritten]
+    stored = {(_point(winner.champion.task.sizes), winner.champion.fingerprint) for winner, _ in _picks(admitted, bool)}
+    if store.directory.skipped or stored == {each for each in origin.variants if each[1]}:
+        return None
+    chosen = _of_winners(store, workload, admitted, threads)
+    if chosen is None or set(_fingerprints(chosen)) == set(origin.variants):
+        return None
+    (kernel,) = build_all([(chosen.variants, chosen.target)], threads)
+    _serve(kernel, origin.request, chosen)
+    return kernel
 
 
 def choose_schedule(
@@ -160,12 +179,12 @@ def choose_schedule(
     threads = threads if backend_of(target).threaded else 1
     winners = _runnable(store, workload, target, rewrites)
     fitting = _fitting(winners, threads, cold)
-    for winner in fitting:
-        if winner.champion.is_rewritten and not rewrites:
-            if winner.pinned:
-                _pass_over(winner.champion, "it is pinned, but uses a rewrite; load it with rewrites=True")
-        elif schedule := _trusted(store, winner, workload):
-            return Chosen(schedule, winner.target, threads, winner.champion)
+    admitted = [winner for winner in fitting if rewrites or not winner.champion.is_rewritten]
+    for winner in takewhile(lambda each: each not in admitted, fitting):
+        if winner.pinned:
+            _pass_over(winner.champion, "it is pinned, but uses a rewrite; load it with rewrites=True")
+    if chosen := _of_winners(store, workload, admitted, threads):
+        return chosen
     schedule, source = _guess(store, workload, target, threads)
     lack = f"{store.path} has no winner for {workload.name} on {target} with threads={threads}"
     if not rewrites and any(each.champion.is_rewritten for each in fitting):
@@ -179,6 +198,43 @@ class _Runnable(NamedTuple):
     champion: Champion
     target: Target
     pinned: bool
+
+
+def _of_winners(store: Store, workload: Workload, winners: Sequence[_Runnable], threads: int) -> Chosen | None:
+    picks = _picks(winners, lambda winner: _trusted(store, winner, workload))
+    found = [Chosen(schedule, winner.target, threads, winner.champion) for winner, schedule in picks]
+    if not found:
+        return None
+    target, sizes = found[0].target, _point(example_sizes(workload))
+    sized = not workload.missing_sizes and backend_of(target).dispatches
+    if sized and all(remoteness(sizes, each.sizes) > _FAR for each in found):
+        from tilewright.kernels.backends.derive import default_schedule
+
+        found.append(Chosen(default_schedule(workload, target, threads), target, threads, None))
+    return replace(found[0], others=tuple(found[1:]))
+
+
+def _picks(winners: Sequence[_Runnable], accept: Callable[[_Runnable], T | None]) -> list[tuple[_Runnable, T]]:
+    """The first winner that is accepted, and the first for each other sizes that its machine and target have tuned."""
+
+    def first_of(group: Sequence[_Runnable]) -> list[tuple[_Runnable, T]]:
+        return next(([(winner, value)] for winner in group if (value := accept(winner))), [])
+
+    picks = first_of(winners)
+    if not picks or not backend_of(picks[0][0].target).dispatches:
+        return picks
+    first, groups = picks[0][0].champion.task, defaultdict(list)
+    for winner in winners:
+        task = winner.champion.task
+        if (task.machine, task.target) == (first.machine, first.target) and task.sizes != first.sizes:
+            groups[task.sizes].append(winner)
+    latest = sorted(groups.values(), key=lambda group: (not group[0].pinned, -group[0].champion.measured_at))
+    kept = sorted(latest[: _MOST_VARIANTS - 1], key=lambda group: _point(group[0].champion.task.sizes))
+    return picks + [pick for group in kept for pick in first_of(group)]
+
+
+def _point(sizes: str) -> Point:
+    return tuple(int(size) for size in sizes.split(",") if size)
 
 
 def _fitting(winners: Sequence[_Runnable], threads: int, cold: bool) -> list[_Runnable]:
@@ -201,7 +257,7 @@ def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) 
                 break
     (host, machine), sizes = _here(target), example_sizes(workload)
 
-    def remoteness(winner: _Runnable) -> tuple[float, ...]:
+    def rank(winner: _Runnable) -> tuple[float, ...]:
         champion, task = winner.champion, winner.champion.task
         is_here, is_meant = task.machine == machine.key, task.target == target.key
         holds = winner.pinned and is_here and (is_meant or target.key == host.key)
@@ -222,12 +278,12 @@ def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) 
         gains = champion.is_rewritten and champion.seconds <= min(alike)
         return *place, not gains, -champion.measured_at if is_here and champion.is_current else champion.seconds
 
-    return sorted(found, key=remoteness)
+    return sorted(found, key=rank)
 
 
 def _distance(sizes: str, others: str) -> float:
     """In doublings. Without example sizes to go by, the largest are nearest: most time is lost there."""
-    logarithms = [[math.log2(int(size)) for size in text.split(",") if size] for text in (sizes, others)]
+    logarithms = [map(math.log2, _point(text)) for text in (sizes, others)]
     return sum(abs(ours - theirs) for ours, theirs in zip_longest(*logarithms, fillvalue=64.0))
 
 

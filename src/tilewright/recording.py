@@ -19,6 +19,7 @@ from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.runtime.meter import Meter
 from tilewright.kernels.runtime.program import LoadedKernel
+from tilewright.kernels.schedule.variants import Point, nearest_point
 from tilewright.kernels.target import Target
 from tilewright.storage.files import StoreWarning
 from tilewright.storage.records import Usage
@@ -44,7 +45,10 @@ class KernelOrigin(NamedTuple):
     """And what it gave."""
 
     request: KernelRequest
-    fingerprint: str  # of the winner; empty for a guess
+    variants: tuple[tuple[Point, str], ...]  # the sizes and the fingerprint of each; that is empty for a guess
+
+    def fingerprint_at(self, sizes: Point) -> str:
+        return self.variants[nearest_point([point for point, _ in self.variants], sizes)][1]
 
 
 @contextmanager
@@ -147,9 +151,10 @@ class _Recorder:
             self._lock.release()
 
     def _collect(self, now: float, today: str) -> None:
-        for meter, (program, (request, fingerprint)) in self._watched.copy().items():
+        for meter, (program, origin) in self._watched.copy().items():
             if program() is None:
                 self._watched.pop(meter, None)
+            request = origin.request
             journal, workload = self._journals[self._stores[-1] or request.store], request.workload
             for numbers, calls, seconds in meter.take():
                 sizes, kernel = ",".join(map(str, numbers)), (workload.key, request.target.key)
@@ -157,6 +162,7 @@ class _Recorder:
                     continue
                 if kernel not in journal.registered and kernel not in journal.unregistered:
                     journal.unregistered[kernel] = at_sizes(workload, sizes), request.target
+                fingerprint = origin.fingerprint_at(tuple(numbers))
                 key = (*kernel, request.threads, request.cold, request.rewrites, fingerprint, sizes, today)
                 row = journal.rows[key] = journal.rows.get(key) or Usage(
                     workload=workload.name,

@@ -3,8 +3,7 @@
 import os
 import re
 import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -46,8 +45,12 @@ class ModelWord:
 
     def __str__(self) -> str:
         """The word that means the same in any directory."""
-        settings = ",".join(f"{name}={_text(shape)}" for name, shape in self.shapes.items())
+        settings = shapes_text(self.shapes)
         return f"{self.path.absolute()}:{settings}" if settings else str(self.path.absolute())
+
+
+def shapes_text(shapes: Shapes) -> str:
+    return ",".join(f"{name}={_text(shape)}" for name, shape in shapes.items())
 
 
 def _text(shape: object) -> str:
@@ -75,14 +78,3 @@ def parse_shapes(text: str) -> Shapes:
         sizes: list[int | range] = [range(int(low), int(high) + 1) if high else int(low) for low, high in ends]
         extents[name] = sizes if given else [*extents[name], *sizes]
     return {name: sizes[0] if len(sizes) == 1 else tuple(sizes) for name, sizes in extents.items()}
-
-
-def with_shapes(words: Sequence[str], shapes: Shapes) -> list[str]:
-    """The same arguments, with these shapes given to every model among them."""
-    if not isinstance(shapes, Mapping):
-        raise InputError(f"shapes is a dictionary, such as {{'batch': 1}}, not {shapes!r}")
-    models = {word: ModelWord.of(word) for word in words if is_model(word)}
-    if not models:
-        raise InputError("shapes are for .onnx models, and none is given; in a suite, write model.onnx:batch=1")
-    fixed = {word: str(replace(model, shapes={**model.shapes, **shapes})) for word, model in models.items()}
-    return [fixed.get(word, word) for word in words]

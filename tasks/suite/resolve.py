@@ -9,7 +9,8 @@ from typing import Any
 
 from tilewright.kernels.errors import InputError
 from tilewright.tasks.suite.models import ModelWord, is_model
-from tilewright.tasks.suite.words import is_suite, merged, names_operator, workload_of
+from tilewright.tasks.suite.ranges import jobs_of_word
+from tilewright.tasks.suite.words import is_suite, merged, names_operator, without_sizes
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.user_code import anchored
 
@@ -51,14 +52,16 @@ def absolute(word: str) -> str:
     """The same argument for a process in another directory."""
     if is_model(word):
         return str(ModelWord.of(word))
-    return str(Path(os.path.expanduser(word)).absolute()) if is_suite(word) else anchored(word)
+    bare, sizes = without_sizes(word)
+    whole = str(Path(os.path.expanduser(word)).absolute()) if is_suite(word) else anchored(bare)
+    return f"{whole}:{sizes}" if sizes else whole
 
 
 def _jobs_of(word: str) -> Sequence[Job]:
     if is_model(word):
         return list(ModelWord.of(word).jobs())
     if not is_suite(word):
-        return [Job(workload_of(word))]
+        return jobs_of_word(word)
     from tilewright.tasks.suite.suite import read_suite  # a plain spec needs none of the file readers' libraries
 
     return read_suite(word).jobs

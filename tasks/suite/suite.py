@@ -15,9 +15,10 @@ from charset_normalizer import from_bytes
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.target import resolve_target
 from tilewright.tasks.suite.models import ModelWord, is_model
+from tilewright.tasks.suite.ranges import jobs_of_word
 from tilewright.tasks.suite.schema import Placement, SuiteRow, SuiteSettings, validated
 from tilewright.tasks.suite.shapes import shape_rows
-from tilewright.tasks.suite.words import is_suite, merged, workload_of
+from tilewright.tasks.suite.words import is_suite, merged
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.user_code import anchored, load_object
 
@@ -132,7 +133,7 @@ def _inherit(row: SuiteRow, parent: SuiteSettings | SuiteRow, folder: Path) -> S
 
 def _jobs_of_row(row: SuiteRow, folder: Path) -> Iterator[Job]:
     if not is_model(row.spec):
-        parts = [Job(workload_of(row.spec, folder, row.constants))]
+        parts = jobs_of_word(row.spec, folder, row.constants)
     elif row.name or row.constants or row.space:
         raise InputError(f"name, constants and space are for one kernel, and {row.spec} has many: leave them out")
     else:

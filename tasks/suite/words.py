@@ -25,8 +25,15 @@ def names_operator(word: str) -> bool:
 
 def names_code(word: str) -> bool:
     """Whether the word is `file.py:name` or `module:name`, and so runs code when it is read."""
-    source, _, name = (part.strip() for part in word.rpartition(":"))
+    source, _, name = (part.strip() for part in without_sizes(word)[0].rpartition(":"))
     return bool(source) and name.isidentifier() and not names_operator(word)
+
+
+def without_sizes(word: str) -> tuple[str, str]:
+    """`file.py:name:n=1..512` gives `file.py:name` and `n=1..512`. A workload's JSON takes sizes in the same way."""
+    bare, _, sizes = word.rpartition(":")
+    is_own = bare.rstrip().endswith("}") or (":" in bare and bare.rpartition(":")[2].strip().isidentifier())
+    return (bare, sizes) if is_own and re.fullmatch(r"[^=/\\{}]+=[^/\\{}]*", sizes) else (word, "")
 
 
 def workload_of(word: str, folder: Path = Path(), constants: Sequence[str] = ()) -> Workload:
@@ -57,11 +64,11 @@ def _workload_object(word: str, folder: Path) -> Workload:
     return found
 
 
-def merged(jobs: Iterable[Job]) -> list[Job]:
+def merged(jobs: Iterable[Job], *, sizes_apart: bool = True) -> list[Job]:
     """Folds repeats of one kernel into the first."""
     distinct: dict[object, Job] = {}
     for job in jobs:
-        sizes = example_sizes(job.workload)
+        sizes = example_sizes(job.workload) if sizes_apart else ""
         key = (job.workload.key, sizes, job.name, job.threads, job.target, job.device, job.cold)
         first = distinct.get(key)
         distinct[key] = job if first is None else _folded(first, job)

@@ -52,7 +52,7 @@ def plan(job: Job, parts: Parts, machine: Device) -> TuneContext:
         target=target,
         space_generator=parts.space(job),
         mutator_probs={MutateDecision(): 1.0},
-        task_name=job.workload.name,
+        task_name=job.workload.title,
         rand_state=int.from_bytes(hashlib.sha256(f"{settings.seed} {job.workload.key}".encode()).digest()[:7]),
         num_threads=threads,
         weight=job.weight,

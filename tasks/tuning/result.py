@@ -119,6 +119,7 @@ class TuneResult:
         plain = "threads run ending seconds gflops spread default_seconds speedup promoted pinned noisy trials error"
         return {
             "workload": self.workload.name,
+            "sizes": dict(self.workload.sizes),
             "target": self.target.name,
             **{name: getattr(self, name) for name in plain.split()},
             "failures": dict(self.failures),
@@ -158,7 +159,7 @@ class TuneResult:
         return timing_cores(self.threads).description if here else ""
 
     def __repr__(self) -> str:
-        return "\n".join([self.workload.name, *(f"  {label:8} {text}" for label, text in self.summary().items())])
+        return "\n".join([self.workload.title, *(f"  {label:8} {text}" for label, text in self.summary().items())])
 
     def _repr_html_(self) -> str:
         cell = '<{0} style="text-align:left">{1}</{0}>'.format
@@ -166,7 +167,7 @@ class TuneResult:
             f"<tr>{cell('th', label)}{cell('td', html.escape(text))}</tr>" for label, text in self.summary().items()
         )
         loops = f"<details><summary>Loops</summary><pre>{html.escape(str(self.schedule))}</pre></details>"
-        title = f"<b>{html.escape(self.workload.name)}</b>"
+        title = f"<b>{html.escape(self.workload.title)}</b>"
         return f"{title}<table>{''.join(rows)}</table>{loops if self.schedule else ''}"
 
 

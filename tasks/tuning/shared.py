@@ -48,7 +48,7 @@ class TuningRun:
 
     def announce(self) -> None:
         left = None if self.settings.time is None else max(0.0, self.budget.seconds_left)
-        names = tuple(job.workload.name for job in self.jobs)
+        names = tuple(job.workload.title for job in self.jobs)
         self.reporter.send(RunStarted(self.run.name, names, self.limits, left, self.run.earlier is not None))
 
     def _resume(self, started_at: float) -> Budget:

@@ -9,7 +9,8 @@ import tilewright as tw
 from tests.storage.test_loading import assert_doubles, scaling, split_by
 from tilewright import compiling
 from tilewright.cli import main
-from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.backends.compile import compile_variants
+from tilewright.kernels.schedule.variants import Variant
 from tilewright.kernels.target import host_target, resolve_target
 from tilewright.storage import cache
 
@@ -26,7 +27,7 @@ def folder(tmp_path, monkeypatch):
 def builds(monkeypatch):
     """The schedules that this process compiles."""
     seen = []
-    monkeypatch.setattr(compiling, "compile_schedule", lambda *source: seen.append(source) or compile_schedule(*source))
+    monkeypatch.setattr(compiling, "compile_variants", lambda *source: seen.append(source) or compile_variants(*source))
     return seen
 
 
@@ -39,10 +40,10 @@ def test_a_second_load_compiles_nothing_and_the_files_are_private(folder, builds
 
 def test_whatever_decides_the_code_makes_another_entry(folder, builds, monkeypatch):
     native, other = host_target(), resolve_target("cortex-a53:macos")
-    sources = [(split_by(scaling(factor=factor), size), native) for factor, size in ((2, 4), (3, 4), (2, 8))]
+    sources = [([Variant(split_by(scaling(factor=factor), size))], native) for factor, size in ((2, 4), (3, 4), (2, 8))]
     sources.append((sources[0][0], other))
-    assert compiling.compile_all(sources * 2) == [compile_schedule(*source) for source in sources] * 2
-    assert compiling.compile_all(sources) == [compile_schedule(*source) for source in sources] and len(builds) == 4
+    assert compiling.compile_all(sources * 2) == [compile_variants(*source) for source in sources] * 2
+    assert compiling.compile_all(sources) == [compile_variants(*source) for source in sources] and len(builds) == 4
     monkeypatch.setattr(cache, "_compiler", lambda: "another compiler")
     compiling.compile_all(sources[:1])
     assert len(builds) == 5
@@ -112,7 +113,7 @@ def test_many_kernels_are_compiled_in_workers_and_a_terminal_sees_it(folder, bui
     monkeypatch.setattr(sys, "executable", sys.executable if workers_start else "/nowhere")
     schedules = [split_by(scaling(factor=factor), 4) for factor in range(2, 7)]
 
-    results = compiling.compile_all([(schedule, host_target()) for schedule in schedules])
+    results = compiling.compile_all([([Variant(schedule)], host_target()) for schedule in schedules])
 
     for factor, (schedule, compiled) in enumerate(zip(schedules, results, strict=True), 2):
         assert (tw.Kernel(schedule.mod, compiled)(np.ones(24, "float32")) == factor).all()

@@ -39,8 +39,9 @@ def run(args: argparse.Namespace) -> int:
 def _kernels(directory: Path, name: str | None, args: argparse.Namespace) -> tuple[list[Path], list[str]]:
     from tilewright.cli.winners import jobs_of
     from tilewright.kernels.export.library import write_library
+    from tilewright.tasks.suite.words import merged
 
-    jobs = jobs_of(args)
+    jobs = merged(jobs_of(args), sizes_apart=False)  # one function serves all sizes
     library = name or _library_name(args.workloads, jobs)
     names = [library] if len(jobs) == 1 and not jobs[0].name else _kernel_names(library, jobs)
     exports = [_choose(symbol, job, args, warn=True) for symbol, job in zip(names, jobs, strict=True)]
@@ -107,9 +108,9 @@ def _choose(name: str, job: "Job", args: argparse.Namespace, warn: bool) -> "Exp
     _check_links(job.target)
     chosen = choose(job, args)
     if champion := chosen.champion:
-        return Export(name, chosen.schedule, chosen.target, chosen.threads, champion.seconds, champion.task.machine)
+        return Export(name, chosen.variants, chosen.target, chosen.threads, champion.seconds, champion.task.machine)
     if not args.untuned:
         raise InputError(f"{chosen.lack}: tune it first, or pass --untuned for a guess")
     if warn:
         say(f"warning: {chosen.note}")
-    return Export(name, chosen.schedule, chosen.target, chosen.threads)
+    return Export(name, chosen.variants, chosen.target, chosen.threads)

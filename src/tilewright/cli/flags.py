@@ -26,7 +26,7 @@ def add_workloads(parser: argparse.ArgumentParser, nargs: str | int = "+") -> No
         "--shape",
         metavar="NAME=N",
         action="append",
-        help="fixes a model's dynamic dimension (batch=1) or an input's shape (image=1x3x224x224)",
+        help="sizes of a dynamic dimension (batch=1, length=1..512, rows=16,64) or an input's shape (x=1x3x224x224)",
     )
 
 
@@ -85,7 +85,8 @@ def complete(args: argparse.Namespace) -> None:
         raise InputError("trials are numbered within a run: give --run NAME too")
     if not hasattr(args, "workloads") or not (args.workloads or args.shape):
         return
-    from tilewright.tasks.suite.models import parse_shapes, with_shapes
+    from tilewright.tasks.suite.models import parse_shapes
+    from tilewright.tasks.suite.ranges import with_shapes
     from tilewright.tasks.suite.resolve import suite_settings
 
     if args.shape:  # it goes into the models' words, which are all that a flow or a retry gets

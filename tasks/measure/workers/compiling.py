@@ -2,14 +2,16 @@
 
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from typing import Any
 
-from tilewright.kernels.backends.compile import compile_schedule
+from tilewright.kernels.backends.compile import compile_schedule, compile_variants
 from tilewright.kernels.codegen.compiled import Compiled, pack
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.trace import Trace
+from tilewright.kernels.schedule.variants import Point, Variant
 from tilewright.kernels.target import Target
 from tilewright.tasks.measure.jobs import BuildJob
 from tilewright.tasks.measure.records import CandidateError, blamed_on, workload_from_json
@@ -26,10 +28,19 @@ class Compiler:
 
     def build(self, job: BuildJob) -> bytes:
         with blamed_on(MeasureErrorNo.INSTANTIATION_ERROR, "the schedule cannot be applied"):
-            schedule = Schedule(workload_from_json(job.workload))
-            Trace.apply_json_to_schedule(job.trace, schedule)
+            schedule = _replayed(job.workload, job.trace)
         with blamed_on(MeasureErrorNo.COMPILE_HOST, "compiling failed"):
             try:
                 return pack(self._build_func(schedule, job.target))
             except ScheduleError as error:  # such as being over a GPU's limits
                 raise CandidateError(MeasureErrorNo.INSTANTIATION_ERROR, f"the target refuses it: {error}") from error
+
+    def build_variants(self, workload: str, traces: Sequence[tuple[Any, Point]], target: Target) -> bytes:
+        """For a process that loads many kernels at once."""
+        return pack(compile_variants([Variant(_replayed(workload, trace), sizes) for trace, sizes in traces], target))
+
+
+def _replayed(workload: str, trace: Any) -> Schedule:
+    schedule = Schedule(workload_from_json(workload))
+    Trace.apply_json_to_schedule(trace, schedule)
+    return schedule

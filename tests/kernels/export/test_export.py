@@ -22,6 +22,7 @@ from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.export.library import Export, write_library
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.schedule.variants import Variant
 from tilewright.kernels.target import host_target, resolve_target
 
 linux = pytest.mark.skipif(sys.platform != "linux", reason="uses /proc, or tools that only Linux has")
@@ -47,7 +48,7 @@ def pick():
 
 def write(directory, library, target="native", **workloads):
     cpu = resolve_target(target)
-    exports = [Export(name, default_schedule(each, cpu, 2), cpu, 2) for name, each in workloads.items()]
+    exports = [Export(name, [Variant(default_schedule(each, cpu, 2))], cpu, 2) for name, each in workloads.items()]
     return write_library(directory, library, exports)
 
 
