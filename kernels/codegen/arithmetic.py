@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from math import isnan
 
-from tilewright.kernels.codegen.builder import Value
+from tilewright.kernels.codegen.builder import Value, mangled
 from tilewright.kernels.codegen.maths import FUNCTIONS
 from tilewright.kernels.codegen.maths.floats import FORMATS
 from tilewright.kernels.expr.dtypes import DTYPES, computed_in, is_float, is_unsigned, same_width_int
@@ -59,6 +59,15 @@ def bounded(op: str, value: Value, limit: float) -> Value:
         return binary(op, value, value.like(limit))
     bound = value.like(limit)
     return bound.compare(">" if op == "max" else "<", value).select(bound, value)
+
+
+def nearest_integer(value: Value) -> Value:
+    """A float32 as int32. x86 rounds as it converts, in a third of the time that the two steps take."""
+    builder = value.builder
+    if builder.target.architecture != "x86_64":
+        return unary("round", value).convert("int32")
+    name = f"llvm.lrint.{mangled('int32', value.lanes)}.{mangled(value.dtype, value.lanes)}"
+    return builder.call(name, "int32", value.lanes, value)
 
 
 def across_lanes(op: str, value: Value) -> Value:

@@ -95,6 +95,8 @@ class Evaluator:
                 return self._frame.compute(self._frame.resolve(node.value)).convert(INDEX)
             case Cast(operand=Index(value=index)):
                 return self._frame.compute(self._frame.resolve(index)).convert(node.dtype)
+            case Cast(Unary("round", number, "float32"), "int32"):
+                return arithmetic.nearest_integer(self._value(number))
             case Cast():
                 return self._value(node.operand).convert(node.dtype)
             case Select():

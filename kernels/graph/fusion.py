@@ -8,6 +8,7 @@ from tilewright.kernels.expr.forms import time_loops
 from tilewright.kernels.expr.nodes import Binary, Const, LoopResult, Read, Tensor, Unary, Var
 from tilewright.kernels.expr.walk import inputs_of, operands_first, postorder
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
+from tilewright.kernels.graph.narrow import widening
 from tilewright.kernels.graph.structure import Kind, elements, factors, gathered, steps, window_axes
 
 MOST_FUSED = 48  # tensors in a kernel; keeps expressions shallow
@@ -64,7 +65,8 @@ def find_epilogues(work: Arrangement) -> None:
                 break
             run.append(tensor)
             waiting.remove(tensor)
-            if not waiting:  # nothing outside needs an earlier tensor, so the kernel may end here
+            # If nothing outside needs an earlier tensor, the kernel may end here. Maps widen levels for themselves.
+            if not waiting and not (widening(tensor) and all(work.kinds[x] is Kind.MAP for x in readers[tensor])):
                 length = len(run)
             waiting.update(readers[tensor])
         work.epilogues[anchor] = run[:length]

@@ -21,6 +21,7 @@ from tilewright.kernels.graph.structure import Kind, elements, gathered, kind_of
 from tilewright.kernels.index.affine import ONE, product
 from tilewright.kernels.ops import elementwise, quantization
 
+_HALVES = ("bfloat16", "float16")
 _MOST_TERMS = 2**31 // 255**2  # of a sum that int32 is sure to hold
 
 
@@ -132,16 +133,61 @@ def fold_requantizations(graph: TensorGraph) -> None:
         return steps and quantization.nearest_level(steps, zero)
 
     def rule(tensor: Tensor) -> Tensor | None:
-        match tensor.body:
-            case Cast(
-                Binary(
-                    "min", Select(then=Binary("+", Unary("round", Binary("/", Read(x), Read(scale))), Cast(Read(zero))))
-                )
-            ):
-                return requantized(x, scale, zero) if x.extents == tensor.extents else None
+        match _level_of(tensor):
+            case Binary("/", Read(x), Read(scale)), zero if x.extents == tensor.extents:
+                return requantized(x, scale, zero)
         return None
 
     graph.rewrite(rule)
+
+
+def skip_round_trips(graph: TensorGraph) -> None:
+    """Levels that the same kernel widens again, as a residual block's are, are rounded but never made integers."""
+    position = dict[Tensor, int]()
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        position[tensor] = len(position)
+        trips = {}
+        for x in inputs_of(tensor) if kind_of(tensor) is Kind.MAP else ():
+            if not (found := widening(x)) or not found.scale or not found.zero or x.extents != tensor.extents:
+                continue
+            match _level_of(found.narrow):
+                case Read(steps), zero if len(graph.readers[x]) == len(graph.readers[found.narrow]) == 1:
+                    if (offset := _number(graph, zero)) is not None and offset == _number(graph, found.zero):
+                        trips[x] = steps, zero, found.scale
+        if not trips:
+            return None
+        first = min(trips, key=lambda x: position.get(trips[x][0], 0))  # the others come from other kernels, narrow
+        return redirected(tensor, {first: quantization.round_trip(*trips[first])})
+
+    graph.rewrite(rule)
+
+
+def narrow_block_scales(graph: TensorGraph) -> None:
+    """Scales are a fifth of 4-bit weights. Those of a model that was trained in 16 bits often fit in 16 bits."""
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        match tensor.reducer == "sum" and tensor.body:
+            case Binary("*", _, Binary("*", _, Read(scales, indices) as read)) if scales in graph.constants:
+                array = graph.constants[scales]
+            case _:
+                return None
+        with np.errstate(over="ignore"):
+            fitting = (each for each in _HALVES if array.dtype == "float32" and (array.astype(each) == array).all())
+            if (dtype := next(fitting, None)) is None:
+                return None
+        narrow = Cast(Read(graph.constant(array, dtype), indices), "float32")
+        return replace(tensor, body=substituted(tensor.body, {read: narrow}))
+
+    graph.rewrite(rule)
+
+
+def _level_of(tensor: Tensor) -> tuple[Expr, Tensor] | None:
+    """The steps and the zero point, if the tensor is the level nearest to those."""
+    match tensor.body:
+        case Cast(Binary("+", Cast(Unary("round", Select(then=Select(then=steps)))), Cast(Read(zero)))):
+            return steps, zero
+    return None
 
 
 def _integer_product(graph: TensorGraph, tensor: Tensor, sides: Sequence[tuple[Read, Widening]]) -> Tensor | None:

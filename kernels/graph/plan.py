@@ -29,7 +29,9 @@ SIMPLIFICATIONS: tuple[Callable[[TensorGraph], None], ...] = (
     narrow.sink_widenings,
     narrow.narrow_products,
     narrow.fold_requantizations,
+    narrow.skip_round_trips,
     simplify.fold_constants,  # after those, or it would widen the weights
+    narrow.narrow_block_scales,
     simplify.fold_batch_norms,  # before inline_scalars, which would hide weights of one element
     simplify.inline_scalars,
     simplify.hoist_scales,  # after inline_scalars, which shows what is a scale

@@ -53,10 +53,12 @@ def inline_scalars(graph: TensorGraph) -> None:
     """A constant of one element becomes a number in its readers. Dividing by a power of two is then a product."""
 
     def rule(tensor: Tensor) -> Tensor | None:
-        if tensor.body is None or isinstance(tensor, Alias) or is_calibrated(tensor):
+        if tensor.body is None or isinstance(tensor, Alias):
             return None
         scalars = {x for x in inputs_of(tensor) if x in graph.constants and elements(x) == 1}
         scalars -= gathered(tensor)
+        if scalars and is_calibrated(tensor):  # layers that differ only in those share a kernel, but a 0 saves work
+            scalars = {x for x in scalars if not is_float(x.dtype) and not graph.constants[x].any()}
 
         def change(node: Expr) -> Expr:
             match node:

@@ -2,16 +2,18 @@
 
 from collections.abc import Mapping, Sequence
 
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Expr, Index, Load, Monoid, Read, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, cast, holds, substitute
 from tilewright.kernels.expr.walk import free_variables, postorder, rewrite
-from tilewright.kernels.index.affine import ZERO, Affine, affine, product
+from tilewright.kernels.index.affine import ZERO, Affine, affine, ceil_div, minimum, product
 from tilewright.kernels.lower.buffers import BufferLayout
 from tilewright.kernels.lower.ir import LOCAL, REGISTER, Body, BufferStore, Prefetch, when
 from tilewright.kernels.lower.levels import Level, plan_levels
 from tilewright.kernels.schedule.iteration import counter_value
 from tilewright.kernels.schedule.regions import Nest
-from tilewright.kernels.target import Target
+from tilewright.kernels.schedule.state import Role
+from tilewright.kernels.target import CACHE_LINE, Target
 
 
 class Iteration:
@@ -54,10 +56,28 @@ class Iteration:
             alike = [access for access in (written, *nest.reads) if access.tensor.extents == tensor.extents]
             ahead, soon = {counters[loop]: affine(counters[loop]) + distance}, loop not in nest.outer
             for load in map(self._layouts[tensor].load, accesses or alike[:1]):
-                if load.gathered is None:
+                if stage.role is Role.PACKED and (spread := self._spread_prefetches(load, counters[loop], distance)):
+                    prefetches += spread
+                elif load.gathered is None:
                     index = load.index.substitute(ahead).substitute(self._values)
                     prefetches.append(Prefetch(load.buffer, index, not accesses, soon))
         return tuple(prefetches)
+
+    def _spread_prefetches(self, load: Load, counter: Var, distance: int) -> list[Prefetch]:
+        """If the loops inside `counter` read a packed block many times, each step fetches its share of a later one."""
+        own = [level.var for level in self.levels]
+        inside = self.levels[own.index(counter) + 1 :] if counter in own else []
+        index, loops = load.index.substitute(self._values), [level for level in inside if not level.static]
+        if not (block := index.stride(counter)) or index.variables.issuperset(level.var for level in loops):
+            return []
+        step = ZERO
+        for level in loops:
+            step = step * level.extent + affine(level.var)
+        share = ceil_div(affine(block), product(level.extent for level in loops))
+        line = CACHE_LINE // DTYPES[load.dtype].bytes
+        share = minimum(share, affine(line)) if share.terms else share
+        start = index.substitute({level.var: ZERO for level in inside}) + block * distance + step * share
+        return [Prefetch(load.buffer, start + skipped, False, False) for skipped in range(0, int(share.hi), line)]
 
     def _flattened(self, expr: Expr, own: Expr | None = None) -> Expr:
         def flatten(node: Expr) -> Expr:

@@ -23,6 +23,12 @@ def nearest_level(steps: Term, zero: Term) -> Any:
 
 
 @pointwise
+def round_trip(steps: Term, zero: Term, scale: Term) -> Any:
+    """`dequantize` of `nearest_level`, without leaving floats."""
+    return _rounded(steps, zero) * scale
+
+
+@pointwise
 def dequantize(x: Term, scale: Term, zero: Term) -> Any:
     return (x.astype("int32") - zero.astype("int32")).astype("float32") * scale
 
@@ -54,6 +60,11 @@ def calibrate(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _level(steps: Term, zero: Term) -> Term:
-    lowest, highest = type_range(zero.dtype)
-    level = f.round(steps) + zero.astype("float32")
-    return f.minimum(f.where(level > lowest, level, lowest), highest).astype(zero.dtype)
+    return (_rounded(steps, zero).astype("int32") + zero.astype("int32")).astype(zero.dtype)
+
+
+def _rounded(steps: Term, zero: Term) -> Term:
+    """The nearest level's distance from `zero`."""
+    least, most = (limit - zero.astype("float32") for limit in type_range(zero.dtype))
+    raised = f.where(steps > least, steps, least)
+    return f.round(f.where(raised < most, raised, most))

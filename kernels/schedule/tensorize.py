@@ -131,7 +131,8 @@ class _Rewriter:
             var: at for var, at in operand.factor.coordinates.items() if var in free_variables(value)
         }
         places |= ({field: affine(field)} if field and field.hi else {}) | {byte: counter_value(self._step)}
-        order = sorted(places, key=lambda var: -2 if var is field else dimension(var))
+        # Where a window slides along the words' own dimension, its places are many and its taps few.
+        order = sorted(places, key=lambda var: (-2 if var is field else dimension(var), var is not byte))
         axes = {var: step if var is byte else Var(var.name, var.extent) for var in order}
         parts = []
         for place in (counter_value(step) * count + number for number in range(count)):

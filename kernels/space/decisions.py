@@ -28,6 +28,7 @@ _MEANINGS = {
     "height": ("the height of a cache block", "tiles"),
     "unroll": ("how far the innermost reduction loop is unrolled", ""),
     "prefetch": ("how far ahead inputs are fetched, in steps of a product and else in bytes; 0 is off", ""),
+    "prefetch_block": ("whether the next block of packed weights is fetched while this one is used", ""),
     "prefetch_result": ("whether a tile's results are fetched before they are written", ""),
     "stream": ("whether results are written past the caches", ""),
     "lanes": ("whether a scan's lanes run along it, across it on an axis counted from the last, or nowhere", ""),

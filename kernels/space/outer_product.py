@@ -24,6 +24,8 @@ from tilewright.kernels.space.site import LoopAxis, Site, present
 _LONGEST_DEPTH = 768  # steps between two visits to a result; more gain nothing, and leave the block too narrow
 _STREAMING_DEPTH = 16  # rows of an operand that the hardware can prefetch at one time
 _STRAGGLING = 0.05  # of a job, by which the last thread is expected to end after the others
+_FEW_TILES = 64  # that share a block of weights, up to which waiting for it shows
+_MOST_PASSING = 4  # rows, up to which weights only pass through
 _MOST_COPIES = 200  # of the body, in the unrolled part
 
 
@@ -67,6 +69,15 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
     mark_tile(site, present(unrolled_rows), lanes)
     if innermost and site.stage.at is None:
         _prefetch(form, packed, innermost)
+    if _streams_weights(form, packing) and column_blocks and column_blocks.loop in jobs and row_loops:
+        for copy in packed if site.choose("prefetch_block", (False, True), True) else ():
+            sch.prefetch(site.block, copy, column_blocks.loop, 1)
+
+
+def _streams_weights(form: OuterForm, packing: str) -> bool:
+    """Whether each call should expect its packed constants from afar, as a model's other layers evict them."""
+    size = sum(access.bytes for operand in form.packable for access in operand.accesses)
+    return packing == "whole" and form.constant and size > form.site.target.l1 and not form.site.outer
 
 
 def _choose_packing(form: OuterForm, rows: int) -> str:
@@ -151,6 +162,9 @@ def _choose_block(
         return max(total / jobs * ceil_div(jobs, threads) * threads, job * threads) + straggling
 
     fitting = [width for width in widths if width == 1 or width * panel_bytes <= target.l2 / 2]
+    others = sum(a.bytes for o in form.operands if o not in form.packable for a in o.accesses)
+    if _streams_weights(form, packing) and 1 < down <= _FEW_TILES and others <= target.l2 / 2:
+        fitting = fitting[:1]  # nothing hides the wait for the first block
     usual = min(fitting[::-1], key=lambda width: min(cycles(width, height) for height in heights))
     width = site.choose("width", widths, usual)
     return width, site.choose("height", heights, min(heights[::-1], key=lambda height: cycles(width, height)))
@@ -199,6 +213,7 @@ def _prefetch(form: OuterForm, packed: list[Handle], innermost: LoopAxis) -> Non
     if site.output.bytes > site.target.l2 / 2 and site.choose("prefetch_result", (False, True), True):
         site.sch.prefetch(site.block, site.derivation.graph.result(site.stage).tensor, innermost.loop, 0)
     sizes = {access.tensor: access.bytes for operand in form.packable for access in operand.accesses}
-    if sum(sizes.values()) > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16, 32), 0)):
+    usual = 8 if packed and form.constant and form.reuse <= _MOST_PASSING else 0
+    if sum(sizes.values()) > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16, 32), usual)):
         for source in packed or sizes:
             site.sch.prefetch(site.block, source, innermost.loop, distance)

@@ -185,6 +185,8 @@ def _step_cycles(loads: tuple[_Load, ...], work: _Work, rows: tuple[int, int], v
 
     def tile_cycles(m: int, n: int) -> float:
         loading = sum((n if load.wide else 1) * (m if load.high else 1) * load.cost for load in loads)
+        if n == 1 and work.totals > 1:  # a dot product that broadcasts from memory itself runs at half the rate
+            loading *= 2
         # Vectors come from further out than the scalars that are broadcast.
         return (
             max((m * n * work.each + n * work.wide + m * work.high) / 2, loading / 2, LATENCY)
