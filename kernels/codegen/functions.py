@@ -14,12 +14,12 @@ from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.llvm import function_attributes
 from tilewright.kernels.codegen.statements import MARKS, Writer
-from tilewright.kernels.expr.dtypes import BOOL, INDEX
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import Affine
-from tilewright.kernels.lower.ir import For, LoopProgram, Mark, Routine
+from tilewright.kernels.lower.ir import STACK, For, LoopProgram, Mark, Routine
 from tilewright.kernels.lower.scratch import lay_out
-from tilewright.kernels.target import Target
+from tilewright.kernels.target import CACHE_LINE, Target
 
 OUT_OF_MEMORY, GATHER_OUT_OF_RANGE = 1, 2
 MARK_BYTES = 128  # for each thread, in one more buffer that a program with `Mark`s takes
@@ -62,6 +62,7 @@ class _Function:
         self.builder = Builder(module.target, module.declarations)
         self.frame = Frame(self.builder)
         self.writer = Writer(self.frame, self._pointer_to, self.fork)
+        self._on_stack: dict[Buffer, Value] = {}
         self.shared = lay_out([scratch for scratch in routine.scratch if not scratch.per_thread])
         self.private = lay_out([scratch for scratch in routine.scratch if scratch.per_thread])
 
@@ -92,6 +93,11 @@ class _Function:
             start = self._scratch_at(self.shared.size + self.private.offsets[buffer])
             return advanced(start, "int8", self.worker * self.frame.scalar(self.private.size))
         program = self.module.program
+        if buffer.scope == STACK:
+            if buffer not in self._on_stack:
+                size = buffer.size.offset * DTYPES[buffer.dtype].bytes
+                self._on_stack[buffer] = self.builder.slot(f"[{size} x i8]", CACHE_LINE)
+            return self._on_stack[buffer]
         self.module.touched.add(buffer)
         start = self.field(self.buffers, (*program.arguments, *program.prepared, MARKS).index(buffer), "ptr")
         return advanced(start, "int8", self.worker * MARK_BYTES) if buffer is MARKS else start

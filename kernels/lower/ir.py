@@ -15,6 +15,7 @@ from tilewright.kernels.schedule.state import UNROLLED, VECTORIZED, Block
 SERIAL = "serial"
 STATIC = (UNROLLED, VECTORIZED)  # the kinds of loop whose counters are known while code is generated
 GLOBAL, SHARED, LOCAL, REGISTER = "global", "shared", "local", "register"  # the scopes of buffers
+STACK = "stack"  # that of a small buffer of a tile's own, which real loops may index
 ACROSS = "across "  # `Unary(ACROSS + combiner)` combines a vector's lanes into one value
 PREFIX = "prefix "  # `Unary(PREFIX + combiner)` gives each lane the total of the lanes up to it
 LAST_LANE = "last lane"

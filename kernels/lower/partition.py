@@ -7,8 +7,10 @@ for j in range(3):              for j in range(0, 2): full
 
 from math import inf
 
+from tilewright.kernels.expr.nodes import Expr, Holds
+from tilewright.kernels.expr.normal import all_of, conjuncts
 from tilewright.kernels.index.affine import affine, ceil_div, maximum, minimum
-from tilewright.kernels.lower.ir import SERIAL, Arm, Body, Cases, For, with_bodies
+from tilewright.kernels.lower.ir import SERIAL, STATIC, Arm, Body, Cases, For, If, when, with_bodies
 
 
 def partition_loops(body: Body) -> Body:
@@ -21,6 +23,8 @@ def partition_loops(body: Body) -> Body:
 
 def _partition(loop: For) -> Body:
     cases = loop.body[0]
+    if loop.kind in STATIC and len(loop.body) == 1 and isinstance(cases, If) and not cases.otherwise:
+        return _unswitched(loop, cases)
     if loop.kind != SERIAL or len(loop.body) > 1 or not isinstance(cases, Cases):
         return (loop,)
 
@@ -43,3 +47,17 @@ def _partition(loop: For) -> Body:
         if (stop - start).hi > 0 and arm.body:
             parts += _partition(For(loop.var, start, stop, SERIAL, arm.body))
     return parts
+
+
+def _unswitched(loop: For, guard: If) -> Body:
+    """A test of a symbolic extent is a branch, which is better taken once than in each copy of the loop's body."""
+
+    def is_shared(test: Expr) -> bool:
+        variables = test.value.variables if isinstance(test, Holds) else ()
+        return loop.var not in variables and any(var.kind == "size" for var in variables)
+
+    tests = conjuncts(guard.condition)
+    if not (shared := list(filter(is_shared, tests))):
+        return (loop,)
+    body = when(all_of(*(test for test in tests if test not in shared)), guard.body)
+    return when(all_of(*shared), (For(loop.var, loop.start, loop.stop, loop.kind, body),))

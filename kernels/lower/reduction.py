@@ -83,7 +83,7 @@ class ReductionTile:
 
     def _reduce(self, spatial: list[Level], partial: list[Level]) -> Body:
         accumulator = total = self._registers("partial", spatial + partial)
-        body = self._each(spatial + partial, assign(accumulator, self._identity))
+        body = looped(spatial + partial, assign(accumulator, self._identity))
         body += self._each(spatial, self._iteration.prefetches(of_result=True))
         steps = self._steps(accumulator, lambda term: self._passes(accumulator, term))
         body += in_blocks(self._iteration.nest.stage, self._inside, accumulator, steps)
@@ -164,7 +164,7 @@ class ReductionTile:
         last = all_of(*(holds(affine(level.var) - level.extent + 1) for level in self._outside))
         resume = when(negate(first), self._each(spatial, assign(total, self._combine(element, total))))
         if self.carry.needed:
-            resume += self.carry.close_block(total, lambda body: self._each(spatial, body))
+            resume += self.carry.close_block(total, spatial, self.element_guards)
         keep = self._each(spatial, assign(element, total))
         if self._outside and self._iteration.nest.epilogue is None:
             return resume + keep

@@ -21,6 +21,8 @@ from tilewright.kernels.expr.normal import FALSE, TRUE, fold, holds
 from tilewright.kernels.expr.walk import postorder, rewrite
 from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine, floor_bound, recombine
 from tilewright.kernels.lower.ir import (
+    REGISTER,
+    STACK,
     Arm,
     Body,
     BufferStore,
@@ -33,6 +35,7 @@ from tilewright.kernels.lower.ir import (
     Tile,
     bodies,
     statements,
+    stores,
     when,
     with_bodies,
 )
@@ -42,6 +45,7 @@ _CODE_BUDGET = 16_000  # expression nodes in all versions of one tile, which bou
 _SIZES = dict.fromkeys((*MATH_FUNCTIONS, "checked"), 12)  # nodes that are not listed count 1
 _SIZES |= dict.fromkeys(("**", "//", "%", "atan2"), 60)
 _MOST_EDGE_POSITIONS = 2
+_MOST_REMAINDERS = 16  # of a symbolic extent, for each of which a reduction's steps get a version
 
 Ranges: TypeAlias = Mapping[Affine, tuple[float, float]]
 
@@ -73,10 +77,37 @@ def _versions(body: Body, around: tuple[Var, ...], known: Ranges, budget: float)
             tests.setdefault(position, []).append((scale, rest))
     depth = {var: place for place, var in enumerate(around)}
     for position in sorted(tests, key=lambda position: max(depth.get(var, -1) for var in position.variables)):
-        ranges = _ranges(*known.get(position, (position.lo, position.hi)), tests[position])
+        most = _MOST_REMAINDERS if not nested and _is_remainder(position, tests, inside) else _MOST_EDGE_POSITIONS
+        ranges = _ranges(*known.get(position, (position.lo, position.hi)), tests[position], most)
         if len(ranges) > 1:
             return _cases(position, ranges, body, inner, around, known, budget)
     return _specialize(body, around, known, budget)
+
+
+def _is_remainder(position: Affine, tests: Mapping[Affine, list[tuple[int, Affine]]], inside: list[Statement]) -> bool:
+    """Whether it tells how many rows a symbolic extent leaves to a step, which is at no other edge of the result.
+
+    Behind a branch for each row, the rows could not share their loads. A step is small, so each count gets a copy.
+    """
+
+    def of_result(each: Affine) -> bool:
+        return all(var.kind in ("spatial", "size") for var in each.variables)
+
+    unrolled = {statement.var for statement in inside if isinstance(statement, For) and statement.kind == UNROLLED}
+    counted = {var for _, rest in tests[position] for var in rest.variables}
+    written = [statement for statement in inside if isinstance(statement, BufferStore)]
+    loads = (node for store in written for node in postorder(store.value) if isinstance(node, Load))
+    return (
+        [each for each in tests if of_result(each)] == [position]
+        and any(var.kind == "size" for var in position.variables)
+        and counted <= unrolled
+        and all(store.buffer.scope == REGISTER for store in written)
+        and any(load.buffer.scope != REGISTER and load.index.variables.isdisjoint(counted) for load in loads)
+    )
+
+
+def _stays_in_tile(store: BufferStore) -> bool:
+    return store.buffer.scope in (REGISTER, STACK)
 
 
 def _cases(
@@ -89,6 +120,8 @@ def _cases(
     budget: float,
 ) -> Body:
     arms = [Arm(lo, hi, narrowed) for lo, hi in ranges if (narrowed := Narrowing(position, lo, hi, inner).body(body))]
+    if any(isinstance(statement, Tile) for statement in statements(body)):  # its registers are then its own
+        arms = [arm for arm in arms if not all(map(_stays_in_tile, stores(arm.body)))]
     otherwise: Body = ()
     if len(arms) > 2 and sum(_size(arm.body) for arm in arms) > budget:
         arms, otherwise = [max(arms, key=lambda arm: arm.hi - arm.lo)], _without_tiles(body)
@@ -103,7 +136,7 @@ def _cases(
     return (Cases(position, tuple(finished), otherwise),) if finished else ()
 
 
-def _ranges(lo: float, hi: float, tests: list[tuple[int, Affine]]) -> list[tuple[float, float]]:
+def _ranges(lo: float, hi: float, tests: list[tuple[int, Affine]], most_points: int) -> list[tuple[float, float]]:
     """Cuts `lo..hi` wherever a test `position * scale + rest >= 0` changes between true, false and undecided."""
     undecided = []
     for scale, rest in tests:
@@ -114,7 +147,7 @@ def _ranges(lo: float, hi: float, tests: list[tuple[int, Affine]]) -> list[tuple
     cuts = sorted({lo, hi + 1, *(cut for both in undecided for cut in both if lo < cut <= hi)})
     ranges: list[tuple[float, float]] = []
     for start, stop in pairwise(cuts):
-        if stop - start <= _MOST_EDGE_POSITIONS and any(first <= start < end for first, end in undecided):
+        if stop - start <= most_points and any(first <= start < end for first, end in undecided):
             ranges += [(point, point) for point in range(int(start), int(stop))]
         else:
             ranges.append((start, stop - 1))

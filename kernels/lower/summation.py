@@ -12,13 +12,13 @@ from collections.abc import Callable, Sequence
 
 from tilewright.kernels.expr.dtypes import SUM_BLOCK, is_float
 from tilewright.kernels.expr.nodes import Binary, Buffer, Const, Expr, Load
-from tilewright.kernels.expr.normal import FALSE, all_of, cast, holds, negate
+from tilewright.kernels.expr.normal import FALSE, TRUE, all_of, cast, holds, negate
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var, affine, ceil_div, maximum, minimum, product
-from tilewright.kernels.lower.ir import LOCAL, SERIAL, Body, For, when, with_bodies
+from tilewright.kernels.lower.ir import LOCAL, SERIAL, STACK, Body, For, when, with_bodies
 from tilewright.kernels.lower.levels import Level, looped
-from tilewright.kernels.lower.statements import assign
+from tilewright.kernels.lower.statements import assign, guarded
 from tilewright.kernels.schedule.iteration import counter_value
-from tilewright.kernels.schedule.state import Role, Stage
+from tilewright.kernels.schedule.state import UNROLLED, Role, Stage
 
 # Equal terms, the worst kind, leave a relative error of at most 2.3e-8 for each float32 addition in a row.
 REGISTER_BLOCK, MEMORY_BLOCK = 256, 128
@@ -42,7 +42,7 @@ def in_blocks(stage: Stage, levels: Sequence[Level], total: Load, body: Body, on
     """`body`, the loops of `levels` that add to the cleared registers `total`, in blocks if they are long.
 
     A GPU's float64 may be 64 times slower, so there a few blocks are added in their own type. Its registers are scarce,
-    so a tile's blocks are added in memory; and its barriers cannot stand in a branch, so there is no second copy.
+    so a tile's blocks are added in memory; and its barriers cannot stand in a branch, so it never asks if it must.
     """
     own = [level for level in levels if level.var in total.index.variables]  # each iteration has an accumulator
     adding = [level for level in levels if level.reduces and level not in own]
@@ -59,26 +59,42 @@ def in_blocks(stage: Stage, levels: Sequence[Level], total: Load, body: Body, on
 
     counter, steps = cut.var, max(1, REGISTER_BLOCK // int(below.hi))
     dtype = total.dtype if on_gpu and chain.hi <= REGISTER_BLOCK * MEMORY_BLOCK else _WIDE
-    scope = LOCAL if on_gpu and total.buffer.size.hi > _FEW_REGISTERS else total.buffer.scope
+    seldom = needed is not TRUE and not on_gpu  # most calls are short, so the code for long ones is kept small
+    scope = STACK if seldom else LOCAL if on_gpu and total.buffer.size.hi > _FEW_REGISTERS else total.buffer.scope
     wide = Load(Buffer(f"{stage.name}.wide", dtype, total.buffer.size, scope), total.index)
     block = Var(f"{counter.name}.block", ceil_div(cut.extent, steps), "reduce")
     start = counter_value(block) * steps
     inner = [level for level in own if levels.index(level) > levels.index(cut)]
-    close = looped(inner, assign(wide, _added(wide, total)) + assign(total, Const(0.0, total.dtype)))
+
+    def each(among: Sequence[Level], work: Callable[[Load], Body]) -> Body:
+        return when(needed, _rolled(among, total, work)) if seldom else looped(among, work(total))
+
+    close = each(inner, lambda part: assign(wide, _added(wide, part)) + assign(part, Const(0.0, total.dtype)))
 
     def blocked(statements: Body) -> Body:
         result: Body = ()
-        for each in statements:
-            if isinstance(each, For) and each.var is counter:
-                part = For(counter, maximum(start, each.start), minimum(start + steps, each.stop), SERIAL, each.body)
+        for loop in statements:
+            if isinstance(loop, For) and loop.var is counter:
+                part = For(counter, maximum(start, loop.start), minimum(start + steps, loop.stop), SERIAL, loop.body)
                 result += looped([Level(block, SERIAL, None)], (part, *close))
             else:
-                result += with_bodies(each, blocked)
+                result += with_bodies(loop, blocked)
         return result
 
-    summed = looped(own, assign(wide, Const(0.0, dtype))) + blocked(body)
-    summed += looped(own, assign(total, cast(wide, total.dtype)))
-    return summed if on_gpu else when(needed, summed, body)
+    clear = looped(_as_loops(own) if seldom else own, assign(wide, Const(0.0, dtype)))
+    finish = each(own, lambda part: assign(part, cast(wide, total.dtype)))
+    return when(needed if seldom else TRUE, clear) + blocked(body) + finish
+
+
+def _rolled(levels: Sequence[Level], total: Load, work: Callable[[Load], Body], guards: Sequence[Affine] = ()) -> Body:
+    """`work` on each of the registers `total`, in real loops over a copy in memory: for code that seldom runs."""
+    parked = Load(Buffer(f"{total.buffer.name}.parked", total.dtype, total.buffer.size, STACK), total.index)
+    loops = looped(_as_loops(levels), guarded(guards, work(parked)))
+    return looped(levels, assign(parked, total)) + loops + looped(levels, assign(total, parked))
+
+
+def _as_loops(levels: Sequence[Level]) -> list[Level]:
+    return [level._replace(kind=SERIAL) if level.kind == UNROLLED else level for level in levels]
 
 
 class Carry:
@@ -96,12 +112,16 @@ class Carry:
     def opens_block(self) -> Expr:
         return holds(-(self._step % MEMORY_BLOCK))
 
-    def close_block(self, total: Load, each: Callable[[Body], Body]) -> Body:
-        """At a block's last step, adds the earlier blocks to `total`, which `each` runs through."""
+    def close_block(self, total: Load, levels: Sequence[Level], guards: Sequence[Affine]) -> Body:
+        """At a block's last step, adds the earlier blocks to `total`, which `levels` run through."""
         later, last = holds(self._step - MEMORY_BLOCK), holds(self._step - self._steps + 1)
         within = all_of(holds(-(self._step % MEMORY_BLOCK) + MEMORY_BLOCK - 2), negate(all_of(later, last)))
-        add = assign(self.wide, _added(self.wide, total)) + assign(total, cast(self.wide, total.dtype))
-        return when(negate(within), when(later, each(add), each(assign(self.wide, cast(total, _WIDE)))))
+
+        def carry(part: Load) -> Body:
+            add = assign(self.wide, _added(self.wide, part)) + assign(part, cast(self.wide, part.dtype))
+            return when(later, add) + when(negate(later), assign(self.wide, cast(part, _WIDE)))
+
+        return when(negate(within), _rolled(levels, total, carry, guards))
 
 
 def _added(wide: Load, total: Load) -> Expr:
