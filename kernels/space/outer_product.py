@@ -10,6 +10,7 @@ parallel for batch, j.0, i.0:
 """
 
 from math import prod
+from typing import NamedTuple
 
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.index.affine import ceil_div
@@ -35,12 +36,17 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
     vectors = site.choose("vectors", range(1, form.most_vectors() + 1), form.best_vectors())
     most = form.most_rows(vectors)
     rows = site.choose("rows", range(max(1, min(most, form.rows) // 3), most + 1), form.best_rows(vectors))
-    packing = _choose_packing(form, rows)
+    shared = _pack_for_all_sizes(form)
+    packing = "whole" if shared else _choose_packing(form, rows)
     depth = _choose_depth(form, packing)
     panel_bytes = vectors * site.target.vector_bytes * depth * prod(axis.extent for axis in site.reducing[1:])
 
     panel_bytes *= max(1, len(form.packable))
-    panels, lanes = site.split(form.vector, vectors * site.lanes)
+    if shared:
+        panels, across = site.split(shared.vectors, vectors) if shared.vectors else (None, None)
+        lanes = shared.lanes
+    else:
+        across, (panels, lanes) = None, site.split(form.vector, vectors * site.lanes)
     row_tiles, unrolled_rows = site.split(form.row, rows) if form.row else (None, None)
     row_loops = present(*(row_tiles if axis is form.row else axis for axis in form.row_axes))
     batch = [axis for axis in site.spatial if axis is not form.vector and axis not in form.row_axes]
@@ -48,13 +54,14 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
     column_blocks, panels = site.split(panels, width) if panels else (None, None)
     depth_blocks, steps = site.split(site.reducing[0], depth)
     reducing = present(steps, *site.reducing[1:])
-    tile = present(unrolled_rows, lanes)
+    tile = present(unrolled_rows, across, lanes)
     order = present(*batch, column_blocks, depth_blocks, *row_loops, panels, *reducing, *tile)
     site.arrange([axis.loop for axis in order])
 
     # Packing comes before any fusing or unrolling, which would only complicate the copy's indices.
-    columns = form.packable if packing != "none" else []
+    columns = form.packable if packing != "none" and not shared else []
     packed = pack(site, columns + (_rows_to_pack(form, vectors) if unrolled_rows else []))[: len(columns)]
+    packed = shared.copies if shared else packed
     row_blocks, row_loops = _block_rows(site, row_loops, height)
     if row_blocks and depth_blocks:
         sch.reorder(row_blocks.loop, depth_blocks.loop)
@@ -66,7 +73,7 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
 
     transposes = packing == "none" and any(not o.is_contiguous(form.vector.var) for o in form.vector_operands)
     innermost = _unroll_steps(site, reducing, rows * vectors * max(1, dot_count(site.body)), transposes)
-    mark_tile(site, present(unrolled_rows), lanes)
+    mark_tile(site, present(unrolled_rows, across), lanes)
     if innermost and site.stage.at is None:
         _prefetch(form, packed, innermost)
     if _streams_weights(form, packing) and column_blocks and column_blocks.loop in jobs and row_loops:
@@ -78,6 +85,23 @@ def _streams_weights(form: OuterForm, packing: str) -> bool:
     """Whether each call should expect its packed constants from afar, as a model's other layers evict them."""
     size = sum(access.bytes for operand in form.packable for access in operand.accesses)
     return packing == "whole" and form.constant and size > form.site.target.l1 and not form.site.outer
+
+
+class _SharedPacking(NamedTuple):
+    vectors: LoopAxis | None
+    lanes: LoopAxis | None
+    copies: list[Handle]
+
+
+def _pack_for_all_sizes(form: OuterForm) -> _SharedPacking | None:
+    """Panels one vector wide suit any tile, so the winners at several sizes can share one copy of their weights."""
+    site = form.site
+    if not (form.constant and site.sch.mod.size_vars and form.vector.exact) or dot_count(site.body):
+        return None
+    vectors, lanes = site.split(form.vector, site.lanes)
+    others = [axis for axis in site.spatial if axis is not form.vector]
+    site.arrange([axis.loop for axis in present(*others, vectors, *site.reducing, lanes)])
+    return _SharedPacking(vectors, lanes, pack(site, form.packable))
 
 
 def _choose_packing(form: OuterForm, rows: int) -> str:

@@ -115,3 +115,18 @@ def test_tuning_a_stepped_range_stores_a_winner_for_each_size(store, word):
     result = tw.tune(workload, shapes={"rows": range(2, 33, 30)}, trials=1, threads=1, store=store.path, direct=True)
     assert [str(each).splitlines()[0] for each in result.results] == ["product at rows=2", "product at rows=32"]
     assert sorted(each.sizes for each in choose_schedule(workload, 1, store=store).variants) == [(2,), (32,)]
+
+
+def test_defaults_for_few_and_many_rows_hold_their_weights_once_and_take_every_remainder():
+    x, w = tw.placeholder((tw.var("rows"), 300)), tw.placeholder((300, 150))
+    workload = tw.Workload([x, w], [x @ w], constants=[w])
+    variants = [Variant(tiled(workload.with_sizes(rows=rows)), (rows,)) for rows in (1, 64)]
+    compiled, weights = (
+        compile_variants(variants, host_target()),
+        np.arange(45000, dtype="float32").reshape(300, 150) % 5,
+    )
+    assert len(compiled.prepared) == 1
+    kernel = tw.Kernel(workload, compiled, 1).bind(weights)
+    for rows in range(1, 35):
+        given = np.arange(rows * 300, dtype="float32").reshape(rows, 300) % 7
+        np.testing.assert_array_equal(kernel(given), given @ weights)
