@@ -99,6 +99,8 @@ def _extreme(op: str, left: Value, right: Value) -> Value:
         current_rounding = left.builder.constant(4, "int32")
         return missing.select(right, left.builder.call(name, left.dtype, left.lanes, right, left, current_rounding))
     chosen = right.compare(">" if op == "max" else "<", left).select(right, left)
+    if left.lanes == 1:
+        return missing.select(right, chosen)
     whole = same_width_int(left.dtype)
     return (chosen.bitcast(whole) | -missing.convert(whole)).bitcast(left.dtype)  # all ones is a NaN
 

@@ -333,6 +333,11 @@ class Builder:
                 self._scopes[-1].known.clear()
             self.line(f"{label}.end:")
 
+    def leave_if(self, condition: Value, label: str) -> None:
+        """Jumps, in a rare case, to a block that ends the function."""
+        stay, weights = self.fresh("stay"), '!prof !{!"branch_weights", i32 1, i32 100000}'
+        self.line(f"  br {condition}, label %{label}, label %{stay}, {weights}\n{stay}:")
+
     @contextmanager
     def when(self, condition: Value) -> Iterator[None]:
         """Runs the enclosed code only if a scalar condition holds."""

@@ -15,8 +15,11 @@ from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Index, Load, Select, Unary, Var
 from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.expr.walk import children, postorder
+from tilewright.kernels.index.affine import ZERO, affine
 from tilewright.kernels.instructions import JOIN, has_dots
 from tilewright.kernels.lower.ir import ACROSS, LAST_LANE, PREFIX, REGISTER, SWAP
+
+STRAYED = "strayed"
 
 _Result = TypeVar("_Result")
 
@@ -33,7 +36,9 @@ class Evaluator:
     def __init__(self, frame: Frame, memory: Memory) -> None:
         self._frame, self._memory, self._builder = frame, memory, frame.builder
         self.context = Context(Mask.all(1), Mask.all(1))
-        self.failed: Value | None = None  # a slot that is set once a gather has left its tensor
+        # When a gather leaves its tensor, a function that `may_leave` jumps to `STRAYED`. Others set the slot `failed`.
+        self.may_leave = self.leaves = False
+        self.failed: Value | None = None
         # One memo for each arm entered. A result is remembered in that of the innermost arm that it depends on.
         self._memos: list[dict[Hashable, Any]] = [{}]
         self._needed = 0  # that depth, for what is being computed
@@ -130,15 +135,38 @@ class Evaluator:
                 if isinstance(limit, Const):
                     return arithmetic.bounded(op, self._value(value), limit.value)
         if op == "checked":
-            return self._checked(self._value(left).convert(INDEX), self._value(right))
+            index = self._value(left).convert(INDEX)
+            return index if (inside := self._check(index, right)) is None else inside.select(index, 0)
         return arithmetic.binary(op, self._value(left), self._value(right))
 
     def _load(self, node: Load) -> Value:
         if node.buffer.scope == REGISTER:
             return self._memory.read_register(node.buffer, node.index)
         mask = self._mask_for(node)
+        if node.gathered is not None and (shifted := self._shifted_load(node, node.gathered, mask)):
+            return shifted
         gathered = None if node.gathered is None else self._value(node.gathered)
         return self._memory.read(node, gathered, mask, self._masks_at)
+
+    def _shifted_load(self, node: Load, gathered: Expr, mask: Mask) -> Value | None:
+        """A read such as `x[j + shift]`, whose lanes are neighbours although data says where they begin."""
+        frame, (*rows, (_, last)) = self._frame, _addends(gathered)
+        if frame.lane is None or not (isinstance(last, Binary) and last.op == "checked"):
+            return None
+        parts = _addends(last.left)
+        own = sum((x.value * sign for sign, x in parts if isinstance(x, Index)), ZERO)
+        step = frame.locate(own).stride
+        if step not in (1, -1) or frame.locate(node.index).stride != 0:
+            return None
+        shifts = [self._value(x) * sign for sign, x in parts if not isinstance(x, Index)]
+        before = [self._value(x) for _, x in rows]
+        if any(value.lanes > 1 for value in shifts + before):
+            return None
+        first = sum(shifts, frame.scalar(own.substitute({frame.lane: ZERO})))
+        inside = self._check(first + self._builder.vector(range(0, step * frame.lanes, step), INDEX), last.right)
+        mask = mask if inside is None else mask.both(Mask.all(frame.lanes)._replace(dynamic=inside))
+        moved = Load(node.buffer, node.index + affine(frame.lane) * step)
+        return self._memory.read(moved, sum(before, first), mask, self._masks_at)
 
     def _mask_for(self, *loads: Load) -> Mask:
         mask = self.context.mask
@@ -157,16 +185,19 @@ class Evaluator:
             masks = tuple(map(Mask.both, masks, outcomes))
         return masks
 
-    def _checked(self, index: Value, extent: Value) -> Value:
-        """Notes an index that is out of range, and gives a harmless one in its place."""
-        builder, lanes = self._builder, self._frame.lanes
+    def _check(self, index: Value, extent: Expr) -> Value | None:
+        """Fails the call for an index that is out of range. Gives the lanes that are in range, unless all now are."""
+        builder, reached = self._builder, self.context.reached
+        inside = index.convert("uint64").compare("<", self._value(extent).convert("uint64"))
         self._needed = len(self._memos) - 1
-        if self.failed is None:
-            self.failed = builder.flag()
-        inside = index.compare(">=", 0) & index.compare("<", extent)
-        strays = self.context.reached.both(Mask(lanes, Mask.all(lanes).bits, ~inside)).any(builder)
+        strays = reached.both(Mask.all(reached.lanes)._replace(dynamic=~inside)).any(builder)
+        if self.may_leave:
+            self.leaves = True
+            builder.leave_if(strays, STRAYED)
+            return None if reached.full and index.depth == builder.depth else inside  # else a load may be hoisted
+        self.failed = self.failed or builder.flag()
         builder.line(f"  store {builder.here(f'load i1, {self.failed}', BOOL) | strays}, {self.failed}")
-        return inside.select(index, 0)
+        return inside
 
     def _select(self, node: Select) -> Value:
         chosen = self._condition(node.condition)
@@ -230,3 +261,12 @@ class Evaluator:
                 left, right = self._condition(node.left), self._condition(node.right)
                 return left.inverse(builder).both(right.inverse(builder)).inverse(builder)
         return every._replace(dynamic=self._value(node))
+
+
+def _addends(node: Expr) -> list[tuple[int, Expr]]:
+    """Those of a chain of additions and subtractions, from left to right."""
+    found = []
+    while isinstance(node, Binary) and node.op in ("+", "-"):
+        found.append((1 if node.op == "+" else -1, node.right))
+        node = node.left
+    return [(1, node), *found[::-1]]

@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 
 from tilewright.kernels.codegen.access import advanced
 from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
+from tilewright.kernels.codegen.expressions import STRAYED
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.llvm import function_attributes
 from tilewright.kernels.codegen.statements import MARKS, Writer
@@ -63,6 +64,7 @@ class _Function:
         self.frame = Frame(self.builder)
         self.writer = Writer(self.frame, self._pointer_to, self.fork)
         self._on_stack: dict[Buffer, Value] = {}
+        self.writer.evaluator.may_leave = True
         self.shared = lay_out([scratch for scratch in routine.scratch if not scratch.per_thread])
         self.private = lay_out([scratch for scratch in routine.scratch if scratch.per_thread])
 
@@ -74,16 +76,16 @@ class _Function:
         pointer = advanced(record, INDEX, position)
         return self.builder.read(f"load {llvm_type(dtype)}, {pointer}", dtype, 1, 0, 0)
 
-    def finish(self) -> None:
-        builder, failed = self.builder, self.writer.evaluator.failed
+    def finish(self, on_stray: str) -> None:
+        """`on_stray` returns from the function, once a gather has left its tensor."""
+        builder = self.builder
         self.writer.memory.settle()
         if self.writer.marked:
             self.writer.write((Mark(0),))
         if self.writer.memory.streamed and self.module.target.architecture == "x86_64":
             builder.perform("llvm.x86.sse.sfence")
-        if failed is not None:
-            with builder.when(builder.here(f"load i1, {failed}", BOOL)):
-                builder.line(f"  store atomic i32 {GATHER_OUT_OF_RANGE}, {self.status} monotonic, align 4")
+        if self.writer.evaluator.leaves:
+            builder.line(f"  br label %finished\n{STRAYED}:\n  {on_stray}\nfinished:")
 
     def _pointer_to(self, buffer: Buffer) -> Value:
         buffer = buffer.within or buffer
@@ -118,7 +120,7 @@ class _Entry(_Function):
         self.scratch = self._reserve() if routine.scratch else Value(builder, "null", "ptr")
         for step in routine.steps:
             self.writer.write(step)
-        self.finish()
+        self.finish(f"ret i32 {GATHER_OUT_OF_RANGE}")
         builder.line(f"  ret {builder.here(f'load i32, {self.status}', 'int32')}")
         header = f"define i32 @{symbol}(ptr %buffers, ptr %sizes, ptr %context) #0"
         module.functions.append(f"{header} {{\n{builder.text()}\n}}")
@@ -157,6 +159,6 @@ class _Task(_Function):
         self.frame.values = {var: self.field(closure, 3 + n, INDEX) for n, var in enumerate(entry.frame.values)}
         self.frame.numbers = dict(entry.frame.numbers)
         self.writer.loop(loop, begin, end)
-        self.finish()
+        self.finish(f"store atomic i32 {GATHER_OUT_OF_RANGE}, {self.status} monotonic, align 4\n  ret void")
         header = f"define internal void @{name}(ptr %closure, i64 %begin, i64 %end, i64 %worker) #0"
         entry.module.functions.append(f"{header} {{\n{builder.text()}\n  ret void\n}}")

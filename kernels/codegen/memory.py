@@ -10,7 +10,7 @@ from tilewright.kernels.codegen.access import Source, advanced
 from tilewright.kernels.codegen.builder import Value, llvm_type
 from tilewright.kernels.codegen.frame import Frame, Position, Terms
 from tilewright.kernels.codegen.masks import Mask
-from tilewright.kernels.expr.dtypes import DTYPES
+from tilewright.kernels.expr.dtypes import DTYPES, INDEX
 from tilewright.kernels.expr.nodes import Buffer, Load, Var
 from tilewright.kernels.index.affine import Affine
 from tilewright.kernels.instructions import WORD
@@ -18,6 +18,8 @@ from tilewright.kernels.target import CACHE_LINE, SHORT_STRIDE
 
 # The masks under which a load is made at other values of an unrolled counter, if all of them are static.
 MasksAt: TypeAlias = Callable[[Var, range], tuple[Mask, ...] | None]
+
+_FORWARDED_BYTES = 32  # a load from the far half of a wider store waits until that has reached the cache
 
 
 class Memory:
@@ -144,10 +146,11 @@ class Memory:
         if offset.lanes == 1 and position.stride == 1:
             combine(advanced(start, dtype, offset), value, mask)
         else:
-            offsets, values = self._lanes(offset), self._lanes(value)
+            narrow = offset.convert("uint32") if offset.lanes > 1 and buffer.size.hi < 2**32 else offset
+            offsets, values = self._lanes(narrow), self._lanes(value)
             for lane in filter(mask.on, range(mask.lanes)):
                 pointer = advanced(start.lane(lane), dtype, lane * (position.stride or 0))
-                combine(advanced(pointer, dtype, offsets(lane)), values(lane), mask.picked([lane]))
+                combine(advanced(pointer, dtype, offsets(lane).convert(INDEX)), values(lane), mask.picked([lane]))
         self.changed(buffer)
 
     def _lanes(self, vector: Value) -> Callable[[int], Value]:
@@ -156,7 +159,10 @@ class Memory:
             return lambda _: vector
         builder = self._builder
         slot, text = builder.slot(vector.type, CACHE_LINE), f"load volatile {llvm_type(vector.dtype)}"
-        builder.line(f"  store volatile {vector}, {slot}")
+        count = min(vector.lanes, _FORWARDED_BYTES // DTYPES[vector.dtype].bytes)
+        for first in range(0, vector.lanes, count):
+            piece = vector.shuffle(range(first, first + count))
+            builder.line(f"  store volatile {piece}, {advanced(slot, vector.dtype, first)}")
         return lambda lane: builder.here(f"{text}, {advanced(slot, vector.dtype, lane)}", vector.dtype)
 
     def _read(self, load: Load, position: Position, gathered: Value | None, mask: Mask, count: int) -> Value:

@@ -34,8 +34,10 @@ def load_nearby(source: Source, pointer: Value, offsets: Sequence[int], mask: Ma
     """Lanes at known offsets, by whole loads that lie between the first and the last; None if they are far apart."""
     wanted = [offset for lane, offset in enumerate(offsets) if mask.on(lane)]
     first, last = min(wanted, default=0), max(wanted, default=0)
-    if not wanted or last - first >= SHORT_STRIDE * mask.lanes or (mask.dynamic and mask.dynamic.lanes > 1):
+    if not wanted or (mask.dynamic and mask.dynamic.lanes > 1):
         return None
+    if last - first >= SHORT_STRIDE * mask.lanes:
+        return _load_wrapped(source, pointer, offsets, mask)
     width = min(mask.lanes, 1 << (last - first + 1).bit_length() - 1)
     starts = [min(start, last + 1 - width) for start in range(first, last + 1, width)]
     whole = Mask.all(width)._replace(dynamic=mask.dynamic)
@@ -45,6 +47,16 @@ def load_nearby(source: Source, pointer: Value, offsets: Sequence[int], mask: Ma
     inside = [offset if mask.on(lane) else first for lane, offset in enumerate(offsets)]
     homes = [(offset - first) // width for offset in inside]
     return _picked(_concatenated(parts), [n * width + at - starts[n] for n, at in zip(homes, inside, strict=True)])
+
+
+def _load_wrapped(source: Source, pointer: Value, offsets: Sequence[int], mask: Mask) -> Value | None:
+    """Two runs of neighbours, as at the seam of a periodic index."""
+    shifts = [offset - lane if mask.on(lane) else None for lane, offset in enumerate(offsets)]
+    if len(starts := sorted({shift for shift in shifts if shift is not None})) != 2:
+        return None
+    runs = [Mask.of([shift == start for shift in shifts])._replace(dynamic=mask.dynamic) for start in starts]
+    low, high = (load(source, advanced(pointer, source.dtype, at), run) for at, run in zip(starts, runs, strict=True))
+    return low.shuffle([lane + mask.lanes * runs[1].on(lane) for lane in range(mask.lanes)], high)
 
 
 def load_transposed(source: Source, pointer: Value, stride: int, masks: Sequence[Mask]) -> list[Value]:

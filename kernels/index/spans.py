@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from tilewright.kernels.index.affine import ONE, OPERATIONS, ZERO, Affine, Atom, Var, affine, ceil_div, maximum
 
+_SHORTEST_PERIOD = 16  # a shorter one has no steady part
+
 
 class Span(NamedTuple):
     """`extent` values from `start`. Only `start` may depend on loop counters."""
@@ -39,6 +41,20 @@ def cover(spans: Iterable[Span | None], extent: Affine) -> Span:
         start += min(0, (span.start - start).offset)
         stop += max(0, (span.start + span.extent - stop).offset)
     return whole if (stop - start - extent).lo >= 0 else Span(start, stop - start)
+
+
+def is_rotation(atom: Var | Atom) -> bool:
+    """Whether it is a periodic index such as `(j + 1) % n`, which wraps round only near the ends of its axis."""
+    if not isinstance(atom, Atom) or atom.op != "%":
+        return False
+    if (period := atom.right.constant) is not None:
+        return period >= _SHORTEST_PERIOD and atom.left.hi - atom.left.lo < 2 * period - 1
+    extents = [var.extent for var in atom.left.variables if var.extent is not None and var.extent.terms]
+    return len(extents) == 1 and extents[0].variables == atom.right.variables and not _has_product(extents[0])
+
+
+def _has_product(value: Affine) -> bool:
+    return any(isinstance(atom, Atom) and (atom.op == "*" or _has_product(atom.left)) for atom in value.terms)
 
 
 def _sweep_atom(atom: Var | Atom, running: Set[Var]) -> Span | None:

@@ -1,7 +1,7 @@
 """Gives a tile one version for each way in which it can lie across an edge.
 
-Guards, the conditions of padding and clamped indices all compare a tile's position with a constant. Between two such
-constants every test has one outcome and vanishes; a tile right on an edge has one position, so that its tests come
+Guards, the conditions of padding, and clamped or periodic indices all compare a tile's position with a constant. Between
+two such constants every test has one outcome and vanishes; a tile right on an edge has one position, so its tests come
 down to its own unrolled and vector counters, which the code generator knows.
 
 for j.outer in range(3):                         for j.outer in range(3):
@@ -19,7 +19,8 @@ from typing import TypeAlias
 from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Binary, Expr, Holds, Index, Load, Unary, Var
 from tilewright.kernels.expr.normal import FALSE, TRUE, fold, holds
 from tilewright.kernels.expr.walk import postorder, rewrite
-from tilewright.kernels.index.affine import OPERATIONS, Affine, Atom, affine, floor_bound, recombine
+from tilewright.kernels.index.affine import OPERATIONS, ZERO, Affine, Atom, affine, floor_bound, recombine
+from tilewright.kernels.index.spans import is_rotation
 from tilewright.kernels.lower.ir import (
     REGISTER,
     STACK,
@@ -179,6 +180,16 @@ def _clamps(value: Affine) -> Iterator[Affine]:
             if atom.op in ("min", "max"):
                 gap = atom.left - atom.right if atom.right.constant is not None else atom.right - atom.left
                 yield gap if atom.op == "max" else -gap  # so that a tie counts as not clamped
+            elif is_rotation(atom):
+                for start in _periods(atom):
+                    yield from (atom.left - start, start + atom.right - atom.left - 1)
+
+
+def _periods(rotation: Atom) -> list[Affine]:
+    """Where each period begins that a periodic index passes through; of a symbolic one, only the usual."""
+    if (period := rotation.right.constant) is None:
+        return [ZERO]
+    return [affine(n * period) for n in range(int(rotation.left.lo) // period, int(rotation.left.hi) // period + 1)]
 
 
 def _size(body: Body) -> float:
@@ -267,4 +278,7 @@ class Narrowing:
             for small, large in ((left, right), (right, left)):
                 if self._holds(large - small) is TRUE:
                     return small if atom.op == "min" else large
+        for start in _periods(atom) if is_rotation(atom) else ():
+            if self._holds(left - start) is TRUE and self._holds(start + right - left - 1) is TRUE:
+                return left - start
         return None if left is atom.left and right is atom.right else OPERATIONS[atom.op](left, right)

@@ -12,7 +12,7 @@ from tilewright.kernels.target import SHORT_STRIDE
 LATENCY = 4  # of the addition that each step of a reduction waits for
 
 _OPERATIONS = dict.fromkeys(MATH_FUNCTIONS, 16) | dict.fromkeys(("**", "//", "%", "atan2"), 48)
-_OPERATIONS |= {"checked": 8, "/": 8, "sqrt": 8}
+_OPERATIONS |= {"/": 8, "sqrt": 8}
 
 
 @lru_cache(maxsize=256)

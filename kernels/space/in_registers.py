@@ -45,7 +45,7 @@ def _tile(site: Site, term: Expr, bounding: frozenset[Var], lengths: dict[Var, i
     def cost(axis: LoopAxis | None) -> float:
         """Of one term."""
         if axis is None:
-            return work + len(accesses)
+            return (work + len(accesses)) / 2  # a core has more ports for scalars
         each = work + sum(moves(access.stride(axis.var), lanes, is_transposed(axis)) for access in accesses)
         across = lanes.bit_length() * (2 * operations(monoid.combine) if monoid else 2) if axis.reduces else 0
         return (each * ceil_div(extent(axis), lanes) + across) / extent(axis)

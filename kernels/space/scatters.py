@@ -22,7 +22,8 @@ def copy_scatter(site: Site) -> None:
     bins = derivation.points(stage.tensor.axes[dimension] for dimension in form.dimensions)
     terms, rest = prod(axis.extent for axis in site.reducing), prod(axis.extent for axis in site.spatial)
     most = min(site.threads, terms // (2 * bins), site.reducing[0].extent)  # each copy is cleared and read once
-    threads = threads_for(site, terms * rest * _CYCLES_PER_UPDATE / min(rest, site.lanes), "copies.parallel")
+    lanes = site.target.lanes(stage.tensor.dtype)  # `site.lanes` would settle the body, and inlining is still to come
+    threads = threads_for(site, terms * rest * _CYCLES_PER_UPDATE / min(rest, lanes), "copies.parallel")
     if threads > 1 and most > 1 and (copies := site.choose("copies", {1, ceil_div(most, 2), most}, most)) > 1:
         axis = site.reducing[0]
         parts = site.sch.split(axis.loop, [copies, None])[0]
@@ -61,7 +62,7 @@ def tile_scatter(site: Site) -> None:
         terms += present(steps)
     elif terms:
         positions, _ = scatter_parts(site.body)
-        pays = not inner and sum(map(operations, positions)) > len(positions)  # more than a conversion
+        pays = not inner and sum(map(operations, positions)) > 2 * len(positions)  # more than a conversion
         vectorized = site.choose("vectorize", (False, True), pays)
         steps, some = site.split(terms[-1], site.lanes if vectorized else site.choose("unroll", (1, 2, 4, 8), 4))
         terms[-1:] = present(steps)

@@ -8,6 +8,7 @@ from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Expr, Holds, Index, Read, Tensor, Var
 from tilewright.kernels.expr.walk import children, free_variables, postorder
 from tilewright.kernels.index.affine import ZERO, Affine, Atom, recombine
+from tilewright.kernels.index.spans import is_rotation
 
 
 class StridedAccess(NamedTuple):
@@ -64,12 +65,14 @@ def tested_variables(expr: Expr) -> frozenset[Var]:
 
 
 def _unclamped(value: Affine) -> Affine:
-    """Away from the edges, a clamp does nothing."""
+    """Away from the edges, a clamp does nothing, and neither does a periodic index's remainder."""
     result = Affine({}, value.offset)
     for atom, weight in value.terms.items():
         if isinstance(atom, Atom) and atom.op in ("min", "max"):
             moving = any(var.kind != "size" for var in atom.left.variables)
             result += _unclamped(atom.left if moving else atom.right) * weight
+        elif isinstance(atom, Atom) and is_rotation(atom):
+            result += atom.left * weight
         else:
             result += Affine({atom: weight})
     return result

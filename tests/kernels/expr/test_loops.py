@@ -129,6 +129,22 @@ def test_an_index_out_of_range_raises(stray):
         kernel(at)
 
 
+@pytest.mark.parametrize("dtype", ["uint8", "float32"])
+def test_periodic_and_shifted_indices_need_no_gather(dtype):
+    x, by = tw.placeholder((20, 150), dtype), tw.placeholder((), "int32")
+    rolled = tw.compute(x.shape, lambda i, j: x[(i + 1) % 20, (j - 1) % 150])
+    moved = tw.compute(x.shape, lambda i, j: tw.where(j >= by, x[i, j - by], 0))
+    workload, values = tw.Workload([x, by], [rolled, moved]), whole(20, 150, dtype=dtype, low=1)
+    kernel = tw.build(schedule := default_schedule(workload, host_target(), 1))
+
+    assert "masked.gather" not in emit_llvm(schedule, host_target())
+    assert_array_equal(
+        kernel(values, 37), [np.roll(values, (-1, 1), (0, 1)), np.pad(values, ((0, 0), (37, 0)))[:, :150]]
+    )
+    with pytest.raises(IndexError):
+        kernel(values, -1)
+
+
 def test_the_tolerance_of_a_histogram_allows_only_for_values_on_an_edge():
     x = tw.placeholder(200_000)
     bins = tw.compute(x.shape, lambda i: tw.minimum((abs(x[i]) * 0.7 * 100).astype("int32"), 69))

@@ -1,6 +1,7 @@
 """Faults to plant in the compiler, each of a kind that compilers really have, to show that the fuzzer finds them."""
 
 from tilewright.kernels.codegen import builder, functions, memory
+from tilewright.kernels.expr.nodes import Const
 from tilewright.kernels.lower import partition, reduction, scratch, summation
 from tilewright.kernels.space import site
 
@@ -11,7 +12,7 @@ def tail_loads_are_not_masked():
 
 
 def every_reduction_starts_from_zero():
-    reduction.identity = lambda reducer, dtype: 0
+    reduction.starting_value = lambda reducer, dtype: Const(0, dtype)
 
 
 def a_partitioned_loop_starts_late():

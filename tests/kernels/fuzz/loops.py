@@ -87,12 +87,18 @@ class _Program:
 
     def pointwise(self, rng, a, b):
         xp, (rows, columns) = self.xp, self.shape
+
+        def shift(i):
+            return (self.inputs[1][i, 0] > 0).astype("int32")
+
         elements = [
             lambda i, j: a[i, j] + b[i, j],
             lambda i, j: xp.maximum(a[i, j], b[i, j]) - 1,
             lambda i, j: a[xp.maximum(i - 1, 0), j] - b[i, xp.minimum(j + 1, columns - 1)],
             lambda i, j: a[i, j] * 2 - b[rows - 1 - i, j],
             lambda i, j: xp.where(i + j > 2, a[i, j], b[i, 0]),
+            lambda i, j: a[(i - 1) % rows, (j + 1) % columns] + b[i, (j - 3) % columns],
+            lambda i, j: xp.where(j >= shift(i), a[i, j - shift(i)], b[i, j]),
         ]
         return xp.compute(self.shape, rng.choice(elements))
 

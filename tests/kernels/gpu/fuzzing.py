@@ -1,6 +1,7 @@
 """Random graphs and schedules on the emulated GPU."""
 
 import warnings
+from collections import defaultdict
 from contextlib import suppress
 from math import prod
 from random import Random
@@ -62,7 +63,7 @@ def _bound_at_random(rng, schedule, target):
 
 
 def _steps(program):
-    sizes = dict.fromkeys(program.sizes, 24)
+    sizes = defaultdict(int, dict.fromkeys(program.sizes, 24))  # a loop that another bounds is taken in its first step
 
     def of(body):
         trips = [s.stop.evaluate(sizes) if isinstance(s, For) and s.kind in (SERIAL, "unrolled") else 1 for s in body]
