@@ -17,7 +17,7 @@ from tilewright.kernels.expr.normal import conjuncts
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.index.affine import ZERO, affine
 from tilewright.kernels.instructions import JOIN, has_dots
-from tilewright.kernels.lower.ir import ACROSS, LAST_LANE, PREFIX, REGISTER, SWAP
+from tilewright.kernels.lower.ir import ACROSS, ANY_LANE, LAST_LANE, PREFIX, REGISTER, ROTATE, SWAP
 
 STRAYED = "strayed"
 
@@ -115,6 +115,9 @@ class Evaluator:
             case Unary() if node.op.startswith(SWAP):
                 lanes, bit = self._frame.lanes, 1 << int(node.op.removeprefix(SWAP))
                 return self._value(node.operand).broadcast(lanes).shuffle([lane ^ bit for lane in range(lanes)])
+            case Unary() if node.op.startswith(ROTATE):
+                lanes, by = self._frame.lanes, int(node.op.removeprefix(ROTATE))
+                return self._value(node.operand).broadcast(lanes).shuffle([(n - by) % lanes for n in range(lanes)])
             case Unary() if node.op == LAST_LANE:
                 return self._value(node.operand).lane(self._frame.lanes - 1)
             case Unary() if node.dtype != BOOL:
@@ -251,6 +254,8 @@ class Evaluator:
                 if (known := self._frame.known_mask(node.value)) is not None:
                     return known
                 return every._replace(dynamic=self._frame.compute(self._frame.resolve(node.value)).compare(">=", 0))
+            case Unary() if node.op == ANY_LANE:
+                return every._replace(dynamic=self._condition(node.operand).any(builder))
             case Unary(op="within"):
                 return self._condition(node.operand)
             case Unary(op="~"):

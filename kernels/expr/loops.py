@@ -27,6 +27,7 @@ from tilewright.kernels.expr.nodes import (
     Tensor,
     Var,
 )
+from tilewright.kernels.expr.normal import as_affine
 from tilewright.kernels.expr.terms import Term, as_number, as_term, binary, converted, extent_term
 from tilewright.kernels.expr.walk import children, free_variables, operands_first, replace
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, product
@@ -238,7 +239,9 @@ def _slice(tensor: Tensor, t: Var, steps: Affine) -> Tensor:
     if not tensor.extents or (tensor.extents[0] - steps).lo < 0:
         raise DefinitionError(f"{steps} steps cannot run over {tensor!r}: its first dimension needs one slice for each")
     axes = _axes(tensor.extents[1:])
-    return checked_tensor(f"{tensor.name}.slice", axes, Read(tensor, (t, *axes)))
+    counts = not axes and tensor.body and not (tensor.form or tensor.reducer) and as_affine(tensor.body) is not None
+    body = replace(tensor.body, {tensor.axes[0]: t}) if counts and tensor.body else Read(tensor, (t, *axes))
+    return checked_tensor(f"{tensor.name}.slice", axes, body)
 
 
 def _renewed(name: str, axes: Sequence[Var], body: Term) -> Tensor:

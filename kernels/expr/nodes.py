@@ -320,6 +320,11 @@ class Tensor:
     def __array_ufunc__(self, ufunc: Any, method: str, *operands: Any, **settings: Any) -> Any:
         return _language("terms").from_numpy(ufunc, method, operands)
 
+    def __array_function__(self, function: Any, *_: Any) -> Any:
+        if function.__name__ in ("shape", "ndim"):
+            return getattr(self, function.__name__)
+        raise _language("terms").not_for_numpy(function.__name__)
+
     def __iter__(self) -> Any:
         raise TypeError(f"tensor {self.name} cannot be iterated over: index it, or put it in a list")
 

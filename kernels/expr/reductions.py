@@ -119,6 +119,8 @@ def _reduced(reducer: Reducer, term: Expr, axes: Sequence[Term]) -> Term:
 def _axes(name: str, value: Any, axis: Any) -> list[Term]:
     if isinstance(value, Tensor) and value.ndim:
         whole = f". For a whole tensor, write tilewright.ops.{name}({value.name}, axis={axis})"
+        if name not in ("sum", "max", "min"):
+            whole = f", as in k = tw.reduce_axis(n); tw.compute(m, lambda i: tw.{name}({value.name}[i, k], axis=k))"
         raise DefinitionError(f"tw.{name} takes an element and a tw.reduce_axis, inside tw.compute{whole}")
     axes = list(axis) if isinstance(axis, list | tuple) else [axis]
     for place, given in enumerate(axes):

@@ -28,7 +28,7 @@ from tilewright.kernels.expr.nodes import (
     Tensor,
     Unary,
 )
-from tilewright.kernels.expr.normal import as_expr, cast
+from tilewright.kernels.expr.normal import as_affine, as_expr, cast
 from tilewright.kernels.expr.printing import format_expr
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.index.affine import Affine
@@ -40,7 +40,9 @@ _NUMPY_OPERATORS = {
     **{"less": "lt", "less_equal": "le", "greater": "gt", "greater_equal": "ge"},
 }
 _NAMESAKES = {*MATH_FUNCTIONS, *ROUNDINGS, *COMBINER, "argmax", "argmin", "maximum", "minimum", "where"}
-_NAMESAKES |= {"abs", "sqrt", "sign", "isnan", "atan2"}
+_NAMESAKES |= {"abs", "sqrt", "sign", "isnan", "atan2", "scan", "scatter", "einsum"}
+_COUNTERPARTS = {"absolute": "abs", "fabs": "abs", "arctan2": "atan2", "rint": "round", "amax": "max", "amin": "min"}
+_COUNTERPARTS |= {"cumsum": "scan", "cumprod": "scan", "bincount": "scatter", "histogram": "scatter"}
 
 
 def _operator(op: str, reflected: bool = False) -> Callable[[Term, Any], Term]:
@@ -92,7 +94,7 @@ class Term:
         return from_numpy(ufunc, method, operands)
 
     def __array_function__(self, function: Any, *_: Any) -> NoReturn:
-        raise _not_for_numpy(function.__name__)
+        raise not_for_numpy(function.__name__)
 
     def __hash__(self) -> int:
         return hash(self.node)
@@ -131,7 +133,7 @@ class Term:
 def from_numpy(ufunc: np.ufunc, method: str, operands: Sequence[Any]) -> Any:
     """`np.float32(2) * term` arrives as a ufunc, and so does `np.sqrt(term)`."""
     if method != "__call__" or ufunc.__name__ not in _NUMPY_OPERATORS:
-        raise _not_for_numpy(ufunc.__name__)
+        raise not_for_numpy(ufunc.__name__)
     plain = [x.item() if isinstance(x, np.generic | np.ndarray) and not x.ndim else x for x in operands]
     for operand in plain:
         if isinstance(operand, np.ndarray):
@@ -139,8 +141,8 @@ def from_numpy(ufunc: np.ufunc, method: str, operands: Sequence[Any]) -> Any:
     return getattr(operator, _NUMPY_OPERATORS[ufunc.__name__])(*plain)
 
 
-def _not_for_numpy(name: str) -> DefinitionError:
-    ours = {"absolute": "abs", "fabs": "abs", "arctan2": "atan2", "rint": "round"}.get(name, name)
+def not_for_numpy(name: str) -> DefinitionError:
+    ours = _COUNTERPARTS.get(name, name)
     remedy = f"write tw.{ours}" if ours in _NAMESAKES else "build it from the operators and the functions of tw"
     return DefinitionError(f"np.{name} takes arrays, and this has no values until the kernel runs: {remedy}")
 
@@ -269,11 +271,19 @@ def read(tensor: Tensor, indices: tuple[Any, ...]) -> Term:
     if len(indices) != tensor.ndim:
         hint = f"; for a row, write {tensor.name}[0, :]" if len(indices) < tensor.ndim > 1 else ""
         raise DefinitionError(f"{tensor!r} takes {tensor.ndim} indices, not {len(indices)}{hint}")
+    if not indices and tensor.body and not (tensor.form or tensor.reducer) and _counts_steps(tensor.body):
+        return Term(tensor.body, weak=True)
     terms = [as_number(index) for index in indices]
     for term in terms:
         if is_float(term.dtype):
             raise DefinitionError(f'the index `{term}` of {tensor.name} is a float: use // or .astype("int64")')
     return Term(Read(tensor, tuple(converted(term, INDEX) for term in terms)))
+
+
+def _counts_steps(body: Expr) -> bool:
+    """A time loop's step number is an index, whose reads can be proved and whose tests can cut loops."""
+    value = as_affine(body) if body.dtype == INDEX else None
+    return value is not None and any(var.kind == "step" for var in value.variables)
 
 
 def _constant(value: int | float, dtype: str) -> Const:

@@ -18,8 +18,9 @@ GLOBAL, SHARED, LOCAL, REGISTER = "global", "shared", "local", "register"  # the
 STACK = "stack"  # that of a small buffer of a tile's own, which real loops may index
 ACROSS = "across "  # `Unary(ACROSS + combiner)` combines a vector's lanes into one value
 PREFIX = "prefix "  # `Unary(PREFIX + combiner)` gives each lane the total of the lanes up to it
-LAST_LANE = "last lane"
+LAST_LANE, ANY_LANE = "last lane", "any lane"
 SWAP = "swap "  # `Unary(SWAP + n)` exchanges the lanes whose numbers differ in the bit `n`
+ROTATE = "rotate "  # `Unary(ROTATE + n)` gives each lane the value of the one `n` before it
 SCATTER = "scatter "  # storing `Binary(SCATTER + combiner, offset, value)` combines it into the element at that offset
 
 

@@ -101,7 +101,7 @@ class ReductionTile:
                 return
             self._term = term
             for guard in (test.value for test in tests if isinstance(test, Holds)):
-                slanted = any(var.kind == "spatial" for var in guard.variables)
+                slanted = any(var.kind in ("spatial", "step") for var in guard.variables)
                 spread = guard.partition(level.var for level in self._inside[self._rolled :])[0]
                 steady = self._rolled and guard.stride(self._inside[self._rolled - 1].var)
                 if slanted and steady and spread.hi - spread.lo < 2**62:

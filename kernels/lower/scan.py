@@ -9,13 +9,14 @@ for j.outer:
 
 from collections.abc import Sequence
 
-from tilewright.kernels.expr.dtypes import identity, is_float
+from tilewright.kernels.expr.dtypes import BOOL, identity, is_float
 from tilewright.kernels.expr.forms import previous_in, running_total
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Load, Scan, Select, Unary
-from tilewright.kernels.expr.normal import all_of, cast, fold, holds
+from tilewright.kernels.expr.normal import FALSE, all_of, cast, fold, holds
+from tilewright.kernels.expr.recurrences import composable_step
 from tilewright.kernels.expr.walk import replace, rewrite
-from tilewright.kernels.index.affine import ZERO
-from tilewright.kernels.lower.ir import LAST_LANE, PREFIX, Body, Tile
+from tilewright.kernels.index.affine import ZERO, Var, affine
+from tilewright.kernels.lower.ir import ANY_LANE, LAST_LANE, PREFIX, ROTATE, SERIAL, Body, For, Tile, when
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.statements import Iteration, assign, guarded, involving, tile_buffer
 from tilewright.kernels.schedule.state import VECTORIZED
@@ -29,7 +30,8 @@ def scan_tile(iteration: Iteration, levels: Sequence[Level]) -> Body:
     across = [level for level in inside if not level.scans]
     carried = tile_buffer(f"{stage.name}.prev", iteration.element.dtype, across)
     if inside and inside[-1].scans and inside[-1].kind == VECTORIZED:
-        step = _vector_step(iteration, carried, inside[-1])
+        vector_step = _running_step if running_total(iteration.term) else _composed_step
+        step = vector_step(iteration, carried, inside[-1])
     else:
         dtype = stage.tensor.dtype
         value = _with_short_chain(iteration.term)
@@ -67,10 +69,10 @@ def _resume(iteration: Iteration, carried: Load, inside: Sequence[Level]) -> Bod
     return guarded([guard.substitute(opening) for guard in iteration.guards], assign(carried, value))
 
 
-def _vector_step(iteration: Iteration, carried: Load, lane: Level) -> Body:
+def _running_step(iteration: Iteration, carried: Load, lane: Level) -> Body:
     """The lanes are neighbours along the scan: each gets the total of those up to it, on top of what is carried."""
     running, dtype = running_total(iteration.term), carried.dtype
-    assert running is not None, "the schedule lets no other scan be vectorized"
+    assert running is not None
     op = running.op
     nothing = Const(identity(op, dtype) if op != "+" else -0.0 if is_float(dtype) else 0, dtype)
     of_lanes, of_vectors = involving(iteration.guards, {lane.var})
@@ -79,3 +81,51 @@ def _vector_step(iteration: Iteration, carried: Load, lane: Level) -> Body:
     step = assign(totals, Unary(PREFIX + op, terms, dtype))
     step += guarded(of_lanes, iteration.finish(Binary(op, carried, totals, dtype)))
     return guarded(of_vectors, step + assign(carried, Binary(op, carried, Unary(LAST_LANE, totals, dtype), dtype)))
+
+
+def _composed_step(iteration: Iteration, carried: Load, lane: Level) -> Body:
+    """Each lane composes its step with all those before it, by doubling, and applies that to what is carried.
+
+    A sum moves into an extreme only while no integer wraps and no infinities cancel. So the result is checked, and
+    where it is in doubt the vector is done again, one lane after another.
+    """
+    term, dtype, width = iteration.term, carried.dtype, int(lane.var.hi) + 1
+    of_lanes, of_vectors = involving(iteration.guards, {lane.var})
+    if (step := composable_step(term)) is None:
+        assert not previous_in(term), "the schedule lets no other scan be vectorized"
+        return guarded(iteration.guards, iteration.finish(term))
+    gain, bound, restarts, result = (
+        tile_buffer(f"{iteration.nest.stage.name}.{name}", dtype, [lane])
+        for name in ("gain", "bound", "restarts", "result")
+    )
+    zero, one = Const(0, dtype), Const(1, dtype)
+
+    def applied(before: Expr) -> Expr:
+        value = Binary("+", before, gain, dtype) if step.gain else before
+        value = Binary(step.op, bound, value, dtype) if step.op else value
+        return Select(Binary("==", restarts, zero, BOOL), value, bound, dtype) if step.restart else value
+
+    def earlier(value: Expr, distance: int) -> Expr:
+        return Unary(f"{ROTATE}{distance}", value, dtype)
+
+    def from_lane(first: int, value: Expr, otherwise: Expr) -> Expr:
+        return fold(Select(holds(affine(lane.var) - first), value, otherwise, dtype))
+
+    start = assign(bound, Select(step.keeps, step.bound or zero, step.restart or zero, dtype))
+    start += assign(gain, step.gain) if step.gain else ()
+    start += assign(restarts, Select(step.keeps, zero, one, dtype)) if step.restart else ()
+    body = guarded(of_lanes, start)
+    for distance in (1 << level for level in range(width.bit_length() - 1)):
+        body += assign(bound, from_lane(distance, applied(earlier(bound, distance)), bound))
+        for part, register in ((step.gain, gain), (step.restart, restarts)):
+            total = Binary("+", earlier(register, distance), register, dtype)
+            body += assign(register, from_lane(distance, total, register)) if part else ()
+    body += assign(result, applied(carried))
+    if step.op and step.gain:
+        exact = replace(term, dict.fromkeys(previous_in(term), from_lane(1, earlier(result, 1), carried)))
+        differs = Binary("!=", result if is_float(dtype) else exact, result, BOOL)
+        doubtful = Unary(ANY_LANE, fold(Select(all_of(*map(holds, of_lanes)), differs, FALSE, BOOL)), BOOL)
+        again = For(Var("again", width), ZERO, affine(width), SERIAL, guarded(of_lanes, assign(result, exact)))
+        body += when(doubtful, (again,))
+    body += guarded(of_lanes, iteration.finish(result))
+    return guarded(of_vectors, body + assign(carried, Unary(LAST_LANE, result, dtype)))

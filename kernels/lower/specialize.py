@@ -1,7 +1,7 @@
 """Gives a tile one version for each way in which it can lie across an edge.
 
-Guards, the conditions of padding, and clamped or periodic indices all compare a tile's position with a constant. Between
-two such constants every test has one outcome and vanishes; a tile right on an edge has one position, so its tests come
+Guards, padding, and clamped or periodic indices all compare a tile's position with a constant. Between two such
+constants every test has one outcome and vanishes; a tile right on an edge has one position, so that its tests come
 down to its own unrolled and vector counters, which the code generator knows.
 
 for j.outer in range(3):                         for j.outer in range(3):

@@ -9,6 +9,7 @@ import numpy as np
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.forms import RunningTotal, previous_in, running_total, scatter_fill
 from tilewright.kernels.expr.nodes import COMPARISONS, ROUNDINGS, Binary, Cast, Expr, Read, Scan, Scatter, Tensor, Unary
+from tilewright.kernels.expr.recurrences import composable_step
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.reference import estimate
 from tilewright.kernels.reference.estimate import Estimate, carrier, rounding_unit, settled
@@ -20,6 +21,7 @@ _UFUNCS: dict[str, np.ufunc] = {"+": np.add, "sum": np.add, "max": np.maximum, "
 _WIDE_STEP = 4096  # elements, below which a step's time goes to Python
 _MOST_STEPS = 20_000  # of such narrow steps
 _REGROUPED_ROUNDINGS = 8  # that a term may meet within a vector
+_MOST_LANES = 64
 _SAFETY = 8  # the tolerance of a time loop, over what its roundings were seen to grow to
 
 
@@ -79,11 +81,15 @@ def _recurrence(body: Expr, length: int, at: Callable[..., Estimate], width: int
     size = -(-length // count)
     starts = np.arange(0, length, size)
     initial = at(previous_in(body)[0].initial, [0]) if previous_in(body) else at(body, [0])
-    opening = joined([initial] * len(starts))
+    opening, composed = joined([initial] * len(starts)), composable_step(body)
+    gain = composed.gain if composed and is_float(body.dtype) else None
     for _ in range(max(2, _MOST_STEPS // size)):
         rows = [opening]
         for step in range(size):
-            rows.append(at(body, np.minimum(starts + step, length - 1), rows[-1]))
+            positions, previous = np.minimum(starts + step, length - 1), rows[-1]
+            rows.append(
+                at(body, positions, _regrouped(previous, at(gain, positions), body.dtype) if gain else previous)
+            )
         used, opening = opening, joined([initial, rows[-1].mapped(lambda x: x[:-1])])
         same = _equal(used.value, opening.value) & _equal(used.bound, opening.bound)
         if (settled_pieces := np.append(same.reshape(len(starts), -1).all(1), False).argmin()) == len(starts):
@@ -95,6 +101,14 @@ def _recurrence(body: Expr, length: int, at: Callable[..., Estimate], width: int
     error = np.zeros(result.value.shape) + result.bound
     error[settled_pieces * size :] = np.inf
     return Estimate(result.value, error)
+
+
+def _regrouped(previous: Estimate, gain: Estimate, dtype: str) -> Estimate:
+    """As in a running sum, a kernel may add up neighbouring gains before they meet `previous`."""
+    sizes = np.where(np.isfinite(gain.value), np.abs(gain.value), 0.0)
+    if estimate.is_whole(gain) and np.all(sizes < estimate.largest_whole(dtype) / _MOST_LANES):
+        return previous
+    return Estimate(previous.value, previous.bound + _REGROUPED_ROUNDINGS * rounding_unit(dtype) * sizes)
 
 
 def scattered(

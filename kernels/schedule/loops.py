@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from math import prod
 
-from tilewright.kernels.expr.forms import running_total
 from tilewright.kernels.expr.nodes import Monoid
+from tilewright.kernels.expr.recurrences import has_lanes_along
 from tilewright.kernels.index.affine import Affine, affine, ceil_div
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import loop_extents
@@ -94,8 +94,8 @@ def vectorize(stages: Stages, loop: Loop) -> Stages:
         if mark == VECTORIZED:
             remedy = "Fuse the two loops and vectorize the result, or unroll the outer one."
             raise refusal(stages, "vectorize", loop, f"loop {other.name} is vectorized already", remedy)
-    if loop.ordered and not loop.reduces and not (stage.body and running_total(stage.body)):
-        remedy = "Vectorize a loop across the scan. Along it, only `prev + x`, a maximum or a minimum has lanes."
+    if loop.ordered and not loop.reduces and not has_lanes_along(stage.body):
+        remedy = "Vectorize a loop across the scan. Along it, `prev` may meet only sums, one extreme and tw.where."
         raise refusal(stages, "vectorize", loop, "each of its iterations needs the one before", remedy)
     if loop.reduces and isinstance(stage.reducer, Monoid) and not stage.reducer.commutative:
         remedy = "Vectorize a spatial loop, or define the reducer with commutative=True if it is."

@@ -7,6 +7,7 @@ _MEANINGS = {
     "winograd": ("the side of Winograd's output tile, or 0 for none", "elements"),
     "instruction": ("the dot-product instruction that sums the narrow products, if any", ""),
     "split": ("whether threads take parts of the reduction", ""),
+    "fold": ("whether interleaved channels are reduced in shared vectors, which are folded at the end", ""),
     "inline": ("whether the stage is recomputed wherever it is read", ""),
     "parallel": ("whether threads share the stage", ""),
     "blocks.parallel": ("whether threads share the fused blocks", ""),

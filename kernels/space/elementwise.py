@@ -32,7 +32,9 @@ def tile_elementwise(site: Site) -> None:
     channels = channel_axis(site)
     if channels:
         vector, outer, cases = site.spatial[-2], site.spatial[:-2], []
-        planar = any(a.uses(vector.var) and abs(a.stride(channels.var) or 0) > 1 for a in site.inputs)
+        apart = [abs(a.stride(channels.var) or 0) for a in site.inputs if a.uses(vector.var)]
+        mixes_four = bool(site.reducing) and 0 in apart and channels.extent == SHORT_STRIDE  # cheap to deal out
+        planar = max(apart, default=0) > 1 or mixes_four
         usual = "unrolled" if planar or channels.var in tested_variables(site.body) else "fused"
         if site.choose("channels", ("fused", "unrolled"), usual) == "unrolled":
             channels, cases = None, [channels]

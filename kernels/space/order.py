@@ -7,7 +7,7 @@ from tilewright.kernels.space.elementwise import tile_elementwise
 from tilewright.kernels.space.fusion import fuse_blocks, fuse_rows
 from tilewright.kernels.space.in_registers import tile_monoid, tile_ragged
 from tilewright.kernels.space.inlining import fuse_epilogue, inline_cheap_stages
-from tilewright.kernels.space.reductions import split_reduction, tile_reduction
+from tilewright.kernels.space.reductions import fold_channels, split_reduction, tile_reduction
 from tilewright.kernels.space.rewrites import rewrite_convolution
 from tilewright.kernels.space.scans import tile_scan
 from tilewright.kernels.space.scatters import copy_scatter, tile_scatter
@@ -24,6 +24,7 @@ RULES: tuple[Rule, ...] = (
     split_reduction,  # like a rewrite it starts the stage afresh, so these come first
     copy_scatter,  # likewise
     inline_cheap_stages,
+    fold_channels,  # after inlining, which shows how the input lies
     fuse_epilogue,  # after inlining, which makes one stage of a chain of them
     plan_words,  # after inlining, which settles what they are made from
     tile_ragged,  # before fusion, as a producer inside it would need its whole range

@@ -1,6 +1,6 @@
 """Reductions: parts for the threads, and the choice of a register tile. Matrix products and convolutions come here."""
 
-from math import prod
+from math import inf, prod
 
 from tilewright.kernels.expr.nodes import Index, Monoid
 from tilewright.kernels.expr.normal import index_variables
@@ -10,17 +10,22 @@ from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.state import Stage
 from tilewright.kernels.schedule.tilings import divisors
 from tilewright.kernels.space.dot_product import tile_dot_products
+from tilewright.kernels.space.elementwise import channel_axis
 from tilewright.kernels.space.operands import operands_of
 from tilewright.kernels.space.outer_product import tile_outer_products
 from tilewright.kernels.space.register_tile import DotForm, OuterForm
 from tilewright.kernels.space.site import Derivation, Site
+from tilewright.kernels.space.strides import tested_variables
 from tilewright.kernels.target import SHORT_STRIDE
 
 _LARGEST_WINDOW = 64
+_LARGEST_MIX = 16  # of channels into a few others, as by a colour matrix
 _WORTH_TRYING = 2.5  # how much slower than the best a form may be estimated, and still be offered
 _LEAST_STEPS = 1 << 16
 _LEAST_STEPS_PER_PART = 256
 _RESULTS_PER_TILE = 256
+_LEAST_PIXELS = 64
+_MOST_FOLDED = 12  # vectors
 
 
 def is_contraction(derivation: Derivation, stage: Stage) -> bool:
@@ -51,6 +56,8 @@ def tile_reduction(site: Site) -> None:
     small = steps <= _LARGEST_WINDOW and all(axis.exact for axis in site.reducing)
     if small and last and not contracts and all(abs(a.stride(last[0].var) or 0) <= SHORT_STRIDE for a in site.inputs):
         return
+    if steps <= _LARGEST_MIX and small and channel_axis(site):
+        return
     operands = operands_of(site)
     forms: dict[str, OuterForm | DotForm] = {}
     for place, axis in enumerate(site.axes):
@@ -65,6 +72,29 @@ def tile_reduction(site: Site) -> None:
         tile_outer_products(form, cycles[name])
     else:
         tile_dot_products(form, cycles[name])
+
+
+def fold_channels(site: Site) -> None:
+    """Reduces interleaved channels as they lie, to a few pixels' worth of partial results, and then folds those."""
+    stage, derivation = site.stage, site.derivation
+    if not isinstance(stage.reducer, str) or not stage.tensor.axes or not stage.reduce_axes or site.dissolves:
+        return
+    channel, pixel = stage.tensor.axes[-1], stage.reduce_axes[-1]
+    count, length = channel.hi + 1, pixel.hi + 1
+    if not 1 < count <= SHORT_STRIDE or not _LEAST_PIXELS <= length < inf or stage.loops != stage.roots:
+        return
+    body = derivation.graph.body(stage)
+    moving = [access for access in site.accesses(body) if access.uses(pixel)]
+    if not moving or any((a.stride(pixel), a.stride(channel)) != (count, 1) for a in moving):
+        return
+    lanes = site.target.lanes(stage.tensor.dtype)
+    groups = [n for n in divisors(int(length)) if lanes <= n * count <= _MOST_FOLDED * lanes]
+    if groups and pixel not in tested_variables(body) and site.choose("fold", (False, True), True):
+        group = min(groups, key=lambda n: (-n * count % lanes / n, -n))
+        _, inner = site.sch.split(site.sch.get_loops(site.block)[-1], [None, group])
+        partial = site.sch.get(site.sch.rfactor(inner, factor_axis=-2))
+        derivation.name(partial.block, site.label and f"{site.label}.folded")
+        derivation.name(site.identity, None)
 
 
 def split_reduction(site: Site) -> None:

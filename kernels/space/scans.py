@@ -1,4 +1,4 @@
-"""Scans. The lanes run across another axis, or for a running total along the scan itself.
+"""Scans. The lanes run across another axis, or along the scan itself if its steps compose.
 
 for i.outer:                                          for i:
   for j.outer:                                          for j.outer:
@@ -9,10 +9,12 @@ from math import prod
 
 from tilewright.kernels.expr.forms import running_total
 from tilewright.kernels.expr.nodes import Scan
+from tilewright.kernels.expr.recurrences import has_lanes_along
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.space.costs import LATENCY, moves, operations, stage_cycles
 from tilewright.kernels.space.marks import mark_tile, parallelize, threads_for
 from tilewright.kernels.space.site import LoopAxis, Site, present
+from tilewright.kernels.target import SHORT_STRIDE
 
 _MOST_OPERATIONS = 400  # in the unrolled part
 
@@ -25,10 +27,9 @@ def tile_scan(site: Site) -> None:
     if along is None:
         return
     others = [axis for axis in site.axes if axis is not along]
-    regroups = site.stage.body is not None and running_total(site.stage.body) is not None
     cycles = {"none": max(LATENCY, operations(site.body)) + 0.0}
     cycles |= {f"across{len(others) - place}": _cycles(site, axis, along) for place, axis in enumerate(others)}
-    cycles |= {"along": _cycles(site, along, along)} if regroups else {}
+    cycles |= {"along": _cycles(site, along, along)} if has_lanes_along(site.stage.body) else {}
     best = min(cycles, key=cycles.__getitem__)
     lanes = site.choose("lanes", [name for name in cycles if cycles[name] <= 3 * cycles[best]], best)
     threads = threads_for(site, max(stage_cycles(site), site.iterations * cycles[lanes]))
@@ -42,7 +43,8 @@ def _cycles(site: Site, vector: LoopAxis, along: LoopAxis) -> float:
     """For one element."""
     accesses = [*site.inputs, site.output]
     work = sum(moves(each.stride(vector.var), site.lanes, abs(each.stride(along.var) or 0) == 1) for each in accesses)
-    work = (work + operations(site.body) + (2 * site.lanes.bit_length() if vector is along else 0)) / 2
+    doubling = (2 if running_total(site.body) else 5) * site.lanes.bit_length()
+    work = (work + operations(site.body) + (doubling if vector is along else 0)) / 2
     return (
         max(work, LATENCY if vector.extent <= site.lanes else 0) * ceil_div(vector.extent, site.lanes) / vector.extent
     )
@@ -54,6 +56,8 @@ def _along(site: Site, others: list[LoopAxis], along: LoopAxis, threads: int, ve
     if others and not vectorized:
         blocks, rows = site.split(others[-1], site.choose("rows", range(1, min(others[-1].extent, 4) + 1), 4))
         others = present(*others[:-1], blocks)
+    elif others and others[-1].exact and site.output.stride(along.var) == others[-1].extent <= SHORT_STRIDE:
+        *others, rows = others  # interleaved channels, whose vectors are then stored together
     count = site.choose("vectors", (1, 2, 4), 2) * site.lanes if vectorized else site.choose("unroll", (1, 2, 4), 2)
     steps, inner = site.split(along, count)
     site.arrange([axis.loop for axis in present(*others, steps, inner, rows)])

@@ -68,6 +68,22 @@ def test_a_scan_takes_the_type_of_the_values_that_it_meets(given, step, init, wa
     assert run(lambda x: tw.scan(x.shape, lambda p, *at: step(p, x[at]), init=init), x).dtype == wanted
 
 
+@pytest.mark.parametrize(
+    ("dtype", "extremes"), [("int32", [2**31 - 1, -(2**31)]), ("float32", [np.inf, -np.inf, np.nan])]
+)
+def test_lanes_along_a_shortest_path_give_what_single_steps_do(dtype, extremes):
+    cost, other = whole(2, 300, dtype=dtype)
+    for array in (cost, other):  # which wrap round, or cancel
+        array[RANDOM.integers(100, 300, 12)] = RANDOM.choice(extremes, 12)
+    a, b = tw.placeholder(300, dtype), tw.placeholder(300, dtype)
+    path = tw.scan(300, lambda prev, i: tw.where(i % 23 == 0, b[i], tw.minimum(prev + a[i], b[i])))
+    in_steps = tw.Schedule(workload := tw.Workload([a, b], [path]))
+    in_lanes = default_schedule(workload, host_target(), 1)
+
+    assert "vectorized" in str(in_lanes)
+    assert_array_equal(tw.build(in_lanes)(cost, other), tw.build(in_steps)(cost, other))
+
+
 def test_a_long_recurrence_is_checked_to_its_end():
     x = tw.placeholder(30_000)
     workload = tw.Workload([x], [tw.scan(x.shape, lambda prev, i: 0.9 * prev + x[i])])
@@ -170,6 +186,31 @@ def test_a_time_loop_takes_slices_and_stacks_its_outputs():
     assert_array_equal(last, state[0])
 
 
+def test_the_number_of_a_step_is_an_index():
+    def define(x, ahead=0):
+        def step(total, t):
+            k = tw.reduce_axis((0, t[()]))
+            return total + tw.compute((), lambda: tw.sum(x[t + ahead, k], k) * t), None
+
+        return tw.iterate(70, step, tw.compute((), lambda: 0.0), over=tw.compute(70, lambda t: t))[0]
+
+    x = whole(70, 70)
+
+    assert run(define, x) == np.tril(x, -1).sum(1) @ np.arange(70)
+    with pytest.raises(tw.DefinitionError, match="out of bounds"):
+        define(tw.placeholder((70, 70)), ahead=1)
+
+
+@pytest.mark.parametrize("channels", [3, 4])
+def test_interleaved_channels_are_reduced_mixed_and_scanned_in_whole_vectors(channels):
+    image, matrix = whole(5, 96, channels), whole(channels, channels)
+
+    results = run(lambda x, m: [ops.max(x, axis=(0, 1)), x @ m, sums(x, axis=1)], image, matrix)
+
+    for result, wanted in zip(results, [image.max((0, 1)), image @ matrix, image.cumsum(1)], strict=True):
+        assert_array_equal(result, wanted)
+
+
 def test_the_code_of_a_time_loop_does_not_grow_with_its_count_and_copies_no_state():
     u, v = tw.placeholder(100), tw.placeholder(100)
 
@@ -230,6 +271,8 @@ def leaked():
         (lambda: tw.iterate(6, lambda u, x: (u, x), X, over=X), "one slice for each"),
         (lambda: tw.iterate(5, lambda u, x: u, X, over=X), r"\(state, output\)"),
         (lambda: tw.iterate(5, lambda u: u, X, over=X), "the step's slice"),
+        (lambda: np.cumsum(X), "write tw.scan"),
+        (lambda: tw.argmax(X, axis=1), r"tw.argmax\(x\[i, k\], axis=k\)"),
         (leaked, "return it from the step"),
     ],
 )

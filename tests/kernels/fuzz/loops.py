@@ -118,6 +118,10 @@ class _Program:
             lambda prev, i, j: a[i, j] - prev,
             lambda prev, i, j: xp.where(a[i, j] > 1, b[i, j], prev + 1),
             lambda prev, i, j: xp.where(j % 3 == 1, a[i, j], prev - b[xp.maximum(i - 1, 0), j]),
+            lambda prev, i, j: xp.minimum(xp.minimum(prev + 1, a[i, j]), b[i, j] - 1),
+            lambda prev, i, j: a[i, j] + xp.maximum(prev, b[i, j]),
+            lambda prev, i, j: xp.maximum(xp.where(j > 0, prev - a[i, j - 1], b[i, j]), 0) - 1,
+            lambda prev, i, j: xp.where(b[i, j] > 0, xp.where(i > 0, prev, a[0, j]), a[i, j]),
         ]
         if "int" in self.dtype:
             elements.append(lambda prev, i, j: a[i, prev.astype("int64") % self.shape[1]] + b[i, j] * prev)
