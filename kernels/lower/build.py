@@ -6,12 +6,13 @@ from tilewright.kernels.expr.nodes import Buffer, Monoid, Scan, Scatter, Tensor
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.lower.buffers import BufferLayout, live_part, plan_layouts
-from tilewright.kernels.lower.ir import Body, LoopProgram, Routine, Scratch, Tile, stores
+from tilewright.kernels.lower.ir import Body, LoopProgram, Routine, Scratch, Tile, stores, when
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.ragged import with_ragged_extents
 from tilewright.kernels.lower.reduction import MonoidTile, ReductionTile
 from tilewright.kernels.lower.scan import scan_tile
 from tilewright.kernels.lower.scatter import scatter_clear, scatter_step
+from tilewright.kernels.lower.skipping import Demand
 from tilewright.kernels.lower.statements import Iteration, guarded
 from tilewright.kernels.lower.time_loops import in_time_loops, ring_layouts, top_level
 from tilewright.kernels.schedule.graph import StageGraph
@@ -27,10 +28,13 @@ def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
     layouts |= ring_layouts(nests, layouts)
     groups = {group[0].block: group for group in top_level(graph, [graph.by_block[root] for root in by_root])}
     members = {first: [nest for root in group for nest in by_root[root.block]] for first, group in groups.items()}
-    temporaries: list[BufferLayout] = []
+    temporaries, demand = list[BufferLayout](), Demand(nests)
+
+    def loops_of(stage: Stage) -> Body:
+        return when(demand.condition(stage.block), _nest_loops(nests, stage, layouts, target, temporaries, loops_of))
 
     def step(first: Block) -> Body:
-        return in_time_loops(graph, groups[first], lambda root: _nest_loops(nests, root, layouts, target, temporaries))
+        return in_time_loops(graph, groups[first], loops_of)
 
     return assemble(schedule.mod, graph, members, layouts, step, temporaries)
 
@@ -75,11 +79,16 @@ def assemble(
 
 
 def _nest_loops(
-    nests: Nests, stage: Stage, layouts: Mapping[Tensor, BufferLayout], target: Target, temporaries: list[BufferLayout]
+    nests: Nests,
+    stage: Stage,
+    layouts: Mapping[Tensor, BufferLayout],
+    target: Target,
+    temporaries: list[BufferLayout],
+    loops_of: Callable[[Stage], Body],
 ) -> Body:
     def placed(level: Level, placement: str) -> Body:
         guests = nests.graph.placed_at(level.loop, placement) if level.loop in hosting else []
-        return tuple(each for guest in guests for each in _nest_loops(nests, guest, layouts, target, temporaries))
+        return tuple(each for guest in guests for each in loops_of(guest))
 
     hosting = {other.at for other in nests.graph.stages if other.at is not None}
     iteration = Iteration(nests[stage.block], layouts, target)

@@ -55,7 +55,7 @@ class ReductionTile:
         self._term_guards, self.element_guards = involving(iteration.guards, reducing)
         self._term, self._bounds = iteration.term, list[Affine]()
         self._rolled = max((place + 1 for place, level in enumerate(self._inside) if not level.static), default=0)
-        if product(axis.extent or ONE for axis in stage.reduce_axes).hi > _WORTH_SKIPPING:
+        if product(axis.extent or ONE for axis in stage.reduce_axes).hi >= _WORTH_SKIPPING:
             self._skip_guarded_terms()
         self.decomposed = stage.init_at is not None and bool(self._outside)
         self.carry = Carry(stage, self._outside, iteration.element)

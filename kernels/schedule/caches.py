@@ -1,28 +1,72 @@
-"""Primitives that add a stage: caches, packing and factored reductions."""
+"""Primitives that add a stage or lay one out anew: caches, packing and factored reductions."""
+
+from collections.abc import Sequence
 
 from tilewright.kernels.expr.bounds import is_always_inside
 from tilewright.kernels.expr.dtypes import identity
 from tilewright.kernels.expr.forms import previous_in, scatter_body, scatter_parts
 from tilewright.kernels.expr.nodes import Const, Expr, Form, Index, Monoid, Read, Reducer, Scatter, Select, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, element, fold, holds, normalize, substitute
-from tilewright.kernels.expr.walk import free_variables, paths_to_nodes, reads, replace, rewrite
+from tilewright.kernels.expr.walk import children, free_variables, paths_to_nodes, reads, replace, rewrite
 from tilewright.kernels.index.affine import ONE, ZERO, affine
 from tilewright.kernels.schedule.fingerprint import loop_lineage
 from tilewright.kernels.schedule.iteration import loop_extents, loop_values, new_counter, root_values
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
-from tilewright.kernels.schedule.state import SCOPES, Block, Loop, Role, Stage, Stages, new_stage, updated, with_body
+from tilewright.kernels.schedule.state import (
+    SCOPES,
+    Block,
+    Loop,
+    Role,
+    Stage,
+    Stages,
+    new_stage,
+    stage_of,
+    updated,
+    with_body,
+)
 
 
-def cache_read(stages: Stages, block: Block, source: Tensor, scope: str) -> tuple[Stages, Block]:
-    stage = _cacheable(stages, block, scope)
-    assert stage.body is not None
+def cache_read(stages: Stages, blocks: Sequence[Block], source: Tensor, scope: str) -> tuple[Stages, Block]:
+    """One copy for all the `blocks`."""
+    _check_scope(stages, blocks[0], scope)
+    for block in blocks:
+        if source not in stage_of(stages, block).sources:
+            raise refusal(stages, "cache for", block, f"it does not read {source.name}", "Leave it out.")
     axes = tuple(Var(f"ax{dimension}", extent) for dimension, extent in enumerate(source.extents))
     cache = derived_stage(stages, f"{source.name}.{scope}", axes, element(source, *axes))._replace(scope=scope)
+    stages = tuple(_redirected(s, source, cache.tensor, range(source.ndim)) if s.block in blocks else s for s in stages)
+    return updated(stages, next(stage for stage in stages if stage.block in blocks), before=(cache,)), cache.block
+
+
+def reorder_storage(stages: Stages, block: Block, order: Sequence[int]) -> Stages:
+    verb = "reorder the storage of"
+    stage = without_guests(stages, computed_stage(stages, block, verb), verb, allow_producers=False)
+    tensor = stage.tensor
+    if sorted(order) != list(range(tensor.ndim)):
+        cause = f"{list(order)} is no order of its {tensor.ndim} dimensions"
+        raise refusal(stages, verb, block, cause, "List each dimension once, counting from 0.")
+    if stage.is_output or stage.form:
+        cause = "it is an output, a scan, a scatter or part of a time loop, whose layout is fixed"
+        raise refusal(stages, verb, block, cause, "Reorder that of a cache_read or a cache_write.")
+    if any(other.host is block for other in stages):
+        raise refusal(
+            stages, verb, block, "it never reaches memory", "Do this first, and fuse its epilogue afterwards."
+        )
+    extents, axes = tuple(tensor.extents[n] for n in order), tuple(tensor.axes[n] for n in order)
+    turned = Tensor(tensor.name, extents, tensor.dtype, axes, stage.body, stage.reducer, stage.reduce_axes)
+    fresh = new_stage(turned, stage.body, block)._replace(placement=stage.placement, at=stage.at, scope=stage.scope)
+    fresh = fresh._replace(role=stage.role, variant=f"{stage.variant} stored {list(order)}")
+    return tuple(fresh if each is stage else _redirected(each, tensor, turned, order) for each in stages)
+
+
+def _redirected(stage: Stage, old: Tensor, new: Tensor, order: Sequence[int]) -> Stage:
+    """Dimension `n` of the `new` tensor is dimension `order[n]` of the `old`."""
 
     def redirect(node: Expr) -> Expr:
-        return Read(cache.tensor, node.indices) if isinstance(node, Read) and node.tensor is source else node
+        moves = isinstance(node, Read) and node.tensor is old
+        return Read(new, tuple(children(node)[dimension] for dimension in order)) if moves else node
 
-    return updated(stages, with_body(stage, rewrite(stage.body, redirect)), before=(cache,)), cache.block
+    return with_body(stage, rewrite(stage.body, redirect)) if stage.body and old in stage.sources else stage
 
 
 def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) -> tuple[Stages, Block]:
@@ -152,9 +196,13 @@ def _unique(stages: Stages, name: str) -> str:
     return next(unique for n in range(len(taken) + 1) if (unique := f"{name}{n + 1 if n else ''}") not in taken)
 
 
-def _cacheable(stages: Stages, block: Block, scope: str) -> Stage:
+def _check_scope(stages: Stages, block: Block, scope: str) -> None:
     if scope not in SCOPES:
         raise refusal(stages, "cache for", block, f"{scope!r} is no scope", f"Use one of {', '.join(SCOPES)}.")
+
+
+def _cacheable(stages: Stages, block: Block, scope: str) -> Stage:
+    _check_scope(stages, block, scope)
     return computed_stage(stages, block, "cache for")
 
 

@@ -24,7 +24,7 @@ from tilewright.kernels.schedule.state import (
 )
 
 MAX_UNROLLED = 4096
-_MAX_FACTOR = 2**48
+MAX_FACTOR = 2**48
 
 
 def extents_of(stages: Stages, stage: Stage) -> dict[Loop, Affine]:
@@ -145,7 +145,7 @@ def bind(stages: Stages, loop: Loop, thread: str) -> Stages:
 
 def _split_sizes(stages: Stages, stage: Stage, loop: Loop, factors: Sequence[int | None]) -> list[Affine]:
     known = [factor for factor in factors if factor is not None]
-    if not factors or len(known) < len(factors) - 1 or any(f < 1 for f in known) or prod(known) > _MAX_FACTOR:
+    if not factors or len(known) < len(factors) - 1 or any(f < 1 for f in known) or prod(known) > MAX_FACTOR:
         remedy = "Give positive integers, outermost first; one of them may be None."
         raise refusal(stages, "split", loop, f"the factors {list(factors)} make no sense", remedy)
     if factors[0] is None:  # the outermost size is never needed: it follows from the others

@@ -6,7 +6,7 @@ from typing import Any
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.instructions import DOTS
-from tilewright.kernels.schedule import caches, loops, placement, winograd
+from tilewright.kernels.schedule import caches, loops, placement, softmax, winograd
 from tilewright.kernels.schedule.factors import as_product, fit, follows_from
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
@@ -127,6 +127,7 @@ class Schedule(ScheduleSampler):
         block: Handle,
         source: Tensor | Handle | str | int,
         scope: str = "global",
+        others: Sequence[Handle] = (),
         *,
         pack: bool = False,
         access: int = 0,
@@ -134,28 +135,63 @@ class Schedule(ScheduleSampler):
         """Adds a stage that copies `source` (a tensor, block, name, or position among the inputs) for the block.
 
         With `pack`, the copy is laid out in the order in which the block's present loops read it, and is zero past the
-        edge. `access` picks among several different reads of the source.
+        edge. `access` picks among several different reads of the source. The blocks `others` share a plain copy.
 
         for j.outer:                            for j.outer, k, j.inner: P[j.outer, k, j.inner] = B[k, j]
           for k:                           ->   for j.outer:
             for j.inner: ... B[k, j]              for k: for j.inner: ... P[j.outer, k, j.inner]
         """
         found = self._block(block)
-        sources = computed_stage(self.stages, found, "cache for").sources
+        sources = stage_of(self.stages, found).sources or computed_stage(self.stages, found, "cache for").sources
         position = self._source_position(found, source, sources)
+        if pack and others:
+            raise refusal(self.stages, "pack for", found, "a packed copy suits one block's loops", "Leave out `pack`.")
         if pack:
             stages, cache = caches.pack(self.stages, found, sources[position], scope, self._integer(access))
         else:
-            stages, cache = caches.cache_read(self.stages, found, sources[position], scope)
+            stages, cache = caches.cache_read(self.stages, [found, *map(self._block, others)], sources[position], scope)
         self._commit(stages, "cache for", found)
         attrs = ({"pack": True} if pack else {}) | ({"access": int(access)} if pack and access else {})
-        return self._record("cache_read", [block, position, scope], attrs, [cache])[0]
+        return self._record("cache_read", [block, position, scope, *[list(others)] * bool(others)], attrs, [cache])[0]
 
     def cache_write(self, block: Handle, scope: str = "local") -> Any:
         """Makes the block write to a new buffer, and returns the stage that copies it out, for reverse_compute_at."""
         stages, copy = caches.cache_write(self.stages, self._block(block), scope)
         self._commit(stages, "cache the writes of", self._block(block))
         return self._record("cache_write", [block, scope], {}, [copy])[0]
+
+    def reorder_storage(self, block: Handle, order: Sequence[int]) -> None:
+        """Stores the block's dimensions in this order. It starts unscheduled, with its loops in that order too.
+
+        for i, j: B[i, j] = ...            for j, i: B[j, i] = ...
+        for i, j: C[i] += B[i, j]     ->   for i, j: C[i] += B[j, i]
+        """
+        found, dimensions = self._block(block), list(map(self._integer, order))
+        self._commit(caches.reorder_storage(self.stages, found, dimensions), "reorder the storage of", found)
+        self._record("reorder_storage", [block, dimensions], {}, [])
+
+    def online_softmax(self, block: Handle, size: Handle | int) -> list[Any]:
+        """Takes a maximum and the sums of `exp(x - maximum)` beside it in one pass, `size` elements at a time.
+
+        for k: M = max(M, x[k])                 for b:
+        for k: S += exp(x[k] - M)          ->     for k in block b: m[b] = max(m[b], x[k])
+        for k: O += exp(x[k] - M) * v[k]          for k in block b: s[b] += exp(x[k] - m[b]); o[b] += ...
+                                                for b: M = max(M, m[b])
+                                                for b: S += exp(m[b] - M) * s[b]; O += ...
+
+        Returns the stages that this adds. The first holds all of `m`, `s` and `o`: compute the others at its loop `b`.
+        """
+        found, length, verb = self._block(block), self._integer(size), "take an online softmax at"
+        if not 0 < length <= loops.MAX_FACTOR:
+            raise refusal(
+                self.stages, verb, found, f"a block cannot have {length} elements", "Give a size such as 128."
+            )
+        if (chain := softmax.as_softmax(self.stages, computed_stage(self.stages, found, verb))) is None:
+            cause = "it is not a maximum along one axis, with sums of exp(x - maximum) that are all still at the root"
+            raise refusal(self.stages, verb, found, cause, "Pass the stage of the maximum, before placing any stage.")
+        stages, added = softmax.in_blocks(self.stages, chain, length)
+        self._commit(stages, verb, found)
+        return self._record("online_softmax", [block, _logged(size)], {}, added)
 
     def rfactor(self, loop: Handle, factor_axis: int = 0) -> Any:
         """Returns a new stage with one partial result for each iteration of `loop`. Both stages start unscheduled.

@@ -14,11 +14,12 @@ FORMAT = 1
 
 SAMPLING = ("sample_perfect_tile", "sample_tile", "sample_categorical", "sample_compute_location")
 _PURE = ("get_block", "get_loops", "sample_perfect_tile", "sample_tile", "sample_categorical")
-_RETURN_A_LIST = ("get_loops", "split", "rewrite", "tensorize", "sample_perfect_tile", "sample_tile")
+_RETURN_A_LIST = ("get_loops", "split", "rewrite", "tensorize", "online_softmax", "sample_perfect_tile", "sample_tile")
 KINDS = frozenset(
     {*SAMPLING, *_PURE, "split", "fuse", "reorder", "vectorize", "unroll", "parallel", "bind", "compute_at"}
     | {"reverse_compute_at", "compute_inline", "reverse_compute_inline", "compute_root", "cache_read", "cache_write"}
     | {"rfactor", "decompose_reduction", "prefetch", "annotate", "rewrite", "tensorize", "enter_postproc"}
+    | {"reorder_storage", "online_softmax"}
 )
 
 

@@ -36,6 +36,7 @@ class ProducerGroup(NamedTuple):
     row_bytes: float  # what they and the stage write
     overlap: float  # how many rows two neighbouring blocks both compute
     blocked: dict[Block, Var]  # each stage's counterpart of that axis
+    steps: int  # the most that one of those takes in a row
 
 
 class _Alignment(NamedTuple):
@@ -76,19 +77,20 @@ def group_of(
     rows = derivation.points(shared)
     written = sum(derivation.bytes(stage.tensor) for stage in (root, *members))
     blocked = {block: alignment.axes[-1] for block, alignment in aligned.items()}
-    return ProducerGroup(members, written / rows, max(alignment.overlap for alignment in aligned.values()), blocked)
+    overlap, steps = max(each.overlap for each in aligned.values()), max(each.steps for each in aligned.values())
+    return ProducerGroup(members, written / rows, overlap, blocked, steps)
 
 
 def _align(stage: Stage, uses: list[tuple[_Alignment, Read]]) -> _Alignment | None:
     """None unless each shared axis walks along one dimension, the same in every read, and only the last overlaps."""
     axes, steps, width = [], 1, 0.0
     for place in range(len(uses[0][0].axes)):
-        walks = [_walk(read, alignment.axes[place]) for alignment, read in uses]
-        known = [walk for walk in walks if walk is not None]
-        if width or len(known) < len(walks) or len({walk[:2] for walk in known}) > 1:
+        walks = [walk(read, alignment.axes[place]) for alignment, read in uses]
+        known = [way for way in walks if way is not None]
+        if width or len(known) < len(walks) or len({way[:2] for way in known}) > 1:
             return None
         dimension, steps = known[0][:2]
-        width = max(0, max(walk[3] for walk in known) - min(walk[2] for walk in known) + 1 - steps)
+        width = max(0, max(way[3] for way in known) - min(way[2] for way in known) + 1 - steps)
         axes.append(stage.tensor.axes[dimension])
     if len(set(axes)) < len(axes) or width > min(axes[-1].hi / 2, _WIDEST_OVERLAP):
         return None
@@ -96,7 +98,7 @@ def _align(stage: Stage, uses: list[tuple[_Alignment, Read]]) -> _Alignment | No
     return _Alignment(axes, steps, width / steps + max(alignment.overlap for alignment, _ in uses))
 
 
-def _walk(read: Read, var: Var) -> tuple[int, int, float, float] | None:
+def walk(read: Read, var: Var) -> tuple[int, int, float, float] | None:
     """The one dimension of the read that advances with `var`, its step, and the range of the rest of its index."""
     values = [index.value if isinstance(index, Index) else None for index in read.indices]
     moving = [(dimension, value) for dimension, value in enumerate(values) if value is None or var in value.variables]
@@ -119,7 +121,7 @@ def _reads(graph: StageGraph, stage: Stage) -> list[Read]:
 
 def fuse_blocks(site: Site) -> None:
     """For chains with a matrix product in them, such as attention: blocks that fit the second-level cache."""
-    if site.stage.at is None:
+    if site.stage.at is None and not site.outer:
         _fuse(site, "blocks", lambda _: True, heavy=True)
 
 
@@ -164,18 +166,27 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
         return []
     group = groups[depth]
     size = site.choose(f"{name}.size{depth}", *_block_sizes(site, shared, group, threads, heavy))
+    if not place_in_blocks(site, shared, size, threads, group.members, scanned):
+        return []
+    if not heavy:
+        prefetch_next_block(site, [site.stage, *group.members])
+    return group.members
+
+
+def place_in_blocks(
+    site: Site, shared: list[LoopAxis], size: int, threads: int, members: list[Stage], scanned: Var | None = None
+) -> bool:
+    """Computes the `members` for `size` steps of the last `shared` axis at a time. False if that is all there is."""
     outer, inner = site.split(shared[-1], size)
     site.axes[: len(shared)] = present(inner)
     if not (taken := present(*shared[:-1], outer)):
-        return []
+        return False
     site.arrange([axis.loop for axis in (*taken, *site.axes)], only_if_needed=True)
     free = [axis for axis in taken if axis.var is not scanned]
     site.outer += parallelize(site, free, threads, whole=True) + [axis.loop for axis in taken[len(free) :]]
-    for member in group.members:
-        site.sch.compute_at(derivation.site(member).block, site.outer[-1])
-    if not heavy:
-        _prefetch_next_block(site, [site.stage, *group.members])
-    return group.members
+    for member in members:
+        site.sch.compute_at(site.derivation.site(member).block, site.outer[-1])
+    return True
 
 
 def _room(site: Site, group: ProducerGroup, heavy: bool) -> float:
@@ -196,7 +207,7 @@ def _usual_depth(site: Site, variables: list[Var], groups: dict[int, ProducerGro
     ]
     fitting = [depth for depth in usable if groups[depth].row_bytes <= _room(site, groups[depth], heavy)]
     even = [
-        d for d in fitting if d == usable[-1] or _is_even(prod(extents[:d]), threads) or extents[d - 1] > 4 * threads
+        d for d in fitting if d == usable[-1] or is_even(prod(extents[:d]), threads) or extents[d - 1] > 4 * threads
     ]
     return min(even, default=max(usable, default=0))
 
@@ -213,7 +224,7 @@ def _block_sizes(
         lanes = site.target.lanes(site.stage.tensor.dtype)
         sizes, wanted = [size for size in sizes if size % lanes == 0 or size == extent], max(wanted, lanes)
     sizes = [size for size in sizes if size <= 8 * wanted]
-    even = [size for size in sizes if _is_even(jobs * ceil_div(extent, size), threads)]
+    even = [size for size in sizes if is_even(jobs * ceil_div(extent, size), threads)]
     exact = [size for size in even if extent % size == 0 and max(least, wanted / 3) <= size <= wanted]
     return sizes, 1 if heavy and least == 1 else largest_within(exact or even or sizes[:1], wanted)
 
@@ -238,7 +249,7 @@ def _least_rows(derivation: Derivation, stages: list[Stage], group: ProducerGrou
     return least
 
 
-def _is_even(jobs: int, threads: int) -> bool:
+def is_even(jobs: int, threads: int) -> bool:
     return ceil_div(jobs, threads) * threads <= 1.1 * jobs
 
 
@@ -247,7 +258,7 @@ def _cycles(derivation: Derivation, stage: Stage) -> float:
     return steps / derivation.target.lanes(stage.tensor.dtype) * (operations(derivation.graph.body(stage)) / 2 + 1)
 
 
-def _prefetch_next_block(site: Site, stages: list[Stage]) -> None:
+def prefetch_next_block(site: Site, stages: list[Stage]) -> None:
     """The stage that computes most has the most time to spare, in which the next block's input can arrive."""
     derivation, graph = site.derivation, site.derivation.graph
     inside = {graph.result(stage).tensor for stage in stages}

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import TypeAlias
 
+from tilewright.kernels.space.across_rows import lanes_across_rows
 from tilewright.kernels.space.elementwise import tile_elementwise
 from tilewright.kernels.space.fusion import fuse_blocks, fuse_rows
 from tilewright.kernels.space.in_registers import tile_monoid, tile_ragged
@@ -12,6 +13,7 @@ from tilewright.kernels.space.rewrites import rewrite_convolution
 from tilewright.kernels.space.scans import tile_scan
 from tilewright.kernels.space.scatters import copy_scatter, tile_scatter
 from tilewright.kernels.space.site import Site
+from tilewright.kernels.space.softmax import block_softmax, fuse_softmax_blocks
 from tilewright.kernels.space.tensorize import plan_words, tile_words, use_dot_instructions
 from tilewright.kernels.space.transpose import tile_transpose
 
@@ -21,14 +23,17 @@ Rule: TypeAlias = Callable[[Site], None]
 RULES: tuple[Rule, ...] = (
     rewrite_convolution,
     use_dot_instructions,
+    block_softmax,
     split_reduction,  # like a rewrite it starts the stage afresh, so these come first
     copy_scatter,  # likewise
     inline_cheap_stages,
     fold_channels,  # after inlining, which shows how the input lies
+    lanes_across_rows,  # before fuse_epilogue, which would tie a stage's layout to its reader's
     fuse_epilogue,  # after inlining, which makes one stage of a chain of them
     plan_words,  # after inlining, which settles what they are made from
     tile_ragged,  # before fusion, as a producer inside it would need its whole range
     fuse_blocks,
+    fuse_softmax_blocks,  # after fuse_blocks, so that it can work within a block
     fuse_rows,  # after fuse_blocks, so that it can work within a block
     tile_monoid,
     tile_reduction,  # after fusion, which settles how much of a stage is computed at a time

@@ -76,6 +76,8 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
     mark_tile(site, present(unrolled_rows, across), lanes)
     if innermost and site.stage.at is None:
         _prefetch(form, packed, innermost)
+    elif innermost and unrolled_rows:
+        _prefetch_rows(form, innermost)
     if _streams_weights(form, packing) and column_blocks and column_blocks.loop in jobs and row_loops:
         for copy in packed if site.choose("prefetch_block", (False, True), True) else ():
             sch.prefetch(site.block, copy, column_blocks.loop, 1)
@@ -151,7 +153,8 @@ def _choose_depth(form: OuterForm, packing: str) -> int:
     if packing != "none" or form.reuse > 16:
         sizes = [size for size in sizes if size * inner >= 32] or sizes[-1:]
     accesses = [access for operand in form.vector_operands for access in operand.accesses]
-    far = any(access.bytes > site.target.l2 and abs(access.stride(first.var) or 0) > 256 for access in accesses)
+    whole = [access for access in accesses if not site.derivation.graph.producer(access.tensor).at]
+    far = any(access.bytes > site.target.l2 and abs(access.stride(first.var) or 0) > 256 for access in whole)
     streaming = packing == "none" and far and form.reuse <= 16
     depth: int = site.choose(
         "depth", sizes, largest_within(sizes, (_STREAMING_DEPTH if streaming else _LONGEST_DEPTH) / inner)
@@ -230,6 +233,16 @@ def _unroll_steps(site: Site, reducing: list[LoopAxis], accumulators: int, trans
     if inner:
         site.sch.unroll(inner.loop)
     return next(reversed(present(*reducing[:-1], outer)), None)
+
+
+def _prefetch_rows(form: OuterForm, innermost: LoopAxis) -> None:
+    """The operand that is broadcast, where each step takes the tile's rows from a new cache line."""
+    site, row = form.site, form.row
+    accesses = [access for o in form.operands if o not in form.vector_operands for access in o.accesses]
+    steps = [a for a in accesses if row and a.stride(row.var) == 1 and (a.stride(innermost.var) or 0) >= site.lanes]
+    if steps and (distance := site.choose("prefetch_rows", (0, 4, 8, 16), 8)):
+        for tensor in dict.fromkeys(access.tensor for access in steps):
+            site.sch.prefetch(site.block, tensor, innermost.loop, distance)
 
 
 def _prefetch(form: OuterForm, packed: list[Handle], innermost: LoopAxis) -> None:

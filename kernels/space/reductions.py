@@ -20,6 +20,7 @@ from tilewright.kernels.target import SHORT_STRIDE
 
 _LARGEST_WINDOW = 64
 _LARGEST_MIX = 16  # of channels into a few others, as by a colour matrix
+_LARGEST_SINGLE_AXIS = 16  # of a window whose neighbours share nothing, so that unrolling saves only the loop
 _WORTH_TRYING = 2.5  # how much slower than the best a form may be estimated, and still be offered
 _LEAST_STEPS = 1 << 16
 _LEAST_STEPS_PER_PART = 256
@@ -52,11 +53,9 @@ def tile_reduction(site: Site) -> None:
     site.straighten()
     if not site.reducing:
         return
-    steps, last = prod(axis.extent for axis in site.reducing), site.spatial[-1:]
-    small = steps <= _LARGEST_WINDOW and all(axis.exact for axis in site.reducing)
-    if small and last and not contracts and all(abs(a.stride(last[0].var) or 0) <= SHORT_STRIDE for a in site.inputs):
+    if not contracts and _is_small_window(site):
         return
-    if steps <= _LARGEST_MIX and small and channel_axis(site):
+    if prod(a.extent if a.exact else inf for a in site.reducing) <= _LARGEST_MIX and channel_axis(site):
         return
     operands = operands_of(site)
     forms: dict[str, OuterForm | DotForm] = {}
@@ -95,6 +94,21 @@ def fold_channels(site: Site) -> None:
         partial = site.sch.get(site.sch.rfactor(inner, factor_axis=-2))
         derivation.name(partial.block, site.label and f"{site.label}.folded")
         derivation.name(site.identity, None)
+
+
+def _is_small_window(site: Site) -> bool:
+    steps = prod(axis.extent for axis in site.reducing)
+    if steps > _LARGEST_WINDOW or not site.spatial or not all(axis.exact for axis in site.reducing):
+        return False
+    if any(abs(access.stride(site.spatial[-1].var) or 0) > SHORT_STRIDE for access in site.inputs):
+        return False
+    slides = any(
+        step <= abs(access.stride(axis.var) or 0) < step * steps
+        for access in site.inputs
+        for axis in site.spatial
+        if (step := abs(access.stride(site.reducing[0].var) or 0))
+    )
+    return slides or len(site.reducing) > 1 or steps <= _LARGEST_SINGLE_AXIS
 
 
 def split_reduction(site: Site) -> None:

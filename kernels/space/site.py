@@ -198,6 +198,8 @@ class Derivation:
         self.analyzer = _analyzer(sch.mod)  # of the workload as written
         self.uses: dict[Tensor, list[Use]] = {}
         self.fused_rows: set[Block] = set()
+        self.settled_lanes: set[Block] = set()  # the stages of chains that have been offered lanes across their rows
+        self.softmax_states: dict[Block, Var] = {}  # each with its axis of blocks
         self._graph = StageGraph(sch.stages)
         self._constant: dict[Tensor, bool] = {}
         self._sites: dict[Block, Site] = {}

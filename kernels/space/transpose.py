@@ -27,7 +27,8 @@ def tile_transpose(site: Site) -> None:
     line = CACHE_LINE * site.lanes // site.target.vector_bytes  # in elements
     # Whole lines pay where they come from afar or fall into one cache set. Otherwise narrow loads save shuffles.
     distant = any(access.bytes > site.target.l2 or (access.stride(vector.var) or 0) % line == 0 for access in across)
-    side = site.choose("side", [n for n in (2, 4, 8, 16) if min(4, site.lanes) <= n <= line], line if distant else 4)
+    usual = line if distant or row.extent <= line else 4
+    side = site.choose("side", [n for n in (2, 4, 8, 16) if min(4, site.lanes) <= n <= line], usual)
     row_tiles, rows = site.split(row, side)
     vectors, lanes = site.split(vector, site.lanes)
     # A packed copy follows what it reads, since what it writes stays in the cache.

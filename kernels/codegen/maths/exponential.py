@@ -2,7 +2,7 @@
 
 import math
 
-from tilewright.kernels.codegen.builder import Value
+from tilewright.kernels.codegen.builder import Value, llvm_type
 from tilewright.kernels.codegen.maths.coefficients import ERF, EXP, EXPM1
 from tilewright.kernels.codegen.maths.floats import FORMATS, at_least, at_most, bits, polynomial, times_sign
 
@@ -32,12 +32,14 @@ def exp(x: Value, tail: Value | None = None) -> Value:
 def _exp_by_scaling(x: Value, tail: Value | None) -> Value:
     """AVX-512 multiplies by a power of two in one instruction, which also sees to overflow and underflow."""
     form, builder = FORMATS[x.dtype], x.builder
-    x = at_most(at_least(x, -(form.bias + form.mantissa + 2) * math.log(2)), (form.bias + 2) * math.log(2))
+    x = at_most(x, (form.bias + 2) * math.log(2))
     n = x.fma(1 / math.log(2), form.rounder) - form.rounder
     near_one = _exp_of_rest(x, tail, n, 1.0)
     kind, flags = ("ps", "int16") if x.dtype == "float32" else ("pd", "int8")
-    every_lane, current_rounding = builder.constant(-1, flags), builder.constant(4, "int32")
-    arguments = (near_one, n, near_one, every_lane, current_rounding)
+    # Lanes that come to 0, as a softmax's masked ones do, are left out: an underflow can take a hundred cycles.
+    live = ~x.compare("<", -(form.bias + form.mantissa + 2) * math.log(2))
+    mask = builder.pure(f"bitcast {live} to {llvm_type(flags)}", flags, 1, live)
+    arguments = (near_one, n, x.like(0.0), mask, builder.constant(4, "int32"))  # in the current rounding mode
     return builder.call(f"llvm.x86.avx512.mask.scalef.{kind}.512", x.dtype, x.lanes, *arguments)
 
 

@@ -16,6 +16,7 @@ GENERATORS = {
     "exactness": "tests.kernels.fuzz.exactness",
     "loops": "tests.kernels.fuzz.loops",
     "products": "tests.kernels.fuzz.products",
+    "softmaxes": "tests.kernels.fuzz.softmaxes",
     "onnx": "tests.kernels.frontends.onnx.fuzzing",
     "gpu": "tests.kernels.gpu.fuzzing",
 }

@@ -11,8 +11,8 @@ _MOST_COPIES = 16  # of an unrolled body, to keep compiling quick
 _MOST_ITERATIONS = 3_000_000  # since nested placements recompute their producers
 
 
-def random_schedule(rng, workload):
-    schedule = tw.Schedule(workload, seed=rng.getrandbits(32))
+def random_schedule(rng, workload, start=None):
+    schedule = start or tw.Schedule(workload, seed=rng.getrandbits(32))
     moves = _Moves(rng)
     for _ in range(rng.choice([2, 6, 12, 20, 30])):
         trial = schedule.copy()
@@ -43,6 +43,9 @@ MOVES = {
     "compute_root": 0.5,
     "cache_read": 3,
     "cache_write": 1.5,
+    "shared_cache": 1,
+    "reorder_storage": 2,
+    "online_softmax": 1,
     "rfactor": 2,
     "decompose_reduction": 2,
     "prefetch": 0.7,
@@ -163,6 +166,19 @@ class _Moves:
         copy = sch.cache_write(block, self.pick(SCOPES))
         if self.rng.random() < 0.6:
             sch.reverse_compute_at(copy, self.loop(sch, block))
+
+    def shared_cache(self, sch, block):
+        source = self.pick(sch.get(block).sources)
+        readers = [place for place, stage in enumerate(sch.stages) if source in stage.sources]
+        sch.cache_read(block, source, "global", [sch.get_block(place) for place in readers if self.rng.random() < 0.8])
+
+    def reorder_storage(self, sch, block):
+        count = sch.get(block).tensor.ndim
+        sch.reorder_storage(block, self.rng.sample(range(count), count))
+
+    def online_softmax(self, sch, _):
+        maxima = [place for place, stage in enumerate(sch.stages) if stage.reducer == "max"]
+        sch.online_softmax(sch.get_block(self.pick(maxima)), self.factor())
 
     def rfactor(self, sch, block):
         reducing = [loop for loop in sch.get_loops(block) if sch.get(loop).reduces]

@@ -112,11 +112,23 @@ def test_a_tiny_kernel_starts_no_threads():
     assert marked(default("matmul:m=8,n=8,k=8", threads=8), "matmul", "parallel") == []
 
 
-def test_attention_never_stores_all_its_scores():
-    sch = default("attention:heads=4,seq=2048,dim=64")
-    scores = next(nest for nest in loop_nests(sch.stages) if nest.stage.name == "attention_scores")
+@pytest.mark.parametrize("target", [AVX2, AVX512], ids=str)
+def test_attention_keeps_as_few_scores_at_any_length(target):
+    def kept(length):
+        nests = loop_nests(default(f"attention:heads=4,seq={length},dim=64", target).stages)
+        return next([span.extent.constant for span in n.region] for n in nests if n.stage.name == "attention_scores")
 
-    assert np.prod([span.extent.constant for span in scores.region]) <= 128 * 2048
+    assert kept(3072) == kept(12288)
+    assert np.prod(kept(3072)) * 4 <= target.l2 / 4
+
+
+def test_short_rows_have_the_lanes_across_them_and_long_ones_along():
+    assert [reduces for _, reduces in marked(default("softmax:rows=999,cols=7"), "softmax_sum", "vectorized")] == [
+        False
+    ]
+    assert [reduces for _, reduces in marked(default("softmax:rows=999,cols=700"), "softmax_sum", "vectorized")] == [
+        True
+    ]
 
 
 def test_a_transpose_unrolls_one_axis_across_its_vectors():

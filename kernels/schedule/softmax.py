@@ -1,0 +1,252 @@
+"""Online softmax: a maximum, and the sums of `exp(x - maximum)` beside it, in one pass over blocks of `x`.
+
+Each block has a state: its own maximum, and the sums relative to that. States merge by scaling each with
+`exp(its maximum - the largest)`. They lie side by side in one tensor, so that one loop can host all of a block's work.
+"""
+
+from collections.abc import Sequence
+from functools import reduce
+from typing import NamedTuple
+
+import numpy as np
+
+from tilewright.kernels.expr.dtypes import computed_in, identity, is_float
+from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Read, Reducer, Select, Tensor, Unary, Var
+from tilewright.kernels.expr.normal import (
+    TRUE,
+    all_of,
+    conjuncts,
+    element,
+    fold,
+    holds,
+    share_equal_nodes,
+    substitute,
+)
+from tilewright.kernels.expr.walk import free_variables, operands_first, reads
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine, ceil_div, product
+from tilewright.kernels.index.spans import sweep
+from tilewright.kernels.schedule.caches import derived_stage, restarted
+from tilewright.kernels.schedule.graph import StageGraph, instantiate
+from tilewright.kernels.schedule.state import Block, Stage, Stages, updated
+
+
+class WeightedSum(NamedTuple):
+    """`stage` sums `exp(x - maximum) * weight`. The weight is over `own` and the axes of the maximum."""
+
+    stage: Stage
+    rows: tuple[Affine, ...]  # the element of the maximum that it reads
+    own: tuple[Var, ...]  # its other axes
+    weight: Expr | None
+    normalizer: tuple[str, Expr] | None  # the operator and the operand by which each term is normalised, if it is
+
+
+class Softmax(NamedTuple):
+    maximum: Stage
+    sums: list[WeightedSum]
+    unread: list[Stage]  # the elementwise stages that only the sums read
+    unmasked: list[Affine]  # `x` is minus infinity unless all of these are at least zero
+
+    @property
+    def axis(self) -> Var:
+        return self.maximum.reduce_axes[0]
+
+
+def as_softmax(stages: Stages, maximum: Stage) -> Softmax | None:
+    """The sums that are taken relative to this stage, if it is such a maximum and they are all unscheduled."""
+    dtype = maximum.tensor.dtype
+    if maximum.reducer != "max" or not _is_plain(stages, maximum) or not is_float(dtype) or computed_in(dtype) != dtype:
+        return None
+    later, between = {maximum.tensor}, list[Stage]()
+    for stage in stages:
+        if not later.isdisjoint(stage.sources):
+            later.add(stage.tensor)
+            between += [stage] if stage.is_pointwise and not stage.form else []
+    graph = StageGraph(tuple(s._replace(placement="inline" if s in between else "root") for s in stages))
+    sums: list[WeightedSum] = []
+    for stage in stages:
+        if stage.tensor in later and stage.reducer == "sum" and _is_plain(stages, stage):
+            totals = {each.stage.tensor for each in sums if each.weight is None and each.normalizer is None}
+            found = _weighted_sum(graph, maximum, stage, later, totals)
+            sums += [found] if found else []
+    if not sums or len({graph.time_loops(stage) for stage in (maximum, *(each.stage for each in sums))}) > 1:
+        return None
+    gone = [each.stage for each in sums]
+    for stage in reversed(between):
+        if not stage.is_output and all(reader in gone for reader in stages if stage.tensor in reader.sources):
+            gone.append(stage)
+    unread = [stage for stage in gone[len(sums) :] if stage.placement != "inline"]
+    if not all(_is_free(stages, stage) for stage in unread):
+        return None
+    return Softmax(maximum, sums, unread, _unmasked(graph, maximum))
+
+
+def in_blocks(stages: Stages, softmax: Softmax, size: int) -> tuple[Stages, list[Block]]:
+    """The new state and the stages added to it, the blocks' states first."""
+    maximum, axis, dtype = softmax.maximum, softmax.axis, softmax.maximum.tensor.dtype
+    assert maximum.body is not None and axis.extent is not None
+    logit, length, rows, zero = maximum.body, axis.extent, maximum.tensor.axes, Const(0.0, dtype)
+    block, within = Var("block", ceil_div(length, size)), Var(axis.name, size)
+    position = affine(block) * size + affine(within)
+    added: list[Stage] = []
+
+    def add(name: str, axes: Sequence[Var], body: Expr, reducer: Reducer | None = None, over: Var = within) -> Read:
+        """A stage on axes of its own, and a read of it at `axes`."""
+        own = {var: Var(var.name, var.extent) for var in axes}
+        reduced = {over: Var(over.name, over.extent, "reduce")} if reducer else {}
+        body = substitute(body, {axis: position})
+        body = substitute(body, {old: affine(new) for old, new in (own | reduced).items()})
+        taken, name = (*stages, *added), f"{maximum.name}.{name}"
+        added.append(derived_stage(taken, name, tuple(own.values()), body, reducer, tuple(reduced.values())))
+        return element(added[-1].tensor, *axes)
+
+    def inside(value: Expr, otherwise: Expr) -> Expr:
+        return fold(Select(holds(length - position - 1), value, otherwise, dtype))
+
+    # What a mask hides is read only under this condition, which lets lowering skip the stages that compute it.
+    spans = [sweep(test.substitute({axis: position}), {within}) for test in softmax.unmasked]
+    visible = all_of(*(holds(span.start + span.extent - 1) for span in spans if span))
+    lowest = Const(identity("max", dtype), dtype)
+    largest = add("block", (*rows, block), inside(logit, lowest), "max")
+    finite = Binary("max", largest, Const(float(np.finfo(dtype).min), dtype), dtype)  # so that masks give 0, not NaN
+    powers = add("powers", (*rows, block, within), inside(_exp_of_gap(logit, finite), zero))
+    fields: list[tuple[tuple[Var, ...], Expr]] = []
+    for each in softmax.sums:
+        term = powers if each.weight is None else inside(Binary("*", powers, each.weight, dtype), zero)
+        total: Expr = add("sums", (*rows, block, *each.own), term, "sum")
+        hidden: Expr = zero
+        if each.weight is not None and visible is not TRUE:  # an infinity or a NaN gets through a weight of 0
+            used = [var for var in rows if var in free_variables(each.weight)]
+            hidden = add(
+                "hidden", (*used, block, *each.own), inside(Binary("*", zero, each.weight, dtype), zero), "sum"
+            )
+        fields.append((each.own, fold(Select(visible, total, hidden, dtype))))
+    fields.append(((), fold(Select(visible, largest, lowest, dtype))))
+
+    slot, packed, places = _side_by_side(fields)
+    state = add("states", (*rows, block, slot), packed)
+    added[-1] = added[-1]._replace(variant=f"blocks of {size}")
+    states, before = added[-1], tuple(added)
+    own_largest = substitute(state, {slot: places[-1]})
+    scales = add("scales", (*rows, block), _exp_of_gap(own_largest, element(maximum.tensor, *rows)))
+
+    def merged(stage: Stage, body: Expr, reducer: Reducer) -> Stage:
+        across = Var(block.name, block.extent, "reduce")
+        return restarted(stage, stage.block, substitute(body, {block: affine(across)}), reducer, (across,))
+
+    result = updated(stages, merged(maximum, own_largest, "max"), before, (added[-1],))
+    for each, place in zip(softmax.sums, places, strict=False):
+        stage, at = each.stage, dict(zip(rows, each.rows, strict=True))
+        term = substitute(Binary("*", scales, substitute(state, {slot: place}), dtype), at)
+        if each.normalizer is None:
+            result = updated(result, merged(stage, term, "sum"))
+        else:
+            op, operand = each.normalizer
+            scaled = Binary(op, add("merged", stage.tensor.axes, term, "sum", block), operand, dtype)
+            result = updated(result, restarted(stage, stage.block, scaled, None, ()), (added[-1],))
+    for stage in softmax.unread:
+        result = updated(result, stage._replace(placement="inline"))
+    return _in_order(result), [states.block, *(stage.block for stage in added if stage is not states)]
+
+
+def _exp_of_gap(left: Expr, right: Expr) -> Expr:
+    return Unary("exp", Binary("-", left, right, left.dtype), left.dtype)
+
+
+def _side_by_side(fields: Sequence[tuple[tuple[Var, ...], Expr]]) -> tuple[Var, Expr, list[Affine]]:
+    """One axis for all the elements of values that each have axes of their own, its value, and where each lies."""
+    sizes = [product(var.extent or ONE for var in own) for own, _ in fields]
+    slot, end = Var("slot", sum(sizes, ZERO)), ZERO
+    arms, places = [], []
+    for (own, value), size in zip(fields, sizes, strict=True):
+        rest, indices = affine(slot) - end, {}
+        for var in own[:0:-1]:
+            rest, indices[var] = divmod(rest, var.extent or ONE)
+        arms.append((holds(end + size - affine(slot) - 1), substitute(value, indices | dict.fromkeys(own[:1], rest))))
+        places.append(end + reduce(lambda flat, var: flat * (var.extent or ONE) + affine(var), own, ZERO))
+        end += size
+    packed = arms[-1][1]
+    for condition, value in arms[-2::-1]:
+        packed = fold(Select(condition, value, packed, value.dtype))
+    return slot, packed, places
+
+
+def _in_order(stages: Stages) -> Stages:
+    """Producers first again: a sum's weights may have been defined after the maximum."""
+    by_tensor = {stage.tensor: stage for stage in stages}
+    return tuple(by_tensor[tensor] for tensor in operands_first(by_tensor, lambda each: by_tensor[each].sources))
+
+
+def _is_free(stages: Stages, stage: Stage) -> bool:
+    hosts = any(other.host is stage.block or (other.at and other.at.block is stage.block) for other in stages)
+    return stage.placement == "root" and not hosts
+
+
+def _is_plain(stages: Stages, stage: Stage) -> bool:
+    return len(stage.reduce_axes) == 1 and not stage.form and not stage.role and _is_free(stages, stage)
+
+
+def _weighted_sum(
+    graph: StageGraph, maximum: Stage, stage: Stage, later: set[Tensor], totals: set[Tensor]
+) -> WeightedSum | None:
+    """`later` are the maximum and all that follows from it, and `totals` the plain sums of the exponentials."""
+    assert maximum.body is not None and stage.body is not None
+    (axis,), (own_axis,), dtype = maximum.reduce_axes, stage.reduce_axes, maximum.tensor.dtype
+    if own_axis.extent != axis.extent or stage.tensor.dtype != dtype:
+        return None
+    factors = _factors(_without_unit_axes(graph.expand(stage.body), stage))
+    weights = [factor for factor in factors if later.isdisjoint(read.tensor for read in reads(factor[1]))]
+    scales = [factor for factor in factors if _normalizes(*factor, totals, own_axis)]
+    match [factor for factor in factors if factor not in weights + scales]:
+        case [("*", Unary("exp", Binary("-", logit, Read(maximum.tensor, indices))))] if len(scales) < 2:
+            rows = tuple(index.value for index in indices if isinstance(index, Index))
+        case _:
+            return None
+    if len(rows) < len(indices) or any(op != "*" for op, _ in weights):
+        return None
+    named = {row.as_var(): var for row, var in zip(rows, maximum.tensor.axes, strict=True) if var.hi > 0}
+    renamed = {old: affine(new) for old, new in named.items() if old in stage.tensor.axes and old.extent == new.extent}
+    if len(renamed) < sum(var.hi > 0 for var in maximum.tensor.axes):
+        return None
+    renamed[own_axis] = affine(axis)
+    pair = share_equal_nodes(Binary("-", substitute(logit, renamed), _without_unit_axes(maximum.body, maximum), dtype))
+    if not isinstance(pair, Binary) or pair.left is not pair.right:
+        return None
+    own = tuple(var for var in stage.tensor.axes if var.hi > 0 and var not in renamed)
+    values = [substitute(value, renamed) for _, value in weights]
+    weight = reduce(lambda left, right: Binary("*", left, right, dtype), values) if values else None
+    return WeightedSum(stage, rows, own, weight, scales[0] if scales else None)
+
+
+def _without_unit_axes(body: Expr, stage: Stage) -> Expr:
+    return substitute(body, {var: ZERO for var in stage.all_axes if var.hi == 0})
+
+
+def _factors(term: Expr) -> list[tuple[str, Expr]]:
+    """What is multiplied, and what is divided by."""
+    match term:
+        case Binary("*", left, right):
+            return _factors(left) + _factors(right)
+        case Binary("/", left, right) if not isinstance(left, Const):
+            return [*_factors(left), ("/", right)]
+    return [("*", term)]
+
+
+def _normalizes(op: str, operand: Expr, totals: set[Tensor], axis: Var) -> bool:
+    """A total is at least 1, or NaN, so it makes no difference whether terms or their sum are divided by it."""
+    match op, operand:
+        case ("/", Read() as total) | ("*", Binary("/", Const(1), Read() as total)):
+            return total.tensor in totals and axis not in free_variables(total)
+    return False
+
+
+def _unmasked(graph: StageGraph, maximum: Stage) -> list[Affine]:
+    logit = maximum.body
+    while isinstance(logit, Read) and not (source := graph.by_tensor[logit.tensor]).form:
+        if source.body is None or source.reducer:
+            break
+        logit = instantiate(source.tensor, source.body, logit.indices)
+    tests: list[Expr] = []
+    if isinstance(logit, Select):
+        for masked, truth in ((logit.otherwise, True), (logit.then, False)):
+            tests += conjuncts(logit.condition, truth) if isinstance(masked, Const) and masked.value == -np.inf else []
+    return [test.value for test in tests if isinstance(test, Holds)]
