@@ -183,8 +183,12 @@ class Evaluator:
         self._needed = max(self._needed, self._masked_at)
         masks = (Mask.all(frame.lanes),) * len(steps)
         for test in path:
-            if not isinstance(test, Holds) or (outcomes := frame.known_masks(test.value, counter, steps)) is None:
+            if not isinstance(test, Holds):
                 return None
+            if (outcomes := frame.known_masks(test.value, counter, steps)) is None:
+                if counter in test.value.variables:
+                    return None
+                outcomes = [self._condition(test)] * len(steps)
             masks = tuple(map(Mask.both, masks, outcomes))
         return masks
 

@@ -12,11 +12,11 @@ from tilewright.kernels.codegen.frame import Frame, Position, Terms
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.expr.dtypes import DTYPES, INDEX
 from tilewright.kernels.expr.nodes import Buffer, Load, Var
-from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.index.affine import Affine, Atom, affine
 from tilewright.kernels.instructions import WORD
 from tilewright.kernels.target import CACHE_LINE, SHORT_STRIDE
 
-# The masks under which a load is made at other values of an unrolled counter, if all of them are static.
+# The masks under which a load is made at other values of an unrolled counter, if they differ only statically.
 MasksAt: TypeAlias = Callable[[Var, range], tuple[Mask, ...] | None]
 
 _FORWARDED_BYTES = 32  # a load from the far half of a wider store waits until that has reached the cache
@@ -90,8 +90,8 @@ class Memory:
         if self._strided and any(key[0] is buffer for key in self._strided):
             self._flush_strided()
         position = self._frame.locate(load.index)
-        crosses_rows = gathered is None and abs(position.stride or 0) > SHORT_STRIDE * count
-        if crosses_rows and (turned := self._read_transposed(load, position, masks_at, count)):
+        crosses_rows = abs(position.stride or 0) > SHORT_STRIDE * count or self._has_symbolic_stride(position)
+        if gathered is None and crosses_rows and (turned := self._read_transposed(load, position, masks_at, count)):
             return turned  # not remembered under `mask`, which may have more lanes than were loaded
         key = (buffer, self._versions[buffer], position, gathered, mask, count)
         if key not in self._known:
@@ -193,7 +193,7 @@ class Memory:
         """If an unrolled loop walks along the rows that the lanes cross, loads a block for several of its steps."""
         frame, buffer = self._frame, load.buffer
         along = next((var for var in frame.unrolled if load.index.stride(var) in (count, -count)), None)
-        if along is None or position.stride is None:
+        if along is None:
             return None
         steps = min(frame.lanes, 1 << int(along.hi).bit_length())
         step = frame.numbers[along] % steps
@@ -207,12 +207,22 @@ class Memory:
         corner = position._replace(offset=position.offset - step * count)
         key = (buffer, self._versions[buffer], corner, masks, count)
         if key not in self._known:
-            pointer = self._address(buffer, corner)
-            self._known[key] = strided.load_transposed(
-                self._source(buffer, count), pointer, position.stride // count, masks
-            )
+            self._known[key] = strided.load_transposed(self._source(buffer, count), self._starts(buffer, corner), masks)
         value: Value = self._known[key][step]
         return value
+
+    def _has_symbolic_stride(self, position: Position) -> bool:
+        lane = self._frame.lane
+        return any(isinstance(atom, Atom) and atom.op == "*" and lane in atom.variables for atom, _ in position.terms)
+
+    def _starts(self, buffer: Buffer, position: Position) -> list[Value]:
+        """The address of each lane."""
+        frame, (terms, offset, stride) = self._frame, position
+        if stride is not None:
+            return [self._address(buffer, Position(terms, offset + n * stride, 0)) for n in range(frame.lanes)]
+        assert frame.lane is not None
+        places = (position.value.substitute({frame.lane: affine(n)}) for n in range(frame.lanes))
+        return [self._address(buffer, frame.locate(place)) for place in places]
 
     def _source(self, buffer: Buffer, count: int = 1) -> Source:
         depth = self._builder.depth

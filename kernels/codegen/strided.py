@@ -59,12 +59,12 @@ def _load_wrapped(source: Source, pointer: Value, offsets: Sequence[int], mask: 
     return low.shuffle([lane + mask.lanes * runs[1].on(lane) for lane in range(mask.lanes)], high)
 
 
-def load_transposed(source: Source, pointer: Value, stride: int, masks: Sequence[Mask]) -> list[Value]:
-    """One strided vector for each mask, each an element further on than the one before. The masks are static."""
-    count, lanes = len(masks), masks[0].lanes
+def load_transposed(source: Source, starts: Sequence[Value], masks: Sequence[Mask]) -> list[Value]:
+    """One vector for each mask: of the elements at `starts`, then of the next ones. The masks differ only in bits."""
+    count, dynamic = len(masks), next((mask.dynamic for mask in masks if mask.dynamic), None)
     rows = [
-        load(source, advanced(pointer, source.dtype, lane * stride), Mask.of([mask.on(lane) for mask in masks]))
-        for lane in range(lanes)
+        load(source, start, Mask.of([mask.on(lane) for mask in masks])._replace(dynamic=dynamic and dynamic.lane(lane)))
+        for lane, start in enumerate(starts)
     ]
     return _transposed_blocks([_concatenated(rows[first::count]) for first in range(count)])
 
