@@ -10,6 +10,7 @@ from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term, as_term
 
 _LARGEST_LEVEL = 127
+_LEAST_STEP = 2.0**-126  # whose reciprocal is finite
 
 
 def field(packed: Tensor, row: tuple[Any, ...], place: Any, bits: int) -> Term:
@@ -45,11 +46,9 @@ def quantize_blocks(x: Tensor, block: int) -> tuple[Tensor, Tensor]:
 
     def level(*at: Term) -> Term:
         *row, b, place = at
-        ratio = x[(*row, b * block + place)] / scales[(*row, b)]
-        # A block of zeros gives 0 / 0. Where the input itself is not finite, so is the scale, which carries that on.
-        return f.where(ratio == ratio, f.minimum(f.maximum(f.round(ratio), -_LARGEST_LEVEL), _LARGEST_LEVEL), 0).astype(
-            "int8"
-        )
+        ratio = x[(*row, b * block + place)] * (1 / f.maximum(scales[(*row, b)], _LEAST_STEP))
+        # Where the input is not finite, neither is the scale, which carries that on.
+        return f.round(f.where(ratio == ratio, ratio, 0)).astype("int32").astype("int8")
 
     return compute((*shape, block), level, "levels"), scales
 

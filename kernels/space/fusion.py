@@ -160,7 +160,8 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
         return []
     cycles = sum(_cycles(derivation, stage) for stage in (site.stage, *groups[1].members))
     threads = threads_for(site, cycles, f"{name}.parallel")
-    depth = site.choose(f"{name}.depth", (0, *groups), _usual_depth(site, variables, groups, threads, heavy))
+    usual = 0 if heavy and _outweighs(site, groups[1]) else _usual_depth(site, variables, groups, threads, heavy)
+    depth = site.choose(f"{name}.depth", (0, *groups), usual)
     shared = [axis for axis in site.spatial if axis.var in variables[:depth]] if depth else []
     if not shared:
         return []
@@ -192,6 +193,16 @@ def place_in_blocks(
 def _room(site: Site, group: ProducerGroup, heavy: bool) -> float:
     """The bytes that one block should write."""
     return site.target.l2 / 2 if heavy else site.target.l2 / 4 if group.overlap else site.target.l1 / 2
+
+
+def _outweighs(site: Site, group: ProducerGroup) -> bool:
+    """Whether each block would read the weights again, for the sake of small producers that fit the cache anyway."""
+    derivation = site.derivation
+    if any(is_contraction(derivation, member) for member in group.members):
+        return False
+    weights = sum(derivation.bytes(x) for x in derivation.graph.sources(site.stage) if derivation.is_constant(x))
+    produced = sum(derivation.bytes(member.tensor) for member in group.members)
+    return produced <= min(2 * weights, site.target.l2 / 2) and weights > site.target.l1
 
 
 def _usual_depth(site: Site, variables: list[Var], groups: dict[int, ProducerGroup], threads: int, heavy: bool) -> int:

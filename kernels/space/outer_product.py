@@ -27,6 +27,7 @@ _STREAMING_DEPTH = 16  # rows of an operand that the hardware can prefetch at on
 _STRAGGLING = 0.05  # of a job, by which the last thread is expected to end after the others
 _FEW_TILES = 64  # that share a block of weights, up to which waiting for it shows
 _MOST_PASSING = 4  # rows, up to which weights only pass through
+_SHORTEST_RUN = 512  # bytes
 _MOST_COPIES = 200  # of the body, in the unrolled part
 
 
@@ -191,7 +192,9 @@ def _choose_block(
     fitting = [width for width in widths if width == 1 or width * panel_bytes <= target.l2 / 2]
     others = sum(a.bytes for o in form.operands if o not in form.packable for a in o.accesses)
     if _streams_weights(form, packing) and 1 < down <= _FEW_TILES and others <= target.l2 / 2:
-        fitting = fitting[:1]  # nothing hides the wait for the first block
+        # Nothing hides the wait for the first block. But a result beyond the cache is best written in long runs.
+        run = _SHORTEST_RUN if site.output.bytes > target.l2 else 0
+        fitting = [width for width in fitting if width == 1 or width * vectors * target.vector_bytes <= run]
     usual = min(fitting[::-1], key=lambda width: min(cycles(width, height) for height in heights))
     width = site.choose("width", widths, usual)
     return width, site.choose("height", heights, min(heights[::-1], key=lambda height: cycles(width, height)))

@@ -67,6 +67,7 @@ class OuterForm:
         self._clear_rows = min([_rows_without_conflict(access, self.row) for access in site.inputs], default=_MOST_ROWS)
         along = reducing[-1:]
         self._copy = sum(operand.moves(vector.var, site.lanes, along) + 1 for operand in self.packable) / 2
+        self._copy *= 2 if self.strided and not vector.exact else 1  # its last vectors are made lane by lane
         self._loads = tuple(
             _Load(
                 vector.var in operand.variables,
