@@ -52,7 +52,7 @@ class Publisher:
                     self._show_progress(100 * elapsed / max(elapsed + left, 1e-9), text)
             case Notice(message=message):
                 self.log.warning("%s", message)
-            case JobFinished(result=result) if not result.error:  # the run's last state names the failures
+            case JobFinished(result=result) if result.champion and not result.error and result.ending != "unreached":
                 self.log.info("%s", result)
             case RunFinished(result=result):
                 ranked = sorted(result.results, key=lambda each: (not each.error, not each.promoted, not each.trials))

@@ -108,7 +108,7 @@ class Attempt:
         # scheduled. The one for lost runs would go on expecting heartbeats, and crash a prompt Retry.
         tag = {"prefect.resource.id": f"prefect.tag.{TAG}", "prefect.resource.role": "tag"}
         emit_event(ATTEMPT_ENDED, {"prefect.resource.id": f"prefect.flow-run.{self.flow_run.id}"}, related=[tag])
-        return state_of(outcome.status, outcome.message, data)
+        return said_once(state_of(outcome.status, outcome.message, data))
 
     def stage(self, stage: TuningStage, work: Callable[[], T], /) -> T:
         """The run's `StageWrapper`. In a very long run, or with no server, a stage gets a task only if it fails."""
@@ -188,6 +188,9 @@ class Attempt:
             for name in ("prefect.task_runs", "prefect.flow_runs"):
                 logging.getLogger(name).addFilter(self._is_worth_logging)
             stack.callback(logging.getLogger("prefect.task_runs").removeFilter, self._is_worth_logging)
+            observer = logging.getLogger("prefect.FlowRunSuspendingObserver")  # takes an outage with a traceback
+            stack.callback(observer.setLevel, observer.level)
+            observer.setLevel(logging.ERROR)
             stack.callback(self._restore_prefect)
             with impatient_client() as client, suppress(httpx.HTTPError):
                 settle(client)
@@ -230,6 +233,13 @@ class Attempt:
             self.server_away = False
         except httpx.HTTPError:
             self.server_away = True
+
+
+def said_once(state: State[Any]) -> State[Any]:
+    """For a flow to return. Prefect's engine raises a state that is no success, and would log it with a traceback."""
+    for name in () if state.is_completed() else ("prefect.flow_runs", "prefect.engine"):
+        logging.getLogger(name).addFilter(lambda line: not line.exc_info or str(line.exc_info[1]) != state.message)
+    return state
 
 
 @cache

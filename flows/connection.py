@@ -116,13 +116,13 @@ def using(login: Login | None) -> Iterator[None]:
 @contextmanager
 def impatient_client() -> Iterator["SyncPrefectClient"]:
     """It raises `httpx.HTTPError` at the first failure, where Prefect's usual client tries again for a minute."""
+    import httpx
     from prefect.client.orchestration import get_client
     from prefect.settings import temporary_settings
 
-    with (
-        temporary_settings({"client.max_retries": 0}),
-        get_client(httpx_settings={"timeout": 20}, sync_client=True) as client,
-    ):
+    # A connection that is kept between two polls may be closed by the server just as it is used again.
+    options = {"timeout": 20, "limits": httpx.Limits(max_keepalive_connections=0)}
+    with temporary_settings({"client.max_retries": 0}), get_client(httpx_settings=options, sync_client=True) as client:
         yield client
 
 

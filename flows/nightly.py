@@ -12,7 +12,7 @@ from prefect import flow, runtime
 from prefect.client.schemas.objects import State
 from prefect.states import Failed
 
-from tilewright.flows.attempt import Attempt
+from tilewright.flows.attempt import Attempt, said_once
 from tilewright.flows.outcome import remember, remembered, settle_after
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.version import __version__
@@ -69,7 +69,7 @@ def nightly(suite: str) -> State[Any]:
     try:
         settings = _settings(path)
     except InputError as error:
-        return Failed(message=f"read of {error}")
+        return said_once(Failed(message=f"read of {error}"))
     attempt, store = Attempt(runtime.flow_run.name, settings.name), Store(settings.store)
     night = Night(path, attempt.stage, attempt.publisher, started_at)
 

@@ -52,6 +52,7 @@ class RunProcesses:
 
     def __init__(self) -> None:
         self.stopping = threading.Event()
+        self.environment: dict[str, str] = {}
         self.processes: dict[UUID, subprocess.Popen[bytes]] = {}
 
     def stop(self, *_: object) -> None:
@@ -61,18 +62,15 @@ class RunProcesses:
             process.terminate()
 
     def start_due(self, client: SyncPrefectClient, deployments: Sequence[DeploymentResponse]) -> None:
-        settings = prefect_settings()
         due = client.get_scheduled_flow_runs_for_deployments([each.id for each in deployments], datetime.now(UTC))
         for run in due:
-            if run.id in self.processes or len(self.processes) >= settings.runner.process_limit:
+            if run.id in self.processes or len(self.processes) >= prefect_settings().runner.process_limit:
                 continue
             state: State[Any] | None = client.set_flow_run_state(run.id, Pending()).state
             if state is not None and state.is_pending():
-                environment = dict(os.environ) | settings.to_environment_variables(exclude_unset=True)
-                environment["PREFECT_FLOWS_HEARTBEAT_FREQUENCY"] = str(HEARTBEAT_SECONDS)
                 command = [sys.executable, "-P", "-m", "prefect.engine", str(run.id)]
                 self.processes[run.id] = subprocess.Popen(
-                    command, env=environment, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0
+                    command, env=self.environment, stdin=subprocess.DEVNULL, stdout=sys.stderr, process_group=0
                 )
                 if self.stopping.is_set():
                     self.processes[run.id].terminate()
@@ -112,12 +110,22 @@ def serve(suite: Suite, port: int, announce: Callable[[dict[str, str]], None]) -
                     deployments = deploy(client, suite)
                 for number in (signal.SIGINT, signal.SIGTERM):
                     signal.signal(number, runs.stop)
-                announce(_facts(suite, login, *deployments))
-                _take_runs(runs, deployments, login, server)
+                announce(facts := _facts(suite, login, *deployments))
+                runs.environment = dict(os.environ) | prefect_settings().to_environment_variables(exclude_unset=True)
+                runs.environment |= {
+                    "PREFECT_UI_URL": facts["UI"],
+                    "PREFECT_FLOWS_HEARTBEAT_FREQUENCY": str(HEARTBEAT_SECONDS),
+                }
+                with impatient_client() as client:
+                    _take_runs(client, runs, deployments, login, server)
 
 
 def _take_runs(
-    runs: RunProcesses, deployments: Sequence[DeploymentResponse], login: Login | None, server: LocalServer | None
+    client: SyncPrefectClient,
+    runs: RunProcesses,
+    deployments: Sequence[DeploymentResponse],
+    login: Login | None,
+    server: LocalServer | None,
 ) -> None:
     away = False
     while True:
@@ -129,13 +137,12 @@ def _take_runs(
                 return
             break
         try:
-            with impatient_client() as client:
-                runs.collect_ended(client)
-                if not stopping:
-                    runs.start_due(client, deployments)
-                elif not runs.processes:
-                    for deployment in deployments:
-                        pause(client, deployment)
+            runs.collect_ended(client)
+            if not stopping:
+                runs.start_due(client, deployments)
+            elif not runs.processes:
+                for deployment in deployments:
+                    pause(client, deployment)
             if away:
                 _log.info("The Prefect server is back")
             away = False

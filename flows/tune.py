@@ -18,7 +18,7 @@ from prefect.flow_engine import run_flow
 from prefect.settings import temporary_settings
 from prefect.states import Failed, Pending
 
-from tilewright.flows.attempt import Attempt
+from tilewright.flows.attempt import Attempt, said_once
 from tilewright.flows.connection import HEARTBEAT_SECONDS, TAG, private_file, write_private
 from tilewright.flows.outcome import settle_after
 from tilewright.flows.request import Request
@@ -76,7 +76,7 @@ def tune(workloads: list[str], options: TuneSettings = TuneSettings(), suite: st
         if caller.listener is None:
             caller.request.check()
     except InputError as error:
-        return Failed(message=str(error), data=error)
+        return said_once(Failed(message=str(error), data=error))
     caller.attempt = attempt = Attempt(_run_name(), "tune")
     request = caller.request.named(attempt.name)
 

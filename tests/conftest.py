@@ -15,6 +15,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """`--avx2` changes what LLVM reports in this process, before anything has asked it."""
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # or each process that a test starts compiles the source again
     if config.option.avx2:
         import llvmlite.binding as llvm
 

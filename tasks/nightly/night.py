@@ -177,7 +177,7 @@ class Night:
 
     def _refresh_baselines(self, results: Sequence[TuneResult]) -> None:
         """NumPy's time and the machine's peak, for the report. What is left over waits for the next night."""
-        deadline = time.time() + max(5.0, _BASELINE_SHARE * self.suite.time)
+        deadline = time.time() + _BASELINE_SHARE * self.suite.time
         for result in results:
             if result.champion and time.time() < deadline:
                 known = self.store.baseline(result.champion.task)

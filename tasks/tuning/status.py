@@ -26,10 +26,6 @@ from tilewright.storage.store import Store
 _HANDOVER = 10.0  # seconds for which a retry waits for the attempt before it to leave
 
 
-class Cancelled(KeyboardInterrupt):
-    """The interrupt of an orchestrator that was told to cancel the run."""
-
-
 class ActiveRun:
     """Owns a run's row from entry to exit, and holds a lock file by which others can tell that it is alive.
 
@@ -74,7 +70,7 @@ class ActiveRun:
             self._lock.release()
 
     def status_after(self, error: BaseException | None) -> RunStatus:
-        if self.cancelled or isinstance(error, Cancelled):
+        if self.cancelled:
             return "cancelled"
         if error is not None and not isinstance(error, Exception):
             return "interrupted"

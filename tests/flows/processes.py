@@ -168,8 +168,8 @@ def agreed(api, folder, run, status, attempt=1, report="report.html"):
     (progress,) = [each for each in api.artifacts(run).values() if each["type"] == "progress"]
     assert progress["description"] == status.capitalize() and (progress["data"] == 100) == (status == "completed")
     if report:
-        alert = re.search(rf"{run['name']} (?:was )?(\w+)", (folder / report).read_text())
-        assert status in ("completed", "failed") or alert[1] == status
+        alert = re.search(rf"The night {run['name']} (?:was )?(\w+)", (folder / report).read_text())
+        assert alert[1] == status if alert else status in ("completed", "failed")  # a kernel's failure is in its row
     return run
 
 

@@ -49,6 +49,7 @@ def unsized():
         ([MATMUL, "--target", "neoverse-n1" if "x86" in platform.machine() else "znver3"], "cannot run code for"),
         ([MATMUL, "--device", "arm", "--scheduler", "nowhere"], "not a scheduler's address"),
         ([f"{__name__}:unsized"], "give an example size"),
+        (["matmul:m=900000,n=900000,k=8"], "memory"),
     ],
 )
 def test_bad_input_gets_one_line_before_any_server_starts(capsys, monkeypatch, words, message):
@@ -125,7 +126,7 @@ def test_a_full_disk_loses_only_the_round_in_flight(tmp_path, monkeypatch, capsy
         assert main(words) == 1
     before, err = trials_of(tmp_path, "r"), capsys.readouterr().err
 
-    assert before and "No space left on device" in err and "--run r" in err
+    assert before and "No space left on device" in err and str(tmp_path) in err and "--run r" in err
     assert main(words) == 0 and main(["store", "check", "--store", str(tmp_path)]) == 0
     after = trials_of(tmp_path, "r")
     assert after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(3))

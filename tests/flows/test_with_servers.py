@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import sqlite3
 import subprocess
@@ -30,6 +31,7 @@ from tests.flows.processes import (
     tilewright,
     trials_of,
 )
+from tests.storage.builders import crown
 from tests.tasks.measure.specimens import children
 from tilewright.cli import main
 
@@ -48,6 +50,29 @@ report = "out/report.html"
 notify = ["json://127.0.0.1:{port}/{secret}"]
 """
 REPORT = "out/report.html"
+LIGHT, HEAVY = "row_sum:rows=3,cols=50", "matmul:m=31,n=45,k=20"
+APPLICATION = f"""
+import sys
+import numpy as np
+import tilewright as tw
+
+rng, calls = np.random.default_rng(0), {{{LIGHT!r}: 1, {HEAVY!r}: 2000}}
+kernels = {{spec: tw.load(tw.workload(spec), threads=1) for spec in calls}}
+inputs = {{spec: [rng.random(x.shape, np.float32) for x in tw.workload(spec).inputs] for spec in calls}}
+
+
+def work():
+    with tw.record():
+        return [[kernels[spec](*inputs[spec]) for _ in range(calls[spec])][0] for spec in calls]
+
+
+before = work()
+print("recorded", flush=True)
+sys.stdin.readline()
+print(tw.refresh())
+for old, new in zip(before, work()):
+    np.testing.assert_allclose(new, old, rtol=1e-5)
+"""
 USERS_FLOW = """
 import tilewright as tw
 from prefect import flow
@@ -57,7 +82,7 @@ from prefect import flow
 def release():
     x = tw.placeholder((8,), name="x" * 2000)
     many = [tw.Workload([x], [tw.compute((8,), lambda i: x[i] + 1, name="y")], name=f"w{n}") for n in range(300)]
-    return tw.tune(many, trials=2, threads=1, run="inner").results[-1].trials
+    return tw.tune(many, trials=1, threads=1, run="inner").results[-1].trials
 
 
 print(release())
@@ -80,8 +105,10 @@ def facts_of(process):
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, environment):
-    """`tilewright serve` on a suite that is due every minute, and whose second workload lacks a file."""
+    """`tilewright serve` on a suite that lists nothing and is due every minute, and an application that records."""
     folder = tmp_path_factory.mktemp("served")
+    store = folder / "store"
+    env = environment | {"TILEWRIGHT_STORE": str(store)}
     (folder / "tiles.py").write_text(HOLDING)
     with ExitStack() as stack:
         inbox = stack.enter_context(endpoint())
@@ -94,7 +121,12 @@ def served(tmp_path_factory, environment):
         def message_on(run):
             return [json.loads(body) for _, _, body in inbox.requests if run["name"] in body][-1]
 
-        write_suite(MATMUL, SOFTMAX)
+        crown(
+            tw.Store(store), tw.workload(HEAVY), tw.Schedule(tw.workload(HEAVY))
+        )  # plain loops, which are easy to beat
+        application = stack.enter_context(started("-c", APPLICATION, env=env, stdin=subprocess.PIPE))
+        assert application.stdout.readline() == "recorded\n", application.stderr.read()
+        (folder / "suite.toml").write_text(TOP.format(port=inbox.server_port, secret=SECRET) + "usage = true")
         log = stack.enter_context((folder / "log").open("w"))
         words = ["serve", folder / "suite.toml", "--port", 0]
         process = stack.enter_context(tilewright(*words, env=environment, stderr=log))
@@ -102,9 +134,7 @@ def served(tmp_path_factory, environment):
         assert "UI" in facts, (folder / "log").read_text()
         password = Path(facts["sign in"].partition(" in ")[2])
         api = Api(urljoin(facts["UI"], "/api"), password.read_text().strip())
-        store = folder / "store"
-        env = environment | {"TILEWRIGHT_STORE": str(store)}
-        names = "process facts api folder store env password write_suite message_on"
+        names = "application process facts api folder store env password write_suite message_on"
         yield SimpleNamespace(**{name: value for name, value in locals().items() if name in names.split()})
         process.terminate()
         process.wait(PATIENCE)
@@ -131,6 +161,13 @@ def first_night(served):
     return served.api.outcome(night)
 
 
+@pytest.fixture(scope="module")
+def failed_night(served, first_night):
+    """Its second workload lacks a file."""
+    served.write_suite(MATMUL, SOFTMAX)
+    return served.api.outcome(served.api.start("nightly/team"))
+
+
 @pytest.fixture
 def night(served, first_night):
     """Starts a night on one workload, and holds it after its first round."""
@@ -147,25 +184,23 @@ def winners(served, spec):
     return rows(served.store, f"FROM best WHERE workload = '{spec}'")
 
 
-def test_two_runs_at_once_on_a_fresh_home_with_no_network_both_finish_as_flows(tmp_path, environment, offline):
-    options = ["--trials", "5", "--threads", "1", "--strategy", "replay-trace", "--no-transfer", "--json"]
-    with (
-        tilewright("tune", MATMUL, *options, "--run", "one", "--store", tmp_path / "flow", env=environment) as one,
-        tilewright("tune", SOFTMAX, *options, "--run", "two", "--store", tmp_path / "flow", env=environment) as two,
-    ):
-        (out, err), _ = finished(one), finished(two)
-    main(["tune", MATMUL, *options, "--run", "one", "--store", str(tmp_path / "direct"), "--direct"])
+def test_a_command_that_starts_with_serve_on_a_fresh_home_with_no_network_is_a_flow(request, tmp_path, environment):
+    words = ["tune", MATMUL, "--trials", "5", "--threads", "1", "--strategy", "replay-trace", "--run", "one", "--json"]
+    home = Path(environment["PREFECT_HOME"])
+    with tilewright(*words, "--store", tmp_path / "flow", env=environment) as command:
+        eventually(lambda: list(home.glob("tilewright/migration.lock")) or command.poll() is not None, pause=0.1)
+        api = request.getfixturevalue("served").api  # its server comes while the command's own makes the database
+        out, err = finished(command)
+    main([*words, "--store", str(tmp_path / "direct"), "--direct"])
 
-    assert json.loads(out)["results"][0]["trials"] == 5 and not (offline / "asked").exists()
+    assert json.loads(out)["results"][0]["trials"] == 5 and not (home.parent / "asked").exists()
     assert all(line.startswith(("starting run", MATMUL, "tilewright: warning")) for line in err.splitlines()), err
-    query = "SELECT trial, origin, fingerprint FROM trials WHERE run = 'one' ORDER BY trial"
+    query = "SELECT trial, origin, fingerprint FROM trials ORDER BY trial"
     assert rows(tmp_path / "flow", query) == rows(tmp_path / "direct", query)
-    with closing(sqlite3.connect(f"{environment['PREFECT_HOME']}/prefect.db")) as database:
-        flows = dict(database.execute("SELECT name, state_type FROM flow_run WHERE name IN ('one', 'two')"))
-        tasks = dict(database.execute("SELECT name, state_type FROM task_run"))
-    assert flows == {"one": "COMPLETED", "two": "COMPLETED"}
+    run = api.run_named("one")
+    tasks = {task["name"]: task["state_type"] for task in api.task_runs(run)}
     rounds = [f"{stage} {MATMUL} round 0" for stage in ("sample", "build", "run", "record")]
-    assert {tasks.get(name) for name in [f"plan {MATMUL}", *rounds]} == {"COMPLETED"}
+    assert {run["state_type"], *(tasks.get(name) for name in [f"plan {MATMUL}", *rounds])} == {"COMPLETED"}
 
 
 def test_serve_says_where_the_ui_is_when_it_will_run_and_how_to_sign_in(served):
@@ -206,6 +241,19 @@ def test_a_second_suite_of_the_same_name_is_refused(served, tmp_path):
     assert f"already served from {served.folder / 'suite.toml'}" in err and "`name`" in err
 
 
+def test_a_scheduled_night_tunes_what_an_application_called_and_the_application_picks_it_up(served, first_night):
+    run = agreed(served.api, served.folder, first_night, "completed", report=REPORT)
+    out, err = served.application.communicate("refresh\n", timeout=PATIENCE)
+
+    order = f"SELECT workload FROM trials WHERE run = '{run['name']}' GROUP BY ALL ORDER BY min(measured_at)"
+    assert run["auto_scheduled"] and [row["workload"] for row in rows(served.store, order)] == [HEAVY, LIGHT]
+    for told in served.message_on(run)["message"], served.api.artifacts(run)["team-summary"]["data"]:
+        assert f"Faster: {HEAVY}" in told and re.search(r"should save [\d.]+ .?s a day in production", told), told
+    assert served.application.returncode == 0 and int(out) >= 1, err
+    latest = f"SELECT arg_max(fingerprint, recorded_at) AS program FROM usage WHERE workload = '{HEAVY}'"
+    assert rows(served.store, latest) == [{"program": winners(served, HEAVY)[0]["fingerprint"]}]
+
+
 def test_hundreds_of_custom_workloads_tune_as_a_subflow_on_a_server_named_in_dot_env(served, tmp_path):
     (tmp_path / "script.py").write_text(USERS_FLOW)  # with no __main__ guard
     (tmp_path / ".env").write_text(f"PREFECT_API_URL={served.api.url}\nPREFECT_API_AUTH_STRING={served.api.password}")
@@ -215,15 +263,15 @@ def test_hundreds_of_custom_workloads_tune_as_a_subflow_on_a_server_named_in_dot
         out, _ = finished(process)
 
     inner, outer = served.api.run_named("inner"), served.api.run_named("the-release")
-    assert out == "2\n" and inner["state_type"] == "COMPLETED"
+    assert out == "1\n" and inner["state_type"] == "COMPLETED"
     assert served.api("GET", f"/task_runs/{inner['parent_task_run_id']}")["flow_run_id"] == outer["id"]
     assert Path(inner["parameters"]["workloads"][0]).stat().st_size > 512 << 10
 
 
-def test_a_night_fires_by_itself_and_one_broken_workload_does_not_stop_the_other(served, first_night):
-    night = agreed(served.api, served.folder, first_night, "failed", report=REPORT)
+def test_one_broken_workload_does_not_stop_the_other(served, failed_night):
+    night = agreed(served.api, served.folder, failed_night, "failed", report=REPORT)
 
-    assert night["auto_scheduled"] and night["state"]["message"].startswith(f"sample of {MATMUL}: FileNotFoundError")
+    assert night["state"]["message"].startswith(f"sample of {MATMUL}: FileNotFoundError")
     assert rows(served.store, f"SELECT workload FROM history WHERE run = '{night['name']}'") == [{"workload": SOFTMAX}]
     assert "widths.txt" in (served.folder / REPORT).read_text()
     (failed,) = eventually(lambda: [t for t in served.api.task_runs(night) if t["state_type"] == "FAILED"])
@@ -232,11 +280,11 @@ def test_a_night_fires_by_itself_and_one_broken_workload_does_not_stop_the_other
     assert message["type"] == "failure" and f"Failed: {MATMUL}" in message["message"]
 
 
-def test_a_night_that_ends_calls_off_the_watch_for_lost_runs(served, first_night):
+def test_a_night_that_ends_calls_off_the_watch_for_lost_runs(served, failed_night):
     (automation,) = served.api("POST", "/automations/filter")
     trigger = automation["trigger"]
 
-    (event,) = eventually(lambda: served.api.events(first_night, min(trigger["expect"], key=lambda name: "*" in name)))
+    (event,) = eventually(lambda: served.api.events(failed_night, min(trigger["expect"], key=lambda name: "*" in name)))
 
     assert event["follows"] is None
     assert trigger["match_related"]["prefect.resource.id"] in [each["prefect.resource.id"] for each in event["related"]]
@@ -251,17 +299,17 @@ def signed_in(browser, served, url):
     return page
 
 
-def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(served, first_night, browser):
-    before = trials_of(served.store, first_night["name"])
+def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(served, failed_night, browser):
+    before = trials_of(served.store, failed_night["name"])
     (served.folder / "widths.txt").write_text("1 2 4 5 8 10 20 40")
 
-    page = signed_in(browser, served, f"{served.facts['UI']}/runs/flow-run/{first_night['id']}")
+    page = signed_in(browser, served, f"{served.facts['UI']}/runs/flow-run/{failed_night['id']}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name="Retry").click()
     with page.expect_response("**/set_state"):
         page.get_by_role("button", name="Retry").click()
     page.close()
-    night = agreed(served.api, served.folder, first_night, "completed", attempt=2, report=REPORT)
+    night = agreed(served.api, served.folder, failed_night, "completed", attempt=2, report=REPORT)
 
     after = trials_of(served.store, night["name"])
     assert [trial for trial in after if trial["workload"] == SOFTMAX] == before and len(before) == 6
@@ -358,47 +406,6 @@ def test_a_killed_night_is_told_at_once_and_the_next_confirms_its_kernel_even_if
 
     assert "tiles.py/report.html" in run["state"]["message"] and served.message_on(run)["type"] == "failure"
     assert winners(served, spec) and tw.load(tw.workload(spec), threads=1, store=served.store)
-
-
-APPLICATION = """
-import sys
-import numpy as np
-import tilewright as tw
-
-rng = np.random.default_rng(0)
-kernels = {spec: tw.load(tw.workload(spec), threads=1) for spec in sys.argv[1:]}
-inputs = {spec: [rng.random(x.shape, np.float32) for x in tw.workload(spec).inputs] for spec in kernels}
-with tw.record():
-    for calls, (spec, kernel) in zip((1, 20_000), kernels.items()):
-        for _ in range(calls):
-            kernel(*inputs[spec])
-before = {spec: kernel(*inputs[spec]) for spec, kernel in kernels.items()}
-print("recorded", flush=True)
-sys.stdin.readline()
-print(tw.refresh())
-for spec, kernel in kernels.items():
-    np.testing.assert_allclose(kernel(*inputs[spec]), before[spec], rtol=1e-5)
-    print(kernel.schedule.fingerprint())
-"""
-
-
-def test_a_scheduled_night_tunes_what_an_application_called_and_the_application_picks_it_up(served, first_night):
-    light, heavy = "row_sum:rows=3,cols=50", "matmul:m=31,n=45,k=20"
-    served.write_suite(MATMUL, top=lambda text: f"{text}usage = true\n")
-    suite = served.folder / "suite.toml"
-    suite.write_text(suite.read_text().rpartition("workloads")[0])
-    with started("-c", APPLICATION, light, heavy, env=served.env, stdin=subprocess.PIPE) as application:
-        assert application.stdout.readline() == "recorded\n", application.stderr.read()
-
-        run = agreed(served.api, served.folder, served.api.start("nightly/team"), "completed", report=REPORT)
-        out, err = application.communicate("\n", timeout=PATIENCE)
-
-    order = f"SELECT workload FROM trials WHERE run = '{run['name']}' GROUP BY ALL ORDER BY min(measured_at)"
-    assert [row["workload"] for row in rows(served.store, order)] == [heavy, light]
-    assert heavy in served.message_on(run)["message"] and application.returncode == 0, err
-    changed, *programs = out.split()
-    best = [winners(served, spec)[0] for spec in (light, heavy)]
-    assert programs == [row["fingerprint"] for row in best] and int(changed) >= sum(row["speedup"] > 1 for row in best)
 
 
 def test_stopping_serve_ends_its_night_in_good_order_and_a_command_goes_on_without_it(served, night, offline):

@@ -14,7 +14,7 @@ from tilewright.tasks.tuning import status
 from tilewright.tasks.tuning.events import RunFinished
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.run import DeviceRun
-from tilewright.tasks.tuning.status import ActiveRun, Cancelled
+from tilewright.tasks.tuning.status import ActiveRun
 
 
 def interrupt_after(device, trials):
@@ -228,11 +228,11 @@ def test_the_next_run_of_any_workload_confirms_what_a_killed_run_left(device, mo
 
 def test_a_live_run_is_left_alone_and_its_name_is_refused(device, monkeypatch):
     monkeypatch.setattr(status, "_HANDOVER", 0)
-    with pytest.raises(Cancelled), ActiveRun(device.store, "live"):
+    with ActiveRun(device.store, "live") as live:
         with pytest.raises(tw.InputError, match="another process"):
             device.tune(trials=1, run="live")
         assert device.store.run("live").status == "running"
-        raise Cancelled
+        live.cancelled = True
     assert device.store.run("live").status == "cancelled"
 
 
