@@ -6,7 +6,8 @@ from math import prod
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.forms import TimeLoops, evaluated_over
 from tilewright.kernels.expr.nodes import Binary, Expr, Previous, Read, Select, Tensor, Unary, Var
-from tilewright.kernels.expr.normal import share_equal_nodes
+from tilewright.kernels.expr.normal import normal_body, share_equal_nodes
+from tilewright.kernels.expr.patches import patch_parts
 from tilewright.kernels.expr.ranged import bounds_in
 from tilewright.kernels.expr.walk import children, free_variables, nodes_above, postorder
 from tilewright.kernels.index.affine import Affine
@@ -16,6 +17,8 @@ def count_flops(tensor: Tensor, loops: TimeLoops, value_of: Callable[[Affine], i
     """Arithmetic, functions, `max`, `min` and comparisons on values."""
     points = prod(value_of(axis.extent) for axis in evaluated_over(tensor, loops) if axis.extent)
     share = 1.0
+    if tensor.form and (patch := patch_parts(tensor.form, tensor.axes, normal_body(tensor))):
+        share = prod(value_of(span.extent) for span in patch.box) / prod(map(value_of, tensor.extents))
     for bounds in bounds_in(tensor.body, tensor.reducer):
         axis = next((axis for axis in reversed(tensor.reduce_axes) if axis in free_variables(bounds.position)), None)
         share *= bounds.usual_length(value_of) / value_of(axis.extent) if axis and axis.extent else 1

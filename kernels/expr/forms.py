@@ -16,6 +16,7 @@ from tilewright.kernels.expr.nodes import (
     LoopState,
     LoopUpdate,
     Monoid,
+    Patch,
     Previous,
     Scan,
     Scatter,
@@ -183,7 +184,7 @@ def evaluated_over(tensor: Tensor, loops: TimeLoops) -> list[Var]:
 
 def unsupported_form(tensors: Iterable[Tensor]) -> str | None:
     """Words for the first scan, scatter, time loop, reducer or ragged axis among them."""
-    names = {Scan: "tw.scan", Scatter: "tw.scatter"}
+    names = {Scan: "tw.scan", Scatter: "tw.scatter", Patch: "an assignment to a slice"}
     for tensor in tensors:
         if tensor.form:
             return f"{names.get(type(tensor.form), 'tw.iterate')} ({tensor.name})"

@@ -164,7 +164,7 @@ def iterate(count: Any, step: Callable[..., Any], init: Any, over: Any = None, n
     (steps,) = placeholder([count], name=f"the loop {name}").extents
     t = Var(f"{name}.t", steps, "step")
     labels = [name] if isinstance(init, Tensor) else [f"{name}{n}" for n in range(len(initial))]
-    states = [_copy(f"{label}.state", x, LoopState(t)) for label, x in zip(labels, initial, strict=True)]
+    states = [loop_state(label, x, t) for label, x in zip(labels, initial, strict=True)]
     if over is None:
         following, output = _called(step, name, _like(init, states)), None
     else:
@@ -173,8 +173,8 @@ def iterate(count: Any, step: Callable[..., Any], init: Any, over: Any = None, n
         if not isinstance(returned, tuple | list) or len(returned) != 2:
             raise DefinitionError(f"with `over`, a step of {name} returns (state, output), not {returned!r}")
         following, output = returned
-    updates = _updates(name, labels, states, _tensors(following, f"the state that a step of {name} returns"), t)
-    last = [_copy(label, new, LoopResult(t, updates, False)) for label, (_, new) in zip(labels, updates, strict=True)]
+    updates = loop_updates(name, labels, states, _tensors(following, f"the state that a step of {name} returns"), t)
+    last = loop_results(labels, updates, t)
     if over is None:
         return _like(init, last)
     stacks = []
@@ -184,7 +184,15 @@ def iterate(count: Any, step: Callable[..., Any], init: Any, over: Any = None, n
     return _like(init, last), None if output is None else _like(output, stacks)
 
 
-def _updates(
+def loop_state(label: str, initial: Tensor, t: Var) -> Tensor:
+    return _copy(f"{label}.state", initial, LoopState(t))
+
+
+def loop_results(labels: Sequence[str], updates: tuple[tuple[Tensor, Tensor], ...], t: Var) -> list[Tensor]:
+    return [_copy(label, new, LoopResult(t, updates, False)) for label, (_, new) in zip(labels, updates, strict=True)]
+
+
+def loop_updates(
     name: str, labels: Sequence[str], states: Sequence[Tensor], following: Sequence[Tensor], t: Var
 ) -> tuple[tuple[Tensor, Tensor], ...]:
     """A state that only moves to another place in the tuple is not copied, unless it goes round in a circle."""

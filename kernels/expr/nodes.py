@@ -207,6 +207,11 @@ class Scatter:
 
 
 @dataclass(frozen=True, slots=True)
+class Patch:
+    """The body replaces a box of another tensor, and is run over that box alone: see `patches.py`."""
+
+
+@dataclass(frozen=True, slots=True)
 class LoopState:
     """What a time loop's step begins with. The body gives that of the first step, and `step` is the loop's counter."""
 
@@ -230,7 +235,7 @@ class LoopResult:
 
 
 TimeForm: TypeAlias = LoopState | LoopUpdate | LoopResult
-Form: TypeAlias = Scan | Scatter | TimeForm
+Form: TypeAlias = Scan | Scatter | Patch | TimeForm
 
 
 @cache

@@ -47,6 +47,17 @@ def normalize(expr: Expr) -> Expr:
     return rewrite(expr, _normalize_node)
 
 
+def denormalize(expr: Expr) -> Expr:
+    """The same in the nodes that users write. The checks of gathers stay."""
+
+    def written(node: Expr) -> Expr:
+        if isinstance(node, Holds):
+            return Binary(">=", as_expr(node.value), Const(0, INDEX), BOOL)
+        return as_expr(node.value) if isinstance(node, Index) else node
+
+    return rewrite(expr, written)
+
+
 def as_affine(expr: Expr) -> Affine | None:
     """`expr` as pure index arithmetic, or None if it depends on data."""
     normal = normalize(expr)

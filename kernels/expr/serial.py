@@ -25,6 +25,7 @@ from tilewright.kernels.expr.nodes import (
     LoopState,
     LoopUpdate,
     Monoid,
+    Patch,
     Previous,
     Read,
     Scan,
@@ -131,6 +132,8 @@ def _describe_form(form: Form, position: Mapping[Tensor, int], steps: Sequence[V
             return ["scan", axis, reverse]
         case Scatter(combine, dimensions):
             return ["scatter", combine, list(dimensions)]
+        case Patch():
+            return ["patch"]
         case LoopResult(step, updates, stacked):
             return ["result", steps.index(step), [[position[each] for each in pair] for pair in updates], stacked]
     return ["state" if isinstance(form, LoopState) else "update", steps.index(form.step)]
@@ -144,6 +147,8 @@ def _form(data: Any, tensors: Sequence[Tensor], steps: Mapping[int, Var]) -> For
             return Scan(_integer(axis), reverse)
         case ["scatter", combine, dimensions]:
             return Scatter(combine, tuple(map(_integer, dimensions)))
+        case ["patch"]:
+            return Patch()
         case ["result", step, updates, bool(stacked)]:
             return LoopResult(steps[step], tuple((tensors[state], tensors[new]) for state, new in updates), stacked)
         case ["state" | "update" as role, step]:

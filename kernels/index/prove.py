@@ -1,13 +1,15 @@
 """Proofs that an index is not negative, given facts. A fact is an index known to be at least zero.
 
-Both provers are sound and neither is complete: "no" means "not shown".
+The provers are sound and none is complete: "no" means "not shown".
 """
 
 from collections.abc import Iterator, Sequence
+from math import gcd
 
 from tilewright.kernels.index.affine import Affine, Atom, Var, affine
 
 _MAX_STEPS = 2000
+_MOST_FACTS, _MOST_CASES = 100, 8
 
 
 def follows(claim: Affine, facts: Sequence[Affine]) -> bool:
@@ -46,6 +48,56 @@ def provable(claim: Affine, facts: Sequence[Affine] = ()) -> bool:
         )
 
     return search(claim, tuple(facts))
+
+
+def implied(claim: Affine, facts: Sequence[Affine] = ()) -> bool:
+    return claim.lo >= 0 or contradict([*facts, -claim - 1])
+
+
+def contradict(facts: Sequence[Affine], cases: int = _MOST_CASES) -> bool:
+    """Whether the facts cannot all hold, by Fourier-Motzkin elimination. It knows loops whose lengths vary."""
+    pending, choice = {fact for fact in facts if fact.lo < 0}, None
+    for _ in range(_MOST_FACTS):
+        if not 0 < len(pending) <= _MOST_FACTS or any(fact.hi < 0 for fact in pending):
+            break
+        atom = max({atom for fact in pending for atom in fact.terms}, key=lambda atom: (_depth(atom), repr(atom)))
+        choice = choice or (atom if isinstance(atom, Atom) and atom.op in ("min", "max") else None)
+        involved = [fact for fact in (*pending, *_own_bounds(atom)) if atom in fact.terms]
+        lower, upper = ([fact for fact in involved if fact.terms[atom] * sign > 0] for sign in (1, -1))
+        combined = (_in_lowest_terms(a * -b.terms[atom] + b * a.terms[atom]) for a in lower for b in upper)
+        pending = pending.difference(involved).union(fact for fact in combined if fact.lo < 0)
+    if any(fact.hi < 0 for fact in pending):
+        return True
+    if choice is None or cases < 2:
+        return False
+    facts, sides = [*facts, *_own_bounds(choice)], (choice.left, choice.right)
+    return all(contradict([_with(fact, choice, side) for fact in facts], cases // 2) for side in sides)
+
+
+def extreme(index: Affine, upper: bool) -> int:
+    """A bound that allows for counters whose lengths follow those of outer loops."""
+    for atom in sorted(index.terms, key=_depth, reverse=True):
+        if isinstance(atom, Var) and atom.extent is not None and atom.extent.terms and index.stride(atom):
+            end = atom.extent - 1 if (index.terms[atom] > 0) == upper else affine(0)
+            return extreme(index.substitute({atom: end}), upper)
+        if isinstance(atom, Atom) and atom.op == ("max" if (index.terms[atom] > 0) == upper else "min"):
+            return (max if upper else min)(extreme(_with(index, atom, side), upper) for side in (atom.left, atom.right))
+    return int(index.hi if upper else index.lo)
+
+
+def _depth(atom: Var | Atom) -> int:
+    """More than that of any atom which its bounds mention."""
+    parts = (atom.left, atom.right) if isinstance(atom, Atom) else (atom.extent,) if atom.extent else ()
+    return 1 + max((_depth(each) for part in parts for each in part.terms), default=0)
+
+
+def _with(index: Affine, atom: Atom, value: Affine) -> Affine:
+    return index + (value - affine(atom)) * index.terms.get(atom, 0)
+
+
+def _in_lowest_terms(fact: Affine) -> Affine:
+    common = gcd(*fact.terms.values()) or 1
+    return Affine({atom: weight // common for atom, weight in fact.terms.items()}, fact.offset // common)
 
 
 def _eliminate(claim: Affine, atom: Var | Atom, fact: Affine) -> Affine:

@@ -2,36 +2,46 @@
 
 from collections.abc import Callable, Mapping, Sequence
 
-from tilewright.kernels.expr.nodes import Buffer, Monoid, Scan, Scatter, Tensor
+from tilewright.kernels.expr.nodes import Buffer, LoopResult, Monoid, Patch, Scan, Scatter, Tensor, Var
+from tilewright.kernels.expr.normal import cast, element
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.index.affine import affine, ceil_div
 from tilewright.kernels.lower.buffers import BufferLayout, live_part, plan_layouts
-from tilewright.kernels.lower.ir import Body, LoopProgram, Routine, Scratch, Tile, stores, when
+from tilewright.kernels.lower.ir import SERIAL, Body, BufferStore, LoopProgram, Routine, Scratch, Tile, stores, when
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.ragged import with_ragged_extents
 from tilewright.kernels.lower.reduction import MonoidTile, ReductionTile
 from tilewright.kernels.lower.scan import scan_tile
 from tilewright.kernels.lower.scatter import scatter_clear, scatter_step
+from tilewright.kernels.lower.sharing import Sharing
 from tilewright.kernels.lower.skipping import Demand
 from tilewright.kernels.lower.statements import Iteration, guarded
-from tilewright.kernels.lower.time_loops import in_time_loops, ring_layouts, top_level
+from tilewright.kernels.lower.time_loops import in_time_loops, top_level
 from tilewright.kernels.schedule.graph import StageGraph
+from tilewright.kernels.schedule.iteration import counter_value
 from tilewright.kernels.schedule.regions import Nest, Nests
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.schedule.state import Block, Stage
+from tilewright.kernels.schedule.state import VECTORIZED, Block, Stage
 from tilewright.kernels.target import Target
 
 
 def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
     nests = Nests(graph := StageGraph(with_ragged_extents(schedule.stages)))
     by_root, layouts = nests_by_root(nests), plan_layouts(nests)
-    layouts |= ring_layouts(nests, layouts)
     groups = {group[0].block: group for group in top_level(graph, [graph.by_block[root] for root in by_root])}
     members = {first: [nest for root in group for nest in by_root[root.block]] for first, group in groups.items()}
-    temporaries, demand = list[BufferLayout](), Demand(nests)
+    temporaries, demand, in_place = list[BufferLayout](), Demand(nests), set[Tensor]()
+    if any(isinstance(stage.form, Patch | LoopResult) for stage in graph.stages):
+        roots = [root for group in groups.values() for root in group]
+        prepared = {nest.result for block in _constant_roots(schedule.mod, graph, members) for nest in members[block]}
+        in_place = Sharing(nests, roots, layouts, schedule.mod.outputs, prepared).in_place
 
     def loops_of(stage: Stage) -> Body:
-        return when(demand.condition(stage.block), _nest_loops(nests, stage, layouts, target, temporaries, loops_of))
+        if stage.tensor in in_place and not stage.patch:
+            return ()
+        body = when(demand.condition(stage.block), _nest_loops(nests, stage, layouts, target, temporaries, loops_of))
+        return body if stage.tensor in in_place else _base_copied(nests[stage.block], layouts, target) + body
 
     def step(first: Block) -> Body:
         return in_time_loops(graph, groups[first], loops_of)
@@ -131,6 +141,21 @@ def _nest_loops(
     return body
 
 
+def _base_copied(nest: Nest, layouts: Mapping[Tensor, BufferLayout], target: Target) -> Body:
+    """What a patch begins with if it cannot have the memory of its base."""
+    if (patch := nest.stage.patch) is None:
+        return ()
+    result, lane = nest.result, Var("lane", target.lanes(nest.result.dtype))
+    *rows, columns = (Var(axis.name, axis.extent) for axis in result.axes)
+    vectors = Var(columns.name, ceil_div(result.extents[-1], int(lane.hi) + 1))
+    indices = [*map(counter_value, rows), counter_value(vectors) * (int(lane.hi) + 1) + affine(lane)]
+    value = Iteration(nest, layouts, target).flattened(nest.graph.expand(element(patch.base, *indices)))
+    buffer = layouts[result].buffer
+    store = (BufferStore(buffer, layouts[result].flat(indices), cast(value, buffer.dtype)),)
+    tile = Tile(looped([Level(lane, VECTORIZED, None)], guarded([result.extents[-1] - indices[-1] - 1], store)))
+    return looped([Level(var, SERIAL, None) for var in (*rows, vectors)], (tile,))
+
+
 def _constant_roots(workload: Workload, graph: StageGraph, members: Mapping[Block, list[Nest]]) -> list[Block]:
     """The root stages whose nests give the same result in every call."""
     known = {workload.inputs[position] for position in workload.constants}
@@ -157,10 +182,10 @@ def _scratch(
     steps: list[list[Nest]], layouts: Mapping[Tensor, BufferLayout], given: set[Buffer]
 ) -> tuple[Scratch, ...]:
     last_read = {t: step for step, nests in enumerate(steps) for nest in nests for t in nest.graph.sources(nest.stage)}
-    scratch = {
-        layout.buffer: Scratch(layout.buffer, layout.per_thread, step, last_read.get(nest.result, step))
-        for step, nests in enumerate(steps)
-        for nest in nests
-        if (layout := layouts[nest.result]).buffer not in given and layout.buffer.within is None
-    }
+    scratch: dict[Buffer, Scratch] = {}
+    for step, nests in enumerate(steps):
+        for nest in nests:
+            if (layout := layouts[nest.result]).buffer not in given and layout.buffer.within is None:
+                known = scratch.get(layout.buffer) or Scratch(layout.buffer, layout.per_thread, step, step)
+                scratch[layout.buffer] = known._replace(last=max(known.last, last_read.get(nest.result, step)))
     return tuple(scratch.values())

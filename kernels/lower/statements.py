@@ -25,7 +25,7 @@ class Iteration:
         self.layout = layout = layouts[nest.result]
         self.indices = tuple(index.substitute(self._values) for index in nest.indices)
         self.element = Load(layout.buffer, layout.flat(nest.indices).substitute(self._values))
-        self.term = self._flattened(nest.body)
+        self.term = self.flattened(nest.body)
 
     def element_at(self, indices: Sequence[Affine]) -> Load:
         return Load(self.layout.buffer, self.layout.flat(indices).substitute(self._values))
@@ -33,13 +33,13 @@ class Iteration:
     def finish(self, value: Expr) -> Body:
         """Stores the stage's finished `value`, after any epilogue."""
         if self.nest.epilogue is not None:
-            value = self._flattened(self.nest.epilogue, value)
+            value = self.flattened(self.nest.epilogue, value)
         value = cast(value, self.element.dtype)
         return (BufferStore(self.element.buffer, self.element.index, value, bool(self.nest.stage.hints.get("stream"))),)
 
     def lowered(self, expr: Expr) -> Expr:
         """An expression over the stage's axes."""
-        return self._flattened(substitute(expr, self.nest.axes))
+        return self.flattened(substitute(expr, self.nest.axes))
 
     def prefetches(self, of_result: bool) -> Body:
         """Those for the stage's result, or all the others."""
@@ -79,7 +79,7 @@ class Iteration:
         start = index.substitute({level.var: ZERO for level in inside}) + block * distance + step * share
         return [Prefetch(load.buffer, start + skipped, False, False) for skipped in range(0, int(share.hi), line)]
 
-    def _flattened(self, expr: Expr, own: Expr | None = None) -> Expr:
+    def flattened(self, expr: Expr, own: Expr | None = None) -> Expr:
         def flatten(node: Expr) -> Expr:
             if not isinstance(node, Read) or node.tensor is self.nest.stage.tensor:
                 return node

@@ -17,6 +17,7 @@ from tilewright.kernels.expr.nodes import (
     LoopResult,
     LoopUpdate,
     Monoid,
+    Patch,
     Scan,
     Scatter,
     Select,
@@ -75,7 +76,7 @@ class Evaluation:
                 self._stored[tensor] = loops.scattered(tensor, tuple(map(len, grid)), self._scattered_terms(tensor))
             case LoopResult() if tensor not in self._stored:
                 self._run_loop(tensor.form)
-            case LoopUpdate() | None:
+            case LoopUpdate() | Patch() | None:
                 self._stored[tensor] = self._compute(tensor, _points(grid))
 
     def _value(self, tensor: Tensor, root: Expr, points: Sequence[Any], previous: Estimate | None) -> Estimate:

@@ -1,12 +1,13 @@
 """The dataflow between stages that have loop nests, seen through inlined stages and fused epilogues."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from graphlib import TopologicalSorter
+from functools import cached_property
+from graphlib import CycleError, TopologicalSorter
+from itertools import product
 
-from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.forms import TimeLoops, time_loops
-from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, LoopResult, LoopState, Read, Tensor, Var
-from tilewright.kernels.expr.normal import as_expr, index_key, normalize, share_equal_nodes, substitute
+from tilewright.kernels.expr.nodes import Expr, Index, LoopResult, LoopState, Read, Tensor, Var
+from tilewright.kernels.expr.normal import denormalize, index_key, normalize, share_equal_nodes, substitute
 from tilewright.kernels.expr.walk import allow_recursion, depth, replace, rewrite
 from tilewright.kernels.index.affine import affine
 from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages
@@ -66,11 +67,12 @@ class StageGraph:
         return self.readers(self.result(stage).tensor)
 
     def body(self, stage: Stage) -> Expr:
-        """The stage's body with inlined stages expanded."""
+        """The stage's body with inlined stages expanded. That of a patch is its value inside the box."""
         if stage.block not in self._bodies:
-            assert stage.body is not None
+            body = patch.value if (patch := stage.patch) else stage.body
+            assert body is not None
             inlines = any(self.by_tensor[tensor].placement == "inline" for tensor in stage.sources)
-            self._bodies[stage.block] = self.expand(stage.body) if inlines else stage.body
+            self._bodies[stage.block] = self.expand(body) if inlines else body
         return self._bodies[stage.block]
 
     def epilogue(self, stage: Stage) -> Expr | None:
@@ -132,7 +134,27 @@ class StageGraph:
         for block in needs:  # a time loop's states come before its steps, and its last values after them
             if len(self.steps(stage := self.by_block[block])) < len(self.time_loops(stage)):
                 rank[block] += len(self.stages) * (-1 if isinstance(stage.form, LoopState) else 1)
-        return [self.by_block[block] for block in self._in_order(needs, rank, 0)]
+        order = self._in_order(needs, rank, 0)
+        for tensor, writers in self.overwriters.items():  # if it can be, a tensor is read before it is overwritten
+            for writer, reader in product(writers, map(self.outermost, self.readers(tensor))):
+                if reader.block is not writer and reader.block not in needs[writer]:
+                    needs[writer][reader.block] = None
+                    try:
+                        order = self._in_order(needs, rank, 0)
+                    except CycleError:
+                        del needs[writer][reader.block]
+        return [self.by_block[block] for block in order]
+
+    @cached_property
+    def overwriters(self) -> dict[Tensor, list[Block]]:
+        """For each tensor, the patches that would take over its memory, and the states of loops that go on to."""
+        found: dict[Tensor, list[Block]] = {}
+        for stage in reversed(self.stages):
+            if patch := stage.patch:
+                found.setdefault(patch.base, []).append(stage.block)
+            elif isinstance(stage.form, LoopState) and stage.tensor in found and isinstance(stage.body, Read):
+                found.setdefault(stage.body.tensor, []).append(stage.block)
+        return {tensor: blocks for tensor, blocks in found.items() if self.by_tensor[tensor].body is not None}
 
     def _in_order(self, needs: Mapping[Block, Iterable[Block]], rank: Mapping[Block, int], depth: int) -> list[Block]:
         """The stages of a time loop at that depth stay together."""
@@ -189,10 +211,4 @@ def instantiate(tensor: Tensor, body: Expr, indices: Sequence[Expr]) -> Expr:
     affine_values = {axis: index.value for axis, index in pairs if isinstance(index, Index)}
     if len(affine_values) == len(pairs):
         return substitute(body, affine_values)
-    return normalize(replace(rewrite(body, _denormalize), dict(pairs)))
-
-
-def _denormalize(node: Expr) -> Expr:
-    if isinstance(node, Holds):
-        return Binary(">=", as_expr(node.value), Const(0, INDEX), BOOL)
-    return as_expr(node.value) if isinstance(node, Index) else node
+    return normalize(replace(denormalize(body), dict(pairs)))

@@ -10,6 +10,8 @@ from tilewright.kernels.schedule.state import Fuse, Loop, Reverse, Split, Stage
 def loop_extents(stage: Stage, spatial: Sequence[Affine] | None = None) -> dict[Loop, Affine]:
     """The extent of every loop that the stage ever had, when it computes a box of `spatial` extents, or all."""
     reduced = [axis.extent or ONE for axis in stage.reduce_axes]
+    if spatial is None and (patch := stage.patch):
+        spatial = [span.extent for span in patch.box]
     extents = dict(zip(stage.roots, [*(stage.tensor.extents if spatial is None else spatial), *reduced], strict=True))
     for relation in stage.relations:
         if isinstance(relation, Split):

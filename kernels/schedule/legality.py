@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from graphlib import CycleError
 
 from tilewright.kernels.errors import ScheduleError
-from tilewright.kernels.expr.nodes import Index, LoopResult, LoopState, Monoid, Scatter
+from tilewright.kernels.expr.nodes import Index, LoopResult, LoopState, Monoid, Patch, Scatter
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import ordered_loops
@@ -29,6 +29,9 @@ def _faults(stages: Stages, local: bool) -> Iterator[ScheduleError]:
         for guest in (guest for guest in placed if guest.at in host.loops_within_reduction):
             cause = f"stage {guest.name} would interrupt the reduction of {host.name}, which stays in registers"
             yield ScheduleError(cause, f"Place it outside loop {host.loops_within_reduction[0].name}.")
+    for patch in (stage for stage in stages if placed and isinstance(stage.form, Patch)):
+        for guest in (guest for guest in placed if guest.at in patch.loops):
+            yield ScheduleError(f"{guest.name} would run in loops that cover only a part of {patch.name}", _AT_ROOT)
     if not placed or (local and not any(stage.placement == "after" for stage in placed)):
         return
     graph = StageGraph(stages)

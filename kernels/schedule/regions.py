@@ -143,6 +143,8 @@ class Nests:
             region = tuple(region[n] if n in whole else span for n, span in enumerate(demanded))
         elif stage.placement == "after":
             region, limits = self._followed(stage)
+        if patch := stage.patch:
+            region = patch.box
         extents = loop_extents(stage, [span.extent for span in region])
         counters = {loop: new_counter(loop, extents[loop]) for loop in stage.loops}
         taken = {loop.name for loop in outer}
@@ -157,6 +159,8 @@ class Nests:
             if (extent - span.start - span.extent).lo < 0:
                 guards.append(extent - values[dimension] - 1)
         axes = dict(zip(stage.all_axes, values, strict=True))
+        if patch:
+            guards = list(dict.fromkeys([*guards, *(test.substitute(axes) for test in patch.tests)]))
         return Nest(self.graph, stage, outer, region, extents, counters, axes, tuple(g for g in guards if g.lo < 0))
 
     def _demanded(self, stage: Stage) -> tuple[Span, ...] | None:

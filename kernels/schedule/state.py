@@ -9,8 +9,21 @@ from types import MappingProxyType
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from tilewright.kernels.expr.forms import looped_axes
-from tilewright.kernels.expr.nodes import Expr, Form, LoopUpdate, Monoid, Reducer, Scan, Scatter, Tensor, TimeForm, Var
+from tilewright.kernels.expr.nodes import (
+    Expr,
+    Form,
+    LoopUpdate,
+    Monoid,
+    Patch,
+    Reducer,
+    Scan,
+    Scatter,
+    Tensor,
+    TimeForm,
+    Var,
+)
 from tilewright.kernels.expr.normal import normal_body
+from tilewright.kernels.expr.patches import PatchParts, patch_parts
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import Affine
@@ -116,7 +129,7 @@ class Stage(NamedTuple):
 
     block: Block
     tensor: Tensor
-    is_output: bool = False  # of the workload or of a time loop's step, and so stored whole
+    is_output: bool = False  # of the workload or of a time loop's step, or a patch, and so stored whole
     body: Expr | None = None
     reducer: Reducer | None = None
     reduce_axes: tuple[Var, ...] = ()
@@ -152,6 +165,10 @@ class Stage(NamedTuple):
         return looped_axes(self.tensor, self.form, self.reduce_axes)
 
     @property
+    def patch(self) -> PatchParts | None:
+        return patch_parts(self.form, self.tensor.axes, self.body) if self.form else None
+
+    @property
     def is_pointwise(self) -> bool:
         """Whether each element is just its body, evaluated once and in any order."""
         return self.reducer is None and (self.form is None or isinstance(self.form, LoopUpdate))
@@ -171,7 +188,7 @@ Stages: TypeAlias = tuple[Stage, ...]  # producers come before their consumers
 
 
 def initial_stages(workload: Workload) -> Stages:
-    stored = {*workload.outputs, *(tensor for tensor in workload.tensors if isinstance(tensor.form, TimeForm))}
+    stored = {*workload.outputs, *(tensor for tensor in workload.tensors if isinstance(tensor.form, TimeForm | Patch))}
     return tuple(new_stage(tensor)._replace(is_output=tensor in stored) for tensor in workload.tensors)
 
 

@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.kernels.expr.forms import running_total, whole_dimensions
-from tilewright.kernels.expr.nodes import Index, Read, Scan, Scatter, Var
+from tilewright.kernels.expr.nodes import Index, Patch, Read, Scan, Scatter, Var
 from tilewright.kernels.expr.normal import index_variables
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
@@ -59,6 +59,8 @@ def group_of(
         if not readers or not all(reader.block in aligned for reader in readers) or result.is_output:
             continue
         if not stage.has_nest or (site := derivation.site(stage)).finished or site.outer or site.dissolves:
+            continue
+        if derivation.is_pinned(stage) or derivation.is_pinned(result):
             continue
         uses = [(aligned[r.block], read) for r in readers for read in _reads(graph, r) if read.tensor is result.tensor]
         alignment = _align(stage, uses) if uses else None  # inlining can fold a read away
@@ -141,7 +143,7 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     if site.dissolves:
         return []
     form = site.stage.form
-    if isinstance(form, Scatter) or not any(graph.producer(tensor).has_nest for tensor in graph.sources(site.stage)):
+    if isinstance(form, Scatter | Patch) or not any(graph.producer(x).has_nest for x in graph.sources(site.stage)):
         return []
     # `site.axes` would fix the stage's extents, and a stage that fuses nothing may yet be moved itself.
     variables = [axis.var for axis in site.spatial] if site.outer else [a for a in site.stage.tensor.axes if a.hi > 0]

@@ -20,7 +20,7 @@ def inline_cheap_stages(site: Site) -> None:
     stage, derivation = site.stage, site.derivation
     if not stage.is_pointwise or stage.is_output or stage.body is None or stage.role:
         return  # a stage that a primitive added is there to be stored
-    if site.identity in derivation.softmax_states:
+    if site.identity in derivation.softmax_states or derivation.is_pinned(stage):
         return
     uses = _uses(derivation, stage.tensor)
     if len(uses) > _MOST_USES:
@@ -48,6 +48,7 @@ def fuse_epilogue(site: Site) -> None:
     if stage.is_pointwise and not site.outer and site.identity not in site.derivation.softmax_states:
         producers = [graph.by_tensor[tensor] for tensor in graph.own_sources(stage)]
         producers = [host for host in producers if host.reducer and _has_room_for(host.tensor, stage.tensor)]
+        producers = [host for host in producers if not site.derivation.is_pinned(host)]
         if hosts := [host for host in producers if host.at is stage.at and can_host(graph, host, stage)]:
             host = max(hosts, key=graph.stages.index)  # the last to be computed
             site.sch.reverse_compute_inline(site.block, site.derivation.site(host).block)

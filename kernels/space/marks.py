@@ -44,7 +44,7 @@ def mark_tile(site: Site, unrolled: Iterable[LoopAxis], lanes: LoopAxis | None) 
 def stream_large_output(site: Site) -> None:
     """Offers to write vectors past the caches."""
     large = site.output.bytes > site.target.l2 and site.derivation.graph.result(site.stage).is_output
-    if large and site.choose("stream", (False, True), site.output.bytes >= site.target.l3):
+    if large and not site.stage.patch and site.choose("stream", (False, True), site.output.bytes >= site.target.l3):
         site.sch.annotate(site.block, "stream", 1)
 
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright.kernels.analysis.access import AccessAnalyzer
 from tilewright.kernels.expr.dtypes import DTYPES
-from tilewright.kernels.expr.nodes import Expr, Scan, Tensor, Var
+from tilewright.kernels.expr.nodes import Expr, Patch, Scan, Tensor, Var
 from tilewright.kernels.expr.normal import element, substitute
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.expr.workload import Workload
@@ -201,6 +201,7 @@ class Derivation:
         self.settled_lanes: set[Block] = set()  # the stages of chains that have been offered lanes across their rows
         self.softmax_states: dict[Block, Var] = {}  # each with its axis of blocks
         self._graph = StageGraph(sch.stages)
+        self._has_patches = any(isinstance(stage.form, Patch) for stage in sch.stages)
         self._constant: dict[Tensor, bool] = {}
         self._sites: dict[Block, Site] = {}
         for position, stage in enumerate(sch.stages):
@@ -246,6 +247,14 @@ class Derivation:
 
     def bytes(self, tensor: Tensor) -> int:
         return self.elements(tensor) * DTYPES[tensor.dtype].bytes
+
+    def is_pinned(self, stage: Stage) -> bool:
+        """Whether it stays as written, as moving its reads or itself could keep a patch from working in place."""
+        if not self._has_patches:
+            return False
+        graph = self.graph
+        feeds = any(isinstance(each.form, Patch) and stage.tensor in each.sources for each in graph.stages)
+        return feeds or stage.tensor in graph.overwriters or not graph.overwriters.keys().isdisjoint(stage.sources)
 
     def is_constant(self, tensor: Tensor) -> bool:
         """Whether the tensor follows from the constant inputs alone, and so is computed before any call."""
