@@ -9,7 +9,7 @@ from tilewright.kernels.expr.nodes import Binary, Const, LoopResult, Read, Tenso
 from tilewright.kernels.expr.walk import inputs_of, operands_first, postorder
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
 from tilewright.kernels.graph.narrow import widening
-from tilewright.kernels.graph.structure import Kind, elements, factors, gathered, steps, window_axes
+from tilewright.kernels.graph.structure import Formula, Kind, elements, factors, gathered, steps, window_axes
 
 MOST_FUSED = 48  # tensors in a kernel; keeps expressions shallow
 
@@ -29,6 +29,16 @@ def find_loops(work: Arrangement) -> None:
             groups[counter].members.add(tensor)
             groups[counter].results += [] if around else [tensor]
     work.loops = list(groups.values())
+
+
+def find_scalars(work: Arrangement) -> None:
+    """Formulas of single numbers alone, of which a physical model has dozens, are one kernel."""
+    graph, members = work.graph, set[Tensor]()
+    for tensor, kind in work.kinds.items():
+        given = all(x in members or (x.body is None and not x.ndim) for x in inputs_of(tensor))
+        members |= {tensor} if isinstance(tensor, Formula) and kind is Kind.MAP and not tensor.ndim and given else set()
+    results = [tensor for tensor in work.kinds if tensor in members and not members.issuperset(graph.readers[tensor])]
+    work.loops += [FusionGroup(members, results=results)] if len(results) > 1 else []
 
 
 def find_parts(work: Arrangement) -> None:
@@ -142,6 +152,7 @@ def _stages(work: Arrangement, group: FusionGroup, users: Users) -> set[Tensor]:
         cheap = _is_addition(tensor) and all(x in stages or x not in group.members for x in inputs_of(tensor))
         shared = has_reduction and len(users[tensor]) > 1 and not cheap
         repeated = any(work.kinds[user] is Kind.ANCHOR or steps(user) > elements(tensor) for user in users[tensor])
+        repeated |= isinstance(tensor, Formula)
         if tensor.reducer or work.kinds[tensor] in (Kind.SERIAL, Kind.PART) or shared or repeated:
             stages.add(tensor)
     return stages

@@ -14,7 +14,7 @@ from tilewright.kernels.expr.nodes import Buffer, Tensor
 from tilewright.kernels.expr.walk import inputs_of
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.graph import narrow, simplify
-from tilewright.kernels.graph.fusion import find_epilogues, find_loops, find_parts, fuse
+from tilewright.kernels.graph.fusion import find_epilogues, find_loops, find_parts, find_scalars, fuse
 from tilewright.kernels.graph.graph import TensorGraph
 from tilewright.kernels.graph.layers import Layer, layer_of, stored_type
 from tilewright.kernels.graph.layouts import Arrangement, choose_layouts
@@ -43,6 +43,7 @@ SIMPLIFICATIONS: tuple[Callable[[TensorGraph], None], ...] = (
 )
 ARRANGEMENTS: tuple[Callable[[Arrangement], None], ...] = (
     find_loops,  # first, as what is in a loop joins nothing outside
+    find_scalars,
     find_parts,
     lay_out_state,
     find_epilogues,

@@ -4,9 +4,21 @@ from enum import Enum, auto
 from math import prod
 from typing import NamedTuple
 
-from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Holds, Index, LoopState, Read, Select, Tensor
+from tilewright.kernels.expr.nodes import (
+    Binary,
+    Cast,
+    Const,
+    Expr,
+    Holds,
+    Index,
+    LoopState,
+    Patch,
+    Read,
+    Select,
+    Tensor,
+)
 from tilewright.kernels.expr.normal import normal_body
-from tilewright.kernels.expr.walk import children, reads
+from tilewright.kernels.expr.walk import children, free_variables, reads
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, Var, affine
 
 _TYPICAL_SIZE = 64  # whatever the example, so that a model is cut into the same kernels at every size
@@ -23,6 +35,10 @@ class Appended(Tensor):
     """Its first operand, then its second along the axis that lies outermost. Its memory holds the first already."""
 
 
+class Formula(Tensor):
+    """A front end's operators that have been written as one expression already. It is a stage of its own."""
+
+
 class Kind(Enum):
     GIVEN = auto()  # an input or a constant
     ALIAS = auto()
@@ -30,6 +46,7 @@ class Kind(Enum):
     MAP = auto()  # element by element, with broadcasting
     PAD = auto()  # surrounds its one operand
     MOVE = auto()  # picks each element from memory by a condition or an index: concatenation, gathers
+    STENCIL = auto()  # a formula that reads shifted places, or patches a box: its operands may share its kernel
     REDUCE = auto()
     ANCHOR = auto()  # a convolution, matrix product or pooling: each has a kernel built round it
     SERIAL = auto()  # a scan, a scatter or part of a time loop: its stage keeps its shape, and nothing joins it
@@ -61,7 +78,7 @@ def kind_of(tensor: Tensor) -> Kind:
     if tensor.body is None or isinstance(tensor, Alias):
         return Kind.GIVEN if tensor.body is None else Kind.ALIAS
     if tensor.form:
-        return Kind.SERIAL
+        return Kind.STENCIL if isinstance(tensor.form, Patch) else Kind.SERIAL
     if isinstance(tensor, Appended):
         return Kind.APPENDED
     if tensor.reducer:
@@ -74,12 +91,14 @@ def kind_of(tensor: Tensor) -> Kind:
         return Kind.VIEW
     if all(_is_aligned(tensor, reading) for reading in found):
         return Kind.MAP
+    if isinstance(tensor, Formula) and not (isinstance(tensor.body, Select) and len(found) == 1):
+        return Kind.STENCIL
     return Kind.PAD if len([each for each in found if each.places]) == 1 else Kind.MOVE
 
 
 def varies_by_step(tensor: Tensor) -> bool:
     """Whether it is one of the tensors by which a time loop's step enters its body."""
-    counters = (var for reading in readings(tensor) for var in reading.variables)
+    counters = free_variables(tensor.body) if tensor.body else ()
     return isinstance(tensor.form, LoopState) or any(var.kind == "step" for var in counters)
 
 

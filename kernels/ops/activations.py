@@ -5,6 +5,7 @@ from typing import Any
 
 from tilewright.kernels.expr import functions as f
 from tilewright.kernels.expr.define import elementwise
+from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.ops.arguments import check_float
@@ -108,6 +109,34 @@ def arccos(x: Term) -> Any:
 @pointwise
 def arctan(x: Term) -> Any:
     return f.atan2(x, 1)
+
+
+arctan2 = pointwise(f.atan2)
+
+
+@pointwise
+def exp2(x: Term) -> Any:
+    return 2.0**x
+
+
+@pointwise
+def log_to_base(x: Term, base: int) -> Any:
+    """Exact for whole powers of the base, which users round down."""
+    quotient = f.log(x) / math.log(base)
+    whole = f.round(quotient)
+    return f.where(abs(quotient - whole) <= 2 * DTYPES[x.dtype].rounding_unit * abs(whole), whole, quotient)
+
+
+@pointwise
+def cbrt(x: Term) -> Any:
+    """With a step of Newton's method, which makes up for the rounding of a third."""
+    root = f.sign(x) * abs(x) ** (1 / 3)
+    return f.where((x == 0) | (abs(x) == math.inf), x, root - (root - x / (root * root)) / 3)
+
+
+@pointwise
+def logaddexp(a: Term, b: Term) -> Any:
+    return f.where(a == b, a + math.log(2), f.maximum(a, b) + f.log1p(f.exp(-abs(a - b))))
 
 
 @pointwise

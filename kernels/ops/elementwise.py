@@ -1,17 +1,17 @@
 """Operators that work element by element, with NumPy's broadcasting."""
 
+import math
 import operator
 from collections.abc import Callable
 from functools import reduce, wraps
 from typing import Any
 
-from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr import functions
 from tilewright.kernels.expr.arrays import astype
 from tilewright.kernels.expr.define import compute, elementwise
-from tilewright.kernels.expr.dtypes import DTYPES, is_float, is_unsigned
+from tilewright.kernels.expr.dtypes import DTYPES, computed_in, float_limits, is_float, is_unsigned
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.expr.terms import Term
+from tilewright.kernels.expr.terms import Term, as_term
 from tilewright.kernels.ops.arguments import axes_of, check_rank, check_same_extent
 
 
@@ -114,13 +114,80 @@ def fmod(a: Term, b: Term) -> Any:
 
 def _float_remainder(a: Term, b: Term) -> Term:
     """Long division, 24 bits at a time, so that each step is exact in float64. 12 steps span float32's exponents."""
-    if DTYPES[a.dtype].bits > 32:
-        raise DefinitionError(f"a remainder of floats takes float32, not {a.dtype}")
     rest, size = abs(a).astype("float64"), abs(b).astype("float64")
-    for step in reversed(range(12)):
+    if DTYPES[a.dtype].bits > 32:
+        rest = _double_remainder(rest, size)
+    for step in reversed(range(12 if DTYPES[a.dtype].bits <= 32 else 0)):
         divisor = size * 2.0 ** (24 * step)
         rest = functions.where(rest < divisor, rest, rest - functions.floor(rest / divisor) * divisor)
     return functions.where(a < 0, -rest, rest).astype(a.dtype)
+
+
+def _double_remainder(rest: Term, size: Term) -> Term:
+    """Each fused multiply-add takes 52 bits off the quotient exactly. From 2 ** 104 on, the result is NaN."""
+    given = rest
+    for _ in range(2):
+        rest = rest - functions.round(rest / size) * size
+    rest = functions.where(rest < 0, rest + size, rest)
+    return functions.where(given < size, given, functions.where((rest >= 0) & (rest < size), rest, math.nan))
+
+
+@pointwise
+def floor_divide(a: Term, b: Term) -> Any:
+    """Goes with `remainder`, so that 1 // 0.1 is 9."""
+    if not is_float(a.dtype):
+        return a // b
+    rest = _float_remainder(a, b)
+    whole = functions.round((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0))).astype(a.dtype)
+    return functions.where(b == 0, a / b, whole)
+
+
+def has_sign(x: Term) -> Term:
+    """Whether it is negative, or -0."""
+    return (x < 0) | ((x == 0) & (1 / x < 0))
+
+
+signbit = pointwise(has_sign)
+
+
+@pointwise
+def copysign(a: Term, b: Term) -> Any:
+    return functions.where(has_sign(b), -abs(a), abs(a))
+
+
+@pointwise
+def trunc(x: Term) -> Any:
+    return functions.where(x < 0, functions.ceil(x), functions.floor(x))
+
+
+@pointwise
+def hypot(a: Term, b: Term) -> Any:
+    """Scaled by a power of two where a square would overflow or vanish."""
+    large, far = functions.maximum(abs(a), abs(b)), 2.0 ** (float_limits(computed_in(a.dtype)).maxexp * 3 // 8)
+    x, y = (each.astype(computed_in(a.dtype)) for each in (a, b))
+    one, large = as_term(1).astype(x.dtype), large.astype(x.dtype)
+    down, up = (
+        functions.where(large > far, scale, functions.where(large < 1 / far, 1 / scale, one))
+        for scale in (far**-2, far**2)
+    )
+    size = functions.sqrt((x * down) * (x * down) + (y * down) * (y * down)) * up
+    return functions.where((abs(x) == math.inf) | (abs(y) == math.inf), math.inf, size).astype(a.dtype)
+
+
+@pointwise
+def fmax(a: Term, b: Term) -> Any:
+    """NaN only if both are."""
+    return functions.where((a >= b) | (b != b), a, b)
+
+
+@pointwise
+def fmin(a: Term, b: Term) -> Any:
+    return functions.where((a <= b) | (b != b), a, b)
+
+
+@pointwise
+def raised(x: Term, exponent: float) -> Any:
+    return x**exponent
 
 
 @pointwise

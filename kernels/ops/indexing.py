@@ -1,10 +1,10 @@
 """Operators that go by position: gathers, scatters, ranges and masks."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright.kernels.errors import DefinitionError
-from tilewright.kernels.expr.define import compute
+from tilewright.kernels.expr.define import broadcast_index, broadcast_shape, compute
 from tilewright.kernels.expr.dtypes import INDEX
 from tilewright.kernels.expr.functions import where
 from tilewright.kernels.expr.loops import scatter, scattered
@@ -135,3 +135,22 @@ def one_hot(indices: Tensor, depth: Any, axis: int, values: Tensor) -> Tensor:
         return where(pick == index[axis], values[1], values[0])
 
     return compute((*indices.shape[:axis], depth, *indices.shape[axis:]), element, "one_hot")
+
+
+def pick(x: Tensor, indices: Mapping[int, Tensor], first: int) -> Tensor:
+    """NumPy's advanced indexing. The indices, by axis, broadcast to the result's dimensions from `first` on."""
+    picked, rest = broadcast_shape("an index", list(indices.values())), [n for n in range(x.ndim) if n not in indices]
+
+    def element(*index: Term) -> Term:
+        own, last = index[first : first + len(picked)], first + len(picked)
+        at = {axis: each[broadcast_index(each, own)] for axis, each in indices.items()}
+        at |= zip(rest, (*index[:first], *index[last:]), strict=True)
+        return x[tuple(at[axis] for axis in range(x.ndim))]
+
+    shape = [x.shape[axis] for axis in rest]
+    return compute([*shape[:first], *picked, *shape[first:]], element, "take")
+
+
+def from_start(indices: Tensor, extent: Any) -> Tensor:
+    """With the negative ones counted from the end."""
+    return compute(indices.shape, lambda *index: _from_end(indices[index], extent), "index")

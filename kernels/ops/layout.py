@@ -193,11 +193,16 @@ def _reflected(at: Term, extent: Any) -> Term:
     return minimum(minimum(at % period, period - at % period), extent - 1)
 
 
+def _mirrored(at: Term, extent: Any) -> Term:
+    return minimum(minimum(at % (2 * extent), 2 * extent - 1 - at % (2 * extent)), extent - 1)
+
+
 # Where each reads, for a position that may lie outside of `range(extent)`.
 PAD_MODES: dict[str, Callable[[Term, Any], Term]] = {
     "constant": lambda at, _: at,
     "edge": lambda at, extent: minimum(maximum(at, 0), extent - 1),
     "reflect": _reflected,
+    "symmetric": _mirrored,
     "wrap": operator.mod,
 }
 
