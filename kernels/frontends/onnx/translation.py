@@ -30,7 +30,7 @@ from onnx import helper
 
 _DEEPEST = 64  # functions and branches inside each other
 _MALFORMED = (ValueError, MemoryError, onnx.checker.ValidationError, onnx.shape_inference.InferenceError)
-_ANY_TYPE = ("Constant", "Shape", "Size")
+_ANY_TYPE = ("Constant", "GatherBlockQuantized", "Shape", "Size")
 # ONNX's evaluator gets many operators wrong, so it sees constants only where no kernel could give another answer:
 # of operators that have no converter, and of types that no kernel has.
 _EVALUATED = ("Compress", "Det", "MelWeightMatrix", "NonZero", "TopK", "Unique")

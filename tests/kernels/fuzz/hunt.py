@@ -18,6 +18,7 @@ GENERATORS = {
     "products": "tests.kernels.fuzz.products",
     "softmaxes": "tests.kernels.fuzz.softmaxes",
     "onnx": "tests.kernels.frontends.onnx.fuzzing",
+    "quantized": "tests.kernels.frontends.onnx.fuzzing_quantized",
     "gpu": "tests.kernels.gpu.fuzzing",
 }
 

@@ -1,13 +1,16 @@
 """ONNX Runtime's operators for language models, as its model builder writes them."""
 
+from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from tilewright.kernels.expr import functions as f
 from tilewright.kernels.expr.define import compute
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term, extent_term
-from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, axis_in, converts
+from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, axis_in, converts, twin_of
 from tilewright.kernels.graph import shaping
 from tilewright.kernels.graph.graph import TensorGraph
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine, ceil_div
@@ -15,6 +18,7 @@ from tilewright.kernels.ops import block_quantization as blocks
 from tilewright.kernels.ops import decoding, indexing, layout, normalization
 from tilewright.kernels.ops import elementwise as e
 from tilewright.kernels.ops.arguments import replaced
+from tilewright.kernels.runtime.arrays import Array
 
 NONSTANDARD = ("SimplifiedLayerNormalization",)  # in the default domain, where ONNX does not define it
 _ROUNDED_ACTIVATIONS = 4  # the accuracy level
@@ -62,6 +66,8 @@ def block_matmul(node: Node) -> Tensor:
 
 @converts("com.microsoft.GatherBlockQuantized")
 def gather_blocks(node: Node) -> Tensor:
+    if node[0].dtype in ("int4", "uint4"):
+        node = replace(node, inputs=_in_bytes(node), attributes={**node.attributes, "bits": 4})
     table, block, bits = node[0], node.attributes.get("block_size", 128), _bits(node, node[0])
     axes = [axis_in(table.ndim, node.attributes.get(*each)) for each in (("gather_axis", 0), ("quantize_axis", 1))]
     if axes != [0, table.ndim - 1] or table.ndim < 2 or block < 1:
@@ -71,6 +77,31 @@ def gather_blocks(node: Node) -> Tensor:
     if zeros:
         zeros = _shaped(node, zeros, "zero points", *table.extents[:-1], ceil_div(groups * bits, 8))
     return blocks.take_rows(table, node[1], scales, zeros, bits, block)
+
+
+def _in_bytes(node: Node) -> list[Tensor]:
+    """The inputs, with a table of a 4-bit type and its zero points packed as unsigned ones are."""
+    table, scales, zeros = node[0], node[2], node.optional(3)
+    if not {table, zeros or table} <= node.graph.constants.keys() or table.shape[-1] % 2:
+        raise Unsupported(f"such {table.dtype} tensors")
+
+    def packed(levels: Array) -> Tensor:
+        even = np.zeros((*levels.shape[:-1], levels.shape[-1] + levels.shape[-1] % 2), "uint8")
+        even[..., : levels.shape[-1]] = levels.astype("int8") + (8 if table.dtype == "int4" else 0)
+        return node.graph.constant(even[..., ::2] | even[..., 1::2] << 4)
+
+    offsets = node.graph.constants[zeros] if zeros else np.zeros(scales.shape, "int8")
+    return [packed(node.graph.constants[table]), node[1], scales, packed(offsets)]
+
+
+@converts("com.microsoft.Gelu", "com.microsoft.BiasGelu", "com.microsoft.FastGelu", "com.microsoft.QuickGelu")
+def gelu(node: Node) -> Tensor:
+    x = node.apply(e.add, node[0], node[1]) if node.optional(1) else node[0]
+    if node.operator == "QuickGelu":
+        operator, attributes = "Swish", {"alpha": node.attributes.get("alpha", 1.702)}
+    else:
+        operator, attributes = "Gelu", {"approximate": "tanh" if node.operator == "FastGelu" else "none"}
+    return twin_of(node, operator, [x], **attributes)
 
 
 @converts(*NONSTANDARD)

@@ -1,7 +1,7 @@
 """What a converter is given, and the table of converters."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
@@ -90,6 +90,15 @@ def converts(*operators: str) -> Callable[[_Converter], _Converter]:
         return converter
 
     return register
+
+
+def twin_of(node: Node, operator: str, inputs: Sequence[Tensor | None], /, **attributes: Any) -> Tensor:
+    """What another operator, which has one output, makes of these inputs."""
+    dtype = next(x.dtype for x in reversed(inputs) if x)
+    twin = replace(node, operator=operator, inputs=inputs, attributes=attributes, dtype=dtype, wanted=[True])
+    result = CONVERTERS[operator](twin)
+    assert isinstance(result, Tensor)
+    return result
 
 
 def axis_in(rank: int, axis: int) -> int:

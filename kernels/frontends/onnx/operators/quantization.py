@@ -1,13 +1,12 @@
 """Quantised operators. Each is written as its float twin between conversions; the graph's passes fuse those."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from tilewright.kernels.expr.define import compute
 from tilewright.kernels.expr.dtypes import DTYPES, is_float
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.frontends.onnx.operators.node import CONVERTERS, Node, Unsupported, axis_in, converts
+from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, axis_in, converts, twin_of
 from tilewright.kernels.graph.structure import elements
 from tilewright.kernels.index.affine import ONE, ceil_div
 from tilewright.kernels.ops import elementwise as e
@@ -60,14 +59,6 @@ def _quantized(node: Node, x: Tensor, first: int, dtype: str, axis: int = 1, blo
     return node.apply(quantization.quantize, x, e.as_type(scale, "float32"), zero)
 
 
-def _twin(node: Node, operator: str, inputs: Sequence[Tensor | None], /, **attributes: Any) -> Tensor:
-    dtype = next(x.dtype for x in reversed(inputs) if x)
-    twin = replace(node, operator=operator, inputs=inputs, attributes=attributes, dtype=dtype, wanted=[True])
-    result = CONVERTERS[operator](twin)
-    assert isinstance(result, Tensor)
-    return result
-
-
 def _bias(node: Node, position: int, scale: Tensor, weight_scale: Tensor) -> Tensor | None:
     """Its steps are those of the products."""
     if (bias := node.optional(position)) is None:
@@ -102,19 +93,32 @@ def integer_product(node: Node) -> Tensor:
         )
         for place, axis in enumerate((-2, -1) if operator == "MatMul" else (1, 0))
     ]
-    return _twin(node, operator, operands, **node.attributes)
+    return twin_of(node, operator, operands, **node.attributes)
+
+
+@converts("com.microsoft.MatMulIntegerToFloat", "com.microsoft.DynamicQuantizeMatMul")
+def scaled_product(node: Node) -> Tensor:
+    """What ONNX Runtime's optimiser makes of a dynamically quantised layer."""
+    if node.operator == "DynamicQuantizeMatMul":
+        (x, scale, zero), (weights, *parameters) = quantize_dynamically(node), node.inputs[1:]
+        node = replace(node, inputs=[x, weights, scale, *parameters[:1], zero, *parameters[1:]])
+    levels = replace(node, operator="MatMulInteger", inputs=[node[0], node[1], node.optional(4), node.optional(5)])
+    sums = integer_product(replace(levels, attributes={}))
+    steps = node.apply(e.multiply, _spread(node[2], sums, -2), _spread(node[3], sums, -1))
+    result = node.apply(quantization.rescale, sums, steps)
+    return node.apply(e.add, result, node[6]) if node.optional(6) else result
 
 
 @converts("QLinearMatMul")
 def quantized_matmul(node: Node) -> Tensor:
-    product = _twin(node, "MatMul", [_dequantized(node, 0, -2), _dequantized(node, 3, -1)])
+    product = twin_of(node, "MatMul", [_dequantized(node, 0, -2), _dequantized(node, 3, -1)])
     return _quantized(node, product, 6, node.dtype, -2)
 
 
 @converts("QLinearConv")
 def quantized_conv(node: Node) -> Tensor:
     operands = [_dequantized(node, 0), _dequantized(node, 3, 0), _bias(node, 8, node[1], node[4])]
-    return _quantized(node, _twin(node, "Conv", operands, **node.attributes), 6, node.dtype)
+    return _quantized(node, twin_of(node, "Conv", operands, **node.attributes), 6, node.dtype)
 
 
 @converts("com.microsoft.QGemm")
@@ -125,7 +129,7 @@ def quantized_gemm(node: Node) -> Tensor:
         _dequantized(node, 3, 0 if given["transB"] else 1),
         _bias(node, 6, node[1], node[4]),
     ]
-    product = _twin(node, "Gemm", operands, **given | {"beta": given["alpha"]})
+    product = twin_of(node, "Gemm", operands, **given | {"beta": given["alpha"]})
     return _quantized(node, product, 7, node[0].dtype) if node.optional(7) else product
 
 
@@ -136,17 +140,17 @@ def between_conversions(node: Node) -> Tensor:
     if given.pop("channels_last", 0):
         raise Unsupported("channels_last")
     twin = replace(node, opset=given.pop("opset", 13))
-    result = _twin(twin, operator, [_dequantized(node, 3 * place) for place in range(count)], **given)
+    result = twin_of(twin, operator, [_dequantized(node, 3 * place) for place in range(count)], **given)
     return _quantized(node, result, 3 * count, node[0].dtype)
 
 
 @converts("com.microsoft.QLinearConcat")
 def quantized_concat(node: Node) -> Tensor:
     parts = [_dequantized(node, first) for first in range(2, len(node.inputs), 3)]
-    return _quantized(node, _twin(node, "Concat", parts, **node.attributes), 0, node[2].dtype)
+    return _quantized(node, twin_of(node, "Concat", parts, **node.attributes), 0, node[2].dtype)
 
 
 @converts("com.microsoft.QLinearWhere")
 def quantized_where(node: Node) -> Tensor:
-    chosen = _twin(node, "Where", [node[0], _dequantized(node, 1), _dequantized(node, 4)])
+    chosen = twin_of(node, "Where", [node[0], _dequantized(node, 1), _dequantized(node, 4)])
     return _quantized(node, chosen, 7, node[1].dtype)

@@ -88,6 +88,20 @@ def test_rows_of_a_packed_table(bits, zeros):
         loaded(model)(np.int32([[0, 9], [0, 0]]))
 
 
+@pytest.mark.parametrize(("dtype", "zeros"), [("int4", True), ("uint4", False)])
+def test_rows_of_a_table_of_a_4_bit_type(dtype, zeros):
+    g = GraphWriter(opset=21)
+    table, offsets = (g.rng.integers(-8, 8, (9, count)).astype(dtype) for count in (48, 3))
+    given = [table, g.input("ids", [3], "int64"), g.weights(9, 3), *[offsets] * zeros]
+    assert_agrees(g.model(g.GatherBlockQuantized(*given, block_size=16, **MICROSOFT)), ids=np.array([0, 8, -2]))
+
+
+def test_the_forms_of_gelu():
+    g = GraphWriter()
+    x = g.BiasGelu(g.Gelu(g.input("x", [3, 8]), **MICROSOFT), g.weights(8), **MICROSOFT)
+    assert_agrees(g.model(g.QuickGelu(g.FastGelu(x, g.weights(8), **MICROSOFT), **MICROSOFT)), x=5 * g.weights(3, 8))
+
+
 @pytest.mark.parametrize(
     ("shape", "positions", "attributes"),
     [

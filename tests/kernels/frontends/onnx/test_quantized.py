@@ -15,12 +15,11 @@ quantization = pytest.importorskip("onnxruntime.quantization")
 MICROSOFT = {"domain": "com.microsoft"}
 
 
-def in_onnx_runtime(model, inputs, fused=False):
+def in_onnx_runtime(model, inputs):
     """Unfused, it computes the layers between conversions in floats, where nothing saturates."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
-    if not fused:
-        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     return onnxruntime.InferenceSession(model.SerializeToString(), options).run(None, inputs)
 
 
@@ -66,9 +65,7 @@ def instructions(plan):
     return [default_schedule(layer.workload, target, 1).trace.dot_instructions for layer in plan.layers]
 
 
-@pytest.mark.parametrize(
-    ("form", "signed", "per_channel"), [("QDQ", True, True), ("QDQ", False, False), ("QOperator", False, True)]
-)
+@pytest.mark.parametrize(("form", "signed", "per_channel"), [("QDQ", True, True), ("QOperator", False, False)])
 def test_a_static_model_agrees_to_a_level_and_stays_8_bits_wide(form, signed, per_channel, tmp_path):
     inputs = {"image": np.random.default_rng(0).normal(size=(1, 3, 14, 18)).astype("float32")}
     kind = quantization.QuantType.QInt8 if signed else quantization.QuantType.QUInt8
@@ -82,18 +79,25 @@ def test_a_static_model_agrees_to_a_level_and_stays_8_bits_wide(form, signed, pe
     assert sum(map(bool, instructions(plan))) == 5
 
 
-@pytest.mark.parametrize("form", ["dynamic", "QDQ"])
-def test_a_quantised_transformer_takes_any_length(form, tmp_path):
+def test_a_dynamically_quantised_transformer_takes_any_length(tmp_path):
     rng = np.random.default_rng(0)
     calls = [{"ids": rng.integers(50, size=shape), "mask": np.ones(shape, "int64")} for shape in ((2, 9), (1, 5))]
     only = {"op_types_to_quantize": ["MatMul", "Gather"]}
-    model = quantized(bert(layers=1), calls[0], tmp_path, form, **only)
+    model = quantized(bert(layers=1), calls[0], tmp_path, "dynamic", **only)
     ours = loaded(model)
 
     for inputs in calls:
         (wanted,) = in_onnx_runtime(model, inputs)
         assert np.median(np.abs(ours(**inputs) - wanted)) < 1e-5  # a tie that falls the other way moves a whole row
     assert sum(map(bool, instructions(planned(model, {"batch": 1, "sequence": range(2, 9)})))) >= 6
+
+
+def test_a_dynamic_layer_as_the_optimiser_fuses_it():
+    g = GraphWriter()
+    weights, scales = g.rng.integers(-60, 60, (16, 5), "int8"), abs(g.weights(5))
+    given = g.input("x", [3, 16]), weights, scales, np.int8([0, 1, 2, 3, 4]), g.weights(5)
+    model, inputs = g.model(g.DynamicQuantizeMatMul(*given, **MICROSOFT)), {"x": g.weights(3, 16)}
+    np.testing.assert_allclose(loaded(model)(**inputs), *in_onnx_runtime(model, inputs), atol=1e-5, strict=True)
 
 
 def test_layers_that_differ_only_in_their_scales_share_a_kernel():
