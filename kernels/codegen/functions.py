@@ -18,7 +18,7 @@ from tilewright.kernels.codegen.statements import MARKS, Writer
 from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX
 from tilewright.kernels.expr.nodes import Buffer
 from tilewright.kernels.index.affine import Affine
-from tilewright.kernels.lower.ir import STACK, For, LoopProgram, Mark, Routine
+from tilewright.kernels.lower.ir import CARRIED, STACK, For, LoopProgram, Mark, Routine
 from tilewright.kernels.lower.scratch import lay_out
 from tilewright.kernels.target import CACHE_LINE, Target
 
@@ -95,7 +95,7 @@ class _Function:
             start = self._scratch_at(self.shared.size + self.private.offsets[buffer])
             return advanced(start, "int8", self.worker * self.frame.scalar(self.private.size))
         program = self.module.program
-        if buffer.scope == STACK:
+        if buffer.scope in (STACK, CARRIED):
             if buffer not in self._on_stack:
                 size = buffer.size.offset * DTYPES[buffer.dtype].bytes
                 self._on_stack[buffer] = self.builder.slot(f"[{size} x i8]", CACHE_LINE)

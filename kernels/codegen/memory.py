@@ -14,6 +14,7 @@ from tilewright.kernels.expr.dtypes import DTYPES, INDEX
 from tilewright.kernels.expr.nodes import Buffer, Load, Var
 from tilewright.kernels.index.affine import Affine, Atom, affine
 from tilewright.kernels.instructions import WORD
+from tilewright.kernels.lower.ir import CARRIED
 from tilewright.kernels.target import CACHE_LINE, SHORT_STRIDE
 
 # The masks under which a load is made at other values of an unrolled counter, if they differ only statically.
@@ -109,6 +110,11 @@ class Memory:
             backwards = range(lanes)[::-1]
             position, stride = Position(terms, offset - lanes + 1, 1), 1
             value, mask = value.shuffle(backwards), mask.picked(backwards)
+        if buffer.scope == CARRIED and stride == 1 and not mask.full and not self.needs_mask(Load(buffer, index)):
+            self._flush_strided()
+            old = access.load(self._source(buffer), self._address(buffer, position), Mask.all(lanes))
+            value, mask = mask.value(self._builder).select(value, old), Mask.all(lanes)  # or it would stay in memory
+            self.changed(buffer)
         if stride and stride != 1 and mask.dynamic is None:
             if offset in self._strided.get((buffer, terms, stride, stream), ()):
                 self._flush_strided()

@@ -5,11 +5,11 @@ from functools import reduce
 from typing import NamedTuple
 
 from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX
-from tilewright.kernels.expr.nodes import Binary, Buffer, Expr, Index, Load, Read, Tensor
+from tilewright.kernels.expr.nodes import Binary, Buffer, Expr, Index, Load, LoopResult, Read, Tensor
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, affine, product, recombine
 from tilewright.kernels.index.spans import Span
 from tilewright.kernels.schedule.regions import Nests, finished_box
-from tilewright.kernels.schedule.state import PARALLEL, Loop, Stage
+from tilewright.kernels.schedule.state import PARALLEL, Batch, Loop, Stage
 from tilewright.kernels.target import CACHE_LINE
 
 
@@ -54,6 +54,7 @@ def plan_layouts(nests: Nests) -> dict[Tensor, BufferLayout]:
             result = nests.graph.result(stage)
             box, loops = live_part(nests, stage)
             private = any(nests.graph.by_block[loop.block].marks.get(loop) == PARALLEL for loop in loops)
+            private |= bool((batch := confining_batch(nests, stage)) and batch.parallel)
             box = box if result.is_output else _with_aligned_rows(nests, stage, box)
             layouts[result.tensor] = _layout(result.tensor, box, result.scope, private)
     return layouts
@@ -73,7 +74,14 @@ def live_part(nests: Nests, stage: Stage) -> tuple[tuple[Span, ...], tuple[Loop,
     if places and len(places) == len(readers) and not graph.result(stage).is_output and not stage.form:
         outermost = min(places, key=stage.loops.index)
         return finished_box(nest, outermost), stage.loops[: stage.loops.index(outermost) + 1]
-    return _whole(nest.result), ()
+    block = graph.block(stage) if confining_batch(nests, stage) else {}
+    return tuple(block.get(n, span) for n, span in enumerate(_whole(nest.result))), ()
+
+
+def confining_batch(nests: Nests, stage: Stage) -> Batch | None:
+    """The one whose every block has the stage's memory to itself. A loop's results outlast theirs."""
+    outlasts = isinstance(stage.form, LoopResult) and stage.form.step in nests.graph.batches
+    return None if outlasts else nests.graph.batch(stage)
 
 
 def _with_aligned_rows(nests: Nests, stage: Stage, box: tuple[Span, ...]) -> tuple[Span, ...]:

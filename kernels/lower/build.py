@@ -8,7 +8,19 @@ from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import affine, ceil_div
 from tilewright.kernels.lower.buffers import BufferLayout, live_part, plan_layouts
-from tilewright.kernels.lower.ir import SERIAL, Body, BufferStore, LoopProgram, Routine, Scratch, Tile, stores, when
+from tilewright.kernels.lower.carried import carried_layouts, handovers
+from tilewright.kernels.lower.ir import (
+    CARRIED,
+    SERIAL,
+    Body,
+    BufferStore,
+    LoopProgram,
+    Routine,
+    Scratch,
+    Tile,
+    stores,
+    when,
+)
 from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.lower.ragged import with_ragged_extents
 from tilewright.kernels.lower.reduction import MonoidTile, ReductionTile
@@ -33,6 +45,7 @@ def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
     members = {first: [nest for root in group for nest in by_root[root.block]] for first, group in groups.items()}
     temporaries, demand, in_place = list[BufferLayout](), Demand(nests), set[Tensor]()
     if any(isinstance(stage.form, Patch | LoopResult) for stage in graph.stages):
+        layouts |= carried_layouts(nests, layouts)
         roots = [root for group in groups.values() for root in group]
         prepared = {nest.result for block in _constant_roots(schedule.mod, graph, members) for nest in members[block]}
         in_place = Sharing(nests, roots, layouts, schedule.mod.outputs, prepared).in_place
@@ -44,7 +57,7 @@ def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
         return body if stage.tensor in in_place else _base_copied(nests[stage.block], layouts, target) + body
 
     def step(first: Block) -> Body:
-        return in_time_loops(graph, groups[first], loops_of)
+        return in_time_loops(graph, groups[first], loops_of, lambda form: handovers(form, layouts, target))
 
     return assemble(schedule.mod, graph, members, layouts, step, temporaries)
 
@@ -188,4 +201,4 @@ def _scratch(
             if (layout := layouts[nest.result]).buffer not in given and layout.buffer.within is None:
                 known = scratch.get(layout.buffer) or Scratch(layout.buffer, layout.per_thread, step, step)
                 scratch[layout.buffer] = known._replace(last=max(known.last, last_read.get(nest.result, step)))
-    return tuple(scratch.values())
+    return tuple(each for each in scratch.values() if each.buffer.scope != CARRIED)

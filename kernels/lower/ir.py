@@ -16,6 +16,7 @@ SERIAL = "serial"
 STATIC = (UNROLLED, VECTORIZED)  # the kinds of loop whose counters are known while code is generated
 GLOBAL, SHARED, LOCAL, REGISTER = "global", "shared", "local", "register"  # the scopes of buffers
 STACK = "stack"  # that of a small buffer of a tile's own, which real loops may index
+CARRIED = "carried"  # that of a small buffer on the stack, which lasts through the steps of a time loop
 ACROSS = "across "  # `Unary(ACROSS + combiner)` combines a vector's lanes into one value
 PREFIX = "prefix "  # `Unary(PREFIX + combiner)` gives each lane the total of the lanes up to it
 LAST_LANE, ANY_LANE = "last lane", "any lane"

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from tilewright.kernels.expr.dtypes import BOOL, identity, is_float
 from tilewright.kernels.expr.forms import previous_in, running_total
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Load, Scan, Select, Unary
-from tilewright.kernels.expr.normal import FALSE, all_of, cast, fold, holds
+from tilewright.kernels.expr.normal import all_of, cast, fold, holds
 from tilewright.kernels.expr.recurrences import composable_step
 from tilewright.kernels.expr.walk import replace, rewrite
 from tilewright.kernels.index.affine import ZERO, Var, affine
@@ -69,14 +69,17 @@ def _resume(iteration: Iteration, carried: Load, inside: Sequence[Level]) -> Bod
     return guarded([guard.substitute(opening) for guard in iteration.guards], assign(carried, value))
 
 
+def _neutral(op: str, dtype: str) -> Const:
+    return Const(identity(op, dtype) if op != "+" else -0.0 if is_float(dtype) else 0, dtype)
+
+
 def _running_step(iteration: Iteration, carried: Load, lane: Level) -> Body:
     """The lanes are neighbours along the scan: each gets the total of those up to it, on top of what is carried."""
     running, dtype = running_total(iteration.term), carried.dtype
     assert running is not None
     op = running.op
-    nothing = Const(identity(op, dtype) if op != "+" else -0.0 if is_float(dtype) else 0, dtype)
     of_lanes, of_vectors = involving(iteration.guards, {lane.var})
-    terms: Expr = fold(Select(all_of(*map(holds, of_lanes)), running.term, nothing, dtype))
+    terms: Expr = fold(Select(all_of(*map(holds, of_lanes)), running.term, _neutral(op, dtype), dtype))
     totals = tile_buffer(f"{iteration.nest.stage.name}.totals", dtype, [lane])
     step = assign(totals, Unary(PREFIX + op, terms, dtype))
     step += guarded(of_lanes, iteration.finish(Binary(op, carried, totals, dtype)))
@@ -111,10 +114,14 @@ def _composed_step(iteration: Iteration, carried: Load, lane: Level) -> Body:
     def from_lane(first: int, value: Expr, otherwise: Expr) -> Expr:
         return fold(Select(holds(affine(lane.var) - first), value, otherwise, dtype))
 
-    start = assign(bound, Select(step.keeps, step.bound or zero, step.restart or zero, dtype))
-    start += assign(gain, step.gain) if step.gain else ()
-    start += assign(restarts, Select(step.keeps, zero, one, dtype)) if step.restart else ()
-    body = guarded(of_lanes, start)
+    def in_lanes(value: Expr, otherwise: Expr) -> Expr:
+        """A lane that is off hands on what it gets."""
+        return fold(Select(all_of(*map(holds, of_lanes)), value, otherwise, dtype))
+
+    own = fold(Select(step.keeps, step.bound or zero, step.restart or zero, dtype))
+    body = assign(bound, in_lanes(own, _neutral(step.op or "+", dtype)))
+    body += assign(gain, in_lanes(step.gain, _neutral("+", dtype))) if step.gain else ()
+    body += assign(restarts, in_lanes(Select(step.keeps, zero, one, dtype), zero)) if step.restart else ()
     for distance in (1 << level for level in range(width.bit_length() - 1)):
         body += assign(bound, from_lane(distance, applied(earlier(bound, distance)), bound))
         for part, register in ((step.gain, gain), (step.restart, restarts)):
@@ -122,10 +129,9 @@ def _composed_step(iteration: Iteration, carried: Load, lane: Level) -> Body:
             body += assign(register, from_lane(distance, total, register)) if part else ()
     body += assign(result, applied(carried))
     if step.op and step.gain:
-        exact = replace(term, dict.fromkeys(previous_in(term), from_lane(1, earlier(result, 1), carried)))
-        differs = Binary("!=", result if is_float(dtype) else exact, result, BOOL)
-        doubtful = Unary(ANY_LANE, fold(Select(all_of(*map(holds, of_lanes)), differs, FALSE, BOOL)), BOOL)
-        again = For(Var("again", width), ZERO, affine(width), SERIAL, guarded(of_lanes, assign(result, exact)))
-        body += when(doubtful, (again,))
+        before = from_lane(1, earlier(result, 1), carried)
+        exact = in_lanes(replace(term, dict.fromkeys(previous_in(term), before)), before)
+        doubtful = Unary(ANY_LANE, Binary("!=", result if is_float(dtype) else exact, result, BOOL), BOOL)
+        body += when(doubtful, (For(Var("again", width), ZERO, affine(width), SERIAL, assign(result, exact)),))
     body += guarded(of_lanes, iteration.finish(result))
     return guarded(of_vectors, body + assign(carried, Unary(LAST_LANE, result, dtype)))

@@ -19,7 +19,8 @@ from tilewright.kernels.expr.nodes import LoopResult, LoopState, LoopUpdate, Rea
 from tilewright.kernels.expr.normal import index_key
 from tilewright.kernels.expr.patches import is_own
 from tilewright.kernels.index.affine import affine, ceil_div
-from tilewright.kernels.lower.buffers import BufferLayout
+from tilewright.kernels.lower.buffers import BufferLayout, confining_batch
+from tilewright.kernels.lower.ir import CARRIED
 from tilewright.kernels.lower.time_loops import parts_of_loop, top_level
 from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.state import Stage
@@ -99,6 +100,8 @@ class Sharing:
     def _close(self, ring: list[Tensor], t: Var) -> None:
         """Each tensor of a ring has a buffer of its own, so that a store spoils no other's loads."""
         update, oldest = ring[0], ring[-1]
+        if self._layouts[update].buffer.scope == CARRIED:
+            return
         overwrites = oldest in self._sharers[update] or self._can_overwrite(self._sharers[update][0], oldest)
         slots = len(ring) - overwrites
         if slots == 1:
@@ -149,8 +152,10 @@ class Sharing:
         return [ring for of_loop in self._rings.values() for ring in of_loop]
 
     def _join(self, earlier: Tensor, later: Tensor) -> None:
-        self._unite(earlier, later)
-        self.in_place.add(later)
+        batches = {confining_batch(self._nests, self._graph.producer(each)) for each in (earlier, later)}
+        if len(batches) == 1 and all(self._layouts[each].buffer.scope != CARRIED for each in (earlier, later)):
+            self._unite(earlier, later)
+            self.in_place.add(later)
 
     def _unite(self, earlier: Tensor, later: Tensor) -> None:
         sharers = list(dict.fromkeys(self._sharers[earlier] + self._sharers[later]))

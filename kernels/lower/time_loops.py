@@ -5,9 +5,10 @@ from itertools import groupby
 
 from tilewright.kernels.expr.nodes import LoopResult, LoopState, Var
 from tilewright.kernels.index.affine import ONE, ZERO
-from tilewright.kernels.lower.ir import SERIAL, Body, For
+from tilewright.kernels.lower.ir import SERIAL, Body, For, Tile
+from tilewright.kernels.lower.levels import Level, looped
 from tilewright.kernels.schedule.graph import StageGraph
-from tilewright.kernels.schedule.state import Stage
+from tilewright.kernels.schedule.state import PARALLEL, Stage
 
 
 def top_level(graph: StageGraph, roots: Sequence[Stage], depth: int = 0) -> Iterator[list[Stage]]:
@@ -16,16 +17,30 @@ def top_level(graph: StageGraph, roots: Sequence[Stage], depth: int = 0) -> Iter
         yield list(group)
 
 
-def in_time_loops(graph: StageGraph, group: Sequence[Stage], write: Callable[[Stage], Body], depth: int = 0) -> Body:
-    """One group of `top_level`, whose nests `write` gives."""
+def in_time_loops(
+    graph: StageGraph,
+    group: Sequence[Stage],
+    write: Callable[[Stage], Body],
+    handovers: Callable[[LoopResult], tuple[Body, Body]],
+    depth: int = 0,
+) -> Body:
+    """One group of `top_level`, whose nests `write` gives. `handovers` gives what precedes the steps, and each."""
     if len(graph.time_loops(group[0])) == depth:
         return write(group[0])
     t = graph.time_loops(group[0])[depth]
     count = t.extent or ONE
-    loops: Body = ()
-    for start, stop, roots in zip((ZERO, ZERO, count - 1), (ONE, count, count), parts_of_loop(group, t), strict=True):
-        inner = (in_time_loops(graph, each, write, depth + 1) for each in top_level(graph, roots, depth + 1))
-        loops += (For(t, start, stop, SERIAL, body),) if (body := sum(inner, ())) else ()
+
+    def written(roots: Sequence[Stage]) -> Body:
+        groups = top_level(graph, roots, depth + 1)
+        return sum((in_time_loops(graph, each, write, handovers, depth + 1) for each in groups), ())
+
+    first, steps, last = map(written, parts_of_loop(group, t))
+    opening, handover = handovers(next(f for root in group if isinstance(f := root.form, LoopResult) and f.step is t))
+    parts = (ZERO, ONE, first + opening), (ZERO, count, handover + steps), (count - 1, count, last)
+    loops: Body = tuple(For(t, start, stop, SERIAL, body) for start, stop, body in parts if body)
+    if batch := graph.batches.get(t):  # with the state in registers, a last block that is short gets its own code
+        level = Level(batch.counter, PARALLEL if batch.parallel else SERIAL, None)
+        return looped([level], (Tile(loops),) if handover else loops)
     return loops
 
 

@@ -1,4 +1,4 @@
-"""Primitives that add a stage or lay one out anew: caches, packing and factored reductions."""
+"""Primitives that add a stage or lay one out anew: caches, packing, factored and hoisted reductions."""
 
 from collections.abc import Sequence
 
@@ -10,6 +10,7 @@ from tilewright.kernels.expr.normal import all_of, element, fold, holds, normali
 from tilewright.kernels.expr.walk import children, free_variables, paths_to_nodes, reads, replace, rewrite
 from tilewright.kernels.index.affine import ONE, ZERO, affine
 from tilewright.kernels.schedule.fingerprint import loop_lineage
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import loop_extents, loop_values, new_counter, root_values
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
 from tilewright.kernels.schedule.state import (
@@ -165,6 +166,27 @@ def rfactor(stages: Stages, loop: Loop, factor_axis: int) -> tuple[Stages, Block
     total = element(partial.tensor, *tensor.axes[:place], across, *tensor.axes[place:])
     combining = restarted(stage, stage.block, total, reducer, (across,))
     return updated(stages, combining, before=(partial,)), partial.block
+
+
+def hoist(stages: Stages, block: Block) -> tuple[Stages, Block]:
+    """The new stage has a first dimension for the steps, and the block becomes a copy of one step's part."""
+    stage = without_guests(stages, computed_stage(stages, block, "hoist"), "hoist", allow_producers=False)
+    if (step := hoistable_from(graph := StageGraph(stages), stage)) is None:
+        cause = "it is no plain stage of a time loop that reads only what was computed before the loop"
+        raise refusal(stages, "hoist", block, cause, "Inline the slices that it reads, and leave it at the root.")
+    old = (step, *stage.tensor.axes)
+    axes = tuple(Var(axis.name.rpartition(".")[2], axis.extent) for axis in old)
+    body = substitute(graph.body(stage), dict(zip(old, map(affine, axes), strict=True)))
+    whole = derived_stage(stages, f"{stage.name}.steps", axes, body, stage.reducer, stage.reduce_axes)
+    return updated(stages, restarted(stage, block, element(whole.tensor, *old), None, ()), before=(whole,)), whole.block
+
+
+def hoistable_from(graph: StageGraph, stage: Stage) -> Var | None:
+    """The stage's innermost time loop, if it follows from that one's step number and not from its state."""
+    if stage.form or stage.role or stage.at or isinstance(stage.reducer, Monoid) or stage.block in graph.epilogues:
+        return None
+    step = next(reversed(graph.time_loops(stage)), None)
+    return None if any(step in graph.time_loops(graph.by_tensor[x]) for x in graph.sources(stage)) else step
 
 
 def restarted(stage: Stage, block: Block, body: Expr, reducer: Reducer | None, reduce_axes: tuple[Var, ...]) -> Stage:

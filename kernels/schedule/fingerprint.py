@@ -29,6 +29,8 @@ def fingerprint(stages: Stages) -> str:
     for stage in stages:
         place = (stage.placement, labels.get(stage.at), labels.get(stage.host), [labels[t] for t in stage.sources])
         described.append(repr((place, f"{stage.role} {stage.variant}" if stage.role else stage.variant)))
+        if stage.batch:
+            described.append(repr(([span.extent for span in stage.batch.spans], stage.batch.parallel)))
         if stage.has_nest:
             loops = [(labels[loop], stage.marks.get(loop)) for loop in stage.loops]
             prefetches = [(labels.get(p.tensor), labels.get(p.loop), p.distance) for p in stage.prefetches]

@@ -10,7 +10,8 @@ from tilewright.kernels.expr.nodes import Expr, Index, LoopResult, LoopState, Re
 from tilewright.kernels.expr.normal import denormalize, index_key, normalize, share_equal_nodes, substitute
 from tilewright.kernels.expr.walk import allow_recursion, depth, replace, rewrite
 from tilewright.kernels.index.affine import affine
-from tilewright.kernels.schedule.state import Block, Loop, Stage, Stages
+from tilewright.kernels.index.spans import Span
+from tilewright.kernels.schedule.state import Batch, Block, Loop, Stage, Stages
 
 
 class StageGraph:
@@ -21,6 +22,7 @@ class StageGraph:
         self.by_block = {stage.block: stage for stage in stages}
         self.by_tensor = {stage.tensor: stage for stage in stages}
         self.epilogues = {stage.host: stage for stage in stages if stage.host is not None}
+        self.batches = {stage.batch.step: stage.batch for stage in stages if stage.batch}
         self._sources: dict[Block, tuple[Tensor, ...]] = {}
         self._bodies: dict[Block, Expr] = {}
         self._consumers: dict[Tensor, list[Stage]] | None = None
@@ -109,6 +111,19 @@ class StageGraph:
         """The time loops in whose every step the stage is computed."""
         once = isinstance(stage.form, LoopState) or (isinstance(stage.form, LoopResult) and not stage.form.stacked)
         return self.time_loops(stage)[: -1 if once else None]
+
+    def batch(self, stage: Stage) -> Batch | None:
+        """The one in which the stage runs."""
+        if not self.batches:
+            return None
+        return next((self.batches[t] for t in self.time_loops(self.outermost(stage)) if t in self.batches), None)
+
+    def block(self, stage: Stage) -> dict[int, Span]:
+        """The span of each dimension that the stage's batch cuts."""
+        batch = self.batch(stage)
+        if batch is None or batch.step not in self.time_loops(stage):
+            return {}
+        return dict(zip(batch.dimensions(stage), batch.spans, strict=False))
 
     def outlasts_steps(self, source: Stage, reader: Stage) -> bool:
         """Whether `reader` is in a time loop, through which `source` stays the same."""

@@ -6,6 +6,7 @@ from graphlib import CycleError
 from tilewright.kernels.errors import ScheduleError
 from tilewright.kernels.expr.nodes import Index, LoopResult, LoopState, Monoid, Patch, Scatter
 from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.schedule.batches import batch_faults
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import ordered_loops
 from tilewright.kernels.schedule.refusals import names
@@ -32,12 +33,15 @@ def _faults(stages: Stages, local: bool) -> Iterator[ScheduleError]:
     for patch in (stage for stage in stages if placed and isinstance(stage.form, Patch)):
         for guest in (guest for guest in placed if guest.at in patch.loops):
             yield ScheduleError(f"{guest.name} would run in loops that cover only a part of {patch.name}", _AT_ROOT)
-    if not placed or (local and not any(stage.placement == "after" for stage in placed)):
+    batches = [stage.batch for stage in stages if stage.batch]
+    if not (placed or batches) or (local and not any(stage.placement == "after" for stage in placed)):
         return
     graph = StageGraph(stages)
     for check in (_cycle_faults, _nesting_faults):
         for stage in placed:
             yield from check(graph, stage)
+    for batch in batches:
+        yield from batch_faults(graph, batch)
     followers = [stage for stage in placed if stage.placement == "after"]
     for stage in followers:
         yield from _follower_faults(graph, stage)

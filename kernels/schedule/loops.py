@@ -28,7 +28,8 @@ MAX_FACTOR = 2**48
 
 
 def extents_of(stages: Stages, stage: Stage) -> dict[Loop, Affine]:
-    return loop_extents(stage) if stage.at is None else Nests(StageGraph(stages))[stage.block].extents
+    whole = stage.at is None and not any(each.batch for each in stages)
+    return loop_extents(stage) if whole else Nests(StageGraph(stages))[stage.block].extents
 
 
 def split(stages: Stages, loop: Loop, factors: Sequence[int | None]) -> tuple[Stages, tuple[Loop, ...]]:

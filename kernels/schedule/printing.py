@@ -20,8 +20,16 @@ def format_stages(stages: Stages, only: Block | None = None, here: Loop | None =
     roots = graph.root_order() if only is None else [graph.outermost(graph.producer(graph.by_block[only].tensor))]
     lines, opened = [], tuple[Var, ...]()
     for root in (root for root in roots if root.has_nest):
-        steps = graph.steps(root)
-        lines += [f"{_INDENT * n}for {t} in range({t.extent}):" for n, t in enumerate(steps) if t not in opened]
+        steps, kinds = graph.steps(root), {}
+        if batch := graph.batch(root):
+            place = graph.time_loops(root).index(batch.step)
+            steps = (*steps[:place], batch.counter, *steps[place:])
+            kinds[batch.counter] = PARALLEL if batch.parallel else "range"
+        lines += [
+            f"{_INDENT * n}for {t} in {kinds.get(t, 'range')}({t.extent}):"
+            for n, t in enumerate(steps)
+            if t not in opened
+        ]
         lines += [_INDENT * len(steps) + line for line in _lines(nests, nests[root.block], 0, here)]
         opened = steps
     return "\n".join(lines)

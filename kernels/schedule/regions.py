@@ -82,7 +82,7 @@ class Nest:
         """Indexes packed copies by the loops themselves: the way to the axes and back does not always simplify."""
         caches = [self.graph.by_tensor[tensor] for tensor in self.stage.sources]
         packed = {cache.tensor for cache in caches if cache.role is Role.PACKED}
-        if not packed or self.stage.at is not None:
+        if not packed or self.stage.at is not None or self.graph.block(self.stage):
             return body
         values = all_values(self.stage, self.extents, self.counters)
         known = {position: values[loop] for loop, position in loop_values(self.stage, self.extents).items()}
@@ -136,7 +136,8 @@ class Nests:
 
     def _nest(self, stage: Stage) -> Nest:
         outer = {loop: self[loop.block].counters[loop] for loop in self.graph.enclosing(stage)}
-        region = tuple(Span(ZERO, extent) for extent in stage.tensor.extents)
+        block = self.graph.block(stage)
+        region = tuple(block.get(n, Span(ZERO, extent)) for n, extent in enumerate(stage.tensor.extents))
         limits: list[tuple[Affine, int | None]] = []
         if stage.placement == "before":
             whole, demanded = whole_dimensions(stage.form), self._demanded(stage) or region
@@ -158,6 +159,8 @@ class Nests:
                 guards.append(values[dimension])
             if (extent - span.start - span.extent).lo < 0:
                 guards.append(extent - values[dimension] - 1)
+            if (own := block.get(dimension)) and own != span:
+                guards += [values[dimension] - own.start, own.start + own.extent - values[dimension] - 1]
         axes = dict(zip(stage.all_axes, values, strict=True))
         if patch:
             guards = list(dict.fromkeys([*guards, *(test.substitute(axes) for test in patch.tests)]))

@@ -4,9 +4,10 @@ from collections.abc import Sequence
 from typing import Any
 
 from tilewright.kernels.errors import ScheduleError
-from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.nodes import LoopResult, Tensor
 from tilewright.kernels.instructions import DOTS
 from tilewright.kernels.schedule import caches, loops, placement, softmax, winograd
+from tilewright.kernels.schedule.batches import batch_extents, new_batch
 from tilewright.kernels.schedule.factors import as_product, fit, follows_from
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
@@ -251,6 +252,38 @@ class Schedule(ScheduleSampler):
         return self._record(
             "tensorize", [block, instruction], {"inline": True} if inline else {}, [s.block for s in added]
         )
+
+    def batch(self, block: Handle, sizes: Sequence[Handle | int], *, parallel: bool = False) -> None:
+        """Runs the time loop of which the block is a result on one part of its state after another.
+
+        The parts have these `sizes` in the state's leading dimensions, and must not read each other.
+
+        for t:                                     for batch in range(25):
+          for i in range(100): next[i] = ...  ->     for t:
+                                                       for i in range(4): next[batch * 4 + i] = ...
+        """
+        stage = computed_stage(self.stages, found := self._block(block), "batch")
+        if not isinstance(form := stage.form, LoopResult) or form.step in StageGraph(self.stages).batches:
+            cause = "it is no result of a time loop that still runs whole"
+            raise refusal(self.stages, "batch", found, cause, "Pass a tensor that tw.iterate returned, once.")
+        numbers = list(map(self._integer, sizes)) if isinstance(sizes, list | tuple) else []
+        if not 0 < len(numbers) <= len(batch_extents(form)) or not all(0 < n <= loops.MAX_FACTOR for n in numbers):
+            remedy = f"List a positive integer for up to {len(batch_extents(form))} dimensions of the state."
+            raise refusal(self.stages, "batch", found, f"the sizes {sizes!r} make no sense", remedy)
+        batched = stage._replace(batch=new_batch(stage, numbers, bool(parallel)))
+        self._commit(updated(self.stages, batched), "batch", found)
+        self._record("batch", [block, list(map(_logged, sizes))], {"parallel": True} if parallel else {}, [])
+
+    def hoist(self, block: Handle) -> Any:
+        """Returns a new stage that computes the block for all the steps of its time loop, before they begin.
+
+        for t:                                    for t, j, k: Z.steps[t, j] += X[t, k] * W[k, j]
+          for j, k: Z[j] += X[t, k] * W[k, j] ->  for t:
+                                                    for j: Z[j] = Z.steps[t, j]
+        """
+        stages, whole = caches.hoist(self.stages, self._block(block))
+        self._commit(stages, "hoist", self._block(block))
+        return self._record("hoist", [block], {}, [whole])[0]
 
     def decompose_reduction(self, block: Handle, loop: Handle) -> None:
         """Writes the reduction's starting value in a nest of its own, just before `loop`, not in its first step."""

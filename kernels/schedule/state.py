@@ -12,6 +12,7 @@ from tilewright.kernels.expr.forms import looped_axes
 from tilewright.kernels.expr.nodes import (
     Expr,
     Form,
+    LoopResult,
     LoopUpdate,
     Monoid,
     Patch,
@@ -27,6 +28,7 @@ from tilewright.kernels.expr.patches import PatchParts, patch_parts
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import Affine
+from tilewright.kernels.index.spans import Span
 
 VECTORIZED, UNROLLED, PARALLEL = "vectorized", "unrolled", "parallel"
 THREAD_NAMES = (*(f"{kind}.{axis}" for kind in ("blockIdx", "threadIdx") for axis in "xyz"), "vthread")
@@ -121,6 +123,23 @@ class PrefetchHint(NamedTuple):
     distance: int
 
 
+@dataclass(frozen=True, slots=True, eq=False)
+class Batch:
+    """The time loop `step` is run for each value of `counter`, on those `spans` of the leading `extents`."""
+
+    step: Var
+    extents: tuple[Affine, ...]
+    spans: tuple[Span, ...]
+    counter: Var
+    parallel: bool
+
+    def dimensions(self, stage: Stage) -> range:
+        """Those of the stage that it cuts: none, if the stage has other extents or is a copy made for another."""
+        first = int(isinstance(stage.form, LoopResult) and stage.form.stacked)
+        alike = stage.tensor.extents[first:][: len(self.extents)] == self.extents and stage.role is not Role.PACKED
+        return range(first, first + len(self.extents) * alike)
+
+
 class Stage(NamedTuple):
     """How one tensor is computed. An input has no `body` and no loops.
 
@@ -148,6 +167,7 @@ class Stage(NamedTuple):
     role: Role | None = None
     variant: str = ""  # tells stages of one role apart in a fingerprint, and so ignores names
     hints: Mapping[str, Any] = MappingProxyType({})
+    batch: Batch | None = None  # of the time loop that this is a result of
     lets: tuple[tuple[Var, Expr], ...] = ()  # what lowering reads for each element before its reduction starts
 
     @property

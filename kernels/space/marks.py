@@ -12,7 +12,7 @@ _JOBS_PER_THREAD = 8  # enough to even out
 
 def threads_for(site: Site, cycles: float, decision: str = "parallel") -> int:
     """How many threads the stage is planned for: 1 if it runs inside another's loops, or is not to be shared."""
-    if site.threads == 1 or site.stage.at is not None or site.outer:
+    if site.threads == 1 or site.stage.at is not None or site.outer or site.derivation.graph.batch(site.stage):
         return 1
     if not _CYCLES_WORTH_SHARING / 16 < cycles < _CYCLES_WORTH_SHARING * 16:
         return site.threads if cycles > _CYCLES_WORTH_SHARING else 1

@@ -48,6 +48,8 @@ def operands_of(site: Site) -> list[Operand]:
         packable = (packable or is_always_inside(read)) and operations(value) <= 4
         # A copy is laid out for the whole tensor, which it cannot be made from a block at a time.
         packable &= variables.isdisjoint(partial) and not any(graph.producer(a.tensor).at for a in accesses)
+        packable &= not any(graph.block(graph.producer(access.tensor)) for access in accesses)
+        packable &= variables.isdisjoint(stage.tensor.axes[dimension] for dimension in graph.block(stage))
         number = sum(operand.tensor is read.tensor for operand in operands)
         constant = site.derivation.is_constant(read.tensor) or graph.outlasts_steps(source, stage)
         operands.append(Operand(read.tensor, number, accesses, variables, packable, constant))

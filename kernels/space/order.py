@@ -15,6 +15,7 @@ from tilewright.kernels.space.scatters import copy_scatter, tile_scatter
 from tilewright.kernels.space.site import Site
 from tilewright.kernels.space.softmax import block_softmax, fuse_softmax_blocks
 from tilewright.kernels.space.tensorize import plan_words, tile_words, use_dot_instructions
+from tilewright.kernels.space.time_loops import batch_time_loop, hoist_product
 from tilewright.kernels.space.transpose import tile_transpose
 
 Rule: TypeAlias = Callable[[Site], None]
@@ -27,10 +28,12 @@ RULES: tuple[Rule, ...] = (
     split_reduction,  # like a rewrite it starts the stage afresh, so these come first
     copy_scatter,  # likewise
     inline_cheap_stages,
+    hoist_product,  # after inlining, which takes the slices into it
     fold_channels,  # after inlining, which shows how the input lies
     lanes_across_rows,  # before fuse_epilogue, which would tie a stage's layout to its reader's
     fuse_epilogue,  # after inlining, which makes one stage of a chain of them
     plan_words,  # after inlining, which settles what they are made from
+    batch_time_loop,  # once its stages are settled, and before any has its loops
     tile_ragged,  # before fusion, as a producer inside it would need its whole range
     fuse_blocks,
     fuse_softmax_blocks,  # after fuse_blocks, so that it can work within a block

@@ -253,7 +253,8 @@ def _prefetch(form: OuterForm, packed: list[Handle], innermost: LoopAxis) -> Non
     if site.output.bytes > site.target.l2 / 2 and site.choose("prefetch_result", (False, True), True):
         site.sch.prefetch(site.block, site.derivation.graph.result(site.stage).tensor, innermost.loop, 0)
     sizes = {access.tensor: access.bytes for operand in form.packable for access in operand.accesses}
-    usual = 8 if packed and form.constant and form.reuse <= _MOST_PASSING else 0
+    cached = bool(site.derivation.graph.steps(site.stage)) and sum(sizes.values()) <= site.target.l2
+    usual = 8 if packed and form.constant and form.reuse <= _MOST_PASSING and not cached else 0
     if sum(sizes.values()) > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16, 32), usual)):
         for source in packed or sizes:
             site.sch.prefetch(site.block, source, innermost.loop, distance)

@@ -205,7 +205,8 @@ def _note(graph: StageGraph, stage: Stage) -> str | None:
         when = (
             "in each of" if graph.steps(stage) == loops else "before" if isinstance(stage.form, LoopState) else "after"
         )
-        return f"{when} {escaped(str(loops[-1].extent))} steps"
+        batches = f", in {batch.counter.extent} batches" if (batch := graph.batch(stage)) else ""
+        return escaped(f"{when} {loops[-1].extent} steps{batches}")
     return f"scatter by {stage.form.combine}" if isinstance(stage.form, Scatter) else notes.get(stage.placement)
 
 

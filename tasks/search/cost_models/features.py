@@ -159,6 +159,10 @@ def _describe(nest: Nest, sizes: _Sizes, target: Target, threads: int, ideal: fl
         for loop, counter in (nest.outer | nest.counters).items()
     ]
     own = [loop for loop in loops[len(nest.outer) :] if loop.extent > 1]
+    if batch := nest.graph.batch(stage):
+        loops.insert(
+            0, _Loop(batch.counter, sizes.of(batch.counter.extent), False, PARALLEL if batch.parallel else None)
+        )
     static = backend_of(target).static_marks
     body = [loop for loop in own if loop.mark in static]
     rolled = [loop for loop in own if loop.mark not in static]

@@ -78,10 +78,12 @@ def test_lanes_along_a_shortest_path_give_what_single_steps_do(dtype, extremes):
     a, b = tw.placeholder(300, dtype), tw.placeholder(300, dtype)
     path = tw.scan(300, lambda prev, i: tw.where(i % 23 == 0, b[i], tw.minimum(prev + a[i], b[i])))
     in_steps = tw.Schedule(workload := tw.Workload([a, b], [path]))
-    in_lanes = default_schedule(workload, host_target(), 1)
+    in_lanes, in_threes = default_schedule(workload, host_target(), 1), tw.Schedule(workload)
+    in_threes.vectorize(in_threes.split(*in_threes.get_loops(in_threes.get_block("scan")), [None, 3])[1])
 
     assert "vectorized" in str(in_lanes)
-    assert_array_equal(tw.build(in_lanes)(cost, other), tw.build(in_steps)(cost, other))
+    for schedule in (in_lanes, in_threes):
+        assert_array_equal(tw.build(schedule)(cost, other), tw.build(in_steps)(cost, other))
 
 
 def test_a_long_recurrence_is_checked_to_its_end():
@@ -184,6 +186,47 @@ def test_a_time_loop_takes_slices_and_stacks_its_outputs():
         assert_array_equal(output, state[1] - x)
         state = state[0] @ weights + x, state[0]
     assert_array_equal(last, state[0])
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+@pytest.mark.parametrize("shape", [(301,), (7, 150), (100, 3), (tw.var("n"),)])
+def test_an_elementwise_time_loop_runs_a_block_at_a_time_and_stores_no_state(shape, threads):
+    def step(x, v, count):
+        return x + v, v - x * count, count + 1
+
+    x, v = tw.placeholder(shape, "int32"), tw.placeholder(shape, "int32")
+    last = tw.iterate(90, step, (x, v, tw.compute((), lambda: tw.compute(1, lambda i: i)[0].astype("int32"))))[0]
+    workload = tw.Workload([x, v], [last], sizes={"n": 1000} if x.extents[0].terms else None)
+    schedule = default_schedule(workload, host_target(), threads)
+    state = (*whole(2, *workload.shape_of(x, {"n": 131}), dtype="int32"), 0)
+
+    result = tw.build(schedule, threads=threads)(*state[:2])
+
+    for _ in range(90):
+        state = step(*state)
+    assert_array_equal(result, state[0])
+    assert "for iterate.batch in" in str(schedule)
+    assert all(each.buffer.size.hi == 1 for each in lower(schedule, host_target()).run.scratch)
+
+
+def test_a_recurrent_layer_multiplies_its_inputs_first_and_gives_each_thread_its_rows():
+    xs, weights, first = whole(20, 35, 96, dtype="int32"), whole(96, 96, dtype="int32"), whole(35, 96, dtype="int32")
+    x, w, h = (tw.placeholder(array.shape, "int32") for array in (xs, weights, first))
+    _, states = tw.iterate(20, lambda h, x: (x @ w + h @ w, h), h, over=x)
+    schedule = default_schedule(tw.Workload([x, w, h], [states]), host_target(), 2)
+
+    assert "matmul.steps" in str(schedule) and "for iterate.batch in parallel(2)" in str(schedule)
+    for x, state in zip(xs, tw.build(schedule, threads=2)(xs, weights, first), strict=True):
+        assert_array_equal(state, first)
+        first = x @ weights + first @ weights
+
+
+def test_a_loop_whose_blocks_read_each_other_is_not_batched():
+    u = tw.placeholder(50)
+    sch = tw.Schedule(tw.Workload([u], [tw.iterate(3, smoothed, u, name="last")]))
+
+    with pytest.raises(tw.ScheduleError, match="may depend on another"):
+        sch.batch(sch.get_block("last"), [8])
 
 
 def test_the_number_of_a_step_is_an_index():
@@ -299,6 +342,9 @@ def everything():
         ("placed", lambda sch, block, loops: sch.reorder(*loops[::-1]), "out of order"),
         ("placed", lambda sch, block, loops: sch.rfactor(loops[0]), "last value"),
         ("scatter", lambda sch, block, loops: sch.parallel(loops[0]), "rfactor"),
+        ("new", lambda sch, block, loops: sch.hoist(block), "before the loop"),
+        ("new", lambda sch, block, loops: sch.batch(block, [2]), "no result of a time loop"),
+        ("iterate0", lambda sch, block, loops: sch.batch(block, [2, 2]), "up to 1 dimensions"),
         ("iterate0.next", lambda sch, block, loops: sch.compute_inline(block), "stored whole"),
     ],
 )

@@ -4,6 +4,9 @@ from contextlib import suppress
 from math import prod
 
 import tilewright as tw
+from tilewright.kernels.expr.nodes import LoopResult
+from tilewright.kernels.schedule.caches import hoistable_from
+from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import loop_nests
 from tilewright.kernels.schedule.state import SCOPES, THREAD_NAMES, UNROLLED
 
@@ -11,13 +14,13 @@ _MOST_COPIES = 16  # of an unrolled body, to keep compiling quick
 _MOST_ITERATIONS = 3_000_000  # since nested placements recompute their producers
 
 
-def random_schedule(rng, workload, start=None):
+def random_schedule(rng, workload, start=None, **more_moves):
     schedule = start or tw.Schedule(workload, seed=rng.getrandbits(32))
-    moves = _Moves(rng)
+    moves, weights = _Moves(rng), MOVES | more_moves
     for _ in range(rng.choice([2, 6, 12, 20, 30])):
         trial = schedule.copy()
         computed = [place for place, stage in enumerate(trial.stages) if stage.body is not None]
-        move = rng.choices(list(MOVES), list(MOVES.values()))[0]
+        move = rng.choices(list(weights), list(weights.values()))[0]
         with suppress(tw.ScheduleError, _NothingToChoose):
             getattr(moves, move)(trial, trial.get_block(rng.choice(computed)))
             if _affordable(trial):
@@ -183,6 +186,16 @@ class _Moves:
     def rfactor(self, sch, block):
         reducing = [loop for loop in sch.get_loops(block) if sch.get(loop).reduces]
         sch.rfactor(self.pick(reducing), self.rng.choice([0, -1]))
+
+    def batch(self, sch, _):
+        results = [place for place, stage in enumerate(sch.stages) if isinstance(stage.form, LoopResult)]
+        sizes = [self.factor() for _ in range(self.rng.choice([1, 1, 2]))]
+        sch.batch(sch.get_block(self.pick(results)), sizes, parallel=self.rng.random() < 0.5)
+
+    def hoist(self, sch, _):
+        graph = StageGraph(sch.stages)
+        free = [place for place, stage in enumerate(sch.stages) if stage.has_nest and hoistable_from(graph, stage)]
+        sch.hoist(sch.get_block(self.pick(free)))
 
     def decompose_reduction(self, sch, block):
         sch.decompose_reduction(block, self.loop(sch, block))
