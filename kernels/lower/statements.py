@@ -56,19 +56,24 @@ class Iteration:
             alike = [access for access in (written, *nest.reads) if access.tensor.extents == tensor.extents]
             ahead, soon = {counters[loop]: affine(counters[loop]) + distance}, loop not in nest.outer
             for load in map(self._layouts[tensor].load, accesses or alike[:1]):
-                if stage.role is Role.PACKED and (spread := self._spread_prefetches(load, counters[loop], distance)):
+                if accesses and (spread := self._spread_prefetches(load, counters[loop], distance, stage.role)):
                     prefetches += spread
                 elif load.gathered is None:
                     index = load.index.substitute(ahead).substitute(self._values)
                     prefetches.append(Prefetch(load.buffer, index, not accesses, soon))
         return tuple(prefetches)
 
-    def _spread_prefetches(self, load: Load, counter: Var, distance: int) -> list[Prefetch]:
-        """If the loops inside `counter` read a packed block many times, each step fetches its share of a later one."""
+    def _spread_prefetches(self, load: Load, counter: Var, distance: int, role: Role | None) -> list[Prefetch]:
+        """If the loops inside `counter` read one block, but not just once and in order, each step fetches its share."""
         own = [level.var for level in self.levels]
-        inside = self.levels[own.index(counter) + 1 :] if counter in own else []
+        inside = self.levels[own.index(counter) + 1 :] if counter in own else self.levels
         index, loops = load.index.substitute(self._values), [level for level in inside if not level.static]
-        if not (block := index.stride(counter)) or index.variables.issuperset(level.var for level in loops):
+        if not (block := index.stride(counter)) or not loops or load.gathered is not None:
+            return []
+        if role is Role.PACKED:
+            if counter not in own or index.variables.issuperset(level.var for level in loops):
+                return []
+        elif not _crosses_rows(index, block, inside):
             return []
         step = ZERO
         for level in loops:
@@ -90,6 +95,16 @@ class Iteration:
         if own is None or not any(isinstance(node, Read) for node in postorder(expr)):
             return expr
         return rewrite(expr, lambda node: own if isinstance(node, Read) else node)
+
+
+def _crosses_rows(index: Affine, block: int, levels: Sequence[Level]) -> bool:
+    """Whether the levels go through all of a block of that size, in several of its rows at a time."""
+    moving = [level for level in levels if level.var in index.variables]
+    steps = [index.stride(level.var) or 0 for level in moving]
+    covered = product(level.extent for level in moving).hi
+    together = product(level.extent for level in moving if level.static).hi
+    reach = sum(step * level.var.hi for step, level in zip(steps, moving, strict=True) if level.static)
+    return min(steps, default=0) > 0 and block <= covered < 2 * block and reach >= 2 * together
 
 
 def _with_reduction_inside(nest: Nest, levels: list[Level]) -> list[Level]:

@@ -14,7 +14,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.kernels.expr.dtypes import DTYPES
-from tilewright.kernels.expr.nodes import Monoid, Tensor, Var
+from tilewright.kernels.expr.nodes import Monoid, Read, Tensor, Var
 from tilewright.kernels.expr.ranged import ragged_bounds
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
@@ -46,6 +46,8 @@ def lanes_across_rows(site: Site) -> None:
         return
     products = [each for each in chain.stages if is_contraction(derivation, each)]
     heavy = _is_attention_like(derivation, chain, products)
+    if not heavy and any(_shared_reads(derivation, chain, each) for each in products):
+        return  # a register tile does better with one operand for all rows
     if (saving := _saving_in_products(site, chain) if heavy else _saving(site, chain)) < 1 / _WORTH_TRYING:
         return
     derivation.settled_lanes.update(each.block for each in chain.stages)
@@ -71,7 +73,7 @@ def _in_blocks(site: Site, chain: _Chain, products: list[Stage]) -> None:
         place_in_blocks(site, *job, threads, members + copies)
         shared, threads = site.spatial[:1], 1
     if place_in_blocks(site, shared, size, threads, members) and not products:
-        prefetch_next_block(site, [derivation.graph.by_block[each.block] for each in (site.stage, *members)])
+        prefetch_next_block(site, [derivation.graph.by_block[each.block] for each in (site.stage, *members)], 0)
     derivation.fused_rows.update(each.block for each in (site.stage, *members, *copies))
 
 
@@ -167,10 +169,14 @@ def _is_attention_like(derivation: Derivation, chain: _Chain, products: Sequence
     """Products, each with an operand that all rows share and that cannot be packed ahead, and a reduction between."""
     between = [stage for stage in chain.stages if stage.reducer and stage not in products]
     for stage in products:
-        shared = [r for r in reads(derivation.graph.body(stage)) if chain.rows[stage.block] not in free_variables(r)]
+        shared = _shared_reads(derivation, chain, stage)
         if not shared or any(derivation.is_constant(read.tensor) for read in shared):
             return False
     return len(products) > 1 and bool(between)
+
+
+def _shared_reads(derivation: Derivation, chain: _Chain, stage: Stage) -> list[Read]:
+    return [read for read in reads(derivation.graph.body(stage)) if chain.rows[stage.block] not in free_variables(read)]
 
 
 def _work(derivation: Derivation, stage: Stage) -> int:

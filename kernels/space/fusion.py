@@ -271,7 +271,7 @@ def _cycles(derivation: Derivation, stage: Stage) -> float:
     return steps / derivation.target.lanes(stage.tensor.dtype) * (operations(derivation.graph.body(stage)) / 2 + 1)
 
 
-def prefetch_next_block(site: Site, stages: list[Stage]) -> None:
+def prefetch_next_block(site: Site, stages: list[Stage], usual: int = 1) -> None:
     """The stage that computes most has the most time to spare, in which the next block's input can arrive."""
     derivation, graph = site.derivation, site.derivation.graph
     inside = {graph.result(stage).tensor for stage in stages}
@@ -282,7 +282,7 @@ def prefetch_next_block(site: Site, stages: list[Stage]) -> None:
     if not fetchers or site.stage.at is not None:
         return
     fetchers.sort(key=lambda stage: _cycles(derivation, stage), reverse=True)
-    rank = site.choose("rows.prefetch", range(min(len(fetchers), 3) + 1), 1)  # 0 is none, and 1 the busiest
+    rank = site.choose("rows.prefetch", range(min(len(fetchers), 3) + 1), usual)  # 0 is none, and 1 the busiest
     if not rank:
         return
     fetcher, result = fetchers[rank - 1], graph.result(site.stage)

@@ -28,6 +28,7 @@ _STRAGGLING = 0.05  # of a job, by which the last thread is expected to end afte
 _FEW_TILES = 64  # that share a block of weights, up to which waiting for it shows
 _MOST_PASSING = 4  # rows, up to which weights only pass through
 _SHORTEST_RUN = 512  # bytes
+_NEAR_ROWS = 128  # elements apart
 _MOST_COPIES = 200  # of the body, in the unrolled part
 
 
@@ -73,10 +74,12 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
             sch.compute_at(copy, above[-1])
 
     transposes = packing == "none" and any(not o.is_contiguous(form.vector.var) for o in form.vector_operands)
-    innermost = _unroll_steps(site, reducing, rows * vectors * max(1, dot_count(site.body)), transposes)
+    innermost = _unroll_steps(form, reducing, rows, vectors, transposes)
     mark_tile(site, present(unrolled_rows, across), lanes)
     if innermost and site.stage.at is None:
         _prefetch(form, packed, innermost)
+        if row_tiles in row_loops[-1:] and not depth_blocks:
+            _prefetch_next_rows(form, row_loops[-1], rows)
     elif innermost and unrolled_rows:
         _prefetch_rows(form, innermost)
     if _streams_weights(form, packing) and column_blocks and column_blocks.loop in jobs and row_loops:
@@ -220,22 +223,37 @@ def _enclosing_loop(site: Site) -> list[Handle]:
     return [loop for loop in outer if site.sch.get(loop) is at]
 
 
-def _unroll_steps(site: Site, reducing: list[LoopAxis], accumulators: int, transposes: bool) -> LoopAxis | None:
+def _unroll_steps(
+    form: OuterForm, reducing: list[LoopAxis], rows: int, vectors: int, transposes: bool
+) -> LoopAxis | None:
     """Returns the innermost loop that is left."""
     if not reducing:
         return None
-    last = reducing[-1]
+    site, last = form.site, reducing[-1]
+    accumulators = rows * vectors * max(1, dot_count(site.body))
     counts = {count for count in (1, 2, 4, 8, 16) if count <= last.extent and (count <= 4 or transposes)}
     counts |= {last.extent} if last.exact and last.extent <= (16 if transposes else 8) else set()
     counts = {count for count in counts if count == 1 or count * accumulators <= _MOST_COPIES}
     short = (len(reducing) > 1 or transposes or last.extent <= 4) and last.extent in counts
     usual = last.extent if short else 8 if transposes else 4
-    if not transposes and (accumulators > 16 or (len(reducing) > 1 and 3 * accumulators > 2 * site.target.registers)):
-        usual = 1  # a step is long enough, and the steps of a window would keep their common loads in registers
+    if (holds := form.unrolls_window(rows, vectors)) is not None:
+        usual = last.extent if holds else 1
+    elif not transposes and accumulators > 16 and (vectors > 2 or dot_count(site.body)):
+        usual = 1  # a step is long enough
     outer, inner = site.split(last, site.choose("unroll", counts, usual))
     if inner:
         site.sch.unroll(inner.loop)
     return next(reversed(present(*reducing[:-1], outer)), None)
+
+
+def _prefetch_next_rows(form: OuterForm, tiles: LoopAxis, rows: int) -> None:
+    """The operand that is broadcast, where it comes from afar in more rows at a time than the hardware follows."""
+    site, steps = form.site, prod(axis.extent for axis in form.site.reducing)
+    accesses = [access for o in form.operands if o not in form.vector_operands for access in o.accesses]
+    distant = [a for a in accesses if a.bytes > site.target.l2 / 2 and a.stride(tiles.var) == steps]
+    if rows > 1 and distant and (ahead := site.choose("prefetch_tiles", (0, 1, 2, 4), 2)):
+        for tensor in dict.fromkeys(access.tensor for access in distant):
+            site.sch.prefetch(site.block, tensor, tiles.loop, ahead)
 
 
 def _prefetch_rows(form: OuterForm, innermost: LoopAxis) -> None:
@@ -250,7 +268,8 @@ def _prefetch_rows(form: OuterForm, innermost: LoopAxis) -> None:
 
 def _prefetch(form: OuterForm, packed: list[Handle], innermost: LoopAxis) -> None:
     site = form.site
-    if site.output.bytes > site.target.l2 / 2 and site.choose("prefetch_result", (False, True), True):
+    apart = form.row is None or (site.output.stride(form.row.var) or 0) > _NEAR_ROWS  # or else it is one stream
+    if site.output.bytes > site.target.l2 / 2 and site.choose("prefetch_result", (False, True), apart):
         site.sch.prefetch(site.block, site.derivation.graph.result(site.stage).tensor, innermost.loop, 0)
     sizes = {access.tensor: access.bytes for operand in form.packable for access in operand.accesses}
     cached = bool(site.derivation.graph.steps(site.stage)) and sum(sizes.values()) <= site.target.l2

@@ -15,9 +15,12 @@ from tilewright.kernels.space.costs import LATENCY, moves, operations, own_opera
 from tilewright.kernels.space.operands import Operand
 from tilewright.kernels.space.site import LoopAxis, Site
 from tilewright.kernels.space.strides import StridedAccess
+from tilewright.kernels.target import CACHE_LINE
 
 _MOST_VECTORS = 8
 _MOST_ROWS = 16
+_LONGEST_WINDOW = 8
+_FEW_ROWS = 4  # up to which a tile waits for memory, whatever its shape
 _WAYS, _PAGE = 8, 4096
 _MOST_OPERATIONS = 160  # in one step of a tile
 
@@ -28,6 +31,15 @@ class _Load(NamedTuple):
     wide: bool  # once for each vector
     high: bool  # once for each row
     cost: float
+    slide: int = 0  # the steps of a window by which one row is ahead of the last, if they read the same elements
+
+
+class _Core(NamedTuple):
+    """What a tile is weighed against."""
+
+    registers: int
+    vector_bytes: int
+    window: int  # the steps of the innermost reduction axis, if rows share what they read in them
 
 
 class _Work(NamedTuple):
@@ -73,10 +85,24 @@ class OuterForm:
                 vector.var in operand.variables,
                 self.row is not None and self.row.var in operand.variables,
                 1 if operand in self.packable else operand.moves(vector.var, site.lanes, along),
+                self._slide(operand),
             )
             for operand in operands
             if operand.variables.intersection(reducing)
         )
+        window = site.reducing[-1].extent if any(load.slide for load in self._loads) else 0
+        self._core = _Core(site.target.registers, site.target.vector_bytes, window)
+
+    def _slide(self, operand: Operand) -> int:
+        last = self.site.reducing[-1]
+        if self.row is None or len(operand.accesses) != 1 or not last.exact or last.extent > _LONGEST_WINDOW:
+            return 0
+        ahead, step = (operand.accesses[0].stride(axis.var) for axis in (self.row, last))
+        return ahead // step if ahead and step and ahead % step == 0 and 0 < ahead // step < last.extent else 0
+
+    def unrolls_window(self, rows: int, vectors: int) -> bool | None:
+        """Whether the registers can hold what the steps of a sliding window have in common. None if there is none."""
+        return _holds_window(self._core, rows, vectors) if self._core.window else None
 
     def most_vectors(self) -> int:
         turned = any(load.cost > 2 for load in self._loads)  # each vector then takes registers to be transposed in
@@ -95,7 +121,7 @@ class OuterForm:
         lean = self._work.each == 1 or self._work.totals > 1
         spare = 2 if lean and self.site.target.architecture == "x86_64" else 4  # NEON loads scalars in pairs
         most = min(self._clear_rows, self.most_rows(vectors, spare))
-        options = range(most, most // 2, -1)
+        options = range(most, most // 3, -1)
         return min(options, key=lambda rows: self.step_cycles(rows, vectors))
 
     def best_vectors(self) -> int:
@@ -105,7 +131,7 @@ class OuterForm:
 
     def step_cycles(self, rows: int, vectors: int) -> float:
         """For one step of the reduction, over all rows and vectors."""
-        return _step_cycles(self._loads, self._work, (self.rows, rows), (self.vectors, vectors))
+        return _step_cycles(self._loads, self._work, self._core, (self.rows, rows), (self.vectors, vectors))
 
     def copy_cycles(self) -> float:
         """For packing one vector."""
@@ -181,22 +207,35 @@ def _rows_without_conflict(access: StridedAccess, row: LoopAxis | None) -> int:
 
 
 @lru_cache(maxsize=4096)  # every point of a space asks about the same few tiles
-def _step_cycles(loads: tuple[_Load, ...], work: _Work, rows: tuple[int, int], vectors: tuple[int, int]) -> float:
+def _step_cycles(
+    loads: tuple[_Load, ...], work: _Work, core: _Core, rows: tuple[int, int], vectors: tuple[int, int]
+) -> float:
     """`rows` and `vectors` each give how many there are in all, and in a tile."""
+    slides = core.window and _holds_window(core, rows[1], vectors[1])
+
+    def count(load: _Load, m: int, n: int) -> float:
+        down = ((m - 1) * load.slide + core.window) / core.window if slides and load.slide else m if load.high else 1
+        return down * (n if load.wide else 1)
 
     def tile_cycles(m: int, n: int) -> float:
-        loading = sum((n if load.wide else 1) * (m if load.high else 1) * load.cost for load in loads)
+        loading = sum(count(load, m, n) * load.cost for load in loads)
         if n == 1 and work.totals > 1:  # a dot product that broadcasts from memory itself runs at half the rate
             loading *= 2
-        # Vectors come from further out than the scalars that are broadcast.
-        return (
-            max((m * n * work.each + n * work.wide + m * work.high) / 2, loading / 2, LATENCY)
-            + 0.06 * (loading + n)
-            + 0.1
-        )
+        arithmetic = max((m * n * work.each + n * work.wide + m * work.high) / 2, LATENCY)
+        if rows[0] <= _FEW_ROWS or work.each > 1:
+            return max(arithmetic, loading / 2) + 0.06 * (loading + n) + 0.1
+        # Loads fall short of two a cycle, and vectors come from the second-level cache. Either shows well before it
+        # takes as long as the arithmetic does.
+        lines = core.vector_bytes / CACHE_LINE
+        loading = loading / 2 + sum(count(load, m, n) for load in loads) * (0.45 * lines - 0.1)
+        return float((arithmetic**6 + loading**6 + (1.7 * n * lines) ** 6) ** (1 / 6)) + 0.1
 
     tiles = [(a * b, m, n) for a, m in _pieces(*rows) for b, n in _pieces(*vectors)]
     return sum(count * tile_cycles(m, n) for count, m, n in tiles) * (1 + 0.003 * len(tiles))
+
+
+def _holds_window(core: _Core, rows: int, vectors: int) -> bool:
+    return rows * vectors + rows + vectors + 2 <= core.registers
 
 
 def _pieces(extent: int, size: int) -> Iterator[tuple[int, int]]:
