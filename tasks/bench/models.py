@@ -1,11 +1,11 @@
-"""Times a whole model, layer by layer and against ONNX Runtime."""
+"""Times a whole model, layer by layer and against ONNX Runtime and OpenVINO."""
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 
@@ -16,18 +16,20 @@ from tilewright.kernels.graph.source import Shapes, dimensions_of, dynamic_dimen
 from tilewright.kernels.platform.timing_lock import timing_alone
 from tilewright.kernels.platform.topology import on_timing_cores
 from tilewright.kernels.runtime.arrays import Array
-from tilewright.tasks.bench.peers import ORT, load_peer, missing_packages
+from tilewright.kernels.runtime.ports import dimension_sizes
+from tilewright.tasks.bench.peers import OPENVINO, ORT, Call, ModelPeer, load_peer, missing_packages
 from tilewright.tasks.bench.race import race
 
 
 @dataclass(frozen=True)
 class ModelComparison:
-    """The last two are None without ONNX Runtime."""
+    """A figure is None without the rival that it needs."""
 
     profile: Profile
     seconds: float
     ort_seconds: float | None
     error: float | None  # the largest difference from ONNX Runtime, as a share of the output's largest magnitude
+    openvino_seconds: float | None
 
 
 def sample_inputs(model: Model, shapes: Shapes | None = None) -> dict[str, Array]:
@@ -42,39 +44,36 @@ def sample_inputs(model: Model, shapes: Shapes | None = None) -> dict[str, Array
     }
 
 
-def _ort_session(path: str | os.PathLike[str], threads: int) -> Any:
-    if missing_packages(ORT):
-        return None
-    load_peer(ORT)  # which imports it with its telemetry off
-    import onnxruntime
+def rivals_for(path: str | os.PathLike[str], inputs: Mapping[str, Array], threads: int) -> dict[str, Call]:
+    """Those that are installed and can run the model, each prepared for these shapes alone."""
+    from tilewright.kernels.frontends.onnx.source import OnnxSource
 
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
-    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
-    options.log_severity_level = 4
-    try:
-        return onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
-    except Exception as error:  # its errors have no other base class
-        warnings.warn(f"ONNX Runtime cannot load {path}, so there is no race: {error}", stacklevel=1)
-        return None
+    specs = [spec for spec in OnnxSource(path).inputs if spec.shape is not None]
+    sizes, rivals = dimension_sizes(specs, [inputs[spec.name].shape for spec in specs]), {}
+    for name in (name for name in (ORT, OPENVINO) if not missing_packages(name)):
+        try:
+            (call := cast(ModelPeer, load_peer(name)).whole_model(os.fspath(path), inputs, sizes, threads))()
+            rivals[name] = call
+        except Exception as error:  # their errors have no other base class
+            warnings.warn(f"{name} cannot run {path}, so it does not race: {error}", stacklevel=1)
+    return rivals
 
 
 def compare_model(
-    model: Model, path: str | os.PathLike[str], inputs: Mapping[str, Array], threads: int, seconds: float
+    model: Model, rivals: Mapping[str, Call], inputs: Mapping[str, Array], threads: int, seconds: float
 ) -> ModelComparison:
-    """Both sides take NumPy arrays and return new ones."""
+    """All take NumPy arrays and return them."""
     ours = partial(model, **inputs)
-    teams: dict[str, list[Callable[[], object]]] = {"ours": [ours]}
-    error = None
-    if session := _ort_session(path, threads):
-        teams[ORT] = [theirs := partial(session.run, None, dict(inputs))]
-        outputs = ours() if len(model.outputs) > 1 else [ours()]
-        error = float(np.max([_difference(*pair) for pair in zip(outputs, theirs(), strict=True)]))
+    error = difference(ours(), rivals[ORT]()) if ORT in rivals else None
+    teams = {"ours": [ours], **{name: [call] for name, call in rivals.items()}}
     with timing_alone(), on_timing_cores(threads):
-        profile, times = model.profile(**inputs), race(teams, seconds, threads, lap=0.1)
-    return ModelComparison(profile, times["ours"].seconds, times[ORT].seconds if ORT in times else None, error)
+        profile, laps = model.profile(**inputs), race(teams, seconds, threads, lap=0.1)
+    times = {name: lap.seconds for name, lap in laps.items()}
+    return ModelComparison(profile, times["ours"], times.get(ORT), error, times.get(OPENVINO))
 
 
-def _difference(got: Array, wanted: Array) -> float:
-    wanted = wanted.astype(np.float64)
-    return float(np.abs(got - wanted).max(initial=0) / (np.abs(wanted).max(initial=0) or 1))
+def difference(outputs: Array | Sequence[Array], wanted: Sequence[Array]) -> float:
+    """The largest, as a share of its output's largest magnitude."""
+    pairs = zip([outputs] if isinstance(outputs, np.ndarray) else outputs, wanted, strict=True)
+    exact = ((got, right.astype(np.float64)) for got, right in pairs)
+    return float(np.max([np.abs(a - b).max(initial=0) / (np.abs(b).max(initial=0) or 1) for a, b in exact]))

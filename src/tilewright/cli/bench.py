@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 def _bench_model(args: argparse.Namespace, seconds: float) -> int:
     from tilewright.kernels.runtime.kernel import thread_count
     from tilewright.models import load_model
-    from tilewright.tasks.bench.models import compare_model, sample_inputs
+    from tilewright.tasks.bench.models import compare_model, rivals_for, sample_inputs
     from tilewright.tasks.suite.models import ModelWord
 
     if len(args.workloads) > 1:
@@ -67,13 +67,16 @@ def _bench_model(args: argparse.Namespace, seconds: float) -> int:
     word, threads = ModelWord.of(args.workloads[0]), thread_count(args.threads)
     _check_cores(threads)
     model = load_model(word.path, threads, args.store, shapes=word.shapes, rewrites=args.rewrites)
-    result = compare_model(model, word.path, sample_inputs(model, word.shapes), threads, seconds)
+    inputs = sample_inputs(model, word.shapes)
+    result = compare_model(model, rivals_for(word.path, inputs, threads), inputs, threads, seconds)
     if args.json:
         print(json.dumps([asdict(result)]))
         return 0
     print(f"{result.profile}\n\nwhole model: {result.seconds * 1e3:.3f} ms")
-    if result.ort_seconds is not None:
-        print(f"ONNX Runtime: {result.ort_seconds * 1e3:.3f} ms; speedup {result.ort_seconds / result.seconds:.2f}×")
+    for rival, theirs in (("OpenVINO", result.openvino_seconds), ("ONNX Runtime", result.ort_seconds)):
+        if theirs is not None:
+            print(f"{rival}: {theirs * 1e3:.3f} ms; speedup {theirs / result.seconds:.2f}×")
+    if result.error is not None:
         print(f"the outputs differ by {result.error:.1e} of their scale")
     return 0
 

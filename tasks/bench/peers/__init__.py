@@ -61,6 +61,11 @@ class Peer(Protocol):
     def using_threads(self, threads: int) -> AbstractContextManager[object]: ...
 
 
+class ModelPeer(Peer, Protocol):
+    def whole_model(self, path: str, inputs: Mapping[str, Array], sizes: Mapping[str, int], threads: int) -> Call:
+        """A call that returns all outputs. `sizes` are those of the dynamic dimensions."""
+
+
 def missing_packages(name: str) -> list[str]:
     return [package for package in _NEEDS[name] if find_spec(package) is None]
 

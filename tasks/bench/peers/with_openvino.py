@@ -1,6 +1,6 @@
 """The operators in OpenVINO, set for latency in the problem's own precision, on shared arrays."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import openvino
 
-from tilewright.kernels.runtime.arrays import aligned_copy
+from tilewright.kernels.runtime.arrays import Array, aligned_copy
 from tilewright.tasks.bench.peers import Call, Problem, on_first_call
 from tilewright.tasks.bench.peers.onnx_graphs import models, variable_inputs
 
@@ -57,3 +57,11 @@ def _request(source: Any, problem: Problem, channels_last: bool) -> Call:
         return result
 
     return run
+
+
+def whole_model(path: str, inputs: Mapping[str, Array], sizes: Mapping[str, int], threads: int) -> Call:
+    """Compiled for the inputs' shapes alone."""
+    model, given = openvino.Core().read_model(path), dict(inputs)
+    model.reshape({name: list(array.shape) for name, array in inputs.items()})
+    request = compile_model(model, threads).create_infer_request()
+    return lambda: request.infer(given, share_inputs=True, share_outputs=True).to_tuple()

@@ -29,11 +29,16 @@ def calls(problem: Problem) -> Iterator[Call]:
             yield on_first_call(partial(_in_blocked_layout, model, problem))
 
 
-def _session(model: Any, threads: int, optimised_to: Path | None = None) -> Any:
+def _options(threads: int) -> Any:
     options = onnxruntime.SessionOptions()
     options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_ENABLE_ALL
     options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
     options.log_severity_level = 4
+    return options
+
+
+def _session(model: Any, threads: int, optimised_to: Path | None = None) -> Any:
+    options = _options(threads)
     options.optimized_model_filepath = str(optimised_to or "")
     return onnxruntime.InferenceSession(model.SerializeToString(), options, ["CPUExecutionProvider"])
 
@@ -78,3 +83,11 @@ def _in_blocked_layout(model: Any, problem: Problem) -> Call:
     out = evaluate(middle, given)
     result = InOwnLayout(lambda: evaluate(last, {last[0].input[0]: out})) if last else None
     return _bound(*part(middle, given), out, problem.threads, result)
+
+
+def whole_model(path: str, inputs: Mapping[str, Array], sizes: Mapping[str, int], threads: int) -> Call:
+    """With its dynamic dimensions fixed at `sizes`, which lets it fold the arithmetic on shapes."""
+    options = _options(threads)
+    for name, size in sizes.items():
+        options.add_free_dimension_override_by_name(name, size)
+    return partial(onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"]).run, None, dict(inputs))
