@@ -117,7 +117,10 @@ def detr(path):
     def boxes(model, x):
         return (found := model(x)).logits, found.pred_boxes
 
-    names = {r"model\.conv1": "model.embedder.embedder.convolution", r"model\.bn1": "model.embedder.embedder.normalization"}
+    names = {
+        r"model\.conv1": "model.embedder.embedder.convolution",
+        r"model\.bn1": "model.embedder.embedder.normalization",
+    }
     for stage in range(4):
         for block in range(6):
             old, new = rf"layer{stage + 1}\.{block}\.", f"encoder.stages.{stage}.layers.{block}."

@@ -1,24 +1,31 @@
 """The cache of machine code. It lies outside the store, belongs to one user, and may be deleted at any time."""
 
 import hashlib
+import mmap
 import os
 import re
 import tempfile
-from collections.abc import Iterable
+import time
+import zlib
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import IO, Self
 
 from platformdirs import user_cache_path
 
 from tilewright import kernels
 from tilewright.kernels.codegen.llvm import llvm_version
+from tilewright.storage.location import file_stamp
 
 VARIABLE = "TILEWRIGHT_CACHE"
-LIMIT = 256 << 20  # bytes; a kernel takes some tens of kilobytes
+LIMIT = 8 << 30  # bytes; a kernel takes some tens of kilobytes, and a model twice its weights
 _ENTRY = re.compile(r"[0-9a-f]{64}\.code(\.\w+\.tmp)?")  # the folder may hold other files, which are never touched
 _SEAL_BYTES = hashlib.sha256().digest_size
+_LARGE_SEAL_BYTES = 64  # which leaves the content aligned
+_CHUNK = 1 << 18
+_SETTLED = 3 * 10**9  # nanoseconds after a write, from which on any file system gives the next another time
 
 
 class CodeCache:
@@ -35,30 +42,63 @@ class CodeCache:
             return None
         return cls(Path(setting).expanduser() if setting else user_cache_path("tilewright") / "code")
 
-    def read(self, key: str) -> bytes | None:
+    def open(self, key: str) -> IO[bytes] | None:
         """Takes only a file that nobody else could have written, since its content will be run."""
-        path = self._file(key)
-        with suppress(OSError), open(os.open(path, os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb") as file:
+        with suppress(OSError):
+            file = open(os.open(self._file(key), os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK), "rb")  # noqa: SIM115
             status = os.fstat(file.fileno())
-            if status.st_uid != os.geteuid() or status.st_mode & 0o022:
-                return None
-            seal, content = file.read(_SEAL_BYTES), file.read()
-            if content and seal == _seal(key, content):
+            if status.st_uid == os.geteuid() and not status.st_mode & 0o022 and status.st_size:
                 with suppress(OSError):  # a cache that cannot be written still serves
-                    os.utime(path)
-                return content
+                    os.utime(file.fileno())
+                return file
+            file.close()
+        return None
+
+    def read(self, key: str) -> bytes | None:
+        if file := self.open(key):
+            with suppress(OSError), file:
+                seal, content = file.read(_SEAL_BYTES), file.read()
+                return content if content and seal == _seal(key, content) else None
         return None
 
     def write(self, key: str, content: bytes) -> None:
+        self._put(key, lambda file: file.write(_seal(key, content) + content))
+
+    def map(self, key: str) -> memoryview | None:
+        """What `write_large` wrote."""
+        if file := self.open(key):
+            with suppress(OSError), file:
+                return map_sealed(file, key)
+        return None
+
+    def write_large(self, key: str, parts: Sequence[memoryview]) -> bool:
+        """Whether it was written. It may take a third of the cache, and a tenth of the disk's free space."""
         with suppress(OSError):
             self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
-            descriptor, unfinished = tempfile.mkstemp(".tmp", f"{key}.code.", self.path)
-            try:
-                with open(descriptor, "wb") as file:
-                    file.write(_seal(key, content) + content)
-                os.replace(unfinished, self._file(key))
-            finally:
-                Path(unfinished).unlink(missing_ok=True)
+            disk = os.statvfs(self.path)
+            fits = sum(map(len, parts)) <= min(LIMIT // 3, disk.f_bavail * disk.f_frsize // 10)
+            return fits and self._put(key, lambda file: write_sealed(file, key, parts))
+        return False
+
+    def remove(self, key: str) -> None:
+        with suppress(OSError):
+            self._file(key).unlink()
+
+    def digest_of(self, path: Path) -> str | None:
+        """Of a file's content, which is read again only if it may have changed. None if it cannot be read."""
+        stamp, began = file_stamp(path), time.time_ns()
+        if known := self.read(key := cache_key("digest", repr(stamp))):
+            return known.decode()
+        with suppress(OSError):
+            if path.is_file():
+                with path.open("rb") as file:
+                    digest = hashlib.file_digest(file, "sha256").hexdigest()
+                if file_stamp(path) != stamp:
+                    return None
+                if stamp[-1] < began - _SETTLED:
+                    self.write(key, digest.encode())
+                return digest
+        return None
 
     def entries(self) -> dict[Path, int]:
         """Each one's bytes on disk, the least recently used first."""
@@ -79,8 +119,44 @@ class CodeCache:
                 path.unlink(missing_ok=True)
                 total -= size
 
+    def _put(self, key: str, fill: Callable[[IO[bytes]], object]) -> bool:
+        with suppress(OSError):
+            self.path.mkdir(mode=0o700, parents=True, exist_ok=True)
+            descriptor, unfinished = tempfile.mkstemp(".tmp", f"{key}.code.", self.path)
+            try:
+                with open(descriptor, "wb") as file:
+                    fill(file)
+                os.replace(unfinished, self._file(key))
+                return True
+            finally:
+                Path(unfinished).unlink(missing_ok=True)
+        return False
+
     def _file(self, key: str) -> Path:
         return self.path / f"{key}.code"
+
+
+def write_sealed(file: IO[bytes], key: str, parts: Sequence[memoryview]) -> None:
+    """Under a checksum, since a digest of a model's weights would take longer than all the rest of loading it."""
+    checksum = 0
+    for part in parts:
+        checksum = zlib.crc32(part, checksum)
+    file.writelines([_large_seal(key, sum(map(len, parts)), checksum), *parts])
+    file.flush()
+
+
+def map_sealed(file: IO[bytes], key: str) -> memoryview | None:
+    """None if it is damaged. It is checked by reading, so that pages which are never used take no memory."""
+    size = checksum = 0
+    while chunk := os.pread(file.fileno(), _CHUNK, _LARGE_SEAL_BYTES + size):
+        size, checksum = size + len(chunk), zlib.crc32(chunk, checksum)
+    if os.pread(file.fileno(), _LARGE_SEAL_BYTES, 0) != _large_seal(key, size, checksum):
+        return None
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))[_LARGE_SEAL_BYTES:]
+
+
+def _large_seal(key: str, size: int, checksum: int) -> bytes:
+    return _seal(key, f"{size} {checksum}".encode()).ljust(_LARGE_SEAL_BYTES, b"\0")
 
 
 def cache_key(*parts: str) -> str:
@@ -91,7 +167,9 @@ def cache_key(*parts: str) -> str:
 @cache
 def _compiler() -> str:
     """Its source, since a version number would miss a checkout that was changed."""
-    files = sorted(path for path in Path(kernels.__file__).parent.rglob("*") if path.suffix in (".py", ".ll"))
+    package = Path(kernels.__file__).parent
+    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".ll"))
+    files += sorted(package.parent.glob("*.py"))  # which choose the winners of a model, and write its entries
     return f"{llvm_version()} {_digest(path.read_bytes() for path in files).hex()}"
 
 

@@ -17,18 +17,14 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from tilewright.kernels.errors import InputError
+from tilewright.storage.location import MARKER, StoreWarning
 from tilewright.storage.tables import Table, digest
 
 FORMAT = 1
-MARKER = "format.json"
 FULL_ROWS = 50_000  # a file of this many rows is never rewritten, which bounds a compaction's time and memory
 READ_ERRORS = (OSError, ValueError, KeyError, pa.ArrowException)
 _JOINED, _FULL = "joined-", "-full"
 _SEAL = b"tilewright crc32"
-
-
-class StoreWarning(UserWarning):
-    """The store could not give all that was asked of it."""
 
 
 class Directory:

@@ -18,7 +18,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.parquet as pq
 
-from tilewright.storage.files import READ_ERRORS, Directory, StoreWarning, fills_a_file, find_fault, is_full
+from tilewright.storage.files import READ_ERRORS, Directory, fills_a_file, find_fault, is_full
+from tilewright.storage.location import StoreWarning
 from tilewright.storage.records import TASK_SQL
 from tilewright.storage.replay import replay
 from tilewright.storage.store import Store

@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from operator import attrgetter
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pyarrow as pa
@@ -16,6 +15,7 @@ import pyarrow as pa
 from tilewright.kernels.errors import InputError
 from tilewright.storage import lookup, tables
 from tilewright.storage.files import Directory
+from tilewright.storage.location import store_path
 from tilewright.storage.records import (
     AUTOMATIC_SPACE,
     IS_TASK_SQL,
@@ -57,13 +57,11 @@ class Store:
     """
 
     def __init__(self, path: "str | os.PathLike[str] | Store | None" = None) -> None:
-        if isinstance(path, Store):
-            path = path.path
-        if not isinstance(path, str | os.PathLike | None):
-            raise InputError(f"a store is the path of a directory, not {path!r}")
-        path = path or os.environ.get("TILEWRIGHT_STORE") or _default_path()
-        self.path: Path = Path(os.path.expanduser(path)).resolve()
+        self.path = store_path(path)
         self.directory = Directory(self.path)
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __repr__(self) -> str:
         return f"Store({str(self.path)!r})"
@@ -419,9 +417,3 @@ def at_sizes(workload: "Workload", sizes: str) -> "Workload":
         )
     pairs = zip(workload.size_vars, sizes.split(","), strict=True)
     return workload.with_sizes(**{variable.name: int(size) for variable, size in pairs})
-
-
-def _default_path() -> Path:
-    from platformdirs import user_data_path
-
-    return user_data_path("tilewright") / "store"

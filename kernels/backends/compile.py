@@ -6,8 +6,9 @@ from tilewright.kernels.backends import Backend, backend_of
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.platform.cores import thread_count
 from tilewright.kernels.platform.forking import no_fork
-from tilewright.kernels.runtime.kernel import Kernel, thread_count
+from tilewright.kernels.runtime.kernel import Kernel
 from tilewright.kernels.runtime.program import check_runs_on
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.variants import Variant

@@ -1,10 +1,14 @@
-"""A program, which is kernels in order on one arena, as one function. Python and exported libraries run the same.
+"""A program, which is kernels in order on one arena, as two functions. Python and exported libraries run the same.
 
-It has a kernel's signature. Its buffers are the inputs, the outputs and the start of the weights. It borrows the arena
-from its context, and has each kernel called through the context too, so it refers to no function of the runtime.
+    i64 SHAPES(ptr extents, ptr results)                  the arena's bytes, or -1 if it does not serve these extents
+    i32 RUN(ptr buffers, ptr extents, ptr context)
+
+`extents` has those of each input and then of each state, and `results` gets those of each output. `buffers` has the
+inputs, the outputs, an export's weights, and two blocks for each state, of which the first holds it. A run that
+succeeds leaves the next state's blocks and extents in their place. Its context lends it memory and calls its kernels.
 """
 
-from collections.abc import Mapping
+from collections.abc import Sequence
 from enum import Enum, auto
 from functools import cache
 from typing import NamedTuple
@@ -14,74 +18,135 @@ from tilewright.kernels.codegen.builder import Builder, Value
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.functions import OUT_OF_MEMORY
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
-from tilewright.kernels.index.affine import ZERO, Affine, Var
+from tilewright.kernels.index.affine import ZERO, Affine
 from tilewright.kernels.target import Target
 
-_STEP = 4  # the field of the context that `runtime/ir/program.ll` adds
+_RESERVE, _STEP, _MAKE_ROOM = 0, 4, 5  # fields of the context of `runtime/ir/program.ll`
 
 
 class Region(Enum):
-    ARGUMENT = auto()
+    BUFFER = auto()
     ARENA = auto()
-    WEIGHTS = auto()
+    WEIGHTS = auto()  # one of its blocks
 
 
 class Location(NamedTuple):
     region: Region
-    at: Affine  # an argument's position, or else an offset in bytes
-    skipped: Affine = ZERO  # the bytes of an argument that lie before it
+    number: int = 0
+    offset: Affine = ZERO  # in bytes
 
 
 class Step(NamedTuple):
-    kernel: str  # a pointer to its `%kernel` record, as an LLVM constant
+    kernel: str  # the symbol of its `%kernel` record
     buffers: tuple[Location | None, ...]  # None for one that it never touches
     sizes: tuple[Affine, ...]
 
 
+class StateUpdate(NamedTuple):
+    before: Affine  # bytes
+    after: Affine
+    extents: tuple[Affine, ...]  # afterwards
+    in_place: bool
+
+
 class Program(NamedTuple):
     arguments: int
-    sizes: Mapping[Var, int]  # each one's position among a call's sizes
+    extents: tuple[Affine, ...]  # each a number or a size
+    guards: tuple[Affine, ...]  # each must be at least 0
+    results: tuple[Affine, ...]
+    arena: Affine
     steps: tuple[Step, ...]
     copies: tuple[tuple[Location, Location, Affine], ...]  # after the last step: from, to, bytes
-    arena: Affine
+    state: tuple[StateUpdate, ...]
 
 
-def program_ir(program: Program, symbol: str, target: Target) -> str:
+def state_block(arguments: int, state: int) -> int:
+    """The position of its first block among the buffers."""
+    return arguments + 1 + 2 * state
+
+
+def shapes_ir(program: Program, symbol: str, target: Target) -> str:
     code = Builder(target, {})  # it calls only intrinsics, which need no declaration
-    buffers, sizes, context = (Value(code, f"%{name}", "ptr") for name in ("buffers", "sizes", "context"))
-    frame = Frame(code)
-    frame.values = {size: word(sizes, position, INDEX) for size, position in program.sizes.items()}
-    number = cache(frame.scalar)
-    arena = code.here(f"call ptr {word(context, 0, 'ptr').ref}({context}, {number(program.arena)})", "ptr")
-    return_if(code.here(f"icmp eq {arena}, null", BOOL), code.constant(OUT_OF_MEMORY, "int32"))
-    starts = {Region.ARENA: arena, Region.WEIGHTS: word(buffers, program.arguments, "ptr")}
+    extents, results = (Value(code, f"%{name}", "ptr") for name in ("extents", "results"))
+    frame, refusal = _with_sizes(program, extents), code.constant(-1, INDEX)
+    for size in frame.values.values():  # first, since a guard may divide by one
+        return_if(size.compare("<", 1), refusal)
+    for position, extent in enumerate(program.extents):
+        return_if(word(extents, position, INDEX).compare("!=", frame.scalar(extent)), refusal)
+    for guard in program.guards:
+        return_if(frame.scalar(guard).compare("<", 0), refusal)
+    store_words(results, [frame.scalar(extent) for extent in program.results])
+    return function(symbol, [extents, results], frame.scalar(program.arena))
+
+
+def run_ir(program: Program, symbol: str, target: Target, starts: Sequence[int] | None = None) -> str:
+    """`starts` are the offsets of the blocks in an export's weights. Without them, block N is the symbol `weightsN`."""
+    code = Builder(target, {})
+    buffers, extents, context = (Value(code, f"%{name}", "ptr") for name in ("buffers", "extents", "context"))
+    number = cache(_with_sizes(program, extents).scalar)
+
+    def memory(field: int, *arguments: Value) -> Value:
+        block = code.here(f"call ptr {word(context, field, 'ptr').ref}({', '.join(map(str, arguments))})", "ptr")
+        return_if(is_null(block), code.constant(OUT_OF_MEMORY, "int32"))
+        return block
+
+    arena, blocks = memory(_RESERVE, context, number(program.arena)), dict[int, Value]()
+    firsts = [state_block(program.arguments, position) for position in range(len(program.state))]
+    for first, (before, after, _, in_place) in zip(firsts, program.state, strict=True):
+        slot, spare = advanced(buffers, INDEX, first), advanced(buffers, INDEX, first + 1)
+        blocks[first] = memory(_MAKE_ROOM, slot, number(after if in_place else before), number(before))
+        blocks[first + 1] = blocks[first] if in_place else memory(_MAKE_ROOM, spare, number(after), number(ZERO))
 
     def pointer(location: Location | None) -> Value:
         if location is None:
             return Value(code, "null", "ptr")
-        if location.region is Region.ARGUMENT:
-            start = word(buffers, location.at.offset, "ptr")
-            return start if location.skipped == ZERO else advanced(start, "int8", number(location.skipped))
-        return advanced(starts[location.region], "int8", number(location.at))
+        if location.region is Region.BUFFER:
+            start = blocks.get(location.number) or word(buffers, location.number, "ptr")
+        elif location.region is Region.ARENA:
+            start = arena
+        elif starts is None:
+            start = Value(code, f"@weights{location.number}", "ptr")
+        else:
+            start = advanced(word(buffers, program.arguments, "ptr"), "int8", starts[location.number])
+        return start if location.offset == ZERO else advanced(start, "int8", number(location.offset))
 
     words = code.slot(f"[{max((len(step.buffers) + len(step.sizes) for step in program.steps), default=0)} x i64]")
     for step in program.steps:
-        for position, value in enumerate((*map(pointer, step.buffers), *map(number, step.sizes))):
-            code.line(f"  store {value}, {advanced(words, INDEX, position)}")
-        arguments = f"{context}, ptr {step.kernel}, {words}, {advanced(words, INDEX, len(step.buffers))}"
+        store_words(words, [*map(pointer, step.buffers), *map(number, step.sizes)])
+        arguments = f"{context}, ptr @{step.kernel}, {words}, {advanced(words, INDEX, len(step.buffers))}"
         status = code.here(f"call i32 {word(context, _STEP, 'ptr').ref}({arguments})", "int32")
         return_if(status.compare("!=", 0), status)
-    for source, destination, size in program.copies:  # a session's state may be both
-        code.perform(
-            "llvm.memmove.p0.p0.i64", pointer(destination), pointer(source), number(size), code.constant(0, BOOL)
-        )
-    return f"define i32 @{symbol}(ptr %buffers, ptr %sizes, ptr %context) {{\n{code.text()}\n  ret i32 0\n}}\n"
+    for source, to, size in program.copies:  # a state may be both
+        code.perform("llvm.memmove.p0.p0.i64", pointer(to), pointer(source), number(size), code.constant(0, BOOL))
+    for first, update in zip(firsts, program.state, strict=True):
+        if not update.in_place:
+            store_words(buffers, [blocks[first + 1], blocks[first]], first)
+    following = [number(extent) for update in program.state for extent in update.extents]
+    store_words(extents, following, len(program.extents) - len(following))
+    return function(symbol, [buffers, extents, context], code.constant(0, "int32"))
+
+
+def _with_sizes(program: Program, extents: Value) -> Frame:
+    frame = Frame(extents.builder)
+    for position, extent in enumerate(program.extents):
+        if (size := extent.as_var()) and size not in frame.values:
+            frame.values[size] = word(extents, position, INDEX)
+    return frame
 
 
 def word(words: Value, position: int, dtype: str) -> Value:
-    """Of an array of 8-byte words that does not change."""
+    """Of an array of 8-byte words, as it is where it is first read."""
     pointer = advanced(words, INDEX, position)
     return words.builder.read(f"load {'ptr' if dtype == 'ptr' else 'i64'}, {pointer}", dtype, 1, 0, 0)
+
+
+def store_words(words: Value, values: Sequence[Value], start: int = 0) -> None:
+    for position, value in enumerate(values, start):
+        words.builder.line(f"  store {value}, {advanced(words, INDEX, position)}")
+
+
+def is_null(pointer: Value) -> Value:
+    return pointer.builder.pure(f"icmp eq {pointer}, null", BOOL, 1, pointer)
 
 
 def return_if(condition: Value, status: Value) -> None:
@@ -89,3 +154,8 @@ def return_if(condition: Value, status: Value) -> None:
     condition.builder.line(
         f"  br {condition}, label %{label}.not, label %{label}\n{label}.not:\n  ret {status}\n{label}:"
     )
+
+
+def function(symbol: str, parameters: Sequence[Value], result: Value) -> str:
+    body = f"{result.builder.text()}\n  ret {result}"
+    return f"define {result.type} @{symbol}({', '.join(map(str, parameters))}) {{\n{body}\n}}\n"

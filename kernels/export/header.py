@@ -62,6 +62,21 @@ int {name}_load({name}_model **model, const char *weights_path);
 {output_shapes}
 
 void {name}_release({name}_model *model);"""
+_SESSION = """
+/* A session holds the state that each step hands to the next, in place. It serves one thread at a time, and must be
+ * closed before its model is released. A step that fails leaves it as it was. */
+typedef struct {name}_session {name}_session;
+
+int {name}_session_open({name}_session **session, {name}_model *model);
+
+/* As {name}_run and {name}_output_shapes, without the state. */
+{step}
+{step_shapes}
+
+/* Starts over, with caches that are empty and any other state zero. */
+void {name}_session_reset({name}_session *session);
+
+void {name}_session_close({name}_session *session);"""
 _ENDING = """\
 #ifdef __cplusplus
 }
@@ -118,35 +133,32 @@ def _prototype(kernel: ExportedKernel, function: Function) -> str:
 
 
 def _program(program: ExportedProgram) -> str:
-    name, arrays = program.name, (*program.inputs, *program.outputs)
-    roles = ["in"] * len(program.inputs) + ["out"] * len(program.outputs) + ["size"] * len(program.sizes)
-    given = (*(array.name for array in arrays), *program.sizes)
-    names = distinct([identifier(f"{role} {each}") for role, each in zip(roles, given, strict=True)])
-    types = [f"{'const ' * (role == 'in')}{DTYPES[x.dtype].c} *" for role, x in zip(roles, arrays, strict=False)]
-    parameters = [kind + each for kind, each in zip(types + ["int64_t "] * len(program.sizes), names, strict=True)]
-    meanings = [f"{x.dtype}[{', '.join(map(str, x.shape or ()))}]" for x in arrays] + [
-        f"the extent {n}" for n in program.sizes
-    ]
-    width = max(map(len, names))
-    lines = [
-        program.workload,
-        "",
-        *(f"  {each:<{width}}  {text}" for each, text in zip(names, meanings, strict=True)),
-        "",
-    ]
+    name, ports = program.name, {"in": program.inputs, "out": program.outputs}
+    meanings = {(r, x.name): f"{x.dtype}[{', '.join(map(str, x.shape or ()))}]" for r in ports for x in ports[r]}
+    meanings |= {("size", size): f"the extent {size}" for size in program.sizes}
+    names = dict(zip(meanings, distinct([identifier(" ".join(key)) for key in meanings]), strict=True))
+
+    def prototypes(calls: ExportedProgram, run: str, shapes: str, handle: str) -> tuple[str, str]:
+        sizes = [f"int64_t {names['size', size]}" for size in calls.sizes]
+        arrays = [f"const {DTYPES[x.dtype].c} *{names['in', x.name]}" for x in calls.inputs]
+        arrays += [f"{DTYPES[x.dtype].c} *{names['out', x.name]}" for x in calls.outputs]
+        asked = [*([] if calls is program else [f"const {handle}"]), "int64_t *extents", *sizes]
+        return _signature(f"{name}_{run}", [handle, *arrays, *sizes]), _signature(f"{name}_{shapes}", asked)
+
+    width = max(map(len, names.values()))
+    lines = [program.workload, "", *(f"  {names[key]:<{width}}  {text}" for key, text in meanings.items()), ""]
     if program.sizes:
         lines += ["It serves these sizes:", *(f"  {conditions}" for conditions in program.serves), ""]
-    lines += [
-        _instructions(program.target),
-        f"Threads: {program.threads}; {program.tuned} of {program.kernels} kernels are tuned.",
-    ]
-    return _PROGRAM.format(
-        name=name,
-        description=_comment(lines),
-        run=_signature(f"{name}_run", [f"{name}_model *model", *parameters]),
-        output_shapes=_signature(f"{name}_output_shapes", ["int64_t *extents", *parameters[len(arrays) :]]),
-        ranks=program.output_ranks,
+    lines += [_instructions(program.target)]
+    lines += [f"Threads: {program.threads}; {program.tuned} of {program.kernels} kernels are tuned."]
+    run, shapes = prototypes(program, "run", "output_shapes", f"{name}_model *model")
+    text = _PROGRAM.format(
+        name=name, description=_comment(lines), run=run, output_shapes=shapes, ranks=program.output_ranks
     )
+    if not program.state:
+        return text
+    step, shapes = prototypes(program.step, "step", "step_shapes", f"{name}_session *session")
+    return text + "\n" + _SESSION.format(name=name, step=step, step_shapes=shapes)
 
 
 def _instructions(target: Target) -> str:

@@ -4,9 +4,7 @@ import hashlib
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
 from functools import cache, partial
-from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -24,10 +22,11 @@ from tilewright.kernels.export.manifest import (
     entry_symbol,
     shapes_symbol,
 )
+from tilewright.kernels.platform.cores import thread_count
 from tilewright.kernels.runtime.arrays import ArgumentError, Array, address_of
-from tilewright.kernels.runtime.kernel import Kernel, thread_count
+from tilewright.kernels.runtime.kernel import Kernel
 from tilewright.kernels.runtime.loader import LoadedCode
-from tilewright.kernels.runtime.native import raise_for_status, runtime
+from tilewright.kernels.runtime.native_program import NativeProgram, Session, Shape, extents_of
 from tilewright.kernels.runtime.ports import dimension_sizes, model_arguments, model_results
 from tilewright.kernels.runtime.program import UNUSED_IMPORTS, check_runs_on
 from tilewright.kernels.target import host_target
@@ -39,30 +38,39 @@ class LoadedProgram:
     def __init__(self, program: ExportedProgram, code: bytes, weights: Array, threads: int) -> None:
         self.inputs, self.outputs, self.threads = program.inputs, program.outputs, threads
         self._program, self._weights = program, weights
-        entry, shapes = entry_symbol(program.name), shapes_symbol(program.name)
-        self._code = LoadedCode(code, [entry, shapes], UNUSED_IMPORTS)
-        self._entry, self._shapes = self._code[entry], CFUNCTYPE(c_int32, c_void_p, c_void_p)(self._code[shapes])
-        runtime().respect_limits()
+        calls = [program, program.step] if program.state else [program]
+        symbols = [symbol(each.name) for each in calls for symbol in (entry_symbol, shapes_symbol)]
+        self._code = loaded = LoadedCode(code, symbols, UNUSED_IMPORTS)
+        self._native = [
+            NativeProgram(
+                loaded[entry_symbol(x.name)], loaded[shapes_symbol(x.name)], x.outputs, threads, address_of(weights)
+            )
+            for x in calls
+        ]
 
     def __call__(self, /, *inputs: object, **named: object) -> Any:
         program, (arrays, out) = self._program, model_arguments(self.inputs, inputs, named)
-        sizes = dimension_sizes(self.inputs, [array.shape for array in arrays])
-        words = (c_int64 * len(program.sizes))(*[sizes[name] for name in program.sizes])
-        extents = (c_int64 * program.output_ranks)()
-        if self._shapes(words, extents):
+        sizes, native = dimension_sizes(self.inputs, [array.shape for array in arrays]), self._native[0]
+        if (shapes := native.output_shapes(extents := extents_of(arrays))) is None:
             raise ArgumentError(
                 f"{program.name} was exported for {' or for '.join(program.serves)}, and not for {sizes}: "
                 "export it with a --shape that includes them"
             )
-        flat = iter(extents)
-        shapes = [tuple(islice(flat, len(output.shape or ()))) for output in self.outputs]
+        return model_results(self.outputs, shapes, out, arrays, lambda results: native.run(arrays, results, extents))
 
-        def run(results: Sequence[Array]) -> None:
-            addresses = list(map(address_of, (*arrays, *results, self._weights)))
-            buffers = (c_void_p * len(addresses))(*addresses)
-            raise_for_status(runtime().run_program(self._entry, self.threads, buffers, words, None))
+    def session(self) -> Session:
+        """As a loaded model's, with the state that it was exported with."""
+        program = self._program
+        if not program.state:
+            raise InputError(f"{program.name} was exported without state: name its pairs with --state OUTPUT=INPUT")
 
-        return model_results(self.outputs, shapes, out, arrays, run)
+        def dispatch(arrays: Sequence[Array], extents: Any, _appends: bool) -> tuple[NativeProgram, list[Shape]]:
+            if (shapes := self._native[1].output_shapes(extents)) is None:
+                given = [array.shape for array in arrays]
+                raise ArgumentError(f"{program.name} has no step for inputs of the shapes {given} after those so far")
+            return self._native[1], shapes
+
+        return Session(program.step.inputs, program.step.outputs, program.state_inputs, dispatch)
 
     def __repr__(self) -> str:
         return f"<Model {self._program.name}, exported from {self._program.workload}>"

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -88,6 +88,19 @@ class ExportedProgram:
     outputs: tuple[TensorSpec, ...]  # whose extents may be formulas, for people
     sizes: tuple[str, ...]
     serves: tuple[str, ...]  # conditions on the sizes, of which one must hold
+    state: dict[str, str] = field(default_factory=dict)  # the outputs that a session keeps, each with its input
+
+    @property
+    def state_inputs(self) -> list[TensorSpec]:
+        return [next(spec for spec in self.inputs if spec.name == name) for name in self.state.values()]
+
+    @property
+    def step(self) -> Self:
+        """A session's call, as a program of the other inputs and outputs."""
+        inputs = tuple(spec for spec in self.inputs if spec.name not in self.state.values())
+        sizes = tuple(size for size in self.sizes if any(size in (spec.shape or ()) for spec in inputs))
+        outputs = tuple(spec for spec in self.outputs if spec.name not in self.state)
+        return replace(self, name=f"{self.name}.step", inputs=inputs, outputs=outputs, sizes=sizes, state={})
 
     @property
     def output_ranks(self) -> int:
@@ -150,7 +163,7 @@ def entry_symbol(name: str) -> str:
 
 
 def shapes_symbol(name: str) -> str:
-    """A program's `i32 (ptr sizes, ptr extents)`: 0 if it serves these sizes, and then its outputs' extents."""
+    """The function of a program that tells whether it serves some inputs, and then its outputs' extents."""
     return f"{name}.shapes"
 
 

@@ -1,4 +1,4 @@
-; What the export of a whole program adds: its weights, and the checked call. Linux and macOS agree on these constants.
+; What the export of a whole program adds: its weights. Linux and macOS agree on these constants.
 ; Status 5: the weights cannot be read, or are not the ones that this code was exported with.
 
 declare i32 @close(i32)
@@ -81,14 +81,4 @@ done:
   %high = shl i128 %wide, 64
   %both = or i128 %low, %high
   ret i128 %both
-}
-
-define internal i32 @run_if_admitted(i32 %admission, ptr %entry, i64 %threads, ptr %buffers, ptr %sizes) {
-  %admitted = icmp eq i32 %admission, 0
-  br i1 %admitted, label %go, label %refuse
-go:
-  %status = call i32 @tw_run_program(ptr %entry, i64 %threads, ptr %buffers, ptr %sizes, ptr null)
-  ret i32 %status
-refuse:
-  ret i32 %admission
 }

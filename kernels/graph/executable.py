@@ -1,124 +1,106 @@
 """A plan as one native program: one call that holds no GIL, one arena, and weights that are packed and held once."""
 
-import hashlib
-from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from ctypes import addressof, c_int64, c_void_p
-from dataclasses import replace
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from ctypes import addressof, c_int64
+from functools import cached_property
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
+from tilewright.kernels.graph.profile import LayerTime
+from tilewright.kernels.runtime.arrays import Array, address_of
+from tilewright.kernels.runtime.loader import LoadedCode
+from tilewright.kernels.runtime.native import KEPT_SCRATCH, KernelRecord
+from tilewright.kernels.runtime.native_program import NativeProgram, ShapesFunction, extents_of
 
-from tilewright.kernels.codegen.programs import Location, Program, Region, Step, program_ir
-from tilewright.kernels.expr.dtypes import DTYPES
-from tilewright.kernels.expr.nodes import Buffer
-from tilewright.kernels.graph.layers import Layer
-from tilewright.kernels.graph.plan import ExecutionPlan
-from tilewright.kernels.index.affine import Var, affine
-from tilewright.kernels.runtime.arrays import Array, address_of, aligned_copy
-from tilewright.kernels.runtime.binding import KEPT_SCRATCH, KernelRecord
-from tilewright.kernels.runtime.kernel import Kernel
-from tilewright.kernels.runtime.loader import load_ir
-from tilewright.kernels.runtime.native import raise_for_status, runtime
-from tilewright.kernels.runtime.weights import packed_buffers
-from tilewright.kernels.target import host_target
+if TYPE_CHECKING:
+    from tilewright.kernels.index.affine import Affine
+    from tilewright.kernels.runtime.kernel import Kernel
+    from tilewright.kernels.runtime.ports import TensorSpec
+    from tilewright.kernels.runtime.program import LoadedKernel
+    from tilewright.kernels.runtime.weights import WeightBlock
 
 
-class Weights(NamedTuple):
-    """What a layer's kernel reads besides its inputs."""
-
-    constants: list[Array | None]  # None for one that it reads only in packed form
-    packed: list[Array]
-
-
-class BoundLayer:
-    """A kernel's code as it is now, with a layer's weights as that code reads them."""
-
-    def __init__(self, kernel: Kernel, constants: Sequence[Array]) -> None:
-        self.code, workload = kernel.loaded, kernel.workload
-        pairs = zip(workload.constants, constants, strict=True)
-        kept = [None if position in self.code.compiled.unread else aligned_copy(array) for position, array in pairs]
-        self.weights = Weights(kept, packed_buffers(workload, self.code, constants, kernel.threads))
-        self.record = KernelRecord(self.code.run, threads=kernel.threads, meter=addressof(self.code.meter.header))
+class LinkedLayer(NamedTuple):
+    name: str
+    kernel: int
+    sizes: tuple[Affine, ...]
 
 
-class Executable:
-    """`kernels` go by workload key. `bound` lets the plans of one model share their packed weights."""
+class Image(NamedTuple):
+    """A program without its kernels and weights. It holds no address, so another process may load it."""
+
+    run: bytes  # an object that refers to the symbols `kernelN` and `weightsN`
+    shapes: bytes  # and one that refers to nothing
+    ranks: list[int]  # of the inputs
+    extents: tuple[Affine, ...]
+    fixed_inputs: Mapping[int, Array]  # the values that it was made for, by position
+    outputs: tuple[TensorSpec, ...]
+    layers: tuple[LinkedLayer, ...]
+    threads: tuple[int, ...]  # of each kernel
+    tuned: tuple[bool, ...]
+    may_refuse: bool
+
+    def takes(self, arrays: Sequence[Array]) -> bool:
+        """Whether they have the ranks and any values that it was made for. Its code checks their extents."""
+        fixed = ((array, arrays[position]) for position, array in self.fixed_inputs.items())
+        return [x.ndim for x in arrays] == self.ranks and all(a.tobytes() == b.tobytes() for a, b in fixed)
+
+    def serves(self, arrays: Sequence[Array], extents: Any) -> bool:
+        code, results = LoadedCode(self.shapes, ["shapes"]), c_int64 * sum(len(x.shape or ()) for x in self.outputs)
+        return self.takes(arrays) and ShapesFunction(code["shapes"])(extents, results()) >= 0
+
+
+class Executable(NativeProgram):
+    """An image, loaded. `claim` gives the kernels whose `code` it runs, which a refresh may move on to other code."""
 
     def __init__(
-        self, plan: ExecutionPlan, kernels: Mapping[str, Kernel], bound: MutableMapping[Any, BoundLayer] | None = None
+        self,
+        image: Image,
+        code: Sequence[LoadedKernel],
+        blocks: Sequence[WeightBlock],
+        claim: Callable[[], Sequence[Kernel]],
     ) -> None:
-        self._layers = [_bound(kernels[layer.workload.key], layer, bound) for layer in plan.layers]
-        self.plan = replace(plan, layers=tuple(replace(layer, constants=()) for layer in plan.layers))
-        self._link()
+        self.image, self.code, self.blocks, self._claim = image, code, blocks, claim
+        self.may_refuse = image.may_refuse
+        self._records = [
+            KernelRecord(each.run, threads=threads, meter=addressof(each.meter.header))
+            for each, threads in zip(code, image.threads, strict=True)
+        ]
+        symbols = {f"kernel{number}": addressof(record) for number, record in enumerate(self._records)}
+        symbols |= {f"weights{number}": address_of(block.data) for number, block in enumerate(blocks)}
+        self._loaded = run, shapes = LoadedCode(image.run, ["run"], symbols), LoadedCode(image.shapes, ["shapes"])
+        super().__init__(run["run"], shapes["shapes"], image.outputs, max(image.threads, default=1))
 
-    def run(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Mapping[Var, int]) -> None:
-        """The arrays are row-major, and have the shapes of the plan's ports at `sizes`. Threads may call at once."""
-        self._run(inputs, outputs, sizes, None)
+    @cached_property
+    def kernels(self) -> Sequence[Kernel]:
+        return self._claim()
 
-    def time_layers(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Mapping[Var, int]) -> list[float]:
+    @property
+    def is_outdated(self) -> bool:
+        return any(kernel.loaded is not code for kernel, code in zip(self.kernels, self.code, strict=True))
+
+    def present_kernels(self) -> dict[str, tuple[Kernel, bool]]:
+        """By workload key, each with whether it is tuned. A refresh brings only winners."""
+        each = zip(self.kernels, self.code, self.image.tuned, strict=True)
+        return {kernel.workload.key: (kernel, tuned or kernel.loaded is not code) for kernel, code, tuned in each}
+
+    def time_layers(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[float]:
         """The seconds that each layer takes in one run."""
-        stamps = (c_int64 * (len(self._layers) + 1))()
-        self._run(inputs, outputs, sizes, stamps)
+        self.run(inputs, outputs, stamps=(stamps := (c_int64 * (len(self.image.layers) + 1))()))
         return [(end - start) * 1e-9 for start, end in pairwise(stamps)]
 
-    def replaced_among(self, kernels: Mapping[str, Kernel]) -> set[str]:
-        """The keys of the kernels whose code is no longer the one that this runs."""
-        pairs = zip((layer.workload.key for layer in self.plan.layers), self._layers, strict=True)
-        return {key for key, layer in pairs if key in kernels and kernels[key].loaded is not layer.code}
+    def describe_layers(self, inputs: Sequence[Array], seconds: Sequence[float]) -> tuple[LayerTime, ...]:
+        given = zip(self.image.extents, extents_of(inputs), strict=True)
+        sizes, rows = {size: value for extent, value in given if (size := extent.as_var())}, []
+        for layer, time in zip(self.image.layers, seconds, strict=True):
+            workload = self.kernels[layer.kernel].workload
+            own = {v.name: int(size.evaluate(sizes)) for v, size in zip(workload.size_vars, layer.sizes, strict=True)}
+            flops = (workload.with_sizes(**own) if own else workload).flops
+            rows.append(LayerTime(layer.name, workload.name, time, flops, self.image.tuned[layer.kernel]))
+        return tuple(rows)
 
     def __del__(self) -> None:
         if "_runtime" in vars(self):
             self._runtime.trim_scratch(KEPT_SCRATCH)
-
-    def _link(self) -> None:
-        """In this process the weights start at address 0, and so may lie anywhere."""
-        plan = self.plan
-        calls = [(f"inttoptr (i64 {addressof(each.record)} to ptr)", each.weights) for each in self._layers]
-        program = program_of(plan, calls, address_of, {size: place for place, size in enumerate(plan.sizes)})
-        self._code, self._runtime = load_ir(program_ir(program, "program", host_target()), ["program"]), runtime()
-        self._entry = self._code["program"]
-        self._threads = max((each.record.threads for each in self._layers), default=1)
-        self._buffers, self._sizes = c_void_p * (program.arguments + 1), c_int64 * len(plan.sizes)
-
-    def _run(self, inputs: Sequence[Array], outputs: Sequence[Array], sizes: Mapping[Var, int], stamps: object) -> None:
-        buffers = self._buffers(*map(address_of, inputs), *map(address_of, outputs))
-        words = self._sizes(*[sizes[size] for size in self.plan.sizes])
-        raise_for_status(self._runtime.run_program(self._entry, self._threads, buffers, words, stamps))
-
-
-def program_of(
-    plan: ExecutionPlan,
-    calls: Sequence[tuple[str, Weights]],
-    offset_of: Callable[[Array], int],
-    sizes: Mapping[Var, int],
-) -> Program:
-    """`calls` has each layer's kernel record and weights, and `offset_of` finds an array among all weights."""
-
-    def held(array: Array | None) -> Location | None:
-        return None if array is None else Location(Region.WEIGHTS, affine(offset_of(array)))
-
-    ports = (*plan.inputs, *plan.outputs)
-    where: dict[Buffer | None, Any] = {None: None, **{buffer: held(array) for buffer, array in plan.constants.items()}}
-    where |= {buffer: Location(Region.ARENA, offset) for buffer, offset in plan.offsets.items()}
-    where |= {port.buffer: Location(Region.ARGUMENT, affine(position)) for position, port in enumerate(ports)}
-    where |= {tail: where[whole]._replace(skipped=skipped) for tail, (whole, skipped) in plan.tails.items()}
-    steps = []
-    for layer, (record, (constants, packed)) in zip(plan.layers, calls, strict=True):
-        inputs, outputs = ([where[buffer] for buffer in buffers] for buffers in (layer.inputs, layer.outputs))
-        steps.append(Step(record, (*inputs, *map(held, constants), *outputs, *map(held, packed)), layer.sizes))
-    copies = tuple((where[source], where[to], to.size * DTYPES[to.dtype].bytes) for source, to in plan.copies)
-    return Program(len(ports), sizes, tuple(steps), copies, plan.arena)
-
-
-def _digest(array: Array) -> bytes:
-    return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
-
-
-def _bound(kernel: Kernel, layer: Layer, shared: MutableMapping[Any, BoundLayer] | None) -> BoundLayer:
-    if shared is None:
-        return BoundLayer(kernel, layer.constants)
-    key = id(kernel.loaded), *map(_digest, layer.constants)
-    if (found := shared.get(key)) is None:
-        shared[key] = found = BoundLayer(kernel, layer.constants)
-    return found

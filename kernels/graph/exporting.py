@@ -1,7 +1,7 @@
 """Exports a whole model: a plan for each kind of size that it must serve, with their kernels and weights shared."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,12 +10,12 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.export.files import check_destination
 from tilewright.kernels.export.library import Export
 from tilewright.kernels.export.manifest import ExportedProgram
-from tilewright.kernels.export.programs import Case, ProgramKernel, WeightsFile, write_program
+from tilewright.kernels.export.programs import Case, ProgramKernel, write_program
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.graph.executable import Weights, program_of
+from tilewright.kernels.graph.graph import State
 from tilewright.kernels.graph.guards import CallNeeded
-from tilewright.kernels.graph.layers import Layer
-from tilewright.kernels.graph.model import MOST_PLANS, check_whole, spec_of
+from tilewright.kernels.graph.linking import Callee, program_of, spec_of
+from tilewright.kernels.graph.model import MOST_PLANS, check_whole
 from tilewright.kernels.graph.plan import ExecutionPlan
 from tilewright.kernels.graph.source import (
     Dimensions,
@@ -26,6 +26,8 @@ from tilewright.kernels.graph.source import (
     plan_for,
     shape_at,
 )
+from tilewright.kernels.graph.steps import paired_by_name, rehearsal, state_of
+from tilewright.kernels.index.affine import Var
 from tilewright.kernels.runtime.ports import TensorSpec
 from tilewright.kernels.target import Target
 
@@ -40,29 +42,36 @@ def export_model(
     target: Target,
     choose: Callable[[str, Workload], Export],
     named: Collection[str] = (),
+    state: Mapping[str, str] | None = None,
 ) -> list[Path]:
-    """Returns the files. `choose` gives a workload's kernel under a symbol, and `named` is as for `write_library`."""
+    """Returns the files. `choose` gives a workload's kernel under a symbol, and `named` is as for `write_library`.
+
+    `state` is as for `Model.session`.
+    """
     dimensions = dimensions_of(source.inputs, shapes)
     inputs = dimensions.fixed_inputs() if dimensions.is_fixed else dimensions.inputs
-    plans, sizes = _plans(source, dimensions), dynamic_dimensions(inputs)
-    workloads = {workload.key: workload for plan in plans for workload, _ in plan.workloads()}
+    if unranked := [spec.name for spec in inputs if spec.shape is None]:
+        raise InputError(f"{source.name} does not say what shape {unranked[0]} has: give one with --shape")
+    pairs = state or ({} if dimensions.is_fixed else paired_by_name(source))
+    calls, steps = _steps(source, replace(dimensions, inputs=inputs), pairs) if pairs else ([], [])
+    plans, sizes = _plans(source, dimensions, calls), dynamic_dimensions(inputs)
     key = hashlib.sha256(repr((inputs, [layer.workload.key for layer in plans[0].layers])).encode()).hexdigest()[:24]
     check_destination(directory, name, target.system, {name: key}, named, weights=True)
-    exports = [choose(f"{name}.kernel{number}", workload) for number, workload in enumerate(workloads.values())]
-    kernels, weights = dict(zip(workloads, map(ProgramKernel, exports), strict=True)), WeightsFile()
-
-    def call(layer: Layer) -> tuple[str, Weights]:
-        kernel = kernels[layer.workload.key]
-        pairs = zip(layer.workload.constants, layer.constants, strict=True)
-        kept = [None if position in kernel.module.unread else array for position, array in pairs]
-        return kernel.record, Weights(kept, kernel.packed(layer.constants))
-
-    cases = []
-    for plan in plans:
-        positions = {size: sizes.index(size.name) for size in plan.sizes}
-        program = program_of(plan, list(map(call, plan.layers)), weights.offset_of, positions)
-        fixed = {sizes.index(size): value for size, value in _fixed_sizes(plan, inputs).items()}
-        cases.append(Case(program, fixed, plan.guards, [n for port in plan.outputs for n in port.tensor.extents]))
+    kernels, cases = dict[tuple[str, ...], ProgramKernel](), []
+    for plan, examples, kept in [*((plan, None, ()) for plan in plans), *steps]:
+        callees = {}
+        for layer in (layer for layer in plan.layers if layer.workload.key not in callees):
+            workload = layer.workload_at(examples) if examples else layer.workload
+            # As in a loaded model, each kind of step has kernels for its own sizes.
+            identity = (workload.key, repr(workload.sizes)) if examples else (workload.key,)
+            if identity not in kernels:
+                kernels[identity] = ProgramKernel(choose(f"{name}.kernel{len(kernels)}", workload))
+            kernel = kernels[identity]
+            callees[workload.key] = Callee(kernel.record, kernel.packer, kernel.module.unread, kernel.export.threads)
+        held = dict.fromkeys(block for case in cases for block in case.blocks)
+        program, blocks = program_of(plan, [callees[layer.workload.key] for layer in plan.layers], held, kept)
+        cases.append(Case(program, blocks, plan.may_refuse))
+    exports = [kernel.export for kernel in kernels.values()]
     used = [kernel.module.target for kernel in kernels.values()]
     described = ExportedProgram(
         name=name,
@@ -80,14 +89,31 @@ def export_model(
         outputs=tuple(spec_of(port.tensor) for port in plans[0].outputs),
         sizes=tuple(sizes),
         serves=tuple(_conditions(plan, inputs) for plan in plans),
+        state=dict(pairs),
     )
-    return write_program(directory, described, cases, kernels.values(), weights)
+    return write_program(directory, described, cases, kernels.values())
 
 
-def _plans(source: Source, dimensions: Dimensions) -> list[ExecutionPlan]:
-    """Those that a loaded model would make for typical sizes, for the sizes asked for, and for sizes of 1."""
-    if unranked := [spec.name for spec in dimensions.inputs if spec.shape is None]:
-        raise InputError(f"{source.name} does not say what shape {unranked[0]} has: give one with --shape")
+def _steps(
+    source: Source, dimensions: Dimensions, pairs: Mapping[str, str]
+) -> tuple[list[dict[str, int]], list[tuple[ExecutionPlan, dict[Var, int], Sequence[State]]]]:
+    """The sizes of a session's calls, and their plans. Those that copy the state follow any that may refuse a step."""
+    appending = state_of(source, dimensions.inputs, pairs)
+    calls = list(rehearsal(source, dimensions, appending))
+    steps = [(*step, appending) for _, step in calls if step]
+    if any(plan.may_refuse for plan, _, _ in steps):
+        copying = tuple(each._replace(appends=False) for each in appending)
+        steps += [(*step, copying) for _, step in rehearsal(source, dimensions, copying) if step]
+    for plan, _, _ in steps:
+        check_whole(source, plan)
+    return [sizes for sizes, _ in calls], list(steps)
+
+
+def _plans(source: Source, dimensions: Dimensions, calls: Sequence[dict[str, int]]) -> list[ExecutionPlan]:
+    """Those that a loaded model would make for typical sizes, for the sizes asked for, and for sizes of 1.
+
+    A session's `calls` stand for the last two, since the lengths of its inputs depend on one another.
+    """
     plans: list[ExecutionPlan] = []
 
     def add(plan: ExecutionPlan) -> None:
@@ -112,11 +138,11 @@ def _plans(source: Source, dimensions: Dimensions) -> list[ExecutionPlan]:
     with suppress(CallNeeded):
         if not (plan := plan_for(source, dimensions.inputs, typical, actual=False)).postponed:
             add(plan)
-    for sizes in _wanted(dimensions, typical):
+    for sizes in calls or _wanted(dimensions, typical):
         cover(sizes)
     if not plans:
         cover(typical)
-    for name in dimensions.open:
+    for name in () if calls else dimensions.open:
         with suppress(InputError):  # nobody asked for it, and an image of one pixel may make no sense
             cover(typical | {name: 1})
     return plans

@@ -1,49 +1,58 @@
 """What users call: a source, with an executable for each kind of call that it has met."""
 
-import statistics
+from __future__ import annotations
+
 import threading
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple, TypeAlias
+from itertools import count, islice
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 from weakref import WeakValueDictionary
 
-from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.graph.executable import BoundLayer, Executable
-from tilewright.kernels.graph.guards import CallNeeded
-from tilewright.kernels.graph.plan import ExecutionPlan
-from tilewright.kernels.graph.profile import LayerTime, Profile
-from tilewright.kernels.graph.source import Shapes, Source, dimensions_of, plan_for, unnamed_dimension
-from tilewright.kernels.index.affine import Var
-from tilewright.kernels.runtime.arrays import (
-    Array,
-    aligned_empty,
-)
-from tilewright.kernels.runtime.kernel import KERNEL_USERS, Kernel
-from tilewright.kernels.runtime.ports import TensorSpec, dimension_sizes, model_arguments, model_results
-from tilewright.kernels.runtime.signature import shape_at
+import numpy as np
 
-MOST_PLANS = 8  # that a model keeps; the one that was used longest ago makes room
-_REMEMBERED_SHAPES = 256
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.graph.executable import Executable, Image
+from tilewright.kernels.graph.guards import CallNeeded
+from tilewright.kernels.graph.profile import Profile
+from tilewright.kernels.graph.source import Shapes, Source, dimensions_of, plan_for, shape_at, unnamed_dimension
+from tilewright.kernels.runtime.arrays import Array, aligned_empty
+from tilewright.kernels.runtime.native_program import Session, Shape, extents_of
+from tilewright.kernels.runtime.ports import TensorSpec, dimension_sizes, model_arguments, model_results
+from tilewright.kernels.runtime.program import KERNEL_USERS
+
+if TYPE_CHECKING:
+    from tilewright.kernels.expr.workload import Workload
+    from tilewright.kernels.graph.graph import State
+    from tilewright.kernels.graph.plan import ExecutionPlan
+    from tilewright.kernels.runtime.kernel import Kernel
+    from tilewright.kernels.runtime.weights import WeightBlock
+
+MOST_PLANS = 8  # that a model keeps for plain calls, and as many for sessions; the one used longest ago makes room
 
 # For each workload, a kernel and whether it is tuned.
-KernelSupply: TypeAlias = Callable[[Sequence[Workload]], Sequence[tuple[Kernel, bool]]]
+KernelSupply: TypeAlias = Callable[[Sequence["Workload"]], Sequence[tuple["Kernel", bool]]]
+Held: TypeAlias = "WeakValueDictionary[bytes, WeightBlock]"  # by digest
 
 
-class _Dispatch(NamedTuple):
-    executable: Executable
-    sizes: dict[Var, int]
-    shapes: list[tuple[int, ...]]  # of the outputs
-
-
-class _Planning(NamedTuple):
-    """What `plan_for` was given."""
+class Planning(NamedTuple):
+    """What a plan was made for."""
 
     inputs: Sequence[TensorSpec]
     sizes: Mapping[str, int]
     actual: bool
+    state: tuple[State, ...] = ()
+    arrays: Mapping[str, Array] | None = None
+
+
+class ProgramCache(Protocol):
+    """Keeps a model's executables for other processes. `kind` tells those apart that serve different calls."""
+
+    def load(self, kind: str, wanted: Callable[[Image], bool], held: Held) -> tuple[Executable, Planning] | None:
+        """Raises `CallNeeded` if None was saved."""
+
+    def save(self, kind: str, made: tuple[Executable, Planning] | None) -> None: ...
 
 
 class Model:
@@ -53,141 +62,179 @@ class Model:
     With `out=` it writes into those arrays. Any number of threads may call one model at once.
     """
 
-    def __init__(self, source: Source, supply: KernelSupply, shapes: Shapes | None = None) -> None:
+    def __init__(
+        self, source: Source, supply: KernelSupply, shapes: Shapes | None = None, cache: ProgramCache | None = None
+    ) -> None:
         dimensions = dimensions_of(source.inputs, shapes)
         fixed = dimensions.is_fixed
         self.inputs = dimensions.fixed_inputs() if fixed else dimensions.inputs
         self.outputs, self.memory = source.outputs, 0
         self._source, self._supply, self._dynamic = source, supply, not fixed
-        self._kernels: dict[str, tuple[Kernel, bool]] = {}
-        self._reset()
-        with suppress(CallNeeded):
-            if any(spec.shape is None for spec in self.inputs):
-                raise CallNeeded
-            plan = plan_for(source, self.inputs, typical := dimensions.typical(), actual=fixed)
-            check_whole(source, plan)
-            if not plan.postponed:
-                self._add(plan, _Planning(self.inputs, typical, fixed))
-                self.outputs = tuple(spec_of(port.tensor) for port in plan.outputs)
-                self.memory = int(plan.arena.evaluate({size: typical[size.name] for size in plan.sizes}))
+        self._reset(cache)
+        if all(spec.shape is not None for spec in self.inputs):
+            with suppress(CallNeeded):
+                self._prepare(Planning(self.inputs, dimensions.typical(), fixed))
         source.shelve()
 
     def __call__(self, /, *inputs: object, **named: object) -> Any:
         arrays, out = model_arguments(self.inputs, inputs, named)
-        executable, sizes, shapes = self._dispatch(arrays)
-        tensors = [port.tensor for port in executable.plan.outputs]
-        return model_results(tensors, shapes, out, arrays, lambda results: executable.run(arrays, results, sizes))
+        executable, shapes = self._dispatch((), arrays, extents := extents_of(arrays))
+        return model_results(executable.outputs, shapes, out, arrays, lambda to: executable.run(arrays, to, extents))
+
+    def session(self, state: Mapping[str, str] | None = None) -> Session:
+        """Calls of this model in which some outputs stay in place, as the next call's inputs.
+
+        `state` maps each of those outputs to its input. By default, `present*` outputs go to `past*` inputs.
+        """
+        from tilewright.kernels.graph.steps import state_of
+
+        pairs = state_of(self._source, self.inputs, state)
+        kinds = {appends: tuple(each._replace(appends=appends) for each in pairs) for appends in (True, False)}
+        inputs, kept = self._inputs_with(pairs)
+        outputs = [spec for spec in self.outputs if all(spec.name != each.output for each in pairs)]
+        numbers = {appends: self._kinds.setdefault(kind, len(self._kinds) + 1) for appends, kind in kinds.items()}
+
+        def dispatch(arrays: Sequence[Array], extents: Any, appends: bool) -> tuple[Executable, list[Shape]]:
+            return self._dispatch(kinds[appends], arrays, extents, numbers[appends])
+
+        return Session(inputs, outputs, kept, dispatch)
 
     def profile(self, /, *inputs: object, **named: object) -> Profile:
         """Each layer's median time over a second of whole runs, so that it meets the caches as it does in use."""
         arrays, runs = model_arguments(self.inputs, inputs, named)[0], list[list[float]]()
-        executable, sizes, shapes = self._dispatch(arrays)
-        plan, deadline = executable.plan, time.perf_counter() + 1
-        results = [aligned_empty(shape, port.tensor.dtype) for shape, port in zip(shapes, plan.outputs, strict=True)]
+        executable, shapes = self._dispatch((), arrays, extents_of(arrays))
+        results = [aligned_empty(shape, x.dtype) for shape, x in zip(shapes, executable.outputs, strict=True)]
+        deadline = time.perf_counter() + 1
         while len(runs) < 3 or (time.perf_counter() < deadline and len(runs) < 200):
-            runs.append(executable.time_layers(arrays, results, sizes))
-        rows = []
-        for layer, seconds in zip(plan.layers, map(statistics.median, zip(*runs, strict=True)), strict=True):
-            tuned = self._kernels[layer.workload.key][1]
-            rows.append(LayerTime(layer.name, layer.workload.name, seconds, layer.workload_at(sizes).flops, tuned))
-        return Profile(tuple(rows))
+            runs.append(executable.time_layers(arrays, results))
+        return Profile(executable.describe_layers(arrays, np.median(runs, axis=0).tolist()))
 
     def follow_kernels(self) -> None:
         """Packs the weights again for kernels that were replaced. Calls meanwhile run as before."""
-        kernels = {key: kernel for key, (kernel, _) in self._kernels.items()}
-        for old, (inputs, sizes, actual) in list(self._plannings.items()):
-            if replaced := old.replaced_among(kernels):
-                plan = plan_for(self._source, inputs, sizes, actual, old.plan.fixed_inputs if actual else None)
-                new = Executable(plan, kernels, self._bound)
-                with self._lock:
-                    if old in self._plannings:
-                        self._plannings[new] = self._plannings.pop(old)
-                        self._executables = [new if each is old else each for each in self._executables]
-                        self._kernels |= {key: (kernels[key], True) for key in replaced}
-                        self._dispatches.clear()
+        held: Held = WeakValueDictionary()  # or the weights as the old kernels read them would stay
+        for kept in list(self._kept):
+            if kept.executable.is_outdated:
+                kept.executable = self._link(kept.planning, kept.executable.present_kernels(), held)[0]
+                self._held = held
 
     def __repr__(self) -> str:
         inputs, outputs = (", ".join(map(repr, specs)) for specs in (self.inputs, self.outputs))
-        layers = f", {len(self._executables[0].plan.layers)} layers" if self._executables else ""
+        layers = f", {len(self._kept[0].executable.image.layers)} layers" if self._kept else ""
         return f"<Model ({inputs}) -> {outputs}{layers}>"
 
     def __getstate__(self) -> dict[str, Any]:
-        """Without its executables, which the first call makes again."""
-        local = ("_lock", "_bound", "_dispatches", "_executables", "_plannings")
-        return {name: value for name, value in vars(self).items() if name not in local}
+        """With its kernels, but without its executables, which the first call makes again."""
+        local = ("_lock", "_held", "_kept", "_kinds", "_clock", "_cache")
+        return {name: value for name, value in vars(self).items() if name not in local} | {"_brought": self._known()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
+        self._reset(None)
         vars(self).update(state)
-        self._reset()
 
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._bound = WeakValueDictionary[Any, BoundLayer]()
-        self._dispatches: dict[tuple[Any, ...], _Dispatch] = {}
-        self._executables: list[Executable] = []  # the one that was used last comes first
-        self._plannings: dict[Executable, _Planning] = {}
+    def _reset(self, cache: ProgramCache | None) -> None:
+        self._lock, self._clock, self._cache = threading.Lock(), count(), cache
+        self._held: Held = WeakValueDictionary()
+        self._kept: list[_Kept] = []  # replaced and never changed, so that calls need no lock
+        self._kinds: dict[tuple[State, ...], int] = {}  # a number is quicker to compare than dozens of states
+        self._brought: dict[str, tuple[Kernel, bool]] = {}
         KERNEL_USERS.add(self)
 
-    def _dispatch(self, arrays: Sequence[Array]) -> _Dispatch:
-        shapes = tuple(array.shape for array in arrays)
-        found = self._dispatches.get(shapes)
-        if found is not None and self._brings_fixed_inputs(found.executable.plan, arrays):
+    def _prepare(self, planning: Planning) -> None:
+        """For the calls that are likely, before any has come."""
+        try:
+            executable = self._add(0, "typical", planning, lambda _: True)
+        except CallNeeded:
+            if self._cache:
+                self._cache.save("typical", None)
+            raise
+        self.outputs = executable.outputs
+        executable.output_shapes(extents_of([np.broadcast_to(0, shape_at(x, planning.sizes)) for x in self.inputs]))
+        self.memory = executable.memory
+
+    def _dispatch(
+        self, state: tuple[State, ...], arrays: Sequence[Array], extents: Any, kind: int = 0
+    ) -> tuple[Executable, list[Shape]]:
+        if found := self._serving(kind, arrays, extents):
             return found
-        inputs, sizes = self._sizes(shapes)
-        with self._lock:
-            for executable in self._executables:
-                solved = executable.plan.sizes_for(shapes)
-                if solved is not None and self._brings_fixed_inputs(executable.plan, arrays):
-                    self._executables.sort(key=lambda each: each is not executable)
-                    break
-            else:
-                named = {spec.name: array for spec, array in zip(inputs, arrays, strict=True)}
-                plan = plan_for(self._source, inputs, sizes, arrays=named)
-                check_whole(self._source, plan)
-                executable = self._add(plan, _Planning(inputs, sizes, True))
-                solved = {size: sizes[size.name] for size in plan.sizes}
-            if len(self._dispatches) >= _REMEMBERED_SHAPES:
-                self._dispatches.clear()
-            results = [shape_at(port.tensor, solved) for port in executable.plan.outputs]
-            self._dispatches[shapes] = found = _Dispatch(executable, solved, results)
-            self.memory = int(executable.plan.arena.evaluate(solved))
-            return found
-
-    def _add(self, plan: ExecutionPlan, planning: _Planning) -> Executable:
-        lacking = [workload for workload, _ in plan.workloads() if workload.key not in self._kernels]
-        self._kernels |= zip((workload.key for workload in lacking), self._supply(lacking), strict=True)
-        kernels = {key: kernel for key, (kernel, _) in self._kernels.items()}
-        executable = Executable(plan, kernels, self._bound if self._dynamic or plan.fixed_inputs else None)
-        self._executables = [executable, *self._executables[: MOST_PLANS - 1]]
-        self._plannings = {each: self._plannings.get(each, planning) for each in self._executables}
-        used = {layer.workload.key for each in self._executables for layer in each.plan.layers}
-        self._kernels = {key: self._kernels[key] for key in used}
-        self._dispatches.clear()
-        return executable
-
-    def _brings_fixed_inputs(self, plan: ExecutionPlan, arrays: Sequence[Array]) -> bool:
-        fixed = plan.fixed_inputs
-        pairs = (
-            (fixed[spec.name], array) for spec, array in zip(self.inputs, arrays, strict=True) if spec.name in fixed
-        )
-        return not fixed or all(a.shape == b.shape and a.tobytes() == b.tobytes() for a, b in pairs)
-
-    def _sizes(self, shapes: Sequence[tuple[int, ...]]) -> tuple[list[TensorSpec], dict[str, int]]:
-        """The inputs, each with a rank, and the sizes of their dynamic dimensions."""
+        inputs, kept = self._inputs_with(state)
         inputs = [
-            spec._replace(shape=tuple(unnamed_dimension(spec.name, axis) for axis in range(len(shape))))
+            spec._replace(shape=tuple(unnamed_dimension(spec.name, axis) for axis in range(array.ndim)))
             if spec.shape is None
             else spec
-            for spec, shape in zip(self.inputs, shapes, strict=True)
+            for spec, array in zip(inputs, arrays, strict=True)
         ]
+        shapes = [array.shape for array in arrays]
+        rest = iter(extents[sum(map(len, shapes)) :])
+        shapes += [tuple(islice(rest, len(spec.shape or ()))) for spec in kept]
         hint = "" if self._dynamic else ": a model that is loaded without shapes= takes any size that it can"
-        return inputs, dimension_sizes(inputs, shapes, hint)
+        sizes = dimension_sizes([*inputs, *kept], shapes, hint)
+        named = {spec.name: array for spec, array in zip(inputs, arrays, strict=True)}
+        planning = Planning(self.inputs if state else inputs, sizes, True, state, named)
+        with self._lock:
+            if found := self._serving(kind, arrays, extents):
+                return found
+            executable = self._add(kind, repr(state), planning, lambda image: image.serves(arrays, extents))
+        results = executable.output_shapes(extents)
+        assert results is not None
+        self.memory = executable.memory
+        return executable, results
+
+    def _serving(self, kind: int, arrays: Sequence[Array], extents: Any) -> tuple[Executable, list[Shape]] | None:
+        for kept in self._kept:
+            executable = kept.executable
+            suits = kept.kind == kind and executable.image.takes(arrays)
+            if suits and (shapes := executable.output_shapes(extents)) is not None:
+                kept.used, self.memory = next(self._clock), executable.memory
+                return executable, shapes
+        return None
+
+    def _add(self, kind: int, title: str, planning: Planning, wanted: Callable[[Image], bool]) -> Executable:
+        if not (made := self._cache and self._cache.load(title, wanted, self._held)):
+            made = self._link(planning, {} if planning.state else self._known(), self._held)
+            if self._cache:
+                self._cache.save(title, made)
+        rivals = [each for each in self._kept if bool(each.kind) == bool(kind)]
+        oldest = min(rivals, key=lambda each: each.used) if len(rivals) >= MOST_PLANS else None
+        self._kept = [*(each for each in self._kept if each is not oldest), _Kept(kind, *made, next(self._clock))]
+        return made[0]
+
+    def _known(self) -> dict[str, tuple[Kernel, bool]]:
+        plain = (kept.executable.present_kernels() for kept in self._kept if not kept.kind)
+        return self._brought | {key: each for kernels in plain for key, each in kernels.items()}
+
+    def _link(
+        self, planning: Planning, known: Mapping[str, tuple[Kernel, bool]], held: Held
+    ) -> tuple[Executable, Planning]:
+        from tilewright.kernels.graph.linking import link
+        from tilewright.kernels.graph.steps import step_plan
+
+        inputs, sizes, actual, state, arrays = planning
+        if state:
+            plan, examples = step_plan(self._source, inputs, sizes, state, arrays)
+        else:
+            plan, examples = plan_for(self._source, inputs, sizes, actual, arrays), None
+        check_whole(self._source, plan)
+        if plan.postponed:
+            raise CallNeeded
+        first = {layer.workload.key: layer for layer in reversed(plan.layers) if layer.workload.key not in known}
+        lacking = [layer.workload_at(examples) if examples else layer.workload for layer in first.values()]
+        kernels = {**known, **dict(zip(first, self._supply(lacking), strict=True))}
+        executable = link(plan, [kernels[layer.workload.key] for layer in plan.layers], list(held.values()), state)
+        held.update({block.digest: block for block in executable.blocks})
+        return executable, planning._replace(arrays=plan.fixed_inputs)
+
+    def _inputs_with(self, state: Sequence[State]) -> tuple[list[TensorSpec], list[TensorSpec]]:
+        """Those that a call brings, and those that the state stands for."""
+        specs = {spec.name: spec for spec in self.inputs}
+        kept = [specs.pop(each.input) for each in state]
+        return list(specs.values()), kept
+
+
+class _Kept:
+    def __init__(self, kind: int, executable: Executable, planning: Planning, used: int) -> None:
+        self.kind, self.executable, self.planning, self.used = kind, executable, planning, used
 
 
 def check_whole(source: Source, plan: ExecutionPlan) -> None:
     if plan.gaps:
         raise InputError(f"{source.name} cannot run, as it has {plan.gaps}. Its other layers can still be tuned")
-
-
-def spec_of(tensor: Tensor) -> TensorSpec:
-    return TensorSpec(tensor.name, tuple(str(n) if n.terms else n.offset for n in tensor.extents), tensor.dtype)

@@ -77,6 +77,7 @@ class ExecutionPlan:
     postponed: str = ""  # what is missing until a call brings its inputs
     in_place: frozenset[str] = frozenset()  # the inputs of state whose output must be the same memory, and longer
     tails: dict[Buffer, tuple[Buffer, Affine]] = field(default_factory=dict)  # what goes where in those, in bytes
+    may_refuse: bool = False  # as the graph's
 
     def workloads(self) -> list[tuple[Workload, int]]:
         """The distinct ones, each with the number of layers that call it."""
@@ -163,4 +164,5 @@ def _with_memory(work: Arrangement) -> ExecutionPlan:
         graph.postponed,
         frozenset(graph.appended),
         tails,
+        graph.may_refuse,
     )

@@ -1,26 +1,30 @@
 """What a front end offers, and how it becomes a plan for given sizes."""
 
+from __future__ import annotations
+
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from numbers import Integral
-from typing import Any, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from tilewright.kernels.errors import DefinitionError, InputError
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.graph.graph import State, TensorGraph
 from tilewright.kernels.graph.guards import CallNeeded, Guards
-from tilewright.kernels.graph.plan import ExecutionPlan, plan_of
 from tilewright.kernels.index.affine import Var, affine
 from tilewright.kernels.runtime.arrays import Array
 from tilewright.kernels.runtime.ports import TensorSpec
+
+if TYPE_CHECKING:
+    from tilewright.kernels.graph.graph import State, TensorGraph
+    from tilewright.kernels.graph.plan import ExecutionPlan
 
 Choices: TypeAlias = int | Sequence[int]  # one size, or a range or a list of them
 Shapes: TypeAlias = Mapping[str, Choices | Sequence[Choices]]  # by a dimension's name, or by an input's for its shape
 
 MOST_VARIANTS = 4  # sizes at which a range is tuned
-_TYPICAL_LENGTH, _TYPICAL_SIDE = 128, 224
+TYPICAL_LENGTH, _TYPICAL_SIDE = 128, 224
 
 
 class Source(Protocol):
@@ -60,7 +64,7 @@ class Dimensions:
     def typical(self) -> dict[str, int]:
         """Sizes to compile for before any call has come: one sample, of a middling length or image."""
         sizes = {
-            name: 1 if axis == 0 and len(spec.shape or ()) > 1 else _TYPICAL_SIDE if image else _TYPICAL_LENGTH
+            name: 1 if axis == 0 and len(spec.shape or ()) > 1 else _TYPICAL_SIDE if image else TYPICAL_LENGTH
             for spec in self.inputs
             for image in [sum(isinstance(each, str) for each in (spec.shape or ())[1:]) > 1]
             for axis, name in enumerate(spec.shape or ())
@@ -137,6 +141,9 @@ def plan_for(
 
     If they are not `actual`, it serves ordinary calls, or else this raises `CallNeeded`.
     """
+    from tilewright.kernels.graph.graph import TensorGraph  # a model from the cache starts sooner without the passes
+    from tilewright.kernels.graph.plan import plan_of
+
     variables = {name: Var(name) for name in dynamic_dimensions(inputs) if sizes[name]}  # what is empty is fixed
     tensors = []
     for spec in inputs:
@@ -165,7 +172,8 @@ def plans_for(source: Source, shapes: Shapes | None) -> list[tuple[ExecutionPlan
         raise InputError(f"{source.name}: {error}") from None
     if dimensions.is_fixed:
         return [(plan_for(source, dimensions.fixed_inputs(), {}), {})]
-    plans, points = list[ExecutionPlan](), []
+    plans: list[ExecutionPlan] = []
+    points = []
     with suppress(CallNeeded):
         if not (plan := plan_for(source, dimensions.inputs, dimensions.typical(), actual=False)).postponed:
             plans.append(plan)

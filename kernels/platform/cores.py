@@ -5,7 +5,10 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import suppress
+from numbers import Integral
 from pathlib import Path
+
+from tilewright.kernels.errors import InputError
 
 
 def allowed_cores() -> set[int]:
@@ -68,3 +71,12 @@ def system_text(path: Path) -> str:
     with suppress(OSError):
         return path.read_text(errors="replace").strip()
     return ""
+
+
+def thread_count(threads: int | None) -> int:
+    """`threads`, checked; by default, the cores that the process may use."""
+    if threads is None:
+        return usable_cores()
+    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= threads < 2**31:
+        raise InputError(f"threads must be a whole number of at least 1, or None for all cores, not {threads!r}")
+    return int(threads)

@@ -1,7 +1,7 @@
 """The general path of a call, in Python: it takes whatever the native path in `fastcall.py` declines."""
 
 from collections.abc import Mapping, Sequence
-from ctypes import Structure, addressof, c_int64, c_void_p
+from ctypes import addressof, c_int64, c_void_p
 from typing import Any
 
 import numpy as np
@@ -18,25 +18,9 @@ from tilewright.kernels.runtime.arrays import (
     is_plain,
     output_array,
 )
-from tilewright.kernels.runtime.native import raise_for_status, runtime
+from tilewright.kernels.runtime.native import KEPT_SCRATCH, KernelRecord, raise_for_status, runtime
 from tilewright.kernels.runtime.program import LoadedKernel, block_offsets
 from tilewright.kernels.runtime.signature import Signature, Sizes, doubtful_extents, solve_sizes
-
-KEPT_SCRATCH = 32 << 20  # an arena larger than this is freed when a kernel is dropped
-
-
-class KernelRecord(Structure):
-    """`%kernel` of `ir/invoke.ll`."""
-
-    _fields_ = (
-        ("run", c_void_p),
-        ("prepare", c_void_p),
-        ("threads", c_int64),
-        ("first_packed", c_int64),
-        ("packed_count", c_int64),
-        ("offsets", c_void_p),
-        ("meter", c_void_p),
-    )
 
 
 class Binding(Signature):

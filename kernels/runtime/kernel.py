@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from numbers import Integral
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet, WeakValueDictionary
+from weakref import WeakValueDictionary
 
-from tilewright.kernels.errors import InputError
-from tilewright.kernels.platform.cores import usable_cores
+from tilewright.kernels.platform.cores import thread_count
 from tilewright.kernels.runtime.arrays import ArgumentError, Array, aligned_copy, input_array
 from tilewright.kernels.runtime.binding import Binding
 from tilewright.kernels.runtime.fastcall import entry_point
-from tilewright.kernels.runtime.program import LoadedKernel
+from tilewright.kernels.runtime.program import LoadedKernel, claim_kernels
 from tilewright.kernels.runtime.signature import names
 
 if TYPE_CHECKING:
@@ -34,8 +32,9 @@ class Kernel:
     __call__: Callable[..., Any]
     origin: Any  # where `tw.load` got it, and those that are bound from it; else None
 
-    def __init__(self, workload: Workload, compiled: Compiled, threads: int | None = None) -> None:
-        self._attach(Binding(workload, LoadedKernel(compiled), thread_count(threads), {}))
+    def __init__(self, workload: Workload, compiled: Compiled | LoadedKernel, threads: int | None = None) -> None:
+        loaded = compiled if isinstance(compiled, LoadedKernel) else LoadedKernel(compiled)
+        self._attach(Binding(workload, loaded, thread_count(threads), {}))
         self.note_origin(None)
 
     @property
@@ -126,19 +125,9 @@ class Kernel:
         return dict(zip(tensors, [*ordered, *(named[tensor.name] for tensor in rest)], strict=True))
 
 
-# Those that hold a kernel's code and packed constants themselves. After a refresh, `follow_kernels()` renews them.
-KERNEL_USERS: WeakSet[Any] = WeakSet()
 _WITH_ORIGIN: WeakValueDictionary[int, Kernel] = WeakValueDictionary()
 
 
 def kernels_with_origin() -> list[Kernel]:
+    claim_kernels()
     return [kernel for reference in _WITH_ORIGIN.valuerefs() if (kernel := reference()) is not None]
-
-
-def thread_count(threads: int | None) -> int:
-    """`threads`, checked; by default, the cores that the process may use."""
-    if threads is None:
-        return usable_cores()
-    if isinstance(threads, bool) or not isinstance(threads, Integral) or not 1 <= threads < 2**31:
-        raise InputError(f"threads must be a whole number of at least 1, or None for all cores, not {threads!r}")
-    return int(threads)

@@ -33,11 +33,15 @@ class LoadedCode:
 
 
 def load_ir(text: str, symbols: Iterable[str], imports: Mapping[str, int] | None = None) -> LoadedCode:
-    """Loads glue code, unoptimised: that costs a call some nanoseconds, and saves every process a tenth of a second."""
+    return LoadedCode(compile_glue(text), symbols, imports)
+
+
+def compile_glue(text: str) -> bytes:
+    """Unoptimised: that costs a call some nanoseconds, and saves every process a tenth of a second."""
     _initialize_llvm()
     target = llvm.Target.from_triple(llvm.get_process_triple())
     with target.create_target_machine(opt=0, reloc="pic", codemodel="small") as machine:
-        return LoadedCode(machine.emit_object(llvm.parse_assembly(text)), symbols, imports)
+        return bytes(machine.emit_object(llvm.parse_assembly(text)))
 
 
 def _unload(library: llvm.ResourceTracker, _jit: llvm.LLJIT) -> None:

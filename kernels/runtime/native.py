@@ -2,7 +2,7 @@
 
 import ctypes
 import os
-from ctypes import CFUNCTYPE, c_int32, c_int64, c_void_p
+from ctypes import CFUNCTYPE, Structure, c_int32, c_int64, c_void_p
 from functools import cache
 
 import llvmlite.binding as llvm
@@ -13,6 +13,7 @@ from tilewright.kernels.runtime.source import runtime_ir
 
 _SIGNATURES = {
     "tw_call": CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p),
+    "tw_drop_state": CFUNCTYPE(None, c_void_p, c_int64),
     "tw_forget_pool": CFUNCTYPE(None),
     "tw_limit_threads": CFUNCTYPE(None, c_int64),
     "tw_pack": CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p),
@@ -20,6 +21,21 @@ _SIGNATURES = {
     "tw_time": CFUNCTYPE(c_int32, c_void_p, c_int64, c_void_p, c_void_p, c_void_p, c_int64, c_void_p),
     "tw_trim_scratch": CFUNCTYPE(None, c_int64),
 }
+KEPT_SCRATCH = 32 << 20  # an arena larger than this is freed when a kernel is dropped
+
+
+class KernelRecord(Structure):
+    """`%kernel` of `ir/invoke.ll`."""
+
+    _fields_ = (
+        ("run", c_void_p),
+        ("prepare", c_void_p),
+        ("threads", c_int64),
+        ("first_packed", c_int64),
+        ("packed_count", c_int64),
+        ("offsets", c_void_p),
+        ("meter", c_void_p),
+    )
 
 
 class Runtime:
@@ -31,6 +47,7 @@ class Runtime:
         keep_forever(self.code)  # workers may still be running it while the interpreter shuts down
         functions = {name: signature(self.code[name]) for name, signature in _SIGNATURES.items()}
         self.call = functions["tw_call"]
+        self.drop_state = functions["tw_drop_state"]
         self.limit_threads = functions["tw_limit_threads"]
         self.pack = functions["tw_pack"]
         self.run_program = functions["tw_run_program"]

@@ -51,10 +51,10 @@ if TYPE_CHECKING:
     from tilewright.kernels.runtime.kernel import Kernel
     from tilewright.kernels.schedule.schedule import Schedule
     from tilewright.kernels.schedule.trace import Trace
-    from tilewright.loading import UntunedWarning, load, refresh
+    from tilewright.loading import load, refresh
     from tilewright.models import load_model
     from tilewright.recording import record
-    from tilewright.storage.files import StoreWarning
+    from tilewright.storage.location import StoreWarning, UntunedWarning
     from tilewright.storage.store import Store
     from tilewright.tasks.tuning.result import RunResult, TuneResult, TuningError
 else:
@@ -75,8 +75,8 @@ else:
         "kernels.runtime.kernel": "Kernel",
         "kernels.schedule.schedule": "Schedule",
         "kernels.schedule.trace": "Trace",
-        "storage.files": "StoreWarning",
-        "loading": "UntunedWarning load refresh",
+        "storage.location": "StoreWarning UntunedWarning",
+        "loading": "load refresh",
         "recording": "record",
         "models": "load_model",
         "storage.store": "Store",

@@ -19,15 +19,17 @@ from tilewright.kernels.backends.compile import build
 from tilewright.kernels.errors import InputError, ScheduleError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.instructions import forms_of
+from tilewright.kernels.platform.cores import thread_count
 from tilewright.kernels.platform.cuda import NoGpuError
 from tilewright.kernels.platform.machine import MachineClass, machine_class
 from tilewright.kernels.runtime.arrays import Array
-from tilewright.kernels.runtime.kernel import KERNEL_USERS, Kernel, kernels_with_origin, thread_count
+from tilewright.kernels.runtime.kernel import Kernel, kernels_with_origin
+from tilewright.kernels.runtime.program import KERNEL_USERS
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.variants import Point, Variant, remoteness
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.recording import KernelOrigin, KernelRequest, watch
-from tilewright.storage.files import StoreWarning
+from tilewright.storage.location import StoreWarning, UntunedWarning
 from tilewright.storage.records import AUTOMATIC_SPACE, Champion
 from tilewright.storage.replay import replay
 from tilewright.storage.store import Store, at_sizes, example_sizes, task_of
@@ -38,10 +40,6 @@ _FAR = 16  # the factor in size beyond which a winner is no better a bet than a 
 _refreshing = threading.Lock()
 
 T = TypeVar("T")
-
-
-class UntunedWarning(StoreWarning):
-    """The store has no winner that fits, so the kernel is a guess. Make it an error where only tuned ones will do."""
 
 
 @dataclass(frozen=True)

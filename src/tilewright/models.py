@@ -1,17 +1,27 @@
 """From an ONNX model and the store to a model that runs."""
 
+from __future__ import annotations
+
 import os
+import sys
+import traceback
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.graph.model import Model
-from tilewright.kernels.graph.source import Shapes
-from tilewright.kernels.runtime.kernel import Kernel, thread_count
-from tilewright.loading import UntunedWarning, load_all
-from tilewright.storage.store import Store
+from tilewright.kernels.graph.source import Shapes, dimensions_of
+from tilewright.kernels.platform.cores import thread_count
+from tilewright.model_cache import SavedPrograms, ShelvedModel
+from tilewright.storage.cache import CodeCache
+from tilewright.storage.location import UntunedWarning, store_path
+
+if TYPE_CHECKING:
+    from tilewright.kernels.expr.workload import Workload
+    from tilewright.kernels.runtime.kernel import Kernel
+    from tilewright.storage.store import Store
 
 
 def load_model(
@@ -28,28 +38,37 @@ def load_model(
     Dynamic dimensions stay dynamic, unless `shapes` gives each a size: by its name, as in `{"batch": 1}`, or in an
     input's whole shape. `cold` and `rewrites` choose among winners, as for `load`.
     """
-    from tilewright.kernels.frontends.onnx.source import OnnxSource  # needs the onnx extra
-
     if not isinstance(path, str | os.PathLike | bytes | bytearray | memoryview):
         raise InputError(f"load_model takes the path of an .onnx file, or its bytes, not a {type(path).__name__}")
-    threads, store = thread_count(threads), Store(store)
-    source = OnnxSource(path if isinstance(path, str | os.PathLike) else bytes(path))
-    return Model(source, StoredKernels(source.name, threads, store.path, cold, rewrites), shapes)
+    threads, store, disk = thread_count(threads), store_path(store), CodeCache.configured()
+    source = ShelvedModel.of(path if isinstance(path, str | os.PathLike) else bytes(path), disk)
+    supply = StoredKernels(source.name, threads, store, cold, rewrites)
+    saved = (
+        SavedPrograms(disk, source.key, dimensions_of(source.inputs, shapes), supply) if disk and source.key else None
+    )
+    return Model(source, supply, shapes, saved)
 
 
 @dataclass(frozen=True)
 class StoredKernels:
     """Gives a model the kernels that it asks for: the store's winners, or else guesses."""
 
-    owner: str
+    owner: str = field(repr=False)  # the rest tells programs in the cache apart
     threads: int
     store: str | os.PathLike[str]
     cold: bool
     rewrites: bool
 
     def __call__(self, workloads: Sequence[Workload]) -> list[tuple[Kernel, bool]]:
+        from tilewright.loading import load_all  # a model from the cache needs neither the compiler nor the store
+
         loaded = load_all(workloads, self.threads, store=self.store, cold=self.cold, rewrites=self.rewrites)
-        if untuned := sum(choice.champion is None for _, choice in loaded):
-            message = f"{self.store} has no winner for {untuned} of the {len(loaded)} kernels of {self.owner}"
-            warnings.warn(f"{message} with threads={self.threads}; guessing their schedules", UntunedWarning, 5)
-        return [(kernel, choice.champion is not None) for kernel, choice in loaded]
+        self.warn_of_guesses(tuned := [choice.champion is not None for _, choice in loaded])
+        return [(kernel, is_tuned) for (kernel, _), is_tuned in zip(loaded, tuned, strict=True)]
+
+    def warn_of_guesses(self, tuned: Sequence[bool]) -> None:
+        if not all(tuned):
+            message = f"{self.store} has no winner for {tuned.count(False)} of the {len(tuned)} kernels of {self.owner}"
+            modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
+            level = next((n for n, name in enumerate(modules, 1) if not name.startswith("tilewright.")), 1)
+            warnings.warn(f"{message} with threads={self.threads}; guessing their schedules", UntunedWarning, level)

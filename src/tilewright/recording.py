@@ -18,10 +18,10 @@ from typing import NamedTuple
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.runtime.meter import Meter
-from tilewright.kernels.runtime.program import LoadedKernel
+from tilewright.kernels.runtime.program import LoadedKernel, claim_kernels
 from tilewright.kernels.schedule.variants import Point, nearest_point
 from tilewright.kernels.target import Target
-from tilewright.storage.files import StoreWarning
+from tilewright.storage.location import StoreWarning
 from tilewright.storage.records import Usage
 from tilewright.storage.store import Store, at_sizes
 from tilewright.storage.tables import USAGE
@@ -58,6 +58,7 @@ def record(store: Store | str | os.PathLike[str] | None = None) -> Iterator[None
     The records go to `store`, or else to the store that each kernel was loaded from.
     """
     path = None if store is None else Store(store).path
+    claim_kernels()
     _recorder.begin(path)
     try:
         yield

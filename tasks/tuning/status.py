@@ -19,7 +19,7 @@ from filelock import FileLock, Timeout
 
 from tilewright.kernels.errors import InputError
 from tilewright.storage import tables
-from tilewright.storage.files import StoreWarning
+from tilewright.storage.location import StoreWarning
 from tilewright.storage.records import Failure, Phases, Run, RunStatus
 from tilewright.storage.store import Store
 

@@ -96,7 +96,7 @@ def test_the_command_counts_and_clears_only_our_files(folder, capsys):
     tw.load(scaling(), threads=1)
     (folder / "notes.code").write_text("mine")
     assert main(["cache", "info"]) == main(["cache", "clear"]) == 0
-    assert [line.split(": ")[1][:9] for line in capsys.readouterr().out.splitlines()] == ["1 kernel,", "0 kernels"]
+    assert [line.split(": ")[1][:7] for line in capsys.readouterr().out.splitlines()] == ["1 file,", "0 files"]
     assert os.listdir(folder) == ["notes.code"]
 
 

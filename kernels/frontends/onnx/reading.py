@@ -26,25 +26,26 @@ MAX_FILE_BYTES = 2**31 - 1  # which is all that protobuf can parse
 UNNAMED = "the model"
 
 
-def read_model(given: str | os.PathLike[str] | bytes) -> tuple[str, onnx.ModelProto, dict[str, Array]]:
-    """What to call it, the model without its initializers, and their arrays."""
+def read_model(given: str | os.PathLike[str] | bytes) -> tuple[str, onnx.ModelProto, dict[str, Array], dict[str, Path]]:
+    """What to call it, the model without its initializers, their arrays, and the files of external data by name."""
     path = None if isinstance(given, bytes) else Path(given).expanduser()
     name = str(path or UNNAMED)
     model = _parsed(given if isinstance(given, bytes) else _contents(Path(name)), name)
-    graph = model.graph
+    graph, files = model.graph, dict[str, Path]()
     for tensor in (each for body in (graph, *model.functions) for each in _inner_tensors(body)):
         if external_data_helper.uses_external_data(tensor):
-            tensor.CopyFrom(numpy_helper.from_array(_external(tensor, path), tensor.name))
+            tensor.CopyFrom(numpy_helper.from_array(_external(tensor, path, files), tensor.name))
     try:
         weights = {
-            each.name: _external(each, path) if external_data_helper.uses_external_data(each) else array_of(each)
+            each.name: _external(each, path, files) if external_data_helper.uses_external_data(each) else array_of(each)
             for each in graph.initializer
         }
         weights |= {each.values.name: array_of(each) for each in graph.sparse_initializer}
     except InputError as error:
         raise InputError(f"{name}: {error}") from None
     del graph.initializer[:], graph.sparse_initializer[:]
-    return name, onnx.ModelProto.FromString(model.SerializeToString()), weights  # only a new message frees the old
+    model = onnx.ModelProto.FromString(model.SerializeToString())  # only a new message frees the old
+    return name, model, weights, files
 
 
 def _contents(path: Path) -> bytes:
@@ -117,11 +118,12 @@ def _inner_tensors(body: Any) -> Iterator[onnx.TensorProto]:
             yield from (*attribute.g.initializer, *_inner_tensors(attribute.g))
 
 
-def _external(tensor: onnx.TensorProto, path: Path | None) -> Array:
+def _external(tensor: onnx.TensorProto, path: Path | None, files: dict[str, Path]) -> Array:
     """Mapped from its file, which may be larger than the memory."""
     try:
         info = external_data_helper.ExternalDataInfo(tensor)
         file, offset = _data_file(info.location, path), info.offset or 0
+        files[info.location] = file
         data = np.memmap(file, np.uint8, "r")[offset:][: info.length].view(np.ndarray) if prod(tensor.dims) else b""
         dtype = helper.tensor_dtype_to_np_dtype(tensor.data_type)
         if dtype.name in DTYPES:

@@ -57,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _bench_model(args: argparse.Namespace, seconds: float) -> int:
-    from tilewright.kernels.runtime.kernel import thread_count
+    from tilewright.kernels.platform.cores import thread_count
     from tilewright.models import load_model
     from tilewright.tasks.bench.models import compare_model, rivals_for, sample_inputs
     from tilewright.tasks.suite.models import ModelWord

@@ -18,7 +18,7 @@ def run(args: argparse.Namespace) -> int:
     if args.action == "clear":
         cache.trim(0)
     entries = cache.entries()
-    print(f"{cache.path}: {count(len(entries), 'kernel')}, {sum(entries.values()) / 2**20:.1f} of {LIMIT >> 20} MiB")
+    print(f"{cache.path}: {count(len(entries), 'file')}, {sum(entries.values()) / 2**20:.1f} of {LIMIT >> 20} MiB")
     if args.action == "clear" and entries:
         raise OSError(f"{cache.path} cannot be emptied: check who may write to it")
     return 0

@@ -23,12 +23,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--name", metavar="SYMBOL", help="of the files, and of the function if there is one kernel")
     parser.add_argument("--untuned", action="store_true", help="export the best guess where the store has no winner")
     parser.add_argument("--whole", action="store_true", help="a model as one function, with a file of its weights")
+    parser.add_argument(
+        "--state", metavar="OUTPUT=INPUT", action="append", default=[], help="with --whole: a pair that a session keeps"
+    )
     flags.add_winner(parser)
 
 
 def run(args: argparse.Namespace) -> int:
     from tilewright.kernels.export.symbols import checked_symbol
 
+    if args.state and not args.whole:
+        raise InputError("--state is for a model that is exported --whole")
     name = None if args.name is None else checked_symbol(args.name)
     files, names = (_whole if args.whole else _kernels)(Path(os.path.expanduser(args.output)), name, args)
     print(*files, sep="\n")
@@ -67,8 +72,9 @@ def _whole(directory: Path, name: str | None, args: argparse.Namespace) -> tuple
         return exports[-1]
 
     _check_links(args.target)
+    state = dict(pair.partition("=")[::2] for pair in args.state)
     source, target = OnnxSource(word.path), resolve_target(args.target)
-    files = export_model(directory, library, source, word.shapes, target, choose, [name] if name else ())
+    files = export_model(directory, library, source, word.shapes, target, choose, [name] if name else (), state)
     if untuned := sum(export.seconds is None for export in exports):
         say(f"warning: {untuned} of the {len(exports)} kernels have no winner, and are guesses")
     return files, [library]

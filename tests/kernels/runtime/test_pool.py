@@ -11,8 +11,8 @@ import llvmlite.binding as llvm
 import numpy as np
 import pytest
 
-from tilewright.kernels.runtime.binding import KernelRecord
 from tilewright.kernels.runtime.loader import load_ir
+from tilewright.kernels.runtime.native import KernelRecord
 from tilewright.kernels.runtime.source import runtime_ir
 
 # buffers: visits[job], worker[job], the scratch address. sizes: jobs, microseconds per job, scratch bytes.

@@ -74,12 +74,11 @@ def test_a_refresh_packs_the_weights_again_for_the_new_winner(rows):
     ((workload, _),) = planned(model, {"rows": [23, 24]} if rows == "rows" else None).workloads()
     narrow = derive(workload, host_target(), 1, lambda c: 1 if c.name.endswith("vectors") else following({})(c))
     crown(tw.Store(), workload, narrow)
-    (before,) = running._executables
+    before = running._kept[0].executable
 
     assert tw.refresh() >= 1
 
-    assert running._executables != [before]
+    assert (after := running._kept[0].executable) is not before
     np.testing.assert_allclose(running(x), np.linalg.multi_dot([x, *weights]), atol=1e-4)
-    (after,) = running._executables
     tw.refresh()
-    assert running._executables == [after] and all(tuned for _, tuned in running._kernels.values())
+    assert running._kept[0].executable is after and all(after.image.tuned)

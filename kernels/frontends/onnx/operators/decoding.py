@@ -180,6 +180,7 @@ def group_query_attention(node: Node) -> tuple[Tensor, ...]:
         starts = graph.once(layout.full, last.shape, 0, "int64")  # a prompt, which may be padded
     else:
         starts = graph.once(_starts, graph, last, count, kept if appends else ZERO, length - count)
+        graph.may_refuse |= appends
     positions = graph.once(_from_starts, starts, count)
     if given.get("do_rotary"):
         positions = _shaped(node, node[9], "positions", batch, count) if node.optional(9) else positions

@@ -1,0 +1,120 @@
+"""A session's calls: which outputs are the next call's inputs, and a plan for each kind of step."""
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import product
+from typing import NamedTuple
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.graph.graph import State
+from tilewright.kernels.graph.guards import CallNeeded
+from tilewright.kernels.graph.plan import ExecutionPlan
+from tilewright.kernels.graph.source import TYPICAL_LENGTH, Dimensions, Source, dynamic_dimensions, plan_for, shape_at
+from tilewright.kernels.index.affine import Var, affine
+from tilewright.kernels.runtime.arrays import Array
+from tilewright.kernels.runtime.ports import TensorSpec
+
+_REHEARSED = ((2, 1, 2), (1, 1, 2))  # the tokens of each step: few, since a model may have few positions
+
+
+def paired_by_name(source: Source) -> dict[str, str]:
+    """Each `present*` output's `past*` input: by the rest of their names, or else in order."""
+    pasts, presents = (
+        {re.sub(rf"^{word}(_key_values?)?", "", x.name): x.name for x in specs if x.name.startswith(word)}
+        for word, specs in (("past", source.inputs), ("present", source.outputs))
+    )
+    if pasts.keys().isdisjoint(presents) and len(pasts) == len(presents):
+        return dict(zip(presents.values(), pasts.values(), strict=True))
+    return {output: pasts[rest] for rest, output in presents.items() if rest in pasts}
+
+
+def state_of(source: Source, inputs: Sequence[TensorSpec], pairs: Mapping[str, str] | None) -> tuple[State, ...]:
+    """A state grows along its first dynamic dimension that no other input has."""
+    if not isinstance(pairs := paired_by_name(source) if pairs is None else pairs, Mapping) or not pairs:
+        raise InputError(
+            f"say which outputs of {source.name} are its next inputs, as in session(state={{'h_out': 'h_in'}}): "
+            "only present* outputs and past* inputs pair by themselves"
+        )
+    given, made = ({spec.name: spec for spec in specs} for specs in (inputs, source.outputs))
+    for role, names, known in (("output", pairs.keys(), made), ("input", pairs.values(), given)):
+        if unknown := [name for name in names if not isinstance(name, str) or name not in known]:
+            raise InputError(
+                f"state maps outputs to inputs, and {unknown[0]!r} is no {role}: one of {', '.join(known)}"
+            )
+    if len(set(pairs.values())) < len(pairs):
+        raise InputError(f"each input can take only one output, and not as in {dict(pairs)}")
+    if unranked := [spec.name for spec in inputs if spec.shape is None]:
+        raise InputError(f"{source.name} does not say what shape {unranked[0]} has: load it with shapes=")
+    own = dynamic_dimensions([spec for spec in inputs if spec.name not in pairs.values()])
+    growing = (
+        [a for a, n in enumerate(given[x].shape or ()) if isinstance(n, str) and n not in own] for x in pairs.values()
+    )
+    return tuple(State(x, y, min(axes, default=None)) for (y, x), axes in zip(pairs.items(), growing, strict=True))
+
+
+class StepPlan(NamedTuple):
+    plan: ExecutionPlan
+    examples: dict[Var, int]  # the sizes that its kernels should suit
+
+
+def step_plan(
+    source: Source,
+    inputs: Sequence[TensorSpec],
+    sizes: Mapping[str, int],
+    state: Sequence[State],
+    arrays: Mapping[str, Array] | None = None,
+) -> StepPlan:
+    """Once there is a cache, steps of one token and of many get plans of their own, and so different kernels."""
+    try:
+        plan = plan_for(source, inputs, sizes, True, arrays, state)
+    except CallNeeded:
+        raise InputError(
+            f"the shapes of {source.name} depend on its state's values: call it without a session"
+        ) from None
+    given, made = ({port.tensor.name: port.tensor for port in ports} for ports in (plan.inputs, plan.outputs))
+    for each in state:
+        before, after = given[each.input], made.get(each.output)
+        if after is not None and (before.ndim, before.dtype) != (after.ndim, after.dtype):
+            raise InputError(f"the output {after!r} cannot be the next call's input {before!r}")
+    growing = {given[each.input].extents[each.axis].as_var() for each in state if each.axis is not None} - {None}
+    others = [x for name, x in given.items() if all(name != each.input for each in state)]
+    lengths = dict.fromkeys(size for x in others for extent in x.extents[1:] if (size := extent.as_var()))
+    examples, guards = {size: sizes[size.name] for size in plan.sizes}, list(plan.guards)
+    if growing and lengths:
+        new = min(lengths, key=examples.__getitem__)
+        guards.append(-affine(new) + 1 if examples[new] == 1 else affine(new) - 2)
+    for size in plan.sizes:  # the first steps are the shortest
+        if size in growing or (size in lengths and (examples[size] > 1 or not growing)):
+            examples[size] += TYPICAL_LENGTH if any(each.axis is not None for each in state) else 0
+    return StepPlan(replace(plan, guards=tuple(guards)), examples)
+
+
+def rehearsal(
+    source: Source, dimensions: Dimensions, state: Sequence[State]
+) -> Iterator[tuple[dict[str, int], StepPlan | None]]:
+    """The sizes of the calls of a few sessions, each with a plan unless an earlier one serves it.
+
+    The first input has the new tokens. Any other input's open length, such as a mask's, covers the cache too.
+    """
+    inputs, names = dimensions.inputs, {each.input for each in state}
+    specs, others = {spec.name: spec for spec in inputs}, [spec for spec in inputs if spec.name not in names]
+    typical, own = dimensions.typical(), dynamic_dimensions(others)
+    lengths = [n for x in others for n in (x.shape or ())[1:] if isinstance(n, str)]
+    new = [n for x in others[:1] for n in (x.shape or ())[1:] if isinstance(n, str)]
+    totals = [n for n in lengths if n not in new and not isinstance(dimensions.choices.get(n), int)]
+    plans: list[ExecutionPlan] = []
+    for example, counts in product(dimensions.examples(), _REHEARSED):
+        sizes, total = {n: (typical | example)[n] if n in own else 0 for n in dynamic_dimensions(inputs)}, 0
+        for count in counts:
+            total += count
+            sizes = sizes | dict.fromkeys(new, count) | dict.fromkeys(totals, total)
+            shapes, step = [shape_at(spec, sizes) for spec in inputs], None
+            if all(plan.sizes_for(shapes) is None for plan in plans):
+                plans.append((step := step_plan(source, inputs, sizes, state)).plan)
+            yield sizes, step
+            plan = next(plan for plan in plans if plan.sizes_for(shapes) is not None)
+            made, solved = {x.name: x for x, _ in plan.outputs}, plan.sizes_for(shapes) or {}
+            for each in (each for each in state if each.output in made):
+                pairs = zip(specs[each.input].shape or (), made[each.output].extents, strict=True)
+                sizes = sizes | {n: int(extent.evaluate(solved)) for n, extent in pairs if isinstance(n, str)}
