@@ -98,10 +98,12 @@ def conclude(store: Store, run: Run, receipt: Receipt, publisher: Publisher, *, 
     if settings is not None and recorded:
         run = _reported(store, run, settings, publisher)
     found = Changes(None, [f"The run {run.run} {run.status}: {run.message}"], [], 0, 0)
-    with suppress(OSError, InputError):
+    try:
         if recorded and (stored := store.run(run.run)) and stored.status == run.status:
             found = changes(store, run.run)
             publisher.show_curves(store, run.run)
+    except Exception as error:  # people must still hear of the end, and `serve` and later runs come through here too
+        publisher.log.warning("Cannot read the run's results from the store: %s", error)
     publisher.show_end(run, found)
     if settings is not None and settings.notify:
         from tilewright.tasks.nightly.notify import notify

@@ -30,7 +30,7 @@ class Demand:
     rewrites: bool
     calls: float  # a day
     seconds: float  # a day
-    tuned: bool  # whether its latest calls ran a winner
+    tuned: bool  # whether there is a winner for these very sizes
 
 
 def demand(store: Store) -> list[Demand]:
@@ -40,7 +40,9 @@ def demand(store: Store) -> list[Demand]:
             SELECT *, pow(0.5, greatest(today() - day, 0) / {HALF_LIFE_DAYS}) AS weight
             FROM usage WHERE day > today() - {FORGOTTEN_DAYS}
         )
-        SELECT workload_key, sizes, target, machine, threads, cold, with_rewrites, arg_max(tuned, recorded_at) AS tuned,
+        SELECT workload_key, sizes, target, machine, threads, cold, with_rewrites,
+            (workload_key, sizes, target, threads)
+                IN (SELECT (workload_key, sizes, target, threads) FROM best) AS tuned,
             sum(calls * weight) / any_value(days) AS calls, sum(seconds * weight) / any_value(days) AS seconds
         FROM recent, (
             SELECT sum(pow(0.5, age / {HALF_LIFE_DAYS})) AS days

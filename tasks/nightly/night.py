@@ -58,7 +58,7 @@ class Night:
         self.result: RunResult | None = None
 
     def work(self, run: ActiveRun) -> None:
-        self.run, self.store = run, run.store
+        self.run, self.store, run.message = run, run.store, "it ended before tuning began"
         broken: list[InputError] = []
         suite = self._step("read", self.path.name, partial(read_suite, self.path, broken))
         run.failures += [Failure("", f"read of {error}", stage="read") for error in broken]

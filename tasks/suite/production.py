@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from tilewright.kernels.backends import backend_of
 from tilewright.kernels.errors import InputError
@@ -54,23 +55,35 @@ def production(settings: TuneSettings) -> Production:
 
 
 def _in_ranges(demands: Sequence[Demand]) -> list[Demand]:
-    """A kernel's sizes fall into a few bands on a logarithmic scale, and the heaviest in each stands for its band."""
+    """A kernel's sizes fall into a few bands on a logarithmic scale, and one size stands for each band."""
     kernels: dict[tuple[object, ...], list[Demand]] = defaultdict(list)
-    for each in demands:
+    for each in sorted((each for each in demands if each.calls and each.seconds), key=_scale):
         kernels[each.workload.key, each.target.key, each.machine, each.threads, each.cold, each.rewrites].append(each)
     chosen = []
     for sizes in kernels.values():
-        scales = [math.log(max(1, math.prod(each.workload.sizes.values()))) for each in sizes]
-        low, width = min(scales), (max(scales) - min(scales)) / MOST_VARIANTS or 1
+        low, width = _scale(sizes[0]), (_scale(sizes[-1]) - _scale(sizes[0])) / MOST_VARIANTS or 1
         bands: dict[int, list[Demand]] = defaultdict(list)
-        for place, (each, scale) in enumerate(zip(sizes, scales, strict=True)):
-            band = min(int((scale - low) / width), MOST_VARIANTS - 1) if len(sizes) > MOST_VARIANTS else place
-            bands[band].append(each)
-        for members in bands.values():
-            heaviest, seconds = max(members, key=lambda each: each.seconds), sum(each.seconds for each in members)
-            if heaviest.calls and heaviest.seconds:
-                chosen.append(replace(heaviest, seconds=seconds, calls=heaviest.calls * seconds / heaviest.seconds))
+        for place, each in enumerate(sizes):
+            band = min(int((_scale(each) - low) / width), MOST_VARIANTS - 1)
+            bands[band if len(sizes) > MOST_VARIANTS else place].append(each)
+        chosen += map(_typical, bands.values())
     return chosen
+
+
+def _scale(wanted: Demand) -> float:
+    return math.log(max(1, math.prod(wanted.workload.sizes.values())))
+
+
+def _typical(band: Sequence[Demand]) -> Demand:
+    """A size from the middle half of the band's time, bearing all of it.
+
+    One that has a winner stays, or each night would begin again at whichever size chance had made the heaviest.
+    """
+    ends = list(accumulate(each.seconds for each in band))
+    total = ends[-1]
+    middle = [each for each, end in zip(band, ends, strict=True) if total / 4 < end < 3 * total / 4 + each.seconds]
+    typical = max(middle, key=lambda each: (each.tuned, each.seconds))
+    return replace(typical, seconds=total, calls=typical.calls * total / typical.seconds)
 
 
 def _devices(settings: TuneSettings) -> tuple[dict[str | None, Device], str]:

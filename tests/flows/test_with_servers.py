@@ -34,6 +34,7 @@ from tests.flows.processes import (
 from tests.storage.builders import crown
 from tests.tasks.measure.specimens import children
 from tilewright.cli import main
+from tilewright.kernels.platform.timing_lock import timing_alone
 
 pytestmark = pytest.mark.xdist_group("prefect")
 
@@ -378,6 +379,20 @@ def test_a_night_outlasts_its_server_keeps_the_next_one_out_and_ends_calmly_on_c
     assert winners(served, spec) and served.api.artifacts(run)["team-progress"]["data"] > 0
     assert "crash" not in " ".join(served.api.logs(run)).lower()
     assert "CRASHED" not in [task["state_type"] for task in served.api.task_runs(run)]
+
+
+def test_a_night_that_is_cancelled_while_it_retimes_is_on_record(served, first_night):
+    served.write_suite(MATMUL, HEAVY)
+    with timing_alone():  # for which the re-timing waits
+        run = served.api.start("nightly/team")
+        eventually(lambda: f"retime {HEAVY}" in [task["name"] for task in served.api.task_runs(run)])
+        served.api.propose(run, "CANCELLING")
+        name = served.api("GET", f"/flow_runs/{run['id']}")["name"]
+        eventually(lambda: tw.Store(served.store).run(name).status != "running", pause=1)
+
+    run = agreed(served.api, served.folder, run, "cancelled", report=REPORT)
+
+    assert not trials_of(served.store, name) and "before tuning began" in served.message_on(run)["message"]
 
 
 def test_a_typo_at_the_top_of_the_suite_is_said_once_and_reaches_the_report(served, first_night):

@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.storage.builders import crown, usage
 from tilewright.cli import main
 from tilewright.kernels.target import resolve_target
+from tilewright.storage.tables import USAGE
 from tilewright.storage.usage import Demand
 from tilewright.tasks.measure.device import local_device
 from tilewright.tasks.suite import production
@@ -36,6 +38,19 @@ def test_sizes_that_vary_are_tuned_at_the_heaviest_of_each_band_and_lose_no_weig
     sizes = [size for job in found.seconds for size in job.workload.sizes.values()]
     assert len(sizes) == 4 and sizes[:2] == [100, 3]
     assert sum(job.weight for job in found.seconds) == pytest.approx(10 * (254 + 120))
+
+
+@pytest.mark.parametrize(("tuned", "stays"), [(150, True), (65, False)])
+def test_a_band_goes_on_at_the_size_that_has_a_winner_unless_that_is_at_its_edge(tuned, stays):
+    store, x = tw.Store(), tw.placeholder((tw.var("n"),), name="x")
+    workload = tw.Workload([x], [tw.ops.relu(x)]).with_sizes(n=tuned)
+    task = crown(store, workload, tw.Schedule(workload)).task
+    records = [usage(replace(task, sizes=str(n)), 1, 10, 1 + n % 7 / 10) for n in range(1, 257)]
+    store.directory.write_joined(USAGE, USAGE.encode(records))
+
+    jobs = production.production(TuneSettings()).seconds
+
+    assert len(jobs) == 4 and any(tuned in job.workload.sizes.values() for job in jobs) == stays
 
 
 def test_another_cpu_goes_to_its_device_and_what_none_can_time_is_named(monkeypatch):
