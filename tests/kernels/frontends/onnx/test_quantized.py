@@ -6,6 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
+from tests.kernels.frontends.onnx.fuzzing_quantized import check_case
 from tests.kernels.frontends.onnx.graphs import GraphWriter, bert, loaded, planned
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.target import resolve_target
@@ -90,6 +91,11 @@ def test_a_dynamically_quantised_transformer_takes_any_length(tmp_path):
         (wanted,) = in_onnx_runtime(model, inputs)
         assert np.median(np.abs(ours(**inputs) - wanted)) < 1e-5  # a tie that falls the other way moves a whole row
     assert sum(map(bool, instructions(planned(model, {"batch": 1, "sequence": range(2, 9)})))) >= 6
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_a_random_quantised_network_is_exact(seed):
+    check_case(seed)
 
 
 def test_a_dynamic_layer_as_the_optimiser_fuses_it():

@@ -1,0 +1,319 @@
+"""Narrow products and quantised models, tuned, against the machine's ceilings and the fastest libraries.
+
+products   `qmatmul` against the peak of the best exact instruction, and the fastest rival whose result is exact
+rows       products of one row, on more weights than the caches hold, against the memory's bandwidth
+models     int8 ResNet-50 and MiniLM against ONNX Runtime and OpenVINO
+decoding   SmolLM2-135M in 4 bits against ONNX Runtime, and llama.cpp where `llama-cpp-python` and `gguf` are installed
+"""
+
+import argparse
+import json
+import tempfile
+import time
+import warnings
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+
+import networks
+import numpy as np
+import onnx
+import quantized_networks
+from tables import markdown
+
+import tilewright as tw
+from tilewright.kernels.ops.specs import spec_of
+from tilewright.kernels.platform.cores import usable_cores
+from tilewright.kernels.platform.machine import machine_class
+from tilewright.kernels.platform.timing_lock import timing_alone
+from tilewright.kernels.platform.topology import on_timing_cores
+from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.runtime.arrays import aligned_copy, aligned_empty
+from tilewright.kernels.target import host_target
+from tilewright.tasks.bench.ceilings import memory_probe
+from tilewright.tasks.bench.compare import OURS, compare, kernel_call
+from tilewright.tasks.bench.models import rivals_for
+from tilewright.tasks.bench.peers import OPENVINO, ORT, Problem, load_peer, onnx_graphs
+from tilewright.tasks.bench.race import race, wait_until_idle
+
+PRODUCTS = [(128, 128, 128), (256, 256, 256), (512, 512, 512), (1024, 1024, 1024), (197, 3072, 768), (251, 509, 1021)]
+ROWS = [
+    "matmul:m=1,n=4096,k=2048,dtype=float16",
+    "matmul:m=1,n=4096,k=2048,dtype=bfloat16",
+    "matmul_4bit:m=1,n=4096,k=4096,activations=int8",
+    "matmul_4bit:m=1,n=4096,k=4096",
+]
+MODELS = {"resnet50-qdq": quantized_networks.picture, "resnet50-qlinear": quantized_networks.picture}
+MODELS["minilm-dynamic"] = networks.sentence
+LLAMA = "llama.cpp"
+TEXT = (
+    "A cache keeps recently used data close to the processor, because main memory is far slower than arithmetic. "
+    "When a program reads an address, the hardware fetches a whole line of neighbouring bytes, in the hope that they "
+    "will be needed soon. Programs that walk through memory in order therefore run much faster than those that jump "
+    "about. A matrix product can be arranged in blocks, so that each block is read from memory once and then used many "
+    "times. The best size of a block depends on the machine, and is hard to work out by hand. For this reason, many "
+    "libraries try several sizes and keep the one that turns out to be fastest. The same idea applies to language "
+    "models, which read every one of their weights for each word that they write. Storing the weights in fewer bits "
+    "makes them smaller, and a smaller model is a faster one, as long as the answers stay the same. "
+)
+
+
+def table(title, headings, rows):
+    """Each row is printed as soon as it is measured."""
+    print(f"\n{title}\n\n{markdown(headings, [])}", flush=True)
+    for row in rows:
+        print(markdown(headings, [row]).splitlines()[-1], flush=True)
+
+
+def tuned(workload, threads, args, **options):
+    if not args.trials:
+        return tw.build(workload, threads)
+    options |= {"trials": args.trials, "threads": threads, "store": args.store, "direct": True, "progress": False}
+    return tw.tune(workload, seed=0, **options).kernel
+
+
+def timed(teams, threads, args, lap=0.01):
+    with timing_alone(), on_timing_cores(threads):
+        return {name: each.seconds for name, each in race(teams, args.seconds, threads, lap).items()}
+
+
+def problem_of(workload, inputs, threads):
+    spec, (result,) = spec_of(workload), workload.outputs
+    out = aligned_empty(workload.shape_of(result), result.dtype)
+    return Problem(spec.operator, spec.parameters, inputs, out, threads, workload.constants)
+
+
+def saturating_speedup(kernel, args):
+    """Over ONNX Runtime's default product, if that is inexact on this CPU."""
+    left, right = (aligned_empty(kernel.workload.shape_of(x), x.dtype) for x in kernel.workload.inputs)
+    left[...], right[...] = 255, 127
+    problem = problem_of(kernel.workload, [left, right], kernel.threads)
+    default = next(iter(load_peer(ORT).calls(problem)), None)
+    if default is None or (np.asarray(default()) == 255 * 127 * len(right)).all():
+        return "exact"
+    ours = kernel_call(kernel, problem.inputs, [problem.out])
+    seconds = timed({OURS: [ours], ORT: [default]}, kernel.threads, args)
+    return f"{seconds[ORT] / seconds[OURS]:.2f}×"
+
+
+def products(args):
+    def rows():
+        for m, n, k in PRODUCTS:
+            workload = tw.workload(f"qmatmul:m={m},n={n},k={k}").with_constants(1)
+            for threads in args.threads:
+                result = compare(kernel := tuned(workload, threads, args), args.seconds, (ORT, OPENVINO))
+                rate = result.flops / result.ours.seconds / 1e9
+                figures = f"{rate:.0f}", f"{result.peak_gflops:.0f}", f"{rate / result.peak_gflops:.0%}"
+                verdict = result.best_peer, result.speedup and f"{result.speedup:.2f}×"
+                yield f"{m}×{n}×{k}", threads, *figures, *verdict, saturating_speedup(kernel, args)
+
+    headings = ["m×n×k", "Threads", "GOP/s", "Peak", "Of peak", "Best exact rival", "Speedup", "Over ORT's default"]
+    table("qmatmul, with constant weights. Target: 85% of the peak, and 1×.", headings, rows())
+
+
+def copies_in_ort(problem, count):
+    """One model that makes the product with `count` copies of the weights, so that all share a pool of threads."""
+    peer = load_peer(ORT)
+    model = next(iter(onnx_graphs.models(problem)))
+    graphs = [onnx.compose.add_prefix_graph(model.graph, f"{copy}.") for copy in range(count)]
+    model.graph.Clear()
+    for graph in graphs:
+        model.graph.MergeFrom(graph)
+    inputs = {each.name: problem.inputs[0] for each in model.graph.input}
+    return peer.whole_model(model.SerializeToString(), inputs, {}, problem.threads)
+
+
+def one_row(spec, threads, args):
+    """Each side has enough copies of the weights that none is in a cache when its turn comes again."""
+    workload = tw.workload(spec)
+    workload = workload.with_constants(*range(1, len(workload.inputs)))
+    kernel, reference = tuned(workload, threads, args, cold=True), Reference(workload)
+    size, problem = workload.bytes_of(*workload.inputs[1:]), problem_of(workload, reference.inputs, threads)
+    count = 4 * host_target().l3 // size + 2
+    calls = [kernel_call(kernel, list(map(aligned_copy, problem.inputs)), [problem.out]) for _ in range(count)]
+    if fault := reference.check(calls[0](), kernel.compiled.extra_error):
+        raise SystemExit(f"{spec} is wrong: {fault}")
+    probe = memory_probe(size * count, 0, threads)
+    teams = {OURS: [lambda: [call() for call in calls]], "memory": probe.calls}
+    teams |= {ORT: [copies_in_ort(problem, count)]} if problem.is_quantized else {}
+    seconds = timed(teams, threads, args)
+    ours, theirs = (seconds.get(name, 0) / count for name in (OURS, ORT))
+    rate = size / ours / 1e9
+    figures = f"{rate:.1f}", f"{probe.giga_rate:.1f}", f"{rate / probe.giga_rate:.0%}"
+    return f"`{spec}`", threads, *figures, f"{theirs / ours:.2f}×" if theirs else None
+
+
+def rows(args):
+    title = "One row. Target: 85% of the bandwidth; for 4 bits with float activations, 2× ONNX Runtime."
+    headings = ["Workload", "Threads", "GB/s", "Bandwidth", "Of bandwidth", "Over ORT"]
+    table(title, headings, (one_row(spec, threads, args) for spec in ROWS for threads in args.threads))
+
+
+def loaded(path, threads, args, tuned_at, shapes=None):
+    if args.time != "0":
+        options = {"threads": threads, "seed": 0, "store": args.store, "direct": True, "progress": False}
+        tw.tune(path, shapes=tuned_at, time=args.time, **options)
+    return tw.load_model(path, threads, args.store, shapes=shapes)
+
+
+def distance(outputs, exact):
+    return f"{np.linalg.norm(outputs - exact) / np.linalg.norm(exact):.2%}"
+
+
+def int8_model(name, threads, args):
+    path, inputs = quantized_networks.file_of(name, args.folder), MODELS[name]()
+    shapes = {each: array.shape for each, array in inputs.items()}
+    ours = partial(loaded(path, threads, args, shapes, shapes), **inputs)
+    rivals, original = rivals_for(path, inputs, threads), networks.file_of(name.partition("-")[0], args.folder)
+    (exact,) = load_peer(ORT).whole_model(str(original), inputs, {}, 1)()
+    errors = [
+        distance(ours(), exact),
+        *(distance(rivals[x]()[0], exact) if x in rivals else "-" for x in (ORT, OPENVINO)),
+    ]
+    seconds = timed({OURS: [ours], **{rival: [call] for rival, call in rivals.items()}}, threads, args, lap=0.1)
+    times = [f"{seconds[each] * 1e3:.2f}" if each in seconds else None for each in (OURS, ORT, OPENVINO)]
+    return name, threads, *times, f"{min(map(seconds.get, rivals)) / seconds[OURS]:.2f}×", " / ".join(errors)
+
+
+def models(args):
+    headings = ["Model", "Threads", "Ours (ms)", "ORT", "OpenVINO", "Speedup", "Distance of each from float32"]
+    cases = (int8_model(name, threads, args) for name in args.models for threads in args.threads)
+    table("int8 models. Target: 1.2× the faster rival, and as close to the float model.", headings, cases)
+
+
+def our_decoder(model):
+    """A decoder takes the new tokens and how many there are with the earlier ones, and gives their logits."""
+    session = model.session()
+
+    def step(tokens, total):
+        if total == len(tokens):
+            session.reset()
+        return session(input_ids=tokens[None], attention_mask=np.ones((1, total), np.int64))[0]
+
+    return step
+
+
+def ort_decoder(path, threads, length):
+    """As ONNX Runtime GenAI runs it: each cache is one buffer of the full length, for its input and its output."""
+    load_peer(ORT)
+    import onnxruntime
+
+    options, config = onnxruntime.SessionOptions(), json.loads(path.with_name("genai_config.json").read_text())["model"]
+    options.intra_op_num_threads, options.log_severity_level = threads, 4
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
+    binding, shape = (
+        session.io_binding(),
+        (1, config["decoder"]["num_key_value_heads"], length, config["decoder"]["head_size"]),
+    )
+    for name in (each.name for each in session.get_inputs() if each.name.startswith("past")):
+        binding.bind_ortvalue_input(
+            name, cache := onnxruntime.OrtValue.ortvalue_from_numpy(np.zeros(shape, np.float32))
+        )
+        binding.bind_ortvalue_output(name.replace("past_key_values", "present"), cache)
+
+    def step(tokens, total):
+        logits = np.empty((1, len(tokens), config["vocab_size"]), np.float32)
+        binding.bind_cpu_input("input_ids", tokens[None])
+        binding.bind_cpu_input("attention_mask", np.ones((1, total), np.int64))
+        binding.bind_output("logits", "cpu", 0, np.float32, logits.shape, logits.ctypes.data)
+        session.run_with_iobinding(binding)
+        return logits[0]
+
+    return step
+
+
+def llama_decoder(folder, threads, length):
+    """Its weights are Q4_0. It works out the logits of the last token only, which spares it a fifth of a prompt."""
+    import llama_cpp
+
+    if not any(f"{name} = 1" in llama_cpp.llama_print_system_info().decode() for name in ("AVX2", "NEON")):
+        raise SystemExit("this build of llama.cpp uses no vector instructions: build it from its source")
+    path, options = quantized_networks.file_of("smollm2-gguf", folder), {"n_threads": threads, "verbose": False}
+    model = llama_cpp.Llama(str(path), n_ctx=length, n_threads_batch=threads, flash_attn=True, **options)
+
+    def step(tokens, total):
+        model.n_tokens = total - len(tokens)
+        model.eval(tokens.tolist())
+        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (1, model.n_vocab())).copy()
+
+    return step
+
+
+def generation(step, tokens, prompt):
+    """The seconds of the prompt, the mean of the later steps, and their logits. All are fed the same tokens."""
+    started = time.perf_counter()
+    step(tokens[:prompt], prompt)
+    prefilled = time.perf_counter()
+    logits = [step(tokens[place : place + 1], place + 1) for place in range(prompt, len(tokens))]
+    return prefilled - started, (time.perf_counter() - prefilled) / len(logits), np.concatenate(logits)
+
+
+def decoding(args):
+    from tokenizers import Tokenizer
+
+    path, length = quantized_networks.file_of("smollm2-4bit", args.folder), args.prompt + args.steps
+    tokens = np.resize(Tokenizer.from_file(str(path.with_name("tokenizer.json"))).encode(TEXT).ids, length)
+    in_floats = ort_decoder(quantized_networks.file_of("smollm2-float", args.folder), usable_cores(), length)
+    exact = in_floats(tokens, length)[args.prompt :]
+    del in_floats
+
+    def rows():
+        for threads in args.threads:
+            shapes = {"batch_size": 1, "sequence_length": [1, args.prompt]}
+            steps = {OURS: our_decoder(loaded(path, threads, args, shapes)), ORT: ort_decoder(path, threads, length)}
+            if find_spec("llama_cpp") and find_spec("gguf"):
+                steps[LLAMA] = llama_decoder(args.folder, threads, length)
+            runs = {name: [] for name in steps}
+            with timing_alone(), on_timing_cores(threads):
+                for _ in range(args.rounds + 1):
+                    for name, step in steps.items():
+                        wait_until_idle()
+                        runs[name].append(generation(step, tokens, args.prompt))
+            seconds = {name: np.median([run[:2] for run in runs[name][1:]], axis=0) for name in steps}
+            for name, (prefill, token) in seconds.items():
+                logits, (first, second) = runs[name][-1][2], seconds[name] / seconds[OURS]
+                speeds = f"{args.prompt / prefill:.0f}", f"{first:.2f}×", f"{1 / token:.1f}", f"{second:.2f}×"
+                yield (
+                    name,
+                    threads,
+                    *speeds,
+                    distance(logits, exact),
+                    f"{np.mean(logits.argmax(1) == exact.argmax(1)):.0%}",
+                )
+
+    title = (
+        f"SmolLM2-135M in 4 bits: a prompt of {args.prompt} tokens, then {args.steps} steps. Target: 1.3× ORT in both."
+    )
+    headings = ["Runtime", "Threads", "Prefill (tokens/s)", "Our speedup", "Decoding (tokens/s)", "Our speedup"]
+    table(title, [*headings, "Logits' distance from float32", "Same top token"], rows())
+
+
+PARTS = {part.__name__: part for part in (products, rows, models, decoding)}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--only", nargs="+", choices=PARTS, default=list(PARTS))
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS), help="of the part `models`")
+    parser.add_argument(
+        "--threads", type=int, nargs="+", default=sorted({1, usable_cores()}), help="default: 1 and all"
+    )
+    parser.add_argument("--trials", type=int, default=64, help="for each kernel; 0 for no tuning (default: 64)")
+    parser.add_argument("--time", default="5m", help="of tuning for each model and thread count, or 0 (default: 5m)")
+    parser.add_argument("--seconds", type=float, default=2, help="of each race (default: 2)")
+    parser.add_argument("--rounds", type=int, default=7, help="of `decoding` (default: 7)")
+    parser.add_argument("--prompt", type=int, default=128, help="tokens (default: 128)")
+    parser.add_argument("--steps", type=int, default=64, help="tokens after the prompt (default: 64)")
+    parser.add_argument("--folder", default=networks.FOLDER, help="where the models' files are kept")
+    parser.add_argument("--store", help="keep the trials here (default: a temporary store)")
+    args = parser.parse_args()
+    warnings.simplefilter("ignore", tw.UntunedWarning)
+    print(f"{machine_class().cpu}; {args.trials} trials a kernel, and {args.time} of tuning a model.")
+    with tempfile.TemporaryDirectory() as scratch:
+        args.store = args.store or Path(scratch)
+        for name in args.only:
+            PARTS[name](args)
+
+
+if __name__ == "__main__":
+    main()
