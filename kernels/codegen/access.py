@@ -67,12 +67,17 @@ def _store_whole(builder: Builder, value: Value, pointer: Value, stream: bool) -
     def plainly() -> None:
         builder.line(f"  store {value}, {pointer}, align {DTYPES[value.dtype].bytes}")
 
-    def past_the_caches() -> None:
-        builder.line(f"  store {value}, {pointer}, align {_STREAM_ALIGNMENT}, !nontemporal !{{i32 1}}")
-
-    if stream and value.lanes * DTYPES[value.dtype].bytes >= _STREAM_ALIGNMENT:
+    def past_the_caches(alignment: int) -> None:
+        """Whole if the address allows, or else in pieces, as NumPy's own arrays may need."""
         address = builder.pure(f"ptrtoint {pointer} to i64", "int64", 1, pointer)
-        builder.branch((address & (_STREAM_ALIGNMENT - 1)).compare("==", 0), past_the_caches, plainly)
+        builder.branch(
+            (address & (alignment - 1)).compare("==", 0),
+            lambda: builder.line(f"  store {value}, {pointer}, align {alignment}, !nontemporal !{{i32 1}}"),
+            lambda: past_the_caches(_STREAM_ALIGNMENT) if alignment > _STREAM_ALIGNMENT else plainly(),
+        )
+
+    if stream and (size := value.lanes * DTYPES[value.dtype].bytes) >= _STREAM_ALIGNMENT:
+        past_the_caches(min(size & -size, builder.target.vector_bytes))
     else:
         plainly()
 

@@ -48,6 +48,7 @@ _MEANINGS = {
     "turns": ("the copies of a scatter's result that one thread updates in turn", "copies"),
     "vectorize": ("whether a scatter's positions are computed in vectors", ""),
     "channels": ("whether interleaved channels share vectors, or each gets vectors of its own", ""),
+    "prefetch_squares": ("whether a transpose fetches the squares that it comes to next", ""),
     "side": ("the side of the square that is transposed at a time", "elements"),
     "follow": ("whether a transpose walks in the order of its reads or of its writes", ""),
 }

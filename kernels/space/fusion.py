@@ -19,7 +19,7 @@ from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.state import Block, Stage, position_of
 from tilewright.kernels.schedule.tilings import even_blocks, ladder, largest_within
 from tilewright.kernels.space.costs import operations
-from tilewright.kernels.space.marks import parallelize, threads_for
+from tilewright.kernels.space.marks import leaves_the_caches, parallelize, threads_for
 from tilewright.kernels.space.reductions import is_contraction
 from tilewright.kernels.space.site import Derivation, LoopAxis, Site, present
 
@@ -27,6 +27,7 @@ _WIDEST_OVERLAP = 1 << 10
 _MOST_MEMBERS = 32  # each one's region follows from all the later ones', so a group costs the square of its size
 _LEAST_REUSE = 32
 _ROWS_PER_OVERLAP = 8
+_OVERLAPPING_BYTES = 3400
 
 
 class ProducerGroup(NamedTuple):
@@ -207,6 +208,12 @@ def _outweighs(site: Site, group: ProducerGroup) -> bool:
     return produced <= min(2 * weights, site.target.l2 / 2) and weights > site.target.l1
 
 
+def _is_reduced_from_afar(site: Site, group: ProducerGroup) -> bool:
+    """Then blocks so small that one's arithmetic overlaps with the next one's loads do best."""
+    distant = site.stage.at is None and site.derivation.bytes(site.stage.tensor) > site.target.l2 / 2
+    return distant and not group.overlap and any(member.reducer for member in group.members)
+
+
 def _usual_depth(site: Site, variables: list[Var], groups: dict[int, ProducerGroup], threads: int, heavy: bool) -> int:
     """As few shared axes as make a block fit, so long as no producer drops out and every thread gets a block."""
     extents = [site.derivation.points([var]) for var in variables]
@@ -232,6 +239,8 @@ def _block_sizes(
     extent, jobs = shared[-1].extent, prod(axis.extent for axis in shared[:-1])
     least = _least_rows(site.derivation, [site.stage, *group.members], group) if heavy else 1
     wanted = max(least, group.overlap * _ROWS_PER_OVERLAP, _room(site, group, heavy) / group.row_bytes)
+    if not heavy and _is_reduced_from_afar(site, group):
+        wanted = max(1, _OVERLAPPING_BYTES / group.row_bytes)
     sizes = even_blocks(extent) if heavy else [*ladder(extent - 1), extent]
     if any(map(_has_lanes_across_rows, (site.stage, *group.members))):
         lanes = site.target.lanes(site.stage.tensor.dtype)
@@ -239,7 +248,9 @@ def _block_sizes(
     sizes = [size for size in sizes if size <= 8 * wanted]
     even = [size for size in sizes if is_even(jobs * ceil_div(extent, size), threads)]
     exact = [size for size in even if extent % size == 0 and max(least, wanted / 3) <= size <= wanted]
-    return sizes, 1 if heavy and least == 1 else largest_within(exact or even or sizes[:1], wanted)
+    return sizes, 1 if heavy and least == 1 and not group.overlap else largest_within(
+        exact or even or sizes[:1], wanted
+    )
 
 
 def _has_lanes_across_rows(stage: Stage) -> bool:
@@ -291,5 +302,6 @@ def prefetch_next_block(site: Site, stages: list[Stage], usual: int = 1) -> None
         site.sch.prefetch(block, tensor, site.outer[-1], 1)
     alike = any(tensor.extents == result.tensor.extents for tensor in (*sources, fetcher.tensor))
     distant = result.is_output and derivation.bytes(result.tensor) > site.target.l2 / 2
-    if alike and distant and site.choose("rows.claim", (False, True), fetcher.block is not site.identity):
+    claims = fetcher.block is not site.identity and not leaves_the_caches(site)
+    if alike and distant and site.choose("rows.claim", (False, True), claims):
         site.sch.prefetch(block, result.tensor, site.outer[-1], int(fetcher.block is site.identity))

@@ -41,11 +41,24 @@ def mark_tile(site: Site, unrolled: Iterable[LoopAxis], lanes: LoopAxis | None) 
     site.finished = True
 
 
-def stream_large_output(site: Site) -> None:
-    """Offers to write vectors past the caches."""
+def stream_large_output(site: Site, whole_lines: bool = True) -> bool:
+    """Offers to write vectors past the caches, which pays only if they fill whole lines."""
     large = site.output.bytes > site.target.l2 and site.derivation.graph.result(site.stage).is_output
-    if large and not site.stage.patch and site.choose("stream", (False, True), site.output.bytes >= site.target.l3):
-        site.sch.annotate(site.block, "stream", 1)
+    if (
+        not large
+        or site.stage.patch
+        or not site.choose("stream", (False, True), whole_lines and leaves_the_caches(site))
+    ):
+        return False
+    site.sch.annotate(site.block, "stream", 1)
+    return True
+
+
+def leaves_the_caches(site: Site) -> bool:
+    """Whether the stage's result is unlikely to be cached when it is next read. Other cores fill the last level too."""
+    derivation, workload = site.derivation, site.sch.mod
+    moved = sum(map(derivation.bytes, (*workload.inputs, *workload.outputs)))
+    return moved >= 0.6 * site.target.l3 and 4 * derivation.bytes(site.stage.tensor) >= moved
 
 
 def prefetch_large_inputs(site: Site, steps: LoopAxis, width: int, distances: Sequence[int]) -> None:

@@ -6,7 +6,7 @@ from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.softmax import Softmax, as_softmax
 from tilewright.kernels.schedule.state import Stage
 from tilewright.kernels.schedule.tilings import largest_within
-from tilewright.kernels.space.fusion import group_of
+from tilewright.kernels.space.fusion import group_of, prefetch_next_block
 from tilewright.kernels.space.marks import parallelize, threads_for
 from tilewright.kernels.space.reductions import is_contraction
 from tilewright.kernels.space.site import Site
@@ -72,8 +72,10 @@ def fuse_softmax_blocks(site: Site) -> None:
     def beside(other: Stage) -> bool:
         return other.at is stage.at
 
-    members = group_of(derivation, stage, [block], beside).members
-    if len(shared) > 1 and any(is_contraction(derivation, member) for member in members):
+    groups = (group_of(derivation, stage, axes, beside) for axes in ([block], [axis.var for axis in shared]))
+    members = max((group.members for group in groups), key=len)
+    products = any(is_contraction(derivation, member) for member in members)
+    if products and len(shared) > 1:
         del shared[-2]  # the rows of a product share what the block reads
     cycles = sum(derivation.evaluations(member) for member in members) / site.lanes
     site.axes[:] = [axis for axis in site.axes if axis not in shared]
@@ -81,4 +83,6 @@ def fuse_softmax_blocks(site: Site) -> None:
     site.outer += parallelize(site, shared, threads_for(site, cycles, "blocks.parallel"), whole=True)
     for member in members:
         site.sch.compute_at(derivation.site(member).block, site.outer[-1])
+    if not products:
+        prefetch_next_block(site, [derivation.graph.by_block[member.block] for member in members])
     derivation.fused_rows.update(each.block for each in (stage, *members))

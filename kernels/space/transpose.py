@@ -33,8 +33,12 @@ def tile_transpose(site: Site) -> None:
     vectors, lanes = site.split(vector, site.lanes)
     # A packed copy follows what it reads, since what it writes stays in the cache.
     packs = site.label is None
-    high = site.choose("height", _powers_of_two(_LARGEST_BLOCK // side), _LARGEST_BLOCK if packs else 1)
-    wide = site.choose("width", _powers_of_two(_LARGEST_BLOCK // site.lanes), 1 if packs else _LARGEST_BLOCK)
+    # So does one with streaming stores, which wait for nothing.
+    streams = lanes is not None and stream_large_output(site, (site.output.stride(row.var) or 0) % line == 0)
+    two_lines = 2 * line // site.lanes
+    high = site.choose("height", _powers_of_two(_LARGEST_BLOCK // side), _LARGEST_BLOCK if packs or streams else 1)
+    usual = 1 if packs else two_lines if streams else _LARGEST_BLOCK
+    wide = site.choose("width", _powers_of_two(_LARGEST_BLOCK // site.lanes), usual)
     row_blocks, row_tiles = site.split(row_tiles, high) if row_tiles else (None, None)
     vector_blocks, vectors = site.split(vectors, wide) if vectors else (None, None)
     outer = [axis for axis in site.spatial if axis is not vector and axis is not row]
@@ -42,10 +46,14 @@ def tile_transpose(site: Site) -> None:
     follows_reads = site.choose("follow", ("reads", "writes"), "reads" if packs else "writes") == "reads"
     middle = present(vectors, row_tiles) if follows_reads else present(row_tiles, vectors)
     site.arrange([axis.loop for axis in present(*outer, *middle, rows, lanes)])
-    parallelize(site, outer or middle, threads)
+    left = parallelize(site, outer or middle, threads)
     mark_tile(site, present(rows), lanes)
-    if lanes:
-        stream_large_output(site)
+    ahead = row_tiles if streams else vectors
+    far = site.output.bytes > site.target.l2 and not (packs or site.stage.at or site.outer)
+    if far and ahead and (outer or ahead.loop in left) and site.choose("prefetch_squares", (False, True), True):
+        read = [access.tensor for access in across if access is not site.output]
+        for tensor in dict.fromkeys(read + [site.derivation.graph.result(site.stage).tensor] * (not streams)):
+            site.sch.prefetch(site.block, tensor, ahead.loop, 2 if streams else two_lines)
 
 
 def _powers_of_two(limit: int) -> list[int]:
