@@ -253,6 +253,11 @@ class Store:
     def add_retimings(self, race: Sequence[Retiming]) -> None:
         self._add(tables.RETIMINGS, race)
 
+    def retimings(self, task: Task, run: str) -> list[Retiming]:
+        """Oldest first."""
+        query = f"FROM stored_retimings WHERE run = ? AND {IS_TASK_SQL} ORDER BY measured_at"
+        return self._select(tables.RETIMINGS, query, run, *task.identity)
+
     def add_choices(self, task: Task, space: str, choices: Iterable["Choice"]) -> None:
         def stored(choice: "Choice") -> StoredChoice:
             offer: Json = {"options": list(choice.options), "default_option": json.dumps(choice.default)}

@@ -30,7 +30,8 @@ class Workload:
     """`inputs` in call order, and the `outputs` computed from them.
 
     `constants` are the inputs (tensors, names or positions) that stay the same from call to call, such as weights: a
-    kernel packs them once. `sizes` gives each `tw.var` the example size at which it is tuned.
+    kernel packs them once. `sizes` gives each `tw.var` the example size at which it is tuned. `evicted` says that other
+    work pushes the constants out of the caches between calls, as a model's other layers do: tuning then does too.
     """
 
     def __init__(
@@ -41,7 +42,9 @@ class Workload:
         *,
         constants: Iterable[Tensor | str | int] = (),
         sizes: Mapping[Any, int] | None = None,
+        evicted: bool = False,
     ) -> None:
+        self.evicted = bool(evicted)
         self.inputs, self.outputs = _tensors(inputs, "inputs"), _tensors(outputs, "outputs")
         self.tensors = tuple(tensors_in_order([*self.outputs, *self.inputs]))
         self._check_graph()
@@ -77,11 +80,11 @@ class Workload:
 
     def with_sizes(self, **sizes: int) -> Workload:
         """The same workload, to be tuned at these example sizes."""
-        return Workload(self.inputs, self.outputs, self.name, constants=self.constants, sizes=self.sizes | sizes)
+        return self._with(self.constants, self.sizes | sizes)
 
     def with_constants(self, *constants: Tensor | str | int) -> Workload:
         """The same computation with these inputs constant."""
-        return Workload(self.inputs, self.outputs, self.name, constants=constants, sizes=self.sizes)
+        return self._with(constants, self.sizes)
 
     def shape_of(self, tensor: Tensor, sizes: Mapping[str, int] | None = None) -> tuple[int, ...]:
         return tuple(self.value_of(extent, sizes) for extent in tensor.extents)
@@ -114,6 +117,7 @@ class Workload:
             "inputs": list(map(self.tensors.index, self.inputs)),
             "outputs": list(map(self.tensors.index, self.outputs)),
             "constants": list(self.constants),
+            **({"evicted": True} if self.evicted else {}),
         }
 
     def specialized(self, sizes: Mapping[str, int]) -> Workload:
@@ -137,7 +141,8 @@ class Workload:
                 )
             tensors = parse_tensors(data["tensors"], [cast(Var, var(name).node) for name in data["size_vars"]])
             inputs, outputs = ([tensors[place] for place in data[role]] for role in ("inputs", "outputs"))
-            return Workload(inputs, outputs, data["name"], constants=data["constants"], sizes=data["sizes"])
+            traits = {"constants": data["constants"], "sizes": data["sizes"], "evicted": data.get("evicted", False)}
+            return Workload(inputs, outputs, data["name"], **traits)
         except InputError:
             raise
         except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as error:
@@ -149,6 +154,9 @@ class Workload:
 
     def __repr__(self) -> str:
         return f"Workload({self.name!r}, inputs={list(self.inputs)}, outputs={list(self.outputs)})"
+
+    def _with(self, constants: Iterable[Tensor | str | int], sizes: Mapping[str, int]) -> Workload:
+        return Workload(self.inputs, self.outputs, self.name, constants=constants, sizes=sizes, evicted=self.evicted)
 
     def _check_graph(self) -> None:
         if not self.outputs:

@@ -12,7 +12,6 @@ from tilewright.kernels.export.library import Export
 from tilewright.kernels.export.manifest import ExportedProgram
 from tilewright.kernels.export.programs import Case, ProgramKernel, write_program
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.graph.graph import State
 from tilewright.kernels.graph.guards import CallNeeded
 from tilewright.kernels.graph.linking import Callee, program_of, spec_of
 from tilewright.kernels.graph.model import MOST_PLANS, check_whole
@@ -26,8 +25,7 @@ from tilewright.kernels.graph.source import (
     plan_for,
     shape_at,
 )
-from tilewright.kernels.graph.steps import paired_by_name, rehearsal, state_of
-from tilewright.kernels.index.affine import Var
+from tilewright.kernels.graph.steps import Example, paired_by_name, rehearsal, state_of
 from tilewright.kernels.runtime.ports import TensorSpec
 from tilewright.kernels.target import Target
 
@@ -96,17 +94,17 @@ def export_model(
 
 def _steps(
     source: Source, dimensions: Dimensions, pairs: Mapping[str, str]
-) -> tuple[list[dict[str, int]], list[tuple[ExecutionPlan, dict[Var, int], Sequence[State]]]]:
+) -> tuple[list[dict[str, int]], list[Example]]:
     """The sizes of a session's calls, and their plans. Those that copy the state follow any that may refuse a step."""
     appending = state_of(source, dimensions.inputs, pairs)
     calls = list(rehearsal(source, dimensions, appending))
-    steps = [(*step, appending) for _, step in calls if step]
+    steps = [step for _, step in calls if step]
     if any(plan.may_refuse for plan, _, _ in steps):
         copying = tuple(each._replace(appends=False) for each in appending)
-        steps += [(*step, copying) for _, step in rehearsal(source, dimensions, copying) if step]
+        steps += [step for _, step in rehearsal(source, dimensions, copying) if step]
     for plan, _, _ in steps:
         check_whole(source, plan)
-    return [sizes for sizes, _ in calls], list(steps)
+    return [sizes for sizes, _ in calls], steps
 
 
 def _plans(source: Source, dimensions: Dimensions, calls: Sequence[dict[str, int]]) -> list[ExecutionPlan]:

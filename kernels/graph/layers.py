@@ -25,6 +25,7 @@ from tilewright.kernels.runtime.arrays import Array
 Place: TypeAlias = Affine | Expr  # an index: an expression only where it is gathered
 
 _MOST_NAMED = 6
+_RESIDENT_BYTES = 2 << 20  # of weights, which may stay in a core's own cache from one run to the next
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +60,10 @@ def layer_of(work: Arrangement, group: FusionGroup, buffer_of: Callable[[Tensor]
     origins = list(dict.fromkeys(filter(None, map(graph.origins.get, sorted(group.members, key=work.position)))))
     name = _name([origin.operator for origin in origins], graph.titles, inputs, weights, outputs[0])
     examples = {size.name: max(1, graph.guards.example(meaning)) for size, meaning in meanings.items()}
-    workload = Workload([*inputs, *carriers, *weights], outputs, name, constants=weights, sizes=examples)
+    evicted = bool(weights) and sum(array.nbytes for array in graph.constants.values()) > _RESIDENT_BYTES
+    workload = Workload(
+        [*inputs, *carriers, *weights], outputs, name, constants=weights, sizes=examples, evicted=evicted
+    )
     return Layer(
         origins[0].node if origins else "output",
         workload,

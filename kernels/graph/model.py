@@ -210,7 +210,7 @@ class Model:
 
         inputs, sizes, actual, state, arrays = planning
         if state:
-            plan, examples = step_plan(self._source, inputs, sizes, state, arrays)
+            plan, examples, _ = step_plan(self._source, inputs, sizes, state, arrays)
         else:
             plan, examples = plan_for(self._source, inputs, sizes, actual, arrays), None
         check_whole(self._source, plan)

@@ -10,7 +10,17 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.graph.graph import State
 from tilewright.kernels.graph.guards import CallNeeded
 from tilewright.kernels.graph.plan import ExecutionPlan
-from tilewright.kernels.graph.source import TYPICAL_LENGTH, Dimensions, Source, dynamic_dimensions, plan_for, shape_at
+from tilewright.kernels.graph.source import (
+    TYPICAL_LENGTH,
+    Dimensions,
+    Shapes,
+    Source,
+    dimensions_of,
+    dynamic_dimensions,
+    plan_for,
+    plans_for,
+    shape_at,
+)
 from tilewright.kernels.index.affine import Var, affine
 from tilewright.kernels.runtime.arrays import Array
 from tilewright.kernels.runtime.ports import TensorSpec
@@ -53,9 +63,16 @@ def state_of(source: Source, inputs: Sequence[TensorSpec], pairs: Mapping[str, s
     return tuple(State(x, y, min(axes, default=None)) for (y, x), axes in zip(pairs.items(), growing, strict=True))
 
 
-class StepPlan(NamedTuple):
+class Example(NamedTuple):
+    """A plan, with sizes that its kernels should suit."""
+
     plan: ExecutionPlan
-    examples: dict[Var, int]  # the sizes that its kernels should suit
+    sizes: dict[Var, int]
+    state: Sequence[State] = ()
+
+    @property
+    def is_served(self) -> bool:
+        return all(guard.evaluate(self.sizes) >= 0 for guard in self.plan.guards)
 
 
 def step_plan(
@@ -64,7 +81,7 @@ def step_plan(
     sizes: Mapping[str, int],
     state: Sequence[State],
     arrays: Mapping[str, Array] | None = None,
-) -> StepPlan:
+) -> Example:
     """Once there is a cache, steps of one token and of many get plans of their own, and so different kernels."""
     try:
         plan = plan_for(source, inputs, sizes, True, arrays, state)
@@ -87,12 +104,12 @@ def step_plan(
     for size in plan.sizes:  # the first steps are the shortest
         if size in growing or (size in lengths and (examples[size] > 1 or not growing)):
             examples[size] += TYPICAL_LENGTH if any(each.axis is not None for each in state) else 0
-    return StepPlan(replace(plan, guards=tuple(guards)), examples)
+    return Example(replace(plan, guards=tuple(guards)), examples, state)
 
 
 def rehearsal(
     source: Source, dimensions: Dimensions, state: Sequence[State]
-) -> Iterator[tuple[dict[str, int], StepPlan | None]]:
+) -> Iterator[tuple[dict[str, int], Example | None]]:
     """The sizes of the calls of a few sessions, each with a plan unless an earlier one serves it.
 
     The first input has the new tokens. Any other input's open length, such as a mask's, covers the cache too.
@@ -118,3 +135,13 @@ def rehearsal(
             for each in (each for each in state if each.output in made):
                 pairs = zip(specs[each.input].shape or (), made[each.output].extents, strict=True)
                 sizes = sizes | {n: int(extent.evaluate(solved)) for n, extent in pairs if isinstance(n, str)}
+
+
+def examples_for(source: Source, shapes: Shapes | None) -> list[Example]:
+    """What to tune: a session's steps if `shapes` leaves the length of a cache open, and else calls that cover it."""
+    dimensions = dimensions_of(source.inputs, shapes)
+    if pairs := paired_by_name(source):
+        state, specs = state_of(source, dimensions.inputs, pairs), {spec.name: spec for spec in dimensions.inputs}
+        if any(x.axis is not None and (specs[x.input].shape or ())[x.axis] in dimensions.open for x in state):
+            return [step for _, step in rehearsal(source, dimensions, state) if step]
+    return [Example(*point) for point in plans_for(source, shapes)]

@@ -15,6 +15,7 @@ _SIGNATURES = {
     "tw_call": CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p),
     "tw_drop_state": CFUNCTYPE(None, c_void_p, c_int64),
     "tw_forget_pool": CFUNCTYPE(None),
+    "tw_keep_awake": CFUNCTYPE(None, c_int64),
     "tw_limit_threads": CFUNCTYPE(None, c_int64),
     "tw_pack": CFUNCTYPE(c_int32, c_void_p, c_void_p, c_void_p, c_void_p),
     "tw_run_program": CFUNCTYPE(c_int32, c_void_p, c_int64, c_void_p, c_void_p, c_void_p),
@@ -48,6 +49,7 @@ class Runtime:
         functions = {name: signature(self.code[name]) for name, signature in _SIGNATURES.items()}
         self.call = functions["tw_call"]
         self.drop_state = functions["tw_drop_state"]
+        self.keep_awake = functions["tw_keep_awake"]
         self.limit_threads = functions["tw_limit_threads"]
         self.pack = functions["tw_pack"]
         self.run_program = functions["tw_run_program"]

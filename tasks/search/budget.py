@@ -23,7 +23,7 @@ class Budget:
         self.is_shared = seconds is not None or trials is not None
         self.trials_left, self.early_stopping = math.inf if trials is None else trials, early_stopping or math.inf
         self.stopping = threading.Event()
-        self._reserved: dict[TuneContext, float] = {}
+        self._reserved: dict[object, float] = {}
         self._lock = threading.Lock()
 
     @property
@@ -43,12 +43,12 @@ class Budget:
     def is_spent(self) -> bool:
         return self.stopping.is_set() or self.trials_left <= 0 or self.seconds_to_search <= -self.overtime
 
-    def reserve(self, task: TuneContext, seconds: float) -> None:
-        """Holds time back for a task's final comparison."""
+    def reserve(self, task: object, seconds: float) -> None:
+        """Holds time back for a task's, or a whole model's, final comparison."""
         with self._lock:
             self._reserved[task] = seconds
 
-    def release(self, task: TuneContext) -> None:
+    def release(self, task: object) -> None:
         with self._lock:
             self._reserved.pop(task, None)
 

@@ -5,12 +5,15 @@ import re
 import warnings
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from tilewright.kernels.errors import InputError
-from tilewright.kernels.graph.source import Shapes, plans_for
+from tilewright.kernels.graph.source import Shapes
 from tilewright.tasks.suite.words import merged
 from tilewright.tasks.tuning.job import Job
+
+if TYPE_CHECKING:
+    from tilewright.kernels.graph.steps import Example
 
 _WORD = re.compile(r"(.+?\.onnx)(?::(.*))?", re.IGNORECASE)
 _EXTENT = r"[0-9]{1,15}(\s*\.\.\s*[0-9]{1,15})?"
@@ -29,19 +32,24 @@ class ModelWord:
 
     def jobs(self) -> list[Job]:
         """The model's distinct layers, each weighted by how often it occurs; with ranges, at a few sizes each."""
-        from tilewright.kernels.frontends.onnx.source import OnnxSource
-
-        points = plans_for(OnnxSource(self.path), self.shapes)
+        points = self.examples()
         plan = points[-1][0]
         gaps = plan.gaps or plan.postponed
         if not plan.layers:
             raise InputError(f"{self.path} has no layer to tune" + (gaps and f", and {gaps}"))
         if gaps:
             warnings.warn(f"{self.path} has {gaps}; going on with its other layers", stacklevel=1)
-        runs = [[layer.workload_at(sizes) for layer in plan.layers] for plan, sizes in points]
+        runs = [[layer.workload_at(sizes) for layer in plan.layers] for plan, sizes, _ in points]
         flops = [max(1, sum(workload.flops for workload in run)) for run in runs]
         shares = [max(flops) / each for each in flops]  # so that 1% of a run is worth the same at every size
-        return merged(Job(workload, weight=share) for run, share in zip(runs, shares, strict=True) for workload in run)
+        models, weighted = () if gaps else (self,), zip(runs, shares, strict=True)
+        return merged(Job(workload, weight=share, models=models) for run, share in weighted for workload in run)
+
+    def examples(self) -> "list[Example]":
+        from tilewright.kernels.frontends.onnx.source import OnnxSource
+        from tilewright.kernels.graph.steps import examples_for
+
+        return examples_for(OnnxSource(self.path), self.shapes)
 
     def __str__(self) -> str:
         """The word that means the same in any directory."""

@@ -145,4 +145,4 @@ def _jobs_of_row(row: SuiteRow, folder: Path) -> Iterator[Job]:
     counts: Iterable[int | None] = dict.fromkeys(row.threads) if row.threads else [None]
     for threads, part in product(counts, parts):
         own = row.model_dump(exclude={"spec", "constants", "threads", "weight"})
-        yield Job(part.workload, threads=threads, weight=row.weight * part.weight, **own)
+        yield Job(part.workload, threads=threads, weight=row.weight * part.weight, models=part.models, **own)

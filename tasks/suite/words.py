@@ -82,4 +82,6 @@ def _folded(first: Job, repeat: Job) -> Job:
             "keep one, or tune them in separate runs, and the faster wins"
         )
     trials = max((job.trials for job in (first, repeat) if job.trials is not None), default=None)
-    return replace(first, weight=first.weight + repeat.weight, trials=trials, space=first.space or repeat.space)
+    models = (*first.models, *(model for model in repeat.models if model not in first.models))
+    space = first.space or repeat.space
+    return replace(first, weight=first.weight + repeat.weight, trials=trials, space=space, models=models)

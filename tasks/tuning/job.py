@@ -6,13 +6,25 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from numbers import Integral
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 from tilewright.kernels.errors import InputError
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     from tilewright.kernels.expr.workload import Workload
+    from tilewright.kernels.graph.steps import Example
     from tilewright.tasks.search.context import SpaceGenerator
+
+
+class WholeModel(Protocol):
+    """Its `str` tells it from others."""
+
+    @property
+    def path(self) -> Path: ...
+
+    def examples(self) -> list[Example]: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +44,7 @@ class Job:
     reference: Callable[..., Any] | None = None  # computes the expected outputs from the inputs
     rtol: float | None = None
     atol: float | None = None
+    models: Sequence[WholeModel] = ()  # those that it is a layer of
 
     def __post_init__(self) -> None:
         check_count("trials", self.trials, 0)

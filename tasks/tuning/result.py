@@ -5,7 +5,7 @@ from __future__ import annotations
 import html
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from socket import gethostname
 from typing import TYPE_CHECKING, Any
@@ -171,6 +171,25 @@ class TuneResult:
         return f"{title}<table>{''.join(rows)}</table>{loops if self.schedule else ''}"
 
 
+@dataclass(frozen=True)
+class ModelTiming:
+    """A whole model's seconds on the kernels from before a run, or else the default ones, and on those after it."""
+
+    model: str
+    sizes: Mapping[str, int]
+    threads: int
+    before: float
+    after: float
+    promoted: int  # new winners
+    held_back: int  # those that made it slower, and were not promoted
+
+    def __str__(self) -> str:
+        sizes = "".join(f", {name}={size}" for name, size in self.sizes.items())
+        times = f"{duration(self.before)} before and {duration(self.after)} after ({self.before / self.after:.2f}×)"
+        held = f"; {count(self.held_back, 'winner')} that made it slower held back" * bool(self.held_back)
+        return f"{self.model}{sizes}, {count(self.threads, 'thread')}: {times}{held}"
+
+
 @dataclass(frozen=True, repr=False, eq=False)
 class RunResult:
     """The outcome of a run: one result for each job, in order."""
@@ -179,6 +198,7 @@ class RunResult:
     status: RunStatus
     elapsed: float
     results: Sequence[TuneResult]
+    models: Sequence[ModelTiming] = ()
 
     @property
     def measured(self) -> int:
@@ -197,6 +217,7 @@ class RunResult:
         facts = f"{count(trials, 'trial')}, {count(promoted, 'new winner')}"
         if unreached := sum(result.ending == "unreached" for result in self.results):
             facts += f", {count(unreached, 'workload')} not reached"
+        facts += "".join(f"; {each}" for each in self.models)
         if self.measured or self.status != "completed":
             return facts
         why = (
@@ -217,7 +238,7 @@ class RunResult:
     def as_json(self) -> dict[str, Any]:
         results = [result.as_json() for result in self.results]
         facts = {name: getattr(self, name) for name in ("run", "status", "message", "elapsed")}
-        return facts | {"results": results}
+        return facts | {"results": results} | ({"models": list(map(asdict, self.models))} if self.models else {})
 
     def _shown(self) -> list[TuneResult]:
         """The message counts the workloads that a long suite did not reach."""

@@ -29,7 +29,7 @@ from tilewright.tasks.search.scheduler import TaskScheduler
 from tilewright.tasks.search.stages import StageWrapper, T, TuningStage, call_directly
 from tilewright.tasks.tuning.confirmation import FinalComparison, affordable_nominees, expected_seconds
 from tilewright.tasks.tuning.events import Listener, Notice
-from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.tuning.job import Job, WholeModel
 from tilewright.tasks.tuning.parts import Parts
 from tilewright.tasks.tuning.plan import equip, is_cold, plan
 from tilewright.tasks.tuning.recovery import recover
@@ -42,6 +42,7 @@ Connect: TypeAlias = Callable[[], ProgramMeasurer]
 
 _MEASURER = ("scheduler", "build_device", "priority", "insecure", "build_timeout", "run_timeout")
 _CROWDED = 3.0  # seconds of the budget for each workload, below which the final comparisons are hurried
+_MODELS_SHARE = 0.4  # of the time, at most, for timing models whole
 _RECOVERY_SHARE = 0.25  # of the time, for what dead runs have left
 _PHASES = {"build": "build_seconds", "run": "waiting_seconds", "confirm": "confirmation_seconds"}
 
@@ -148,7 +149,12 @@ class DeviceRun(MeasureCallback):
                     self._fail(position, error, TuningStage("plan", self.jobs[position].workload.name))
                 return
             try:
+                models = self._models()
                 self._search()
+                for key, (model, positions) in models.items():
+                    stage = TuningStage("confirm", model.path.name)
+                    self._staged(stage, partial(self._compare_model, model, positions))
+                    self.budget.release(key)
             except BaseException as interruption:
                 if not isinstance(interruption, Exception):
                     self._keep_the_best()
@@ -196,6 +202,42 @@ class DeviceRun(MeasureCallback):
         scheduler.tune()
         for position in self._unfinished():  # a subclass may stop sooner
             self._finish(position)
+
+    def _models(self) -> dict[tuple[object, ...], tuple[WholeModel, list[int]]]:
+        """Those that will be timed whole, with their layers' positions. They must run here, and there must be time."""
+        found: dict[tuple[object, ...], tuple[WholeModel, list[int]]] = {}
+        for position, job in self.jobs.items():
+            context = self.whole.contexts.get(position)
+            if context and context.device is local_device() and not (job.device or self.whole.settings.device):
+                for model in job.models:
+                    key = str(model), context.target.key, context.num_threads
+                    found.setdefault(key, (model, []))[1].append(position)
+        left = _MODELS_SHARE * self.budget.seconds_left
+        for key, (model, positions) in list(found.items()):
+            from tilewright.tasks.tuning import models
+
+            if (seconds := models.expected_seconds([self.jobs[position] for position in positions])) <= left:
+                self.budget.reserve(key, seconds)
+                left -= seconds
+            else:
+                self.whole.reporter.send(Notice(f"there is too little time to compare {model.path.name} as a whole"))
+                del found[key]
+        return found
+
+    def _compare_model(self, model: WholeModel, positions: Sequence[int]) -> None:
+        from tilewright.tasks.tuning.models import ModelComparison, key_of
+
+        whole = self.whole
+        results = {first: whole.results[first] for p in positions for first in [whole.first_of[whole.contexts[p].task]]}
+        if self.budget.stopping.is_set() or not any(result.measured for result in results.values()):
+            return
+        try:
+            comparison = ModelComparison(results.values(), self.connect().builder)
+            for example in (each for each in model.examples() if each.is_served):
+                whole.models.append(comparison.decide(model.path.name, example))
+                whole.results |= {p: comparison.results[key_of(result.workload)] for p, result in results.items()}
+        except Exception as error:
+            whole.reporter.send(Notice(f"could not time {model.path.name} as a whole, so its winners stand: {error!r}"))
 
     def apply(
         self, scheduler: TaskScheduler, task_id: int, candidates: Batch, builder_results: Builds, runner_results: Runs

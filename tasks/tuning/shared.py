@@ -18,7 +18,7 @@ from tilewright.tasks.tuning.events import Listener, Notice, Reporter, RunFinish
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.tuning.parts import Parts, code_digest
 from tilewright.tasks.tuning.plan import trial_limit
-from tilewright.tasks.tuning.result import RunResult, TuneResult
+from tilewright.tasks.tuning.result import ModelTiming, RunResult, TuneResult
 from tilewright.tasks.tuning.status import ActiveRun
 
 _LIMITS = ("total_trials", "time", "early_stopping", "strategy", "space", "rewrites", "limits")  # reopen a finished run
@@ -42,6 +42,7 @@ class TuningRun:
         self.stage, self.limits = stage, tuple(trial_limit(job, self.settings) for job in jobs)
         self.contexts: dict[int, TuneContext] = {}
         self.results: dict[int, TuneResult] = {}
+        self.models: list[ModelTiming] = []
         self.first_of: dict[Task, int] = {}  # a job that repeats a task shares the first one's result
         self.budget = self._resume(started_at)
         self.reporter = Reporter(listener, self.budget, self.limits)
@@ -105,7 +106,7 @@ class TuningRun:
             advice = f"run {run.name} has used it up, so name another" if run.earlier else "give it more"
             results[0] = replace(results[0], error=f"the time ran out before the first trial: {advice}")
             run.failures.append(Failure("", results[0].error or ""))
-        outcome = RunResult(run.name, run.status_after(error), self.budget.elapsed, results)
+        outcome = RunResult(run.name, run.status_after(error), self.budget.elapsed, results, self.models)
         if (
             not any(each.trials and not (each.champion and each.champion.run == run.name) for each in results)
             and not error

@@ -17,12 +17,19 @@ define i32 @tw_run_program(ptr %entry, i64 %threads, ptr %buffers, ptr %sizes, p
   store ptr %stamps, ptr %stamps.at
   %shared = icmp sgt i64 %threads, 1
   %count = zext i1 %shared to i64
-  atomicrmw add ptr @programs_running, i64 %count monotonic
+  call void @tw_keep_awake(i64 %count)
   call void @stamp(ptr %context)
   %status = call i32 %entry(ptr %buffers, ptr %sizes, ptr %context)
-  atomicrmw sub ptr @programs_running, i64 %count monotonic
+  %undone = sub i64 0, %count
+  call void @tw_keep_awake(i64 %undone)
   call void @return_scratch(ptr %loan)
   ret i32 %status
+}
+
+; With 1, workers stop sleeping between kernels; with -1 that is undone.
+define void @tw_keep_awake(i64 %count) {
+  atomicrmw add ptr @programs_running, i64 %count monotonic
+  ret void
 }
 
 define internal i32 @step(ptr %context, ptr %kernel, ptr %buffers, ptr %sizes) {

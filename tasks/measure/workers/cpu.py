@@ -10,15 +10,18 @@ from collections.abc import Sequence
 from ctypes import CFUNCTYPE, c_void_p
 from functools import cache
 
+import llvmlite.binding as llvm
 import numpy as np
 
 from tilewright.kernels.codegen.compiled import Compiled, unpack
 from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.guarded import POISON, GuardedMemory
 from tilewright.kernels.platform.noise import seconds_kept_waiting
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.loader import LoadedCode, load_ir
+from tilewright.kernels.runtime.native import runtime
 from tilewright.kernels.runtime.stopwatch import Reserve, Stopwatch
 from tilewright.kernels.target import CACHE_LINE, host_target
 from tilewright.tasks.measure.records import CandidateError, MeasureTask, blamed_on
@@ -27,9 +30,11 @@ from tilewright.tasks.measure.workers.bench import Bench, Bytes, poison_for
 
 NUMPY_OFFSET = 16  # large arrays begin this far into a cache line, after malloc's header
 WAKING = 5e-5  # seconds that a thread waits for even an idle core
+_WORTH_EVICTING = 1 << 15  # bytes of weights
 
 # By architecture: write one line back and drop it; wait for that to finish.
 _FLUSH = {"x86_64": ("clflush ($0)", "mfence"), "aarch64": ("dc civac, $0", "dsb ish")}
+_FLUSH["clflushopt"] = "clflushopt ($0)", "mfence"  # which does not wait for the line before
 
 _EVICT = """
 define void @evict(ptr %begin, ptr %end) {{
@@ -53,7 +58,7 @@ class CpuBench(Bench):
 
     def __init__(self, task: MeasureTask, reference: Reference) -> None:
         super().__init__(task.workload, reference)
-        self.threads = task.threads
+        self.threads, self.evicted = task.threads, _evicted_inputs(task.workload)
         self.guarded = [GuardedMemory(math.prod(shape) * dtype.itemsize) for _, shape, dtype in self.tensors]
         for memory, array in zip(self.guarded, reference.inputs, strict=False):
             memory.bytes[:] = array.reshape(-1).view(np.uint8)
@@ -106,7 +111,21 @@ class CpuKernel:
         return lap._replace(seconds=max(lap.seconds - lending, 1e-9))
 
     def time(self, number: int) -> Lap:
-        return self._lap(self._for_timing()[0], number)
+        stopwatch, arguments = self._for_timing()
+        unpacked = [arguments[place] for place in self._bench.evicted or () if place not in self._compiled.unread]
+        weights = [] if self._bench.evicted is None else [*unpacked, *arguments[len(self._bench.timed) :]]
+        if sum(each.size for each in weights) < _WORTH_EVICTING:
+            return self._lap(stopwatch, number)
+        laps = []
+        runtime().keep_awake(1)  # as within a model
+        try:
+            for _ in range(number):
+                for each in weights:
+                    _evict(each.ctypes.data, each.size)
+                laps.append(self._lap(stopwatch, 1))
+        finally:
+            runtime().keep_awake(-1)
+        return Lap(*map(sum, zip(*laps, strict=True)))
 
     def evict(self) -> None:
         for argument in self._for_timing()[1][1:]:
@@ -173,6 +192,12 @@ class _GuardedScratch:
         return intact, seconds
 
 
+def _evicted_inputs(workload: Workload) -> list[int] | None:
+    """None if its weights stay. A table with more elements than the kernel has operations is only sampled."""
+    sizes = {place: math.prod(workload.shape_of(workload.inputs[place])) for place in workload.constants}
+    return [place for place, size in sizes.items() if size <= workload.flops] if workload.evicted else None
+
+
 def _placed(size: int, offset: int) -> Bytes:
     """Comes from NumPy's allocator, so it gets huge pages just when a user's array would."""
     raw = np.empty(size + CACHE_LINE, np.uint8)
@@ -194,4 +219,5 @@ def _evict(address: int, size: int) -> None:
 
 @cache
 def _eviction_code() -> LoadedCode:
-    return load_ir(_EVICT.format(*_FLUSH[host_target().architecture]), ["evict"])
+    kind = "clflushopt" if llvm.get_host_cpu_features().get("clflushopt") else host_target().architecture
+    return load_ir(_EVICT.format(*_FLUSH[kind]), ["evict"])

@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import re
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
 
@@ -10,6 +11,7 @@ import onnx
 import pytest
 
 import tilewright as tw
+from tests.kernels.export.test_session import decoder
 from tests.kernels.frontends.onnx.graphs import GraphWriter, assert_matches_onnx_runtime, bert, loaded, planned, resnet
 from tilewright.cli import main
 from tilewright.tasks.suite.resolve import absolute, resolve_jobs
@@ -106,11 +108,31 @@ def test_a_model_is_tuned_under_one_budget_then_loaded_and_timed(perceptron, cap
     assert tw.Store().sql("SELECT count(*) AS n, count(DISTINCT workload) AS w FROM trials").to_pylist() == [
         {"n": 5, "w": 2}
     ]
-    capsys.readouterr()
+    assert re.search(r"mlp.onnx, 1 thread: .* before and .* after", "".join(capsys.readouterr()))
     assert main(["bench", *flags, "--time", "1ms", "--json"]) == 0
     (result,) = json.loads(capsys.readouterr().out)
     assert [layer["tuned"] for layer in result["profile"]["layers"]] == [True] * 3
     assert result["error"] is None or result["error"] < 1e-5
+
+
+def test_a_winner_that_slows_the_whole_model_is_not_promoted(tmp_path, monkeypatch):
+    g = GraphWriter()
+    path = g.save(tmp_path / "m.onnx", g.MatMul(g.input("x", [4, 768]), g.weights(768, 768)))
+    slowest = lambda results, **_: max(range(len(results)), key=lambda n: results[n].seconds)  # noqa: E731
+    monkeypatch.setattr("tilewright.tasks.tuning.confirmation.choose_winner", slowest)
+
+    run = tw.tune(path, space=lambda sch: None, trials=1, threads=1, direct=True)  # loops as they are written
+
+    ((result,), (whole,)) = run.results, run.models
+    assert (whole.promoted, whole.held_back, whole.after) == (0, 1, whole.before) and not result.promoted
+    assert result.workload.evicted and tw.Store().workload(result.champion.task).evicted
+    assert tw.load(result.workload, threads=1).compiled == tw.build(result.workload, threads=1).compiled
+
+
+def test_a_decoder_is_tuned_for_the_steps_of_a_session(tmp_path):
+    onnx.save(decoder(), path := tmp_path / "decoder.onnx")
+    last = [job.workload for job in resolve_jobs([str(path)]) if job.workload.name.endswith("x11")]
+    assert sorted(workload.shape_of(workload.outputs[0]) for workload in last) == [(1, 11), (130, 11)]
 
 
 def test_a_model_stands_in_a_suite_with_its_layers_weighted_by_count(perceptron):

@@ -1,0 +1,164 @@
+"""The end of a model's tuning: it runs whole on its old kernels and on the new, and only what helps it is promoted."""
+
+import time
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from ctypes import c_int64, c_void_p
+from dataclasses import fields, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from tilewright.kernels.codegen.compiled import unpack
+from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.graph.linking import link
+from tilewright.kernels.graph.steps import Example
+from tilewright.kernels.platform.timing_lock import timing_alone
+from tilewright.kernels.platform.topology import on_timing_cores
+from tilewright.kernels.runtime.arrays import address_of, aligned_copy, aligned_empty
+from tilewright.kernels.runtime.kernel import Kernel
+from tilewright.kernels.runtime.native import runtime
+from tilewright.kernels.runtime.signature import shape_at
+from tilewright.kernels.schedule.schedule import Schedule
+from tilewright.storage.records import Champion, Measured
+from tilewright.storage.replay import replay
+from tilewright.storage.store import example_sizes
+from tilewright.tasks.measure.files import remove_file
+from tilewright.tasks.measure.measurer import ProgramBuilder
+from tilewright.tasks.measure.records import MeasureInput, MeasureTask
+from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.tuning.result import ModelTiming, TuneResult
+
+Key: TypeAlias = tuple[str, str]  # a workload's key and sizes
+
+ROUNDS = range(5, 41)
+RACE_SECONDS = 1.0  # for all rounds, if the fewest allow
+SLOWER = 1.005  # in three rounds of four, a kernel or a whole model that is held back takes at least so much longer
+_BUILD_SECONDS, _LINK_SECONDS, _FLOPS = 0.12, 1.5, 6e10  # what is expected of a kernel, of a model, and of a core
+
+
+def expected_seconds(jobs: Collection[Job]) -> float:
+    """About how long comparing one model takes, given its layers' jobs."""
+    run = sum(job.weight * job.workload.flops for job in jobs) / min(job.weight for job in jobs) / _FLOPS
+    return 2 * _BUILD_SECONDS * len(jobs) + _LINK_SECONDS + max(RACE_SECONDS, 2 * (ROUNDS[0] + 1) * run)
+
+
+class ModelComparison:
+    """`results` are those of one model's layers, for one target and thread count. Those held back are replaced."""
+
+    def __init__(self, results: Iterable[TuneResult], builder: ProgramBuilder) -> None:
+        self.results = {key_of(result.workload): result for result in results}
+        self._former = {key: former for key, result in self.results.items() if (former := _former_winner(result))}
+        old = {
+            key: replay(self.results[key].store, each, self.results[key].workload) for key, each in self._former.items()
+        }
+        self._new = self._built(
+            {key: result.schedule for key, result in self.results.items() if result.schedule}, builder
+        )
+        self._old = self._new | self._built(old, builder)
+
+    def decide(self, name: str, example: Example) -> ModelTiming:
+        """Layers are timed within whole runs, so a winner that was faster only on its own shows."""
+        keys = [key_of(layer.workload_at(example.sizes)) for layer in example.plan.layers]
+        changed, threads = self._former.keys() & keys, self.results[keys[0]].threads
+        runner = _Runner(example, threads)
+        before, after = runner.race(*([kernels[key] for key in keys] for kernels in (self._old, self._new)))
+        own = {key: [position for position, each in enumerate(keys) if each == key] for key in changed}
+        held = {key for key in changed if _is_slower(after[:, own[key]], before[:, own[key]])}
+        if held:
+            mixed = [(self._old if key in held else self._new)[key] for key in keys]
+            before, after = runner.race([self._old[key] for key in keys], mixed)
+        if _is_slower(after, before):
+            held = changed
+        for key in held:
+            self._hold_back(key)
+        old = float(np.median(before.sum(1)))
+        new = old if held == changed else old * float(np.median(after.sum(1) / before.sum(1)))
+        sizes = {size.name: value for size, value in example.sizes.items()}
+        return ModelTiming(name, sizes, threads, old, new, len(changed) - len(held), len(held))
+
+    def _hold_back(self, key: Key) -> None:
+        result, former = self.results[key], self._former.pop(key)
+        result.store.add_champion(champion := replace(former, measured_at=time.time()))
+        self.results[key], self._new[key] = replace(result, champion=champion), self._old[key]
+
+    def _built(self, schedules: Mapping[Key, Schedule], builder: ProgramBuilder) -> dict[Key, Kernel]:
+        results = [self.results[key] for key in schedules]
+        tasks = [MeasureTask(result.workload, result.target, result.threads) for result in results]
+        files = builder.build(list(map(MeasureInput, tasks, schedules.values())), 0)
+        try:
+            if failed := [each for each in files if each.error_no]:
+                raise RuntimeError(failed[0].error_msg)
+            code = (unpack(Path(each.filename).read_bytes()) for each in files)
+            return {
+                key: Kernel(t.workload, each, t.threads) for key, t, each in zip(schedules, tasks, code, strict=True)
+            }
+        finally:
+            for each in (each for each in files if each.filename):
+                remove_file(each.filename)
+
+
+def key_of(workload: Workload) -> Key:
+    return workload.key, example_sizes(workload)
+
+
+def _former_winner(result: TuneResult) -> Champion | None:
+    """What a promoted winner replaced, as this run's final comparison timed it."""
+    if not (result.promoted and result.champion) or result.pinned:
+        return None
+    timed = [each for each in result.store.retimings(result.champion.task, result.run) if each.seconds]
+    former = next((each for role in ("champion", "default") for each in timed if each.role == role), None)
+    if former is None or former.fingerprint == result.champion.fingerprint:
+        return None
+    facts = {each.name: getattr(former, each.name) for each in fields(Measured)}
+    return replace(result.champion, **facts, spread=former.spread or 0.0)
+
+
+def _is_slower(ours: np.ndarray, theirs: np.ndarray) -> bool:
+    """Each has a row of layers' times for each round."""
+    return bool(np.quantile(ours.sum(1) / theirs.sum(1), 0.25) > SLOWER)
+
+
+class _Runner:
+    """Runs a plan on random floats, and on integers of 1 or else of 0, which suit any indices and masks."""
+
+    def __init__(self, example: Example, threads: int) -> None:
+        self.example, self.threads = example, threads
+        plan, sizes, state = example
+        inputs, kept = {x.name: x for x, _ in plan.inputs}, {each.output for each in state}
+        caches, rng = [inputs.pop(each.input) for each in state], np.random.default_rng(0)
+        self._extents = [extent for x in (*inputs.values(), *caches) for extent in shape_at(x, sizes)]
+        self._inputs = [
+            aligned_copy(
+                np.asarray((rng.standard_normal if is_float(x.dtype) else np.ones)(shape_at(x, sizes)), x.dtype)
+            )
+            for x in inputs.values()
+        ]
+        self._outputs = [aligned_empty(shape_at(x, sizes), x.dtype) for x, _ in plan.outputs if x.name not in kept]
+
+    def race(self, *rivals: Sequence[Kernel]) -> list[np.ndarray]:
+        """For each list of the layers' kernels, a row of the layers' seconds for each round."""
+        plan, _, state = self.example
+        programs = [link(plan, [(kernel, True) for kernel in kernels], (), state) for kernels in rivals]
+        addresses = list(map(address_of, (*self._inputs, *self._outputs)))
+        buffers = (c_void_p * (len(addresses) + 1 + 2 * len(state)))(*addresses)
+
+        def run(number: int) -> np.ndarray:
+            stamps = (c_int64 * (len(plan.layers) + 1))()
+            programs[number].call(buffers, (c_int64 * len(self._extents))(*self._extents), stamps)
+            return np.maximum(np.diff(stamps), 1) * 1e-9
+
+        try:
+            with timing_alone(), on_timing_cores(self.threads):
+                try:
+                    run(0)
+                except IndexError:
+                    for array in (array for array in self._inputs if not is_float(array.dtype.name)):
+                        array[...] = 0
+                rounds = int(np.clip(RACE_SECONDS / (len(rivals) * run(-1).sum()), ROUNDS[0], ROUNDS[-1]))
+                laps = np.array([[run(number) for number in range(len(rivals))] for _ in range(rounds)])
+                return list(laps.swapaxes(0, 1))
+        finally:
+            if state:
+                runtime().drop_state((c_void_p * 1).from_buffer(buffers, 8 * (len(addresses) + 1)), 2 * len(state))
