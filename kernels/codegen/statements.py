@@ -9,6 +9,7 @@ from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.nodes import Binary, Buffer
+from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.index.affine import ONE, Affine
 from tilewright.kernels.lower.ir import (
     GLOBAL,
@@ -128,8 +129,12 @@ class Writer:
                 shared, outcome = shared.both(outcome), outcome._replace(dynamic=None)
             mask = mask.both(outcome)
 
+        # A transposing load reads for several steps of an unrolled loop, so it must know what tells them apart.
+        frame = self._frame
+        path += tuple(test for test in tests if frame.lane or not free_variables(test).isdisjoint(frame.unrolled))
+
         def then() -> None:
-            with self.evaluator.within(Context(mask, mask, (*path, *tests) if self._frame.lane else path)):
+            with self.evaluator.within(Context(mask, mask, path)):
                 self.write(statement.body if mask.bits else ())
 
         if shared.dynamic is not None:

@@ -47,6 +47,7 @@ class Sharing:
         order = [event for event in events if not isinstance(event, Var)]
         self._position = {stage.block: place for place, stage in enumerate(order)}
         self._sharers = {nests[stage.block].result: [nests[stage.block].result] for stage in order}
+        self._sharers |= {each.tensor: [each.tensor] for each in self._graph.stages if each.is_output and each.body}
         self._rings = {  # those of the loops that have not ended yet
             stage.form.step: rings(stage.form.updates) for stage in order if isinstance(stage.form, LoopResult)
         }
@@ -124,7 +125,7 @@ class Sharing:
     def _can_overwrite(self, new: Tensor, oldest: Tensor) -> bool:
         """Whether each element of the oldest state has had its last read when `new` writes the same element."""
         writer, sharers = self._graph.producer(new), self._sharers[oldest]
-        if writer.reducer or not (writer.form is None or isinstance(writer.form, LoopUpdate)):
+        if writer.at or writer.reducer or not (writer.form is None or isinstance(writer.form, LoopUpdate)):
             return False
         nest = self._nests[writer.block]
         aligned = all(index_key(read.indices) == nest.indices for read in nest.reads if read.tensor in sharers)

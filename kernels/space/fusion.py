@@ -11,7 +11,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.kernels.expr.forms import running_total, whole_dimensions
-from tilewright.kernels.expr.nodes import Index, Patch, Read, Scan, Scatter, Var
+from tilewright.kernels.expr.nodes import Index, Monoid, Patch, Read, Scan, Scatter, Var
 from tilewright.kernels.expr.normal import index_variables
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
@@ -27,6 +27,7 @@ _WIDEST_OVERLAP = 1 << 10
 _MOST_MEMBERS = 32  # each one's region follows from all the later ones', so a group costs the square of its size
 _LEAST_REUSE = 32
 _ROWS_PER_OVERLAP = 8
+_SHARED_BYTES_PER_CYCLE = 6  # between one core and what lies beyond its own caches
 _OVERLAPPING_BYTES = 3400
 
 
@@ -195,6 +196,8 @@ def place_in_blocks(
 
 def _room(site: Site, group: ProducerGroup, heavy: bool) -> float:
     """The bytes that one block should write."""
+    if heavy and any(isinstance(stage.reducer, Monoid) for stage in (site.stage, *group.members)):
+        return site.target.l2 / 12  # an `argmin` of distances reads them across the rows
     return site.target.l2 / 2 if heavy else site.target.l2 / 4 if group.overlap else site.target.l1 / 2
 
 
@@ -214,12 +217,21 @@ def _is_reduced_from_afar(site: Site, group: ProducerGroup) -> bool:
     return distant and not group.overlap and any(member.reducer for member in group.members)
 
 
+def _is_faster_alone(site: Site, group: ProducerGroup, threads: int) -> bool:
+    """Whether one thread that keeps the producers in its cache beats several that hand them over through memory."""
+    derivation = site.derivation
+    cycles = sum(_cycles(derivation, stage) for stage in (site.stage, *group.members))
+    handed_over = sum(derivation.bytes(member.tensor) for member in group.members)
+    return cycles * threads < cycles + 2 * handed_over / _SHARED_BYTES_PER_CYCLE
+
+
 def _usual_depth(site: Site, variables: list[Var], groups: dict[int, ProducerGroup], threads: int, heavy: bool) -> int:
     """As few shared axes as make a block fit, so long as no producer drops out and every thread gets a block."""
     extents = [site.derivation.points([var]) for var in variables]
     whole_rows = len(variables) - (site.stage.is_pointwise and len(variables) > 1)
     if isinstance(form := site.stage.form, Scan) and variables[-1] is site.stage.tensor.axes[form.axis]:
         extents[-1] = 1  # threads cannot share its steps
+        threads = 1 if len(variables) == 1 and _is_faster_alone(site, groups[1], threads) else threads
     usable = [
         depth
         for depth, group in groups.items()
@@ -289,7 +301,7 @@ def prefetch_next_block(site: Site, stages: list[Stage], usual: int = 1) -> None
     large = {
         t for s in stages for t in graph.sources(s) if t not in inside and derivation.bytes(t) > site.target.l2 / 2
     }
-    fetchers = [stage for stage in stages if large.intersection(graph.sources(stage))]
+    fetchers = [s for s in stages if large.intersection(graph.sources(s)) and not isinstance(s.form, Scatter)]
     if not fetchers or site.stage.at is not None:
         return
     fetchers.sort(key=lambda stage: _cycles(derivation, stage), reverse=True)

@@ -9,7 +9,7 @@ from tests.kernels.fuzz.harness import guarded_call
 from tilewright import ops
 from tilewright.kernels.backends.compile import compile_schedule, emit_assembly, emit_llvm
 from tilewright.kernels.backends.derive import default_schedule
-from tilewright.kernels.target import resolve_target
+from tilewright.kernels.target import host_target, resolve_target
 
 each_target = pytest.mark.parametrize("target", dict.fromkeys(RUNNABLE), ids=str)
 
@@ -173,3 +173,18 @@ def test_an_arm_that_no_lane_takes_under_one_condition_is_still_computed_under_a
     kernel = tw.build(tw.Workload([x], [tw.compute(8, element)]))
 
     assert kernel(np.full(8, 50, "int32")).tolist() == [51, 51, 8, 8, 3, 9, 9, 9]
+
+
+def test_a_transposing_load_stops_at_the_end_of_a_symbolic_row():
+    x = tw.placeholder((4, n := tw.var("n")), "int32")
+    k = tw.reduce_axis(n)
+    sch = tw.Schedule(tw.Workload([x], [tw.compute(4, lambda i: tw.sum(x[i, k], k), "y")], sizes={"n": 3}))
+    rows, terms = sch.get_loops(sch.get_block("y"))
+    blocks, block = sch.split(terms, [None, 17])
+    sch.reorder(blocks, *(steps := sch.split(block, [None, 4])), rows)
+    sch.unroll(steps[1])
+    sch.vectorize(rows)
+
+    (sums,) = guarded_call(compile_schedule(sch, host_target()), sch.mod, [np.ones((4, 3), "int32")], False)
+
+    assert sums.tolist() == [3] * 4

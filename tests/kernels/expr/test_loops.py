@@ -254,6 +254,14 @@ def test_interleaved_channels_are_reduced_mixed_and_scanned_in_whole_vectors(cha
         assert_array_equal(result, wanted)
 
 
+def test_an_update_may_follow_its_producer():
+    sch = tw.Schedule(tw.Workload([X], [tw.iterate(2, sums, X)]))
+    sch.reverse_compute_at(sch.get_block("iterate.next"), sch.get_loops(sch.get_block("scan"))[0])
+    x = whole(5, 9)
+
+    assert_array_equal(tw.build(sch)(x), x.cumsum(1).cumsum(1))
+
+
 def test_the_code_of_a_time_loop_does_not_grow_with_its_count_and_copies_no_state():
     u, v = tw.placeholder(100), tw.placeholder(100)
 
