@@ -5,7 +5,8 @@ NumPy does only what has one right answer. Whatever is approximate, such as `exp
 
 import operator
 from collections.abc import Callable, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import reduce
 from typing import Any
 
@@ -22,11 +23,13 @@ from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.graph.guards import Guards, truth_of
 from tilewright.kernels.graph.indices import at_sizes, dense_order
 from tilewright.kernels.graph.structure import Alias, elements, is_symbolic, reading_of
-from tilewright.kernels.index.affine import Affine, Var, affine
+from tilewright.kernels.index.affine import ZERO, Affine, Var, affine
 from tilewright.kernels.runtime.arrays import Array
 from tilewright.kernels.runtime.kernel import Kernel
 
 MOST_SIZES = 64  # elements of a tensor that may hold symbolic sizes
+_LARGEST_EXACT = 2**24 - 1  # numerator in float32
+_FINEST_FRACTION = 1024
 
 _UNARY: dict[str, Any] = {"-": np.negative, "~": np.invert, "abs": np.abs, "sqrt": np.sqrt, "floor": np.floor}
 _UNARY |= {"ceil": np.ceil, "round": np.rint}
@@ -43,6 +46,14 @@ class _NotForNumpy(Exception):
 
 class _DependsOnSizes(Exception):
     pass
+
+
+@dataclass(frozen=True)
+class Ratio:
+    """The float nearest to a quotient of sizes, as exporters scale and round shapes. A whole one is an `Affine`."""
+
+    numerator: Affine
+    denominator: int
 
 
 class Folder:
@@ -68,6 +79,10 @@ class Folder:
                 except _DependsOnSizes:
                     self._unknown.add(tensor)
         return self.values.get(result)
+
+    def numbers(self, array: Array, dtype: str) -> Array:
+        """A `value`, with the number that each size in it is then guarded to be."""
+        return _SizeArithmetic(self.guards, True, {}).numbers(array, dtype)
 
     def _evaluated(self, tensor: Tensor, guarded: bool) -> Array:
         if any(operand not in self.values for operand in inputs_of(tensor)):
@@ -196,17 +211,21 @@ class _SizeArithmetic:
                 start, op = np.asarray(identity(tensor.reducer, tensor.dtype), tensor.dtype), COMBINER[tensor.reducer]
                 values = [reduce(lambda a, b: self._binary(op, a, b), values or [start])]
             result[index] = values[0]
-        return result if any(isinstance(value, Affine) for value in result.flat) else result.astype(tensor.dtype)
+        return result if any(map(_is_sized, result.flat)) else result.astype(tensor.dtype)
 
     def numbers(self, array: Array, dtype: str) -> Array:
         if array.dtype != object:
             return array
-        return np.array([self.number(value) for value in array.flat], dtype).reshape(array.shape)
+        return np.array([self.number(value, dtype) for value in array.flat], dtype).reshape(array.shape)
 
-    def number(self, value: Any) -> Any:
-        if isinstance(value, Affine) and not self.guarded:
+    def number(self, value: Any, dtype: str = INDEX) -> Any:
+        if not _is_sized(value):
+            return value
+        if not self.guarded:
             raise _DependsOnSizes
-        return np.int64(self.guards.fixed(value)) if isinstance(value, Affine) else value
+        if isinstance(value, Ratio):
+            return np.asarray(self.guards.fixed(value.numerator), dtype) / np.asarray(value.denominator, dtype)
+        return np.int64(self.guards.fixed(value))
 
     def _value(self, root: Expr, point: Mapping[Var, Affine]) -> Any:
         known: dict[Expr, Any] = {}
@@ -229,7 +248,11 @@ class _SizeArithmetic:
             case Read():
                 return self.arrays[node.tensor][tuple(int(self.number(value(index))) for index in node.indices)]
         operands = list(map(value, children(node)))
-        if any(isinstance(each, Affine) for each in operands):
+        types = [child.dtype for child in children(node)]
+        if any(map(_is_sized, operands)) and any(map(is_float, (node.dtype, *types))):
+            if (result := self._on_floats(node, operands)) is not None:
+                return result
+        elif any(map(_is_sized, operands)):
             match node:
                 case Cast() if node.dtype in (INDEX, "int32"):
                     return operands[0] if node.dtype == INDEX else self._in_32_bits(operands[0])
@@ -239,10 +262,34 @@ class _SizeArithmetic:
                     return operands[0] if node.op == "abs" and self._holds(operands[0]) else -operands[0]
                 case Binary() if node.op in _BINARY and node.op not in "&|^":
                     return self._binary(node.op, *operands)
-        types = [child.dtype for child in children(node)]
-        return _applied(
-            node, [np.asarray(self.number(each)).astype(t) for each, t in zip(operands, types, strict=True)]
-        )[()]
+        numbers = [np.asarray(self.number(each, t)).astype(t) for each, t in zip(operands, types, strict=True)]
+        return _applied(node, numbers)[()]
+
+    def _on_floats(self, node: Expr, operands: list[Any]) -> Any:
+        """None unless floats are exact here, but for one division: that cannot carry a quotient past a whole number."""
+        ratios = [ratio for ratio in map(_as_ratio, operands) if ratio]
+        if len(ratios) < len(operands) or node.dtype not in ("float32", "float64", "int32", INDEX):
+            return None
+        (a, b), (c, d) = ((ratio.numerator, ratio.denominator) for ratio in (ratios[0], ratios[-1]))
+        exact = (b * d).bit_count() == 1
+        match node:
+            case Cast() if not is_float(node.dtype):
+                return _plain(a // b if self._holds(a) else -(-a // b))
+            case Unary(op="floor" | "ceil"):
+                top, bottom = (a + b - 1 if node.op == "ceil" else a) // b, 1
+            case Cast() if exact:
+                top, bottom = a, b
+            case Binary(op="+" | "-") if exact:
+                top, bottom = _OF_SIZES[node.op](a * d, c * b), b * d
+            case Binary(op="*") if exact:
+                top, bottom = a * c, b * d
+            case Binary(op="/") if exact and (c.constant or 0) > 0:
+                top, bottom = a * d, b * c.offset
+            case _:
+                return None
+        if not top.terms or not (self._holds(-top + _LARGEST_EXACT) and self._holds(top + _LARGEST_EXACT)):
+            return None
+        return top // bottom if top % bottom == ZERO and (top // bottom).terms else Ratio(top, bottom)
 
     def _in_32_bits(self, size: Affine) -> Any:
         fits = self._holds(-size + (2**31 - 1)) and self._holds(size + 2**31)
@@ -269,3 +316,15 @@ class _SizeArithmetic:
 
 def _plain(value: Affine) -> Any:
     return value if value.terms else np.int64(value.offset)
+
+
+def _is_sized(value: Any) -> bool:
+    return isinstance(value, Affine | Ratio)
+
+
+def _as_ratio(value: Any) -> Ratio | None:
+    if _is_sized(value):
+        return value if isinstance(value, Ratio) else Ratio(value, 1)
+    if not abs(float(value)) < _LARGEST_EXACT or (fraction := Fraction(float(value))).denominator > _FINEST_FRACTION:
+        return None
+    return Ratio(affine(fraction.numerator), fraction.denominator)

@@ -84,14 +84,19 @@ class TensorGraph:
         axes = tuple(Var(f"i{place}", extent) for place, extent in enumerate(extents))
         return Alias("alias", tuple(extents), x.dtype, axes, Read(x, axes))
 
+    def at_plain_sizes(self, x: Tensor) -> Tensor:
+        """`x`, with a size of its own for each extent that only the guards know not to be empty."""
+        result = self.alias(x, [self.guards.derive(n) if n.terms and n.lo < 1 else n for n in x.extents])
+        self.add([result])
+        return result
+
     def at_fixed_sizes(self, x: Tensor) -> Tensor:
         """`x`, with a number for each size in its shape and, if it is a list of sizes, in itself."""
-        fixed = self.guards.fixed
         value = None if self.sources(x) or is_symbolic(x) else self.folder.value(x, guarded=False)
         if value is not None and value.dtype == object:
-            result = self.constant(np.reshape([fixed(affine(each)) for each in value.flat], value.shape), x.dtype)
+            result = self.constant(self.folder.numbers(value, x.dtype))
         else:
-            result = self.alias(x, [affine(fixed(extent)) for extent in x.extents])
+            result = self.alias(x, [affine(self.guards.fixed(extent)) for extent in x.extents])
         self.add([result])
         return result
 
@@ -119,7 +124,7 @@ class TensorGraph:
         return None if value is None or value.dtype == object else value
 
     def value(self, x: Tensor) -> Array:
-        """What `x` is in the calls that the graph serves. An array of objects has an `Affine` for each size in it."""
+        """What `x` is in the calls that the graph serves. In an array of objects, sizes are `Affine`s or `Ratio`s."""
         sources = self.sources(x)
         if not all(map(self.is_setting, sources)):
             raise DataDependent

@@ -6,14 +6,24 @@ answer becomes a guard, and a call that fails a guard gets a graph of its own.
 
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import cycle
+
+import numpy as np
 
 from tilewright.kernels.index.affine import Affine, Var, affine
 from tilewright.kernels.index.polynomials import identical
 from tilewright.kernels.index.prove import provable
 
+_PROBES = (1, 1, 1), (2, 3, 5), (1792, 448, 896), (97, 211, 3)  # values that the sizes take in turns
+_MOST_STEPS = 40  # of a proof that only saves a guard
+
 
 class CallNeeded(Exception):
     """Only the inputs of a call can answer. The message completes "Reshape with ..."."""
+
+
+class SameSize(Exception):
+    """Two of the inputs' dimensions, its `args`, must be equal. A graph that knows so from the start is simpler."""
 
 
 class Guards:
@@ -40,7 +50,12 @@ class Guards:
         return self._settled(claim, not self.actual or self.example(claim) >= 0)
 
     def assume_equal(self, left: Affine, right: Affine) -> bool:
-        return identical(left, right) or (self.assume(left - right) and self.assume(right - left))
+        if identical(left, right):
+            return True
+        sizes = [size.name for each in (left, right) if (size := each.as_var()) and size in self.examples]
+        if len(sizes) == 2 and (not self.actual or self.example(left - right) == 0):
+            raise SameSize(*sizes)
+        return self.assume(left - right) and self.assume(right - left)
 
     def fixed(self, size: Affine) -> int:
         """The number that `size` must be."""
@@ -52,8 +67,10 @@ class Guards:
     def derive(self, definition: Affine) -> Affine:
         """A new size that stands for `definition`. That it is at least 1 then needs no proof."""
         self.assume(definition - 1)
-        size = Var(f"derived{len(self._derived)}")
-        self._derived[size] = self.resolved(definition)
+        meaning = self.resolved(definition)
+        known = (size for size, each in self._derived.items() if each == meaning)
+        size = next(known, Var(f"derived{len(self._derived)}"))
+        self._derived[size] = meaning
         return affine(size)
 
     def _settled(self, claim: Affine, guess: bool) -> bool:
@@ -66,4 +83,10 @@ class Guards:
 @lru_cache(maxsize=1024)  # every block of a model asks the same
 def truth_of(claim: Affine) -> bool | None:
     """Whether `claim >= 0`, if that is the same at all sizes."""
-    return True if provable(claim) else False if provable(-claim - 1) else None
+    if claim.lo >= 0 or claim.hi < 0:
+        return claim.lo >= 0
+    sizes = sorted(claim.variables, key=repr)
+    with np.errstate(all="ignore"):
+        seen = {bool(claim.evaluate(dict(zip(sizes, cycle(probe)))) >= 0) for probe in _PROBES}
+    truth = seen.pop()
+    return truth if not seen and provable(claim if truth else -claim - 1, (), _MOST_STEPS) else None

@@ -1,8 +1,10 @@
 """Writes each group of fused tensors as a workload, on its buffers as they lie in memory."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from math import inf
 from typing import TypeAlias
 
 import numpy as np
@@ -18,11 +20,14 @@ from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.graph.indices import at_sizes, with_states
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
 from tilewright.kernels.graph.structure import Kind, elements, is_symbolic
-from tilewright.kernels.index.affine import ONE, OPERATIONS, ZERO, Affine, Atom, Var, affine, product, recombine
+from tilewright.kernels.index.affine import ONE, OPERATIONS, ZERO, Affine, Atom, Var, affine, maximum, minimum, product, recombine
+from tilewright.kernels.index.polynomials import expanded, without_remainders
+from tilewright.kernels.index.prove import provable
 from tilewright.kernels.ops.layout import ravel, unravel
 from tilewright.kernels.runtime.arrays import Array
 
 Place: TypeAlias = Affine | Expr  # an index: an expression only where it is gathered
+_Renaming: TypeAlias = tuple[dict[Tensor, Tensor], dict[Var, Affine]]
 
 _MOST_NAMED = 6
 _RESIDENT_BYTES = 2 << 20  # of weights, which may stay in a core's own cache from one run to the next
@@ -53,7 +58,7 @@ def layer_of(work: Arrangement, group: FusionGroup, buffer_of: Callable[[Tensor]
         x: graph.constants[base] for x, base in writer.bases.items() if base in graph.constants and not is_symbolic(x)
     }
     variable = [x for x in writer.bases if x not in fixed]
-    new, meanings = _on_own_sizes([*variable, *fixed, *stages])
+    new, meanings = _on_own_sizes([*variable, *fixed, *stages], writer.extents)
     inputs, weights, outputs = ([new[x] for x in each] for each in (variable, fixed, map(writer.stage, group.results)))
     told = {extent.as_var() for x in inputs for extent in x.extents}
     carriers = [Tensor(f"size_{size.name}", (affine(size),), "uint8") for size in meanings if size not in told]
@@ -106,6 +111,7 @@ class _LayerWriter:
         self.work, self.group = work, group
         self.stages = sorted(group.stages, key=work.position)
         self.bases: dict[Tensor, Tensor] = {}  # for each input of the kernel, the graph's tensor that holds it
+        self.extents = {extent for tensor in group.members for extent in tensor.extents}  # as the graph has them
         self._inputs: dict[tuple[Tensor, tuple[Affine, ...]], Tensor] = {}
         self._stages: dict[Tensor, Tensor] = {}
         self._elements: dict[tuple[Tensor, tuple[Place, ...]], Expr] = {}
@@ -114,7 +120,7 @@ class _LayerWriter:
         if tensor not in self._stages:
             layout = self.work.layouts[tensor]
             dimensions = layout.dimensions(tensor.extents)
-            extents = tuple(product(tensor.extents[axis] for axis in axes) for axes in dimensions)
+            extents = tuple(expanded(product(tensor.extents[axis] for axis in axes)) for axes in dimensions)
             own, index = tuple(Var(f"i{place}", extent) for place, extent in enumerate(extents)), dict[int, Place]()
             for axes, flat in zip(dimensions, own, strict=True):
                 index |= zip(axes, unravel(affine(flat), [tensor.extents[axis] for axis in axes]), strict=False)
@@ -147,6 +153,7 @@ class _LayerWriter:
 
     def _read(self, tensor: Tensor, places: Sequence[Place]) -> Expr:
         layout, kind = self.work.layouts[tensor], self.work.kinds[tensor]
+        self.extents.update(tensor.extents)
         if tensor in self.group.stages:
             flats = [
                 ravel([Term(_expr(places[axis]), weak=True) for axis in axes], [tensor.shape[axis] for axis in axes])
@@ -159,7 +166,7 @@ class _LayerWriter:
         if base is None or base in self.group.members:
             return self._computed(tensor, places)
         dimensions = _merged([(places[axis], tensor.extents[axis]) for axis in layout.order])
-        extents = tuple(extent for _, extent in dimensions)
+        extents = tuple(expanded(extent) for _, extent in dimensions)
         if (base, extents) not in self._inputs:
             name = f"{'w' if base in self.work.graph.constants else 'x'}{len(self._inputs)}"
             self._inputs[base, extents] = Tensor(name, extents, stored_type(base))
@@ -174,7 +181,7 @@ def _merged(dimensions: Sequence[tuple[Place, Affine]]) -> list[tuple[Place, Aff
         if isinstance(place, Affine) and extent == ONE:
             continue
         if merged and isinstance(place, Affine) and isinstance(outer := merged[-1][0], Affine):
-            joined = recombine(outer * extent + place)
+            joined = _recombined(outer * extent + place)
             if _divisions(joined) < _divisions(outer) + _divisions(place):
                 merged[-1] = joined, merged[-1][1] * extent
                 continue
@@ -183,40 +190,66 @@ def _merged(dimensions: Sequence[tuple[Place, Affine]]) -> list[tuple[Place, Aff
 
 
 def _divisions(index: Affine) -> int:
-    atoms = [atom for atom in index.terms if isinstance(atom, Atom)]
+    """Of axes. Those of sizes alone are done once."""
+    atoms = [x for x in index.terms if isinstance(x, Atom) and any(var.kind != "size" for var in x.variables)]
     return sum(_divisions(atom.left) + _divisions(atom.right) if atom.op == "*" else 1 for atom in atoms)
 
 
 def _place(index: Expr) -> Place:
     simple = as_affine(index)
-    return index if simple is None else recombine(simple)
+    return index if simple is None else _recombined(simple)
+
+
+def _recombined(index: Affine) -> Affine:
+    index = recombine(index)
+    return min(index, without_remainders(index), key=_divisions) if _divisions(index) > 1 else index
 
 
 def _expr(place: Place) -> Expr:
     return as_expr(place) if isinstance(place, Affine) else place
 
 
-def _on_own_sizes(tensors: Sequence[Tensor]) -> tuple[dict[Tensor, Tensor], dict[Var, Affine]]:
+def _on_own_sizes(tensors: Sequence[Tensor], factors: Iterable[Affine]) -> _Renaming:
     """The tensors, with their reads proved, on new symbolic sizes; and what each of those stands for.
 
     Where no proof needs to know more, each extent is one size, so `batch * sequence` rows are just rows. The
-    workload is then the same in every model that has such a layer.
+    workload is then the same in every model that has such a layer. Next best is a size for each of the `factors` that
+    the extents are made of, and then the graph's own sizes, which a strided window needs.
     """
     extents = [axis.extent or ONE for x in tensors for axis in x.reduce_axes] + [n for x in tensors for n in x.extents]
-    least: dict[Affine, Affine] = {}
-    for extent in sorted((extent for extent in extents if extent.terms), key=lambda extent: extent.offset):
-        least.setdefault(Affine(extent.terms), extent)
-    try:
-        return _renamed(tensors, least.get)
-    except DefinitionError:
-        if not least:
-            raise
-        return _renamed(tensors, lambda _: None)
+    least, parts = _least(extents), _least(factors)
+
+    def factor(value: Affine) -> Affine | None:
+        if (atom := value.as_atom()) is None or (isinstance(atom, Atom) and atom.op == "*"):
+            return None
+        own = [value + (1 - int(atom.lo))] if atom.lo > -inf else []
+        return min([*own, *filter(None, [parts.get(value)])], key=lambda each: each.offset, default=None)
+
+    for whole in (least.get, factor, lambda _: None) if least else ():
+        with suppress(DefinitionError):
+            return _renamed(tensors, whole)
+    return _renamed(tensors, factor, clamps=bool(least))
 
 
-def _renamed(
-    tensors: Sequence[Tensor], whole: Callable[[Affine], Affine | None]
-) -> tuple[dict[Tensor, Tensor], dict[Var, Affine]]:
+def _least(extents: Iterable[Affine]) -> dict[Affine, Affine]:
+    """Of the symbolic extents that differ only by a number, the least."""
+    ordered = sorted((extent for extent in extents if extent.terms), key=lambda extent: -extent.offset)
+    return {Affine(extent.terms): extent for extent in ordered}
+
+
+def _clamped(node: Expr) -> Expr:
+    """The graph's reads are all in bounds, so this changes no value. It only stands in for a proof."""
+    if not isinstance(node, Read):
+        return node
+    indices = []
+    for index, extent in zip(node.indices, node.tensor.extents, strict=True):
+        if (place := as_affine(index)) is not None and not (provable(place) and provable(extent - place - 1)):
+            index = as_expr(maximum(minimum(place, extent - 1), ZERO))
+        indices.append(index)
+    return Read(node.tensor, tuple(indices))
+
+
+def _renamed(tensors: Sequence[Tensor], whole: Callable[[Affine], Affine | None], clamps: bool = False) -> _Renaming:
     """`whole` gives the extent that stands for a sum of sizes, if one does."""
     sizes: dict[Affine, Var] = {}
 
@@ -237,11 +270,13 @@ def _renamed(
     def term_by_term(value: Affine) -> Affine:
         result = affine(value.offset)
         for atom, weight in value.terms.items():
-            if isinstance(atom, Atom):
+            if all(var.kind == "size" for var in atom.variables) and (extent := whole(affine(atom))):
+                result += (size_for(extent) - extent.offset) * weight
+            elif isinstance(atom, Atom):
                 result += OPERATIONS[atom.op](change(atom.left), change(atom.right)) * weight
             else:
                 result += (size_for(affine(atom)) if atom.kind == "size" else affine(atom)) * weight
-        return result
+        return expanded(result)
 
     steps = {x.form.step for x in tensors if isinstance(x.form, TimeForm)}
     counters = {step: Var(step.name, change(step.extent or ONE), "step") for step in steps}
@@ -249,5 +284,6 @@ def _renamed(
     for tensor in tensors:
         new[tensor] = x = at_sizes(tensor, change, new, counters)
         if x.body is not None:
-            new[tensor] = checked_tensor(x.name, x.axes, x.body, x.reducer, x.reduce_axes, x.form)
+            body = rewrite(x.body, _clamped) if clamps else x.body
+            new[tensor] = checked_tensor(x.name, x.axes, body, x.reducer, x.reduce_axes, x.form)
     return new, {size: meaning for meaning, size in sizes.items()}

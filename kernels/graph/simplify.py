@@ -38,6 +38,8 @@ def fold_constants(graph: TensorGraph) -> None:
         varies = is_symbolic(tensor) or varies_by_step(tensor) or any(map(graph.sources, inputs_of(tensor)))
         if varies or (value := graph.folder.value(tensor, guarded=False)) is None:
             return None
+        if value.dtype == object and is_float(tensor.dtype):
+            return None
         if value.dtype == object:
             sizes = [extent_term(each) if isinstance(each, Affine) else each.item() for each in value.flat]
             return layout.array(tensor.shape, sizes, tensor.dtype)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from tilewright.kernels.errors import DefinitionError, InputError
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.graph.guards import CallNeeded, Guards
+from tilewright.kernels.graph.guards import CallNeeded, Guards, SameSize
 from tilewright.kernels.index.affine import Var, affine
 from tilewright.kernels.runtime.arrays import Array
 from tilewright.kernels.runtime.ports import TensorSpec
@@ -154,6 +154,10 @@ def plan_for(
     try:
         source.translate(graph)
         return plan_of(graph)
+    except SameSize as same:
+        kept, other = sorted(same.args, key=list(variables).index)
+        inputs = [x._replace(shape=tuple(kept if d == other else d for d in x.shape or ())) for x in inputs]
+        return plan_for(source, inputs, sizes, actual, arrays, state)
     except InputError as error:
         unproved = bool(variables) and isinstance(error, DefinitionError)
         if not actual and (unproved or graph.guards.claims):  # it may be the typical sizes that are at fault

@@ -13,6 +13,30 @@ def identical(left: Affine, right: Affine) -> bool:
     return left == right or not _monomials(left - right)
 
 
+def expanded(value: Affine) -> Affine:
+    """With each product's factors in one order, and those that are sizes innermost."""
+    if not any(isinstance(atom, Atom) and atom.op == "*" for atom in value.terms):
+        return value
+    result = ZERO
+    for monomial, weight in _monomials(value).items():
+        factors = [factor for factor, power in monomial for _ in range(power)]
+        factors.sort(key=lambda factor: (any(var.kind != "size" for var in factor.variables), repr(factor)))
+        result += product(map(affine, factors)) * weight
+    return result
+
+
+def without_remainders(value: Affine) -> Affine:
+    """With `x - (x // d) * d` for each `x % d` where `d` is not known, so that it can cancel a multiple of `x // d`."""
+
+    def rewritten(factor: Var | Atom) -> Affine:
+        if isinstance(factor, Atom) and factor.op == "%" and factor.right.terms:
+            return without_remainders(factor.left) - factor.left // factor.right * factor.right
+        return affine(factor)
+
+    terms = (product(map(rewritten, _factors(atom))) * weight for atom, weight in value.terms.items())
+    return expanded(sum(terms, affine(value.offset)))
+
+
 def exact_quotient(value: Affine, divisor: Affine) -> Affine | None:
     """`value / divisor`, if long division leaves nothing over."""
     if not (terms := _monomials(divisor)):

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from math import gcd
 
 from tilewright.kernels.index.affine import Affine, Atom, Var, affine
+from tilewright.kernels.index.polynomials import exact_quotient, expanded
 
 _MAX_STEPS = 2000
 _MOST_FACTS, _MOST_CASES = 100, 8
@@ -23,14 +24,14 @@ def follows(claim: Affine, facts: Sequence[Affine]) -> bool:
     return False
 
 
-def provable(claim: Affine, facts: Sequence[Affine] = ()) -> bool:
+def provable(claim: Affine, facts: Sequence[Affine] = (), most_steps: int = _MAX_STEPS) -> bool:
     """The thorough prover: cancels one atom after another against the facts and the atoms' own bounds."""
     steps = 0
 
     def search(claim: Affine, facts: tuple[Affine, ...]) -> bool:
         nonlocal steps
         steps += 1
-        if claim.lo >= 0 or steps > _MAX_STEPS:
+        if claim.lo >= 0 or steps > most_steps:
             return claim.lo >= 0
         if not claim.terms:
             return False
@@ -122,6 +123,8 @@ def _own_bounds(atom: Var | Atom) -> Iterator[Affine]:
         yield atom.left - value * atom.right
         yield value * atom.right + atom.right - 1 - atom.left
     elif atom.op == "//" and atom.right.lo > 0 and atom.left.lo >= 0:
+        if (limit := _limit(atom)) is not None:
+            yield limit - value - 1
         yield atom.left - value
         for size in _sizes_in(atom.left):  # i // m < n, when i < n * m
             if provable(affine(size) * atom.right - atom.left - 1):
@@ -134,6 +137,16 @@ def _own_bounds(atom: Var | Atom) -> Iterator[Affine]:
         yield value - int(atom.lo)
     if abs(atom.hi) < 2**63:
         yield -value + int(atom.hi)
+
+
+def _limit(atom: Var | Atom | None) -> Affine | None:
+    """What an axis stays below, or its quotient by factors of its extent."""
+    if isinstance(atom, Var):
+        return atom.extent
+    if atom is None or atom.op != "//" or atom.right.lo < 1 or (limit := _limit(atom.left.as_atom())) is None:
+        return None
+    quotient = exact_quotient(limit, atom.right)
+    return quotient and expanded(quotient)
 
 
 def _sizes_in(index: Affine) -> set[Var]:

@@ -11,7 +11,7 @@ from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.arrays import permuted
 from tilewright.kernels.expr.define import broadcast_index, compute, placeholder
 from tilewright.kernels.expr.functions import maximum, minimum, where
-from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.nodes import Tensor, Var
 from tilewright.kernels.expr.terms import Term, as_term, extent_term
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, product
 from tilewright.kernels.index.polynomials import identical
@@ -44,15 +44,12 @@ def regroup(x: Tensor, shape: Sequence[Any], name: str = "reshape") -> Tensor:
         return x
     if ZERO in extents:
         return full(shape, 0, x.dtype, name)
-
-    def element(*index: Term) -> Term:
-        source: dict[int, Any] = {}
-        for old, new in _equal_runs(x.extents, extents):
-            flat = ravel([index[axis] for axis in new], [shape[axis] for axis in new])
-            source |= zip(old, unravel(flat, [x.shape[axis] for axis in old]), strict=True)
-        return x[tuple(source.get(axis, 0) for axis in range(x.ndim))]
-
-    return compute(shape, element, name)
+    axes, source = tuple(Var(f"i{place}", extent) for place, extent in enumerate(extents)), dict[int, Any]()
+    for old, new in _equal_runs(x.extents, extents):
+        flat = ravel([Term(axes[axis], weak=True) for axis in new], [shape[axis] for axis in new])
+        source |= zip(old, unravel(flat, [x.shape[axis] for axis in old]), strict=True)
+    # It cannot leave `x`, but that is beyond the prover where extents are products of quotients.
+    return Tensor(name, extents, x.dtype, axes, x[tuple(source.get(axis, 0) for axis in range(x.ndim))].node)
 
 
 def _checked_extents(x: Tensor, shape: Sequence[Any]) -> tuple[Affine, ...]:

@@ -176,12 +176,12 @@ class _Translator:
             return typed(outputs)
 
         try:
-            try:
-                return attempt(inputs)
-            except DefinitionError:  # what cannot be shown to be right at every size may be at these
-                if not self.graph.guards.examples:
-                    raise
-                return attempt([self.graph.at_fixed_sizes(x) if isinstance(x, Tensor) else x for x in inputs])
+            # What cannot be shown to be right at every size may be at plainer ones, or else at these.
+            for view in (self.graph.at_plain_sizes, self.graph.at_fixed_sizes) if self.graph.guards.examples else ():
+                with suppress(DefinitionError):
+                    return attempt(inputs)
+                inputs = [view(x) if isinstance(x, Tensor) else x for x in inputs]
+            return attempt(inputs)
         except DataDependent:
             raise Unsupported("a shape or a setting that depends on data") from None
 

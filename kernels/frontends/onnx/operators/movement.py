@@ -2,6 +2,7 @@
 
 from itertools import accumulate
 from math import ceil
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -48,18 +49,24 @@ def shape(node: Node) -> Tensor:
 
 @converts("Range")
 def arange(node: Node) -> Tensor:
-    if is_float(node.dtype):
+    settings = [node.graph.value(x).item() for x in node.operands]
+    sized = any(isinstance(each, Affine) for each in settings)
+    if is_float(node.dtype) and not (sized and all(map(_is_whole, settings))):
         start, stop, step = (float(node.array(position).item()) for position in range(3))
         if not step or not np.isfinite((stop - start) / step):
             raise ValueError(f"there is no range from {start} to {stop} in steps of {step}")
         count = ceil(np.asarray(stop - start, node.dtype) / np.asarray(step, node.dtype))
         return indexing.arange(start, max(0, count), step, node.dtype)
-    (first,), (last,), (stride,) = node.sizes("start", 0), node.sizes("limit", 1), node.integers("delta", 2)
-    if not stride:
+    first, last = map(affine, settings[:2])
+    if not (stride := node.graph.guards.fixed(affine(settings[2]))):
         raise ValueError("its delta is 0")
     length = ceil_div(last - first if stride > 0 else first - last, abs(stride))
     length = length if node.graph.guards.assume(length - 1) else ZERO
     return indexing.arange(extent_term(first), extent_term(length), stride, node.dtype)
+
+
+def _is_whole(value: Any) -> bool:
+    return isinstance(value, Affine) or (isinstance(value, Real) and float(value).is_integer())
 
 
 @converts("EyeLike")
@@ -75,7 +82,7 @@ def triangle(node: Node) -> Tensor:
 
 @converts("OneHot")
 def one_hot(node: Node) -> Tensor:
-    depth = node.graph.value(node[1]).item()
+    depth = node.array(1).item() if is_float(node[1].dtype) else node.graph.value(node[1]).item()
     axis = node.axis(rank=node[0].ndim + 1)
     return indexing.one_hot(node[0], extent_term(depth) if isinstance(depth, Affine) else int(depth), axis, node[2])
 

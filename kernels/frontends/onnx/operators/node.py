@@ -4,8 +4,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias, TypeVar
 
-import numpy as np
-
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.graph import shaping
 from tilewright.kernels.graph.graph import TensorGraph
@@ -56,11 +54,7 @@ class Node:
 
     def array(self, position: int) -> Array:
         """An input that must be known before compiling."""
-        value = self.graph.value(self[position])
-        if value.dtype != object:
-            return value
-        numbers = [self.graph.guards.fixed(each) if isinstance(each, Affine) else each for each in value.flat]
-        return np.array(numbers, self[position].dtype).reshape(value.shape)
+        return self.graph.folder.numbers(self.graph.value(self[position]), self[position].dtype)
 
     def sizes(self, name: str, position: int, default: Any = None) -> Any:
         """A list of integers that was an attribute in early opsets and is an input in later ones, each an `Affine`."""
