@@ -5,7 +5,8 @@ from typing import TypeAlias
 
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.forms import time_loops
-from tilewright.kernels.expr.nodes import Binary, Const, LoopResult, Read, Tensor, Unary, Var
+from tilewright.kernels.expr.nodes import Binary, Const, Holds, Index, LoopResult, Read, Select, Tensor, Unary, Var
+from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.walk import inputs_of, operands_first, postorder
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
 from tilewright.kernels.graph.narrow import widening
@@ -136,12 +137,22 @@ def _through_views(work: Arrangement) -> Users:
 def _may_join(work: Arrangement, tensor: Tensor, users: set[Tensor], group: FusionGroup) -> bool:
     """An anchor reads each element many times, so it takes its operands from memory, and only pads them."""
     kinds = {work.kinds[user] for user in users}
-    if len(group.members) >= MOST_FUSED or kinds & _READ_FROM_MEMORY or any(map(gathered, users)):
+    if len(group.members) >= MOST_FUSED or any(map(gathered, users)):
         return False
+    if kinds & _READ_FROM_MEMORY:  # one copy can do the work of two
+        return kinds <= {Kind.MOVE, Kind.PAD} and len(users) == 1 and _only_moves(work, tensor)
     if Kind.ANCHOR in kinds:
         return work.kinds[tensor] is Kind.PAD
     alike = work.kinds[tensor] is Kind.MAP and all(elements(user) == elements(tensor) for user in users)
     return alike or not _anchors(work, group)
+
+
+def _only_moves(work: Arrangement, tensor: Tensor) -> bool:
+    """Whether it is a concatenation, or changes no more than signs."""
+    if work.kinds[tensor] is Kind.MOVE:
+        nodes = postorder(normal_body(tensor))
+        return isinstance(nodes[-1], Select) and all(isinstance(x, Select | Read | Index | Holds) for x in nodes)
+    return work.kinds[tensor] is Kind.MAP and isinstance(tensor.body, Unary) and tensor.body.op == "-"
 
 
 def _stages(work: Arrangement, group: FusionGroup, users: Users) -> set[Tensor]:
@@ -151,7 +162,8 @@ def _stages(work: Arrangement, group: FusionGroup, users: Users) -> set[Tensor]:
     for tensor in sorted(group.members, key=work.position):
         cheap = _is_addition(tensor) and all(x in stages or x not in group.members for x in inputs_of(tensor))
         shared = has_reduction and len(users[tensor]) > 1 and not cheap
-        repeated = any(work.kinds[user] is Kind.ANCHOR or steps(user) > elements(tensor) for user in users[tensor])
+        others = (user for user in users[tensor] if work.kinds[user] not in (Kind.MOVE, Kind.PAD))
+        repeated = any(work.kinds[user] is Kind.ANCHOR or steps(user) > elements(tensor) for user in others)
         repeated |= isinstance(tensor, Formula)
         if tensor.reducer or work.kinds[tensor] in (Kind.SERIAL, Kind.PART) or shared or repeated:
             stages.add(tensor)

@@ -52,10 +52,12 @@ class Guards:
     def assume_equal(self, left: Affine, right: Affine) -> bool:
         if identical(left, right):
             return True
-        sizes = [size.name for each in (left, right) if (size := each.as_var()) and size in self.examples]
-        if len(sizes) == 2 and (not self.actual or self.example(left - right) == 0):
+        gap = left - right
+        sizes = [size.name for size in self.examples if gap.terms.get(size) in (1, -1)]
+        paired = len(sizes) == len(gap.terms) == 2 and not gap.offset and not sum(gap.terms.values())
+        if paired and (not self.actual or self.example(gap) == 0):
             raise SameSize(*sizes)
-        return self.assume(left - right) and self.assume(right - left)
+        return self.assume(gap) and self.assume(-gap)
 
     def fixed(self, size: Affine) -> int:
         """The number that `size` must be."""

@@ -12,7 +12,7 @@ import numpy as np
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.bounds import checked_tensor
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
-from tilewright.kernels.expr.nodes import Binary, Buffer, Cast, Const, Expr, Read, Tensor, TimeForm
+from tilewright.kernels.expr.nodes import Binary, Buffer, Cast, Const, Expr, Monoid, Read, Tensor, TimeForm, result_type
 from tilewright.kernels.expr.normal import as_affine, as_expr
 from tilewright.kernels.expr.terms import Term, as_term
 from tilewright.kernels.expr.walk import rewrite
@@ -20,7 +20,19 @@ from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.graph.indices import at_sizes, with_states
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
 from tilewright.kernels.graph.structure import Kind, elements, is_symbolic
-from tilewright.kernels.index.affine import ONE, OPERATIONS, ZERO, Affine, Atom, Var, affine, maximum, minimum, product, recombine
+from tilewright.kernels.index.affine import (
+    ONE,
+    OPERATIONS,
+    ZERO,
+    Affine,
+    Atom,
+    Var,
+    affine,
+    maximum,
+    minimum,
+    product,
+    recombine,
+)
 from tilewright.kernels.index.polynomials import expanded, without_remainders
 from tilewright.kernels.index.prove import provable
 from tilewright.kernels.ops.layout import ravel, unravel
@@ -126,11 +138,11 @@ class _LayerWriter:
                 index |= zip(axes, unravel(affine(flat), [tensor.extents[axis] for axis in axes]), strict=False)
             body = self._computed(tensor, [index.get(axis, ZERO) for axis in range(tensor.ndim)])
             body = Cast(body, "uint8") if tensor.dtype == BOOL and not layout.whole else body
-            reduced = tuple(axis for axis in tensor.reduce_axes if axis.extent != ONE or layout.whole)
+            keeps_axes = layout.whole or isinstance(tensor.reducer, Monoid)
+            reduced = tuple(axis for axis in tensor.reduce_axes if axis.extent != ONE or keeps_axes)
             name, reducer = f"{tensor.name}{self.stages.index(tensor)}", tensor.reducer if reduced else None
-            self._stages[tensor] = Tensor(
-                name, extents, body.dtype, own, body, reducer, reduced, with_states(tensor.form, self.stage)
-            )
+            dtype, form = result_type(reducer, body), with_states(tensor.form, self.stage)
+            self._stages[tensor] = Tensor(name, extents, dtype, own, body, reducer, reduced, form)
         return self._stages[tensor]
 
     def _computed(self, tensor: Tensor, places: Sequence[Place]) -> Expr:

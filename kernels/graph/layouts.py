@@ -98,7 +98,9 @@ def _inherited(tensor: Tensor, work: Arrangement) -> Layout:
             return Layout(wanted, base=base if long[0] == long[1] else None)
         if (order := dense_order(tensor, found[0], layout.order)) is not None:
             return Layout(order, base=base)
-        if source.ndim != tensor.ndim or elements(source) == elements(tensor):
+        if elements(source) == elements(tensor):
+            return Layout(_projected(tensor, found[0], layout.order))
+        if source.ndim != tensor.ndim:
             return Layout(row_major)
     alike = [each for each in found if each.source.ndim >= tensor.ndim and each.source not in work.graph.constants]
     if gathered(tensor):
@@ -106,13 +108,12 @@ def _inherited(tensor: Tensor, work: Arrangement) -> Layout:
     if not alike:
         return Layout(row_major)
     largest = max(alike, key=lambda each: elements(each.source))
-    return Layout(_projected(tensor, largest, work.layouts[largest.source].order))
+    order = work.layouts[largest.source].order
+    return Layout(order if len(order) == tensor.ndim else _projected(tensor, largest, order))
 
 
 def _projected(tensor: Tensor, reading: Reading, order: tuple[int, ...]) -> tuple[int, ...]:
     """The tensor's axes in the order in which those of an operand lie."""
-    if len(order) == tensor.ndim:
-        return order
     places = [place for axis in order if (place := reading.places[axis]) is not None]
     depth = {var: depth for depth, place in enumerate(places) for var in place.variables}
     return tuple(sorted(range(tensor.ndim), key=lambda axis: depth.get(tensor.axes[axis], -1)))

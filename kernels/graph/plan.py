@@ -13,12 +13,12 @@ from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Tensor
 from tilewright.kernels.expr.walk import inputs_of
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.graph import narrow, simplify
+from tilewright.kernels.graph import narrow, simplify, views
 from tilewright.kernels.graph.fusion import find_epilogues, find_loops, find_parts, find_scalars, fuse
 from tilewright.kernels.graph.graph import TensorGraph
 from tilewright.kernels.graph.layers import Layer, layer_of, stored_type
 from tilewright.kernels.graph.layouts import Arrangement, choose_layouts
-from tilewright.kernels.graph.state import defer_cache_scales, find_appends, lay_out_state
+from tilewright.kernels.graph.state import find_appends, lay_out_state
 from tilewright.kernels.graph.structure import Kind, kind_of
 from tilewright.kernels.index.affine import Affine, Var, product
 from tilewright.kernels.lower.ir import Scratch
@@ -34,10 +34,12 @@ SIMPLIFICATIONS: tuple[Callable[[TensorGraph], None], ...] = (
     narrow.narrow_block_scales,
     simplify.fold_batch_norms,  # before inline_scalars, which would hide weights of one element
     simplify.inline_scalars,
-    defer_cache_scales,
+    simplify.merge_repeats,
+    simplify.scale_scores,  # after inline_scalars, which shows what is a scale
     narrow.narrow_products,  # again, for a 16-bit cache that a scale hid
-    simplify.hoist_scales,  # after inline_scalars, which shows what is a scale
     simplify.defer_softmax_scales,
+    views.hoist_maps,  # after those, whose patterns it would hide
+    views.skip_unread,
     simplify.order_windows,  # after fold_batch_norms, which takes weights as they were given
     find_appends,  # last, as no other pass knows what it makes
 )

@@ -6,10 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.expr.dtypes import is_float
-from tilewright.kernels.expr.nodes import Binary, Const, Expr, Read, Tensor, Unary, Var
+from tilewright.kernels.expr.define import elementwise as mapped
+from tilewright.kernels.expr.dtypes import BOOL, is_float
+from tilewright.kernels.expr.functions import where
+from tilewright.kernels.expr.nodes import Binary, Const, Expr, Read, Select, Tensor, Unary, Var
+from tilewright.kernels.expr.normal import fold, normal_body
 from tilewright.kernels.expr.terms import extent_term
-from tilewright.kernels.expr.walk import inputs_of, reads, rewrite
+from tilewright.kernels.expr.walk import children, inputs_of, postorder, reads, rewrite
 from tilewright.kernels.expr.walk import replace as substituted
 from tilewright.kernels.graph.graph import TensorGraph, redirected
 from tilewright.kernels.graph.narrow import is_calibrated
@@ -27,6 +30,7 @@ from tilewright.kernels.graph.structure import (
 )
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine
 from tilewright.kernels.ops import elementwise, layout
+from tilewright.kernels.runtime.arrays import Array
 
 
 def fold_constants(graph: TensorGraph) -> None:
@@ -52,28 +56,43 @@ def fold_constants(graph: TensorGraph) -> None:
 
 
 def inline_scalars(graph: TensorGraph) -> None:
-    """A constant of one element becomes a number in its readers. Dividing by a power of two is then a product."""
+    """A constant of one value becomes a number in its readers. Dividing by a power of two is then a product."""
+    fills: dict[Tensor, Const] = {}
 
     def rule(tensor: Tensor) -> Tensor | None:
-        if tensor.body is None or isinstance(tensor, Alias):
+        if tensor in graph.constants and _is_uniform(array := graph.constants[tensor]):
+            fills[tensor] = Const(array.flat[0].item(), tensor.dtype)
+        if tensor.body is None or isinstance(tensor, Alias) or is_calibrated(tensor):
             return None
-        scalars = {x for x in inputs_of(tensor) if x in graph.constants and elements(x) == 1}
+        alone = kind_of(tensor) not in (Kind.MAP, Kind.VIEW)  # a product keeps its weights, and a loop its state
+        scalars = {x for x in inputs_of(tensor) if x in fills and not (alone and (x.body or elements(x) > 1))}
         scalars -= gathered(tensor)
-        if scalars and is_calibrated(tensor):  # layers that differ only in those share a kernel, but a 0 saves work
-            scalars = {x for x in scalars if not is_float(x.dtype) and not graph.constants[x].any()}
 
         def change(node: Expr) -> Expr:
             match node:
                 case Read(tensor=x) if x in scalars:
-                    return Const(graph.constants[x].item(), x.dtype)
+                    return fills[x]
                 case Binary(op="/", right=Const(value=divisor)) if _has_exact_reciprocal(divisor, node.dtype):
                     return Binary("*", node.left, Const(1 / divisor, node.dtype), node.dtype)
-            return node
+            return fold(node) if scalars and not alone else node
 
         body = rewrite(tensor.body, change)
-        return None if body is tensor.body else replace(tensor, body=body)
+        result = tensor if body is tensor.body else replace(tensor, body=body)
+        if isinstance(body, Const) and not alone:
+            fills[result] = body
+        return result
 
     graph.rewrite(rule)
+
+
+def _is_uniform(array: Array) -> bool:
+    """One number, or a mask that hides nothing. A scale or bias is not, so that no workload depends on its values."""
+    if array.size <= 1:
+        return array.size == 1
+    if array.dtype == BOOL:
+        return bool(array.all() or not array.any())
+    square = array.ndim > 2 and min(array.shape[-2:]) > 1
+    return square and not array.flat[0] and not array.any() and not np.signbit(array).any()
 
 
 def _has_exact_reciprocal(value: float, dtype: str) -> bool:
@@ -127,28 +146,65 @@ def _by_channel(graph: TensorGraph, tensor: Tensor, node: Expr) -> Any:
     return graph.constants[node.tensor].astype("float64").ravel() if axes <= {tensor.axes[1]} else None
 
 
-def hoist_scales(graph: TensorGraph) -> None:
-    """Exporters scale queries and keys after a transposition. Before it, the scale joins the kernel that makes them."""
+def merge_repeats(graph: TensorGraph) -> None:
+    """Exporters work out masks and positions again in every layer. What follows a reduction is left to its kernel."""
+    first: dict[tuple[Any, ...], Tensor] = {}
+    numbers: dict[tuple[Any, ...], int] = {}
+    late: set[Tensor] = set()
 
     def rule(tensor: Tensor) -> Tensor | None:
-        match tensor.body:
-            case Binary("*", Read(x), Const() as factor) if is_float(x.dtype) and x.extents == tensor.extents:
-                if kind_of(tensor) is not Kind.MAP or not any(map(factors, graph.readers[tensor])):
-                    return None
-            case _:
-                return None
-        views = []
-        while kind_of(x) is Kind.VIEW and len(graph.readers[x]) == 1 and inputs_of(x):
-            views.append(x)
-            (x,) = inputs_of(x)
-        if not views or x.body is None or len(graph.readers[x]) > 1 or elements(x) != elements(tensor):
+        if tensor.reducer or tensor.form or not late.isdisjoint(inputs_of(tensor)):
+            late.add(tensor)
+        if tensor.body is None or tensor in late:
             return None
-        result = elementwise.scale(x, factor=factor.value)
-        for view in reversed(views):
-            result, x = redirected(view, {x: result}), view
-        return result
+        known: dict[Any, Any] = {axis: -1 - place for place, axis in enumerate(tensor.axes)}
+        for node in (node for node in postorder(tensor.body) if not isinstance(node, Var)):
+            own = repr(node.value) if isinstance(node, Const) else getattr(node, "op", getattr(node, "tensor", None))
+            key = type(node), node.dtype, own, *(known.get(child, child) for child in children(node))
+            known[node] = numbers.setdefault(key, len(numbers))
+        return first.setdefault((type(tensor), tensor.extents, known.get(tensor.body, tensor.body)), tensor)
 
     graph.rewrite(rule)
+
+
+def scale_scores(graph: TensorGraph) -> None:
+    """Attention scales its scores, not its queries and keys. That spares a copy of the keys, or of their cache."""
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        if not factors(tensor) or len(operands := inputs_of(tensor)) != 2 or not _leads_to_softmax(graph, tensor):
+            return None
+        plain, scale = {}, 1.0
+        for x in operands:
+            match x.body:
+                case Binary("*", Read(y), Const(factor)) | Binary("*", Const(factor), Read(y)) if 2**-8 < factor < 1:
+                    if kind_of(x) is Kind.MAP and y.extents == x.extents and len(graph.readers[x]) == 1:
+                        plain[x], scale = y, scale * factor
+        if not plain or not _is_plain_product(tensor):
+            return None
+        return elementwise.scale(redirected(tensor, plain), factor=scale)
+
+    graph.rewrite(rule)
+
+
+def _is_plain_product(tensor: Tensor) -> bool:
+    match tensor.body:
+        case Binary("*", Read(), Read()):
+            return tensor.dtype in ("float32", "float64")
+    return False
+
+
+def _leads_to_softmax(graph: TensorGraph, x: Tensor) -> bool:
+    while len(readers := graph.readers[x]) == 1 and kind_of(readers[0]) in (Kind.MAP, Kind.VIEW, Kind.ALIAS):
+        x = readers[0]
+    return len(readers) == 2 and readers[0].reducer == "max" and _exponentiates(readers[1])
+
+
+def _exponentiates(powers: Tensor) -> bool:
+    """Whether it has the exponentials of a tensor's differences from its maximum."""
+    match powers.body:
+        case Unary("exp", Binary("-", Read(x), Read(largest))):
+            return largest.reducer == "max" and inputs_of(largest) == [x]
+    return False
 
 
 def defer_softmax_scales(graph: TensorGraph) -> None:
@@ -157,10 +213,11 @@ def defer_softmax_scales(graph: TensorGraph) -> None:
     def rule(tensor: Tensor) -> Tensor | None:
         if not factors(tensor) or not isinstance(tensor.body, Binary) or not isinstance(tensor.body.left, Read):
             return None
-        weights, at = tensor.body.left.tensor, tensor.body.left.indices
+        given, at = tensor.body.left.tensor, tensor.body.left.indices
+        weights = _without_nan(graph, given) or given
         match weights.body:
             case Binary("*", Read(powers) as first, Read(scale) as second) if first.indices == weights.axes:
-                if len(graph.readers[weights]) > 1 or not _normalizes(scale, powers):
+                if len(graph.readers[given]) > 1 or not _normalizes(scale, powers):
                     return None
             case _:
                 return None
@@ -169,19 +226,33 @@ def defer_softmax_scales(graph: TensorGraph) -> None:
             return None
         if not all(isinstance(index, Var | Const) for index in row.indices):
             return None
-        mixed = redirected(tensor, {weights: powers})
-        body = Binary("*", Read(mixed, tensor.axes), row, tensor.dtype)
+        if weights is not given:  # a row that has a NaN has nothing else but zeros, so its sum is now 0
+            kept = mapped(lambda power: where(power == power, power, 0), powers, name=powers.name)
+            total = redirected(inputs_of(scale)[0], {powers: kept})
+            scale, powers = mapped(lambda value: where(value > 0, 1 / value, 0), total, name=scale.name), kept
+        mixed = redirected(tensor, {given: powers})
+        body = Binary("*", Read(mixed, tensor.axes), Read(scale, row.indices), tensor.dtype)
         return Tensor("normalized", tensor.extents, tensor.dtype, tensor.axes, body)
 
     graph.rewrite(rule)
 
 
+def _without_nan(graph: TensorGraph, tensor: Tensor) -> Tensor | None:
+    """The operand, if the tensor only puts 0 in place of its NaN, and nothing else reads it."""
+    match tensor.body:
+        case Select(Read(flags), Const(0), Read(x)) if x.extents == flags.extents == tensor.extents:
+            tests = isinstance(flags.body, Binary) and flags.body.op == "!=" and inputs_of(flags) == [x]
+            whole = tests and all(isinstance(each, Read) for each in children(normal_body(flags)))
+            if whole and len(graph.readers[x]) == 2 and kind_of(flags) is kind_of(tensor) is Kind.MAP:
+                return x
+    return None
+
+
 def _normalizes(scale: Tensor, powers: Tensor) -> bool:
     """Whether `scale` is 1 over a sum of `powers`, which are exponentials of differences from a maximum."""
-    match scale.body, powers.body:
-        case Binary("/", Const(1), Read(total)), Unary("exp", Binary("-", Read(x), Read(largest))):
-            sums = total.reducer == "sum" and isinstance(total.body, Read) and total.body.tensor is powers
-            return sums and largest.reducer == "max" and inputs_of(largest) == [x]
+    match scale.body:
+        case Binary("/", Const(1), Read(total)) if total.reducer == "sum" and isinstance(total.body, Read):
+            return total.body.tensor is powers and _exponentiates(powers)
     return False
 
 

@@ -155,7 +155,7 @@ def plan_for(
         source.translate(graph)
         return plan_of(graph)
     except SameSize as same:
-        kept, other = sorted(same.args, key=list(variables).index)
+        kept, other = same.args
         inputs = [x._replace(shape=tuple(kept if d == other else d for d in x.shape or ())) for x in inputs]
         return plan_for(source, inputs, sizes, actual, arrays, state)
     except InputError as error:

@@ -1,38 +1,11 @@
 """State that one call hands to the next. A cache lies with its growing axis outermost, so it grows at its end."""
 
 from tilewright.kernels.expr.define import elementwise
-from tilewright.kernels.expr.dtypes import is_float
-from tilewright.kernels.expr.nodes import Binary, Const, Read, Tensor
+from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.walk import inputs_of
-from tilewright.kernels.graph.graph import CALLER, TensorGraph, redirected
+from tilewright.kernels.graph.graph import TensorGraph, redirected
 from tilewright.kernels.graph.layouts import Arrangement, Layout
-from tilewright.kernels.graph.narrow import widening
-from tilewright.kernels.graph.structure import Alias, Appended, Kind, concatenated_along, kind_of
-from tilewright.kernels.ops.elementwise import scale
-
-
-def defer_cache_scales(graph: TensorGraph) -> None:
-    """Exporters scale all the keys at each step, which would copy the cache. The scores are scaled instead."""
-
-    def unscaled(x: Tensor) -> tuple[Tensor, float] | None:
-        match x.body:
-            case Binary("*", Read(source), Const(factor)) if source.extents == x.extents and kind_of(x) is Kind.MAP:
-                cache = source
-                while (kind_of(cache) in (Kind.VIEW, Kind.ALIAS) or widening(cache)) and inputs_of(cache):
-                    cache = inputs_of(cache)[0]
-                is_cache = CALLER in graph.readers[cache] and concatenated_along(cache) is not None
-                return (source, factor) if is_cache and is_float(x.dtype) and 2**-10 < factor < 1 else None
-            case Read(source) if kind_of(x) is Kind.VIEW and (found := unscaled(source)):
-                return redirected(x, {source: found[0]}), found[1]
-        return None
-
-    def rule(tensor: Tensor) -> Tensor | None:
-        match tensor.reducer == "sum" and tensor.body:
-            case Binary("*", Read(rows), Read(keys)) if keys is not rows and (found := unscaled(keys)):
-                return scale(redirected(tensor, {keys: found[0]}), factor=found[1])
-        return None
-
-    graph.rewrite(rule)
+from tilewright.kernels.graph.structure import Alias, Appended, Kind, concatenated_along
 
 
 def find_appends(graph: TensorGraph) -> None:

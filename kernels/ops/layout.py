@@ -26,6 +26,11 @@ def transpose(x: Tensor, axes: Sequence[int] | None = None, name: str = "transpo
     return permuted(x, order, name)
 
 
+def move_axis(x: Tensor, source: int, destination: int) -> Tensor:
+    order = [axis for axis in range(x.ndim) if axis != source]
+    return x if source == destination else transpose(x, [*order[:destination], source, *order[destination:]])
+
+
 def reshape(x: Tensor, shape: Sequence[Any], name: str = "reshape") -> Tensor:
     """The same elements in row-major order, in another shape."""
     _checked_extents(x, shape)

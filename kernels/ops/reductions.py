@@ -6,8 +6,8 @@ from typing import Any
 
 from tilewright.kernels.expr import functions
 from tilewright.kernels.expr.define import compute, elementwise, reduce_axis
-from tilewright.kernels.expr.dtypes import DTYPES, is_float
-from tilewright.kernels.expr.loops import scan
+from tilewright.kernels.expr.dtypes import DTYPES, INDEX, identity, is_float
+from tilewright.kernels.expr.loops import iterate, scan
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.ops import activations, layout
@@ -72,16 +72,39 @@ def log_sum_exp(x: Tensor, axis: Ints | None = None, keepdims: bool = False) -> 
 def arg_extreme(x: Tensor, axis: int, largest: bool, keepdims: bool = False, last: bool = False) -> Tensor:
     """Where the largest or the least value lies. Of equal ones the first wins, or the `last`; a NaN beats all."""
     (axis,) = axes_of(x, axis)
-    k, best = reduce_axis(x.shape[axis]), (max if largest else min)(x, axis, keepdims=True)
+    find, end = functions.argmax if largest else functions.argmin, x.shape[axis] - 1
+    if not last:
+        return reduce(find, x, axis, keepdims, find.__name__)
+    backward = layout.strided_slice(x, axis, end, x.shape[axis], -1)
+    return elementwise(lambda place: end - place, arg_extreme(backward, axis, largest, keepdims), name="last")
 
-    def element(*index: Term) -> Term:
-        value = x[replaced(index, axis, k)]
-        wins = (value == best[index]) | (value != value)
-        found = functions.where(wins, k, -1 if last else x.shape[axis])
-        return functions.max(found, k) if last else functions.min(found, k)
 
-    places = compute(best.shape, element, "argmax" if largest else "argmin")
-    return places if keepdims else layout.squeeze(places, [axis])
+def top_places(x: Tensor, count: Any, axis: int, largest: bool) -> Tensor:
+    """Where the `count` largest or least values lie, in order, by two passes for each. A NaN counts as infinite."""
+    (axis,) = axes_of(x, axis)
+    keys = elementwise(lambda value: functions.where(value == value, value, math.inf), x) if is_float(x.dtype) else x
+    rows, extent, reducer = replaced(x.shape, axis, 1), x.shape[axis], "max" if largest else "min"
+
+    def step(last: Tensor, _: Tensor) -> tuple[Tensor, Tensor]:
+        mark = compute(rows, lambda *index: keys[replaced(index, axis, functions.maximum(last[index], 0))], "mark")
+
+        def best_left(*index: Term) -> Any:
+            k = reduce_axis(extent)
+            key = keys[replaced(index, axis, k)]
+            worse = key < mark[index] if largest else key > mark[index]
+            left = (last[index] < 0) | worse | ((key == mark[index]) & (k > last[index]))
+            return getattr(functions, reducer)(functions.where(left, key, identity(reducer, x.dtype)), k)
+
+        def place(*index: Term) -> Term:
+            k = reduce_axis(extent)
+            fresh = (best[index] != mark[index]) | (k > last[index])
+            return functions.min(functions.where((keys[replaced(index, axis, k)] == best[index]) & fresh, k, extent), k)
+
+        best = compute(rows, best_left, "best")
+        return (found := compute(rows, place, "place")), found
+
+    _, places = iterate(count, step, layout.full(rows, -1, INDEX), over=layout.full([count], 0, INDEX), name="rank")
+    return layout.move_axis(layout.squeeze(places, [axis + 1]), 0, axis)
 
 
 def accumulate(x: Tensor, axis: int, product: bool = False, exclusive: bool = False, reverse: bool = False) -> Tensor:

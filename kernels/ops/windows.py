@@ -4,12 +4,12 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from math import prod
+from math import pi, prod
 from typing import Any
 
 from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr import functions
-from tilewright.kernels.expr.define import compute, elementwise, reduce_axis
+from tilewright.kernels.expr.define import compute, elementwise, placeholder, reduce_axis
 from tilewright.kernels.expr.dtypes import identity
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term, as_term
@@ -118,6 +118,11 @@ def conv_transpose(
     by_tap = layout.transpose(layout.regroup(weights, (groups, channels // groups, share, area)), (0, 3, 2, 1))
     filters = layout.regroup(by_tap, (groups * area * share, channels // groups, *[1] * len(kernel)))
     parts = conv(x, filters, [Window(1)] * len(kernel), groups)
+    sides = zip(windows, placeholder(shape).extents, x.extents[2:], strict=True)
+    if all(w == Window(w.size, w.size) and whole == extent * w.size for w, whole, extent in sides):  # nothing overlaps
+        rank, split = len(kernel), layout.regroup(parts, (x.shape[0], groups, *kernel, share, *x.shape[2:]))
+        order = (0, 1, rank + 2, *(axis for place in range(rank) for axis in (rank + 3 + place, 2 + place)))
+        return layout.regroup(layout.transpose(split, order), (x.shape[0], share * groups, *shape))
 
     def part(n: Term, f: Term, tap: Any, pixel: Sequence[Any]) -> Term:
         return parts[(n, (f // share * area + tap) * share + f % share, *pixel)]
@@ -150,6 +155,20 @@ def overlap_add(
         return functions.sum(functions.where(reduce(operator.and_, covers), term, 0), steps)
 
     return compute(shape, element, "overlap_add")
+
+
+def spectrogram(signal: Tensor, window: Tensor, step: int, bins: int) -> Tensor:
+    """The Fourier transform of each frame of `signal[n, time, 1 or 2]`, as `[n, frame, bin, 2]`: one convolution."""
+    size = window.shape[0]
+
+    def wave(row: Term, part: Term, tap: Term) -> Term:
+        turns = (row // 2 * tap).astype("float64") / size + (row % 2 - part).astype("float64") / 4
+        turns = abs(turns - functions.round(turns))  # so that the zeros of the cosine are exact
+        return (functions.sin((0.25 - turns) * (2 * pi)) * window[tap]).astype(signal.dtype)
+
+    waves = compute((2 * bins, signal.shape[2], size), wave, "waves")
+    spectra = layout.transpose(conv(layout.transpose(signal, (0, 2, 1)), waves, [Window(size, step)]), (0, 2, 1))
+    return layout.regroup(spectra, (*spectra.shape[:2], bins, 2))
 
 
 def max_pool(x: Tensor, windows: Sequence[Window], name: str = "max_pool") -> Tensor:

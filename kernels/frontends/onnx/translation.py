@@ -33,7 +33,7 @@ _MALFORMED = (ValueError, MemoryError, onnx.checker.ValidationError, onnx.shape_
 _ANY_TYPE = ("Constant", "GatherBlockQuantized", "Shape", "Size")
 # ONNX's evaluator gets many operators wrong, so it sees constants only where no kernel could give another answer:
 # of operators that have no converter, and of types that no kernel has.
-_EVALUATED = ("Compress", "Det", "MelWeightMatrix", "NonZero", "TopK", "Unique")
+_EVALUATED = ("Compress", "Det", "MelWeightMatrix", "NonZero", "Unique")
 _EVALUATED_TYPES = ("Cast", "CastLike", "Concat", "DequantizeLinear", "Gather", "Identity", "Reshape", "Transpose")
 
 
@@ -116,7 +116,8 @@ class _Translator:
         origin = body.origin or Origin(node.op_type, node.name or node.output[0])
         defined = operator in CONVERTERS or (schema and not domain and _is_function(schema))
         try:
-            if complete and schema and not any(each.HasField("g") for each in node.attribute):
+            # PyTorch exports the signal of an STFT without its last dimension, which inference would refuse.
+            if complete and schema and operator != "STFT" and not any(each.HasField("g") for each in node.attribute):
                 types = self._inferred(schema, node, known, body)
             if complete and (arrays := self._evaluated(node, known, types, body)) is not None:
                 return self._added(list(map(self.graph.constant, arrays)), node, origin)

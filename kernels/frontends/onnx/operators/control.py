@@ -1,16 +1,23 @@
-"""Branches, loops and sequences. The graph has none of them: each is settled, or written out, before compiling."""
+"""Branches, loops and sequences. A long loop becomes a time loop; all else is settled or written out as it compiles."""
 
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
+from tilewright.kernels.errors import DefinitionError
 from tilewright.kernels.expr.dtypes import BOOL, INDEX, is_float
+from tilewright.kernels.expr.loops import iterate
 from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.frontends.onnx.operators.movement import parts
 from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, Value, axis_in, converts
 from tilewright.kernels.graph import shaping
-from tilewright.kernels.index.affine import ONE, affine
-from tilewright.kernels.ops import elementwise, layout
+from tilewright.kernels.index.affine import ONE, Affine, affine
+from tilewright.kernels.ops import elementwise, indexing, layout
 
-MOST_STEPS = 256  # of a loop that is written out
+FEW_STEPS = 16  # of a loop that is always written out
+MOST_STEPS = 256  # of one that has to be, as its shapes or its condition change from step to step
+_ENDLESS = 2**31
 
 
 @converts("Identity")
@@ -38,8 +45,24 @@ def branch(node: Node) -> tuple[Value, ...]:
 
 @converts("Loop")
 def loop(node: Node) -> tuple[Value, ...]:
-    graph, state = node.graph, [value for value in node.inputs[2:] if value is not None]
-    count, going, steps = node.array(0).item() if node.optional(0) else None, node.optional(1), list[list[Value]]()
+    graph, going, steps = node.graph, node.optional(1), list[list[Value]]()
+    state = [value for value in node.inputs[2:] if value is not None]
+    (limit,) = node.sizes("count", 0) or (None,)
+
+    def is_true(x: Value) -> bool:
+        known = None if isinstance(x, list) else graph.value_if_constant(x)
+        return known is not None and bool(known.all())
+
+    def step(old: Sequence[Tensor], counter: Sequence[Tensor]) -> list[Value]:
+        condition, *results = node.run(node.attributes["body"], (*counter, graph.constant(True, BOOL), *old))
+        if going and not is_true(condition):
+            raise Unsupported
+        return results
+
+    if limit and limit.lo < _ENDLESS and (not going or is_true(going)) and _is_long(node, limit):
+        with suppress(Unsupported, DefinitionError):
+            return _time_loop(step, state, [indexing.arange(0, extent_term(limit), 1, INDEX)])
+    count = limit and graph.guards.fixed(limit)
     while (count is None or len(steps) < count) and (going is None or graph.value(going).item()):
         if len(steps) == MOST_STEPS:
             raise Unsupported(f"more than {MOST_STEPS} steps")
@@ -59,19 +82,54 @@ def scan(node: Node) -> tuple[Value, ...]:
     if node.opset < 9:
         raise Unsupported("opset 8")
     state: list[Any] = node.operands[:-count]
-    scanned = zip(node.operands[-count:], given.get("scan_input_axes", [0] * count), strict=True)
-    rows = [_unstacked(node, x, axis_in(x.ndim, axis)) for x, axis in scanned]
-    backward, steps = given.get("scan_input_directions", [0] * count), []
-    if not 0 < len(rows[0]) <= MOST_STEPS:
+    outputs = len(node.wanted) - len(state)
+    settings = given.get("scan_input_axes", [0] * count), given.get("scan_input_directions", [0] * count)
+    scanned = [
+        _turned(layout.move_axis(x, axis_in(x.ndim, axis), 0), back)
+        for x, axis, back in zip(node.operands[-count:], *settings, strict=True)
+    ]
+    results = _scanned(node, state, shaping.matched(node.graph, scanned, [0] * count))
+    settings = given.get("scan_output_axes", [0] * outputs), given.get("scan_output_directions", [0] * outputs)
+    stacks = zip(results[len(state) :], *settings, strict=True)
+    return *results[: len(state)], *(layout.move_axis(_turned(y, back), 0, axis_in(y.ndim, n)) for y, n, back in stacks)
+
+
+def _turned(x: Tensor, backward: int) -> Tensor:
+    return layout.strided_slice(x, 0, x.shape[0] - 1, x.shape[0], -1) if backward else x
+
+
+def _scanned(node: Node, state: list[Any], scanned: list[Tensor]) -> tuple[Any, ...]:
+    """The last state, and the outputs of the steps along the first axis."""
+
+    def step(old: Sequence[Tensor], items: Sequence[Tensor]) -> list[Value]:
+        return node.run(node.attributes["body"], (*old, *items))
+
+    if _is_long(node, scanned[0].extents[0]):
+        with suppress(Unsupported, DefinitionError):
+            return _time_loop(step, state, scanned)
+    if not 0 < node.graph.guards.fixed(scanned[0].extents[0]) <= MOST_STEPS:
         raise Unsupported(f"no steps, or more than {MOST_STEPS}")
-    for items in zip(*(row[:: -1 if back else 1] for row, back in zip(rows, backward, strict=True)), strict=True):
-        results = node.run(given["body"], (*state, *items))
+    steps = []
+    for items in zip(*(_unstacked(node, x, 0) for x in scanned), strict=True):
+        results = step(state, items)
         state = results[: len(state)]
         steps.append(results[len(state) :])
-    zeros = [0] * len(steps[0])
-    settings = given.get("scan_output_axes", zeros), given.get("scan_output_directions", zeros)
-    columns = zip(zip(*steps, strict=True), *settings, strict=True)
-    return (*state, *(_stacked(node, list(column)[:: -1 if back else 1], axis) for column, axis, back in columns))
+    return *state, *(_stacked(node, list(column), 0) for column in zip(*steps, strict=True))
+
+
+def _is_long(node: Node, count: Affine) -> bool:
+    return node.graph.guards.assume(count - 1) if count.terms else count.offset > FEW_STEPS
+
+
+def _time_loop(step: Callable[..., list[Any]], state: Sequence[Any], over: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """`step` gives the new state, and then its outputs."""
+
+    def advance(old: tuple[Tensor, ...], items: tuple[Tensor, ...]) -> Any:
+        results = step(old[: len(state)], items)
+        return results[: len(state)] or old, tuple(results[len(state) :]) or None
+
+    last, stacks = iterate(over[0].shape[0], advance, tuple(state) or (layout.full((), 0, INDEX),), tuple(over), "loop")
+    return *last[: len(state)], *(stacks or ())
 
 
 def _stacked(node: Node, tensors: list[Any], axis: int) -> Tensor:

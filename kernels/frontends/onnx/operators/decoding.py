@@ -144,6 +144,23 @@ def rotary(node: Node) -> Tensor:
     return layout.transpose(turned, _HEADS_FIRST) if x.ndim == 4 else layout.regroup(turned, x.shape)
 
 
+@converts("RotaryEmbedding")
+def standard_rotary(node: Node) -> Tensor:
+    """ONNX defines it as a function too, which would take three kernels."""
+    x, tables, given = node[0], [node[1], node[2]], node.attributes
+    if x.ndim == 4:
+        heads = layout.transpose(x, _HEADS_FIRST)
+    else:
+        heads = shaping.reshaped(node.graph, x, [*x.extents[:2], *map(affine, (*_required(node, "num_heads"), -1))])
+    if node.optional(3):
+        tables = [node.graph.once(indexing.take, table, node[3]) for table in tables]
+    pairs = affine(given.get("rotary_embedding_dim") or heads.extents[-1]) // 2
+    batch = ONE if tables[0].extents[:1] == (ONE,) else heads.extents[0]
+    cos, sin = (_shaped(node, table, "angles", batch, heads.extents[1], pairs) for table in tables)
+    turned = decoding.rotate(heads, cos, sin, bool(given.get("interleaved")))
+    return layout.transpose(turned, _HEADS_FIRST) if x.ndim == 4 else layout.regroup(turned, x.shape)
+
+
 def _following(first: Tensor, count: Affine) -> Tensor:
     start = layout.regroup(first, ())
     return compute((1, extent_term(count)), lambda _, s: start[()] + s, "positions")

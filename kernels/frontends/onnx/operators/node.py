@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.graph import shaping
 from tilewright.kernels.graph.graph import TensorGraph
-from tilewright.kernels.index.affine import Affine, affine
+from tilewright.kernels.index.affine import affine
 from tilewright.kernels.runtime.arrays import Array
 
 Value: TypeAlias = Tensor | list[Tensor]  # a list is a sequence, whose length is known before any call

@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from functools import partial
 
-from tilewright.kernels.expr.dtypes import is_float
+from tilewright.kernels.expr.dtypes import INDEX, is_float
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, axis_in, converts
 from tilewright.kernels.graph import shaping
-from tilewright.kernels.index.affine import product
-from tilewright.kernels.ops import activations, layout, normalization, reductions
+from tilewright.kernels.index.affine import ZERO, affine, product
+from tilewright.kernels.ops import activations, indexing, layout, normalization, reductions
+from tilewright.kernels.ops.arguments import replaced
 from tilewright.kernels.ops.elementwise import add, multiply, square
 
 # Each takes the tensor, the axes and whether to keep them.
@@ -48,6 +49,19 @@ def global_pool(node: Node) -> Tensor:
 def arg_extreme(node: Node) -> Tensor:
     keepdims, last = bool(node.attributes["keepdims"]), bool(node.attributes.get("select_last_index"))
     return reductions.arg_extreme(node[0], node.axis(), node.operator == "ArgMax", keepdims, last)
+
+
+@converts("TopK")
+def top(node: Node) -> tuple[Tensor, Tensor]:
+    x, axis = node[0], node.axis()
+    (count,) = [affine(node.attributes["k"])] if node.opset < 10 else node.sizes("k", 1)
+    if count.hi < 0 or not node.graph.guards.assume(x.extents[axis] - count):
+        raise ValueError(f"an axis of {node.graph.guards.example(x.extents[axis])} has no {count} entries")
+    if x.is_empty or count == ZERO:
+        shape = replaced(x.shape, axis, extent_term(count))
+        return layout.full(shape, 0, x.dtype), layout.full(shape, 0, INDEX)
+    places = reductions.top_places(x, extent_term(count), axis, bool(node.attributes.get("largest", 1)))
+    return indexing.take_along_axis(x, places, axis, from_end=False), places
 
 
 @converts("CumProd", "CumSum")

@@ -19,6 +19,8 @@ from tilewright.kernels.ops import activations, indexing, layout, resize, window
 from tilewright.kernels.ops.elementwise import bias_add
 from tilewright.kernels.ops.windows import Window
 
+_LONGEST_FRAME = 4096  # of a Fourier transform, which takes the square of that
+
 
 def _given_windows(node: Node, kernel: Sequence[Any]) -> list[Window]:
     rank, given = len(kernel), node.attributes
@@ -97,6 +99,21 @@ def fold(node: Node) -> Tensor:
     parts = layout.regroup(x, (x.shape[0], channels, prod(kernel), *positions))
     shape = (x.shape[0], channels, *image)
     return windows.overlap_add(lambda n, c, tap, at: parts[(n, c, tap, *at)], shape, slides, positions)
+
+
+@converts("STFT")
+def spectrogram(node: Node) -> Tensor:
+    x, window = layout.expand_dims(node[0], [2] * (node[0].ndim == 2)), node.optional(2)
+    if x.ndim != 3 or not is_float(x.dtype) or x.extents[2].constant not in (1, 2) or (window and window.ndim != 1):
+        raise ValueError(f"the signal {list(x.shape)} is not of real or complex floats, or its window is not a list")
+    (step,) = node.integers("frame_step", 1)
+    (size,) = node.integers("frame_length", 3, [window.extents[0] if window else x.extents[1]])
+    if min(size, step) < 1:
+        raise ValueError("its frames must have a positive length and step")
+    if size > _LONGEST_FRAME:
+        raise Unsupported(f"frames of more than {_LONGEST_FRAME} samples")
+    window = shaping.with_extent(node.graph, window, 0, affine(size)) if window else layout.full([size], 1, x.dtype)
+    return windows.spectrogram(x, window, step, size // 2 + 1 if node.attributes["onesided"] else size)
 
 
 @converts("MaxPool")

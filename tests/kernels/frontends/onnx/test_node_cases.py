@@ -19,7 +19,7 @@ from tilewright import onnx_backend
 from tilewright.kernels.frontends.onnx.operators import CONVERTERS
 
 OPERATORS = sorted(name for name in CONVERTERS if "." not in name)
-BY_DEFINITION = ["Attention", "Mish", "RotaryEmbedding"]
+BY_DEFINITION = ["Attention", "Mish"]
 # Their cases have sequences at the edge of the model, or they have none. `test_networks` has them.
 WITHOUT_CASES = re.compile("Sequence(?<!ReverseSequence)|GlobalLpPool|Simplified")
 MODULES = {"batchnorm", "greaterequal", "lessequal", "instancenorm", "rangeop"}
