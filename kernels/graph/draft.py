@@ -9,11 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from tilewright.kernels.expr.nodes import Const, Expr, Holds, Index, LoopResult, Read, Tensor, TimeForm, Var
+from tilewright.kernels.expr.nodes import Expr, Holds, Index, LoopResult, Read, Tensor, TimeForm, Var
 from tilewright.kernels.expr.normal import fold, holds, normal_body
-from tilewright.kernels.expr.walk import children, free_variables, inputs_of, operands_first, postorder, rewrite
+from tilewright.kernels.expr.walk import free_variables, inputs_of, operands_first, rewrite
 from tilewright.kernels.graph.graph import redirected
 from tilewright.kernels.graph.indices import with_states
+from tilewright.kernels.graph.structure import signature
 from tilewright.kernels.index.affine import Affine
 
 
@@ -33,7 +34,7 @@ class Draft:
         for tensor in operands_first([result], lambda each: () if each in self.position else inputs_of(each)):
             if tensor not in self.position:
                 new = redirected(tensor, same)
-                known = new if new.body is None else self._made.setdefault(_structure(new), new)
+                known = new if new.body is None else self._made.setdefault(signature(new), new)
                 same |= {} if known is tensor else {tensor: known}
                 if known is new:
                     self.note(new)
@@ -94,17 +95,3 @@ def changed(body: Expr, values: Mapping[Var, Affine], read: Callable[[Read], Exp
         return read(node) if isinstance(node, Read) else fold(node)
 
     return rewrite(body, change)
-
-
-def _structure(tensor: Tensor) -> tuple[Any, ...]:
-    assert tensor.body is not None
-    number: dict[Expr, int] = {axis: -1 - n for n, axis in enumerate((*tensor.axes, *tensor.reduce_axes))}
-    nodes: list[Any] = []
-    for node in postorder(tensor.body):
-        if node not in number:
-            own = repr(node.value) if isinstance(node, Const) else node.tensor if isinstance(node, Read) else None
-            own = node if isinstance(node, Var) else getattr(node, "op", own)
-            number[node] = len(nodes)
-            nodes.append((type(node), own, node.dtype, *map(number.__getitem__, children(node))))
-    reduced = tuple(axis.extent for axis in tensor.reduce_axes)
-    return tensor.extents, reduced, tensor.reducer, tensor.form, number[tensor.body], *nodes

@@ -19,7 +19,7 @@ from tilewright.kernels.expr.walk import rewrite
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.graph.indices import at_sizes, with_states
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
-from tilewright.kernels.graph.structure import Kind, elements, is_symbolic
+from tilewright.kernels.graph.structure import Kind, elements, gathered, is_symbolic
 from tilewright.kernels.index.affine import (
     ONE,
     OPERATIONS,
@@ -70,7 +70,7 @@ def layer_of(work: Arrangement, group: FusionGroup, buffer_of: Callable[[Tensor]
         x: graph.constants[base] for x, base in writer.bases.items() if base in graph.constants and not is_symbolic(x)
     }
     variable = [x for x in writer.bases if x not in fixed]
-    new, meanings = _on_own_sizes([*variable, *fixed, *stages], writer.extents)
+    new, meanings = _on_own_sizes([*variable, *fixed, *stages], writer.extents, not any(map(gathered, group.members)))
     inputs, weights, outputs = ([new[x] for x in each] for each in (variable, fixed, map(writer.stage, group.results)))
     told = {extent.as_var() for x in inputs for extent in x.extents}
     carriers = [Tensor(f"size_{size.name}", (affine(size),), "uint8") for size in meanings if size not in told]
@@ -221,12 +221,13 @@ def _expr(place: Place) -> Expr:
     return as_expr(place) if isinstance(place, Affine) else place
 
 
-def _on_own_sizes(tensors: Sequence[Tensor], factors: Iterable[Affine]) -> _Renaming:
+def _on_own_sizes(tensors: Sequence[Tensor], factors: Iterable[Affine], in_bounds: bool) -> _Renaming:
     """The tensors, with their reads proved, on new symbolic sizes; and what each of those stands for.
 
     Where no proof needs to know more, each extent is one size, so `batch * sequence` rows are just rows. The
     workload is then the same in every model that has such a layer. Next best is a size for each of the `factors` that
-    the extents are made of, and then the graph's own sizes, which a strided window needs.
+    the extents are made of, and then the graph's own sizes, which a strided window needs. If no proof is found
+    for reads that are known to be `in_bounds`, they are clamped.
     """
     extents = [axis.extent or ONE for x in tensors for axis in x.reduce_axes] + [n for x in tensors for n in x.extents]
     least, parts = _least(extents), _least(factors)
@@ -240,7 +241,7 @@ def _on_own_sizes(tensors: Sequence[Tensor], factors: Iterable[Affine]) -> _Rena
     for whole in (least.get, factor, lambda _: None) if least else ():
         with suppress(DefinitionError):
             return _renamed(tensors, whole)
-    return _renamed(tensors, factor, clamps=bool(least))
+    return _renamed(tensors, factor, clamps=in_bounds and bool(least))
 
 
 def _least(extents: Iterable[Affine]) -> dict[Affine, Affine]:
@@ -250,7 +251,6 @@ def _least(extents: Iterable[Affine]) -> dict[Affine, Affine]:
 
 
 def _clamped(node: Expr) -> Expr:
-    """The graph's reads are all in bounds, so this changes no value. It only stands in for a proof."""
     if not isinstance(node, Read):
         return node
     indices = []

@@ -12,7 +12,7 @@ from tilewright.kernels.expr.functions import where
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Read, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import fold, normal_body
 from tilewright.kernels.expr.terms import extent_term
-from tilewright.kernels.expr.walk import children, inputs_of, postorder, reads, rewrite
+from tilewright.kernels.expr.walk import children, inputs_of, reads, rewrite
 from tilewright.kernels.expr.walk import replace as substituted
 from tilewright.kernels.graph.graph import TensorGraph, redirected
 from tilewright.kernels.graph.narrow import is_calibrated
@@ -25,6 +25,7 @@ from tilewright.kernels.graph.structure import (
     is_symbolic,
     kind_of,
     readings,
+    signature,
     varies_by_step,
     window_axes,
 )
@@ -148,21 +149,13 @@ def _by_channel(graph: TensorGraph, tensor: Tensor, node: Expr) -> Any:
 
 def merge_repeats(graph: TensorGraph) -> None:
     """Exporters work out masks and positions again in every layer. What follows a reduction is left to its kernel."""
-    first: dict[tuple[Any, ...], Tensor] = {}
-    numbers: dict[tuple[Any, ...], int] = {}
+    first: dict[object, Tensor] = {}
     late: set[Tensor] = set()
 
     def rule(tensor: Tensor) -> Tensor | None:
         if tensor.reducer or tensor.form or not late.isdisjoint(inputs_of(tensor)):
             late.add(tensor)
-        if tensor.body is None or tensor in late:
-            return None
-        known: dict[Any, Any] = {axis: -1 - place for place, axis in enumerate(tensor.axes)}
-        for node in (node for node in postorder(tensor.body) if not isinstance(node, Var)):
-            own = repr(node.value) if isinstance(node, Const) else getattr(node, "op", getattr(node, "tensor", None))
-            key = type(node), node.dtype, own, *(known.get(child, child) for child in children(node))
-            known[node] = numbers.setdefault(key, len(numbers))
-        return first.setdefault((type(tensor), tensor.extents, known.get(tensor.body, tensor.body)), tensor)
+        return None if tensor.body is None or tensor in late else first.setdefault(signature(tensor), tensor)
 
     graph.rewrite(rule)
 
@@ -170,27 +163,23 @@ def merge_repeats(graph: TensorGraph) -> None:
 def scale_scores(graph: TensorGraph) -> None:
     """Attention scales its scores, not its queries and keys. That spares a copy of the keys, or of their cache."""
 
+    def unscaled(x: Tensor) -> tuple[Tensor, float]:
+        match len(graph.readers[x]) == 1 and x.body:
+            case Binary("*", Read(y), Const(factor)) | Binary("*", Const(factor), Read(y)) if 2**-10 < factor < 1:
+                return (y, factor) if kind_of(x) is Kind.MAP and y.extents == x.extents else (x, 1)
+            case Read(y) if kind_of(x) is Kind.VIEW and (found := unscaled(y))[0] is not y:
+                return redirected(x, {y: found[0]}), found[1]
+        return x, 1
+
     def rule(tensor: Tensor) -> Tensor | None:
-        if not factors(tensor) or len(operands := inputs_of(tensor)) != 2 or not _leads_to_softmax(graph, tensor):
-            return None
-        plain, scale = {}, 1.0
-        for x in operands:
-            match x.body:
-                case Binary("*", Read(y), Const(factor)) | Binary("*", Const(factor), Read(y)) if 2**-8 < factor < 1:
-                    if kind_of(x) is Kind.MAP and y.extents == x.extents and len(graph.readers[x]) == 1:
-                        plain[x], scale = y, scale * factor
-        if not plain or not _is_plain_product(tensor):
-            return None
-        return elementwise.scale(redirected(tensor, plain), factor=scale)
+        match tensor.reducer == "sum" and tensor.body:
+            case Binary("*", Read(queries), Read(keys)) if queries is not keys and _leads_to_softmax(graph, tensor):
+                (q, first), (k, second) = unscaled(queries), unscaled(keys)
+                if first * second != 1:
+                    return elementwise.scale(redirected(tensor, {queries: q, keys: k}), factor=first * second)
+        return None
 
     graph.rewrite(rule)
-
-
-def _is_plain_product(tensor: Tensor) -> bool:
-    match tensor.body:
-        case Binary("*", Read(), Read()):
-            return tensor.dtype in ("float32", "float64")
-    return False
 
 
 def _leads_to_softmax(graph: TensorGraph, x: Tensor) -> bool:

@@ -18,7 +18,7 @@ from tilewright.kernels.expr.nodes import (
     Tensor,
 )
 from tilewright.kernels.expr.normal import normal_body
-from tilewright.kernels.expr.walk import children, free_variables, reads
+from tilewright.kernels.expr.walk import children, free_variables, postorder, reads
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, Var, affine
 
 _TYPICAL_SIZE = 64  # whatever the example, so that a model is cut into the same kernels at every size
@@ -94,6 +94,21 @@ def kind_of(tensor: Tensor) -> Kind:
     if isinstance(tensor, Formula) and not (isinstance(tensor.body, Select) and len(found) == 1):
         return Kind.STENCIL
     return Kind.PAD if len([each for each in found if each.places]) == 1 else Kind.MOVE
+
+
+def signature(tensor: Tensor) -> tuple[object, ...]:
+    """Equal for tensors that compute the same from the same operands."""
+    assert tensor.body is not None
+    number: dict[Expr, int] = {axis: -1 - n for n, axis in enumerate((*tensor.axes, *tensor.reduce_axes))}
+    nodes: list[object] = []
+    for node in postorder(tensor.body):
+        if node not in number:
+            own = repr(node.value) if isinstance(node, Const) else getattr(node, "tensor", None)
+            own = node if isinstance(node, Var | Index | Holds) else getattr(node, "op", own)
+            number[node] = len(nodes)
+            nodes.append((type(node), own, node.dtype, *map(number.__getitem__, children(node))))
+    reduced = tuple(axis.extent for axis in tensor.reduce_axes)
+    return type(tensor), tensor.extents, reduced, tensor.reducer, tensor.form, number[tensor.body], *nodes
 
 
 def varies_by_step(tensor: Tensor) -> bool:

@@ -13,7 +13,7 @@ from tilewright.kernels.graph.graph import CALLER, TensorGraph
 from tilewright.kernels.graph.guards import truth_of
 from tilewright.kernels.graph.indices import dense_order
 from tilewright.kernels.graph.structure import Kind, kind_of, readings
-from tilewright.kernels.index.affine import ONE, Affine, Var
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var
 from tilewright.kernels.ops import layout
 
 
@@ -75,7 +75,7 @@ def _before(tensor: Tensor, steps: tuple[_Shuffle, ...], known: dict[Tensor, Ten
     body = substituted(tensor.body, new)
     if not free_variables(body).isdisjoint(tensor.axes):
         return None
-    return Tensor(tensor.name, steps[0].old, tensor.dtype, axes, body)
+    return replace(tensor, extents=steps[0].old, axes=axes, body=body)
 
 
 def skip_unread(graph: TensorGraph) -> None:
@@ -122,7 +122,8 @@ def _entries_read(graph: TensorGraph, tensors: list[Tensor]) -> dict[Tensor, dic
         readers = graph.readers[tensor]
         if CALLER in readers or not all(map(is_plain, (tensor, *readers))):
             entries[tensor] = {}
-        at = {tensor.axes[axis]: place for axis, place in entries.setdefault(tensor, {}).items()}
+        at = {axis: ZERO for axis in tensor.axes if axis.extent == ONE}
+        at |= {tensor.axes[axis]: place for axis, place in entries.setdefault(tensor, {}).items()}
         for source, places in readings(tensor):
             found = {axis: place.substitute(at) for axis, place in enumerate(places) if place is not None}
             earlier = entries.get(source, found)

@@ -352,6 +352,57 @@ def scatter(r, x, a):
     return r.node("ScatterElements", [x, r.given(picks), r.given(values)], result, axis=axis)
 
 
+def ranking(r, x, a):
+    require(a.dtype != bool and not np.isnan(a).any())
+    axis, largest = r.axes(a)[0], r.pick([0, 1])
+    count = int(r.rng.integers(a.shape[axis])) + 1
+    ranks = np.unique(a, return_inverse=True)[1].reshape(a.shape)
+    places = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(count), axis)
+    names = r.g.TopK(x, r.setting([count]), axis=axis, largest=largest, outputs=2)
+    r.values |= zip(names, (np.take_along_axis(a, places, axis), places), strict=True)
+    return r.pick(names)
+
+
+def recurrence(r, x, a):
+    """A running maximum, which is a time loop or is written out, according to its length."""
+    require(a.dtype != bool and (a.dtype.kind == "f" or r.g.opset >= 12))
+    axis, back, inner = r.axes(a)[0], r.pick([0, 1]), GraphWriter()
+    inner.nodes += [
+        onnx.helper.make_node(*each) for each in (("Max", ["old", "item"], ["new"]), ("Neg", ["new"], ["y"]))
+    ]
+    inner.inputs += map(onnx.helper.make_empty_tensor_value_info, ("old", "item"))
+    start = awkward(r.rng, a.take(0, axis).shape, a.dtype)
+    steps = np.maximum(np.maximum.accumulate(np.moveaxis(a, axis, 0)[:: -1 if back else 1]), start)
+    settings = {"scan_input_axes": [axis], "scan_input_directions": [back], "scan_output_axes": [axis]}
+    names = r.g.Scan(r.given(start), x, body=inner.model("new", "y").graph, num_scan_inputs=1, outputs=2, **settings)
+    r.values |= zip(names, (np.asarray(steps[-1]), np.moveaxis(-steps, 0, axis)), strict=True)
+    return r.pick(names)
+
+
+def scaled_shape(r, x, a):
+    """A length that is worked out in floats."""
+    axis = r.axes(a)[0]
+    length = r.cast(r.node("Gather", [r.node("Shape", [x], np.int64(a.shape)), [axis]], [a.shape[axis]]), "float32")
+    for _ in range(r.rng.integers(1, 4)):
+        name, function = r.pick([("Mul", np.multiply), ("Div", np.divide), ("Div", np.divide), ("Sub", np.subtract)])
+        number = np.float32(r.pick([0.5, 1.5, 2, 3, 7, 0.1]))
+        length = r.node(name, [length, number], function(r.values[length], number))
+        if name == "Mul" or r.rng.random() < 0.5:  # or the product might fuse with a difference
+            name, function = r.pick([("Floor", np.floor), ("Ceil", np.ceil)])
+            length = r.node(name, [length], function(r.values[length]))
+    end = r.cast(length, "int64")
+    return r.node("Slice", [x, [0], end, [axis]], a.take(list(range(a.shape[axis])[: r.values[end][0]]), axis))
+
+
+def shuffled_product(r, x, a):
+    """Maps that follow a product through views, and of which one entry may be all that is read."""
+    x = product(r, x, a)
+    for steps in ([rearrangement], [rearrangement, unary], [arithmetic, mask], [arithmetic, gather, slicing]):
+        require(0 < r.values[x].size < 20_000)
+        x = r.pick(steps)(r, x, r.values[x])
+    return x
+
+
 def approximation(r, x, a):
     """Comes last, since it is compared within a tolerance. Infinities and NaN must still be where they belong."""
     require(a.dtype.kind == "f")
@@ -370,6 +421,7 @@ def approximation(r, x, a):
 
 STEPS = [arithmetic, division, division, unary, conversion, mask, reduction, reduction, wide_integers, position]
 STEPS += [product, window, window, window, rearrangement, rearrangement, slicing, joining, lookup, gather, scatter]
+STEPS += [ranking, recurrence, scaled_shape, shuffled_product, shuffled_product]
 ENDINGS = [conversion, lookup, mask, approximation]
 
 

@@ -7,6 +7,8 @@ from onnx import helper
 from tests.kernels.frontends.onnx.graphs import GraphWriter, assert_matches_onnx_runtime, bert, loaded
 from tilewright.kernels.graph import model as models
 
+pytestmark = pytest.mark.filterwarnings("ignore::tilewright.UntunedWarning")
+
 IMAGE, IMAGES = ["batch", 3, "height", "width"], [(1, 3, 16, 16), (2, 3, 21, 38)]
 
 

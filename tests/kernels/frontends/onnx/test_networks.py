@@ -96,9 +96,39 @@ def test_a_vision_transformer_block_with_joint_projections():
     mixed = g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), v)
     x = g.Add(x, g.Gelu(g.MatMul(g.Reshape(g.Transpose(mixed, perm=[0, 2, 1, 3]), [1, 7, 16]), g.weights(16, 16))))
 
-    names = [title for title, _ in titles(checked(g.model(g.Gather(x, 0, axis=1))))]
+    network = checked(g.model(g.Gather(x, 0, axis=1)))
 
-    assert " ".join(names) == "Conv Concat LayerNormalization MatMul Mul Mul Attention MatMul+Gelu+Add Copy"
+    names = [title for title, _ in titles(network)]
+    assert [layer.workload.outputs[0].shape for layer in network.layers[-2:]] == [(2, 8), (16,)]  # one token's
+
+    assert " ".join(names) == "Conv Concat LayerNormalization MatMul Attention MatMul+Gelu+Add"
+
+
+def test_attention_gives_zeros_for_a_row_that_has_no_softmax():
+    g, mask = GraphWriter(), np.zeros((4, 5), "float32")
+    mask[0], mask[1, 2], mask[2, 3], mask[3, :2] = -np.inf, np.inf, np.nan, -np.inf
+    weights = g.Softmax(g.Add(g.MatMul(g.input("q", [4, 3]), g.input("k", [3, 5])), mask))
+    model = g.model(g.MatMul(g.Where(g.IsNaN(weights), 0.0, weights), g.input("v", [5, 1])))
+    result = loaded(model)(*(np.ones(shape, "float32") for shape in ((4, 3), (3, 5), (5, 1))))
+    assert result.ravel().tolist() == [0, 0, 0, 1]
+
+
+def test_maps_join_a_product_through_reshapes_and_repeated_masks_are_one():
+    g = GraphWriter()
+    x, mask = g.input("x", [2, 3, 8]), g.input("mask", [2, 3, 1], "bool")
+    for _ in range(2):
+        y = g.Reshape(g.Gemm(g.Reshape(x, [6, 8]), g.weights(8, 8)), [2, 3, 8])
+        x = g.Add(g.Add(x, g.Mul(y, g.Tanh(y))), g.Where(mask, 0.0, -1.0))
+    assert titles(checked(g.model(x))) == [("Where", 1), ("Gemm+Tanh+Mul+Add+Add", 2)]
+
+
+def test_a_decoder_of_images_copies_each_once():
+    g = GraphWriter()
+    skip = g.Conv(g.input("x", [1, 2, 6, 4]), g.weights(4, 2, 1, 1))
+    small = g.MaxPool(skip, kernel_shape=[2, 2], strides=[2, 2])
+    large = g.Relu(g.ConvTranspose(small, g.weights(4, 3, 2, 2), g.weights(6), strides=[2, 2], group=2))
+    network = checked(g.model(g.Conv(g.Concat(skip, large, axis=1), g.weights(1, 10, 3, 3), pads=[1] * 4)))
+    assert [title for title, _ in titles(network)] == ["Conv", "MaxPool", "ConvTranspose+Relu", "Concat+Conv"]
 
 
 def test_channels_last_maps_are_flattened_joined_and_shuffled_in_onnx_order():
