@@ -6,7 +6,7 @@ from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Expr, Index, Load, Monoid, Read, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, cast, holds, substitute
 from tilewright.kernels.expr.walk import free_variables, postorder, rewrite
-from tilewright.kernels.index.affine import ZERO, Affine, affine, ceil_div, minimum, product
+from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine, ceil_div, maximum, minimum, product
 from tilewright.kernels.lower.buffers import BufferLayout
 from tilewright.kernels.lower.ir import LOCAL, REGISTER, Body, BufferStore, Prefetch, when
 from tilewright.kernels.lower.levels import Level, plan_levels
@@ -75,13 +75,24 @@ class Iteration:
                 return []
         elif not _crosses_rows(index, block, inside):
             return []
-        step = ZERO
-        for level in loops:
-            step = step * level.extent + affine(level.var)
-        share = ceil_div(affine(block), product(level.extent for level in loops))
-        line = CACHE_LINE // DTYPES[load.dtype].bytes
+        start, line = index.substitute({level.var: ZERO for level in inside}), CACHE_LINE // DTYPES[load.dtype].bytes
+        step, steps = _position(loops), product(level.extent for level in loops)
+        apart = {level: stride for level in inside if (stride := index.stride(level.var) or 0) >= block}
+        if role is Role.PACKED and apart:
+            # The block lies in pieces. Passes over it take turns at them, and after the last block come the next pieces.
+            pieces, gap = product(level.extent for level in apart), min(apart.values())
+            within = [level for level in loops if level not in apart and level.var in index.variables]
+            passes = [level for level in loops if level not in within]
+            turn, length = _position(passes), product(level.extent for level in within)
+            later, count = affine(counter) + distance, self.levels[own.index(counter)].extent
+            start = start.substitute({counter: later % count}) + (later // count * pieces + turn % pieces) * gap
+            step = turn // pieces * length + _position(within)
+            steps = maximum(product(level.extent for level in passes) // pieces, ONE) * length
+        else:
+            start += block * distance
+        share = ceil_div(affine(block), steps)
         share = minimum(share, affine(line)) if share.terms else share
-        start = index.substitute({level.var: ZERO for level in inside}) + block * distance + step * share
+        start += step * share
         return [Prefetch(load.buffer, start + skipped, False, False) for skipped in range(0, int(share.hi), line)]
 
     def flattened(self, expr: Expr, own: Expr | None = None) -> Expr:
@@ -95,6 +106,14 @@ class Iteration:
         if own is None or not any(isinstance(node, Read) for node in postorder(expr)):
             return expr
         return rewrite(expr, lambda node: own if isinstance(node, Read) else node)
+
+
+def _position(loops: Sequence[Level]) -> Affine:
+    """How many iterations of the nest come before this one."""
+    position = ZERO
+    for level in loops:
+        position = position * level.extent + affine(level.var)
+    return position
 
 
 def _crosses_rows(index: Affine, block: int, levels: Sequence[Level]) -> bool:

@@ -82,9 +82,10 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
             _prefetch_next_rows(form, row_loops[-1], rows)
     elif innermost and unrolled_rows:
         _prefetch_rows(form, innermost)
-    if _streams_weights(form, packing) and column_blocks and column_blocks.loop in jobs and row_loops:
+    blocks = depth_blocks or (column_blocks if column_blocks and column_blocks.loop in jobs else None)
+    if _streams_weights(form, packing) and blocks and row_loops:
         for copy in packed if site.choose("prefetch_block", (False, True), True) else ():
-            sch.prefetch(site.block, copy, column_blocks.loop, 1)
+            sch.prefetch(site.block, copy, blocks.loop, 1)
 
 
 def _streams_weights(form: OuterForm, packing: str) -> bool:
