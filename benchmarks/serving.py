@@ -1,8 +1,6 @@
 """How soon, and in how much memory, does a new process have a model's first answer? And is its export as fast in C?
 
-python benchmarks/serving.py [MODEL.onnx:batch=1,sequence=128 ...] [--threads N] [--store DIR]
-
-A model's word gives each dynamic dimension one size. The default is all-MiniLM-L6-v2, from Hugging Face.
+The model is loaded with its dynamic dimensions, as it is served, and ONNX Runtime with its default settings.
 """
 
 import argparse
@@ -17,23 +15,23 @@ import timeit
 import warnings
 from pathlib import Path
 
+import networks
 import numpy as np
 from tables import markdown
 
 import tilewright as tw
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.machine import machine_class
-from tilewright.tasks.bench.models import sample_inputs
-from tilewright.tasks.suite.models import ModelWord
+from tilewright.kernels.runtime.ports import dimension_sizes
 
 # Each prints its peak memory, in MB, as soon as it has the answer.
 FIRST_ANSWER = """
 import pickle, re, sys
-path, shapes, threads, store, inputs = pickle.load(open("call.pickle", "rb"))
+path, threads, store, inputs = pickle.load(open("call.pickle", "rb"))
 {}
 print(int(re.search(r"VmHWM:\\s+(\\d+)", open("/proc/self/status").read())[1]) / 1e3, flush=True)
 """
-MODEL = "import tilewright as tw\ntw.load_model(path, threads, store, shapes=shapes)(**inputs)"
+MODEL = "import tilewright as tw\ntw.load_model(path, threads, store)(**inputs)"
 EXPORT = "import tilewright as tw\ntw.load_library('.').net(**inputs)"
 ORT = """import onnxruntime
 options = onnxruntime.SessionOptions()
@@ -78,7 +76,8 @@ int main(void) {
 def first_answer(script, folder, cache):
     """Seconds from the start of the process, and megabytes."""
     command = [sys.executable, "-P", "-W", "ignore", "-c", FIRST_ANSWER.format(script)]
-    environment, began = os.environ | {"TILEWRIGHT_CACHE": cache, "ORT_DISABLE_TELEMETRY": "1"}, time.perf_counter()
+    environment = os.environ | {"TILEWRIGHT_CACHE": cache, "ORT_DISABLE_TELEMETRY": "1", "PYTHONDONTWRITEBYTECODE": ""}
+    began = time.perf_counter()
     with subprocess.Popen(command, cwd=folder, env=environment, stdout=subprocess.PIPE) as process:
         megabytes = float(process.stdout.readline())
         return time.perf_counter() - began, megabytes
@@ -90,7 +89,8 @@ def c_against_python(model, inputs, folder, rounds):
     (folder / "inputs").write_bytes(b"".join(array.tobytes() for array in inputs.values()))
     (folder / "main.c").write_text(PROGRAM)
     macros = [f"-DINPUTS={len(inputs)}", f"-DBYTES={','.join(str(array.nbytes) for array in arrays)}"]
-    macros.append(f"-DARRAYS={','.join(f'a[{position}]' for position in range(len(arrays)))}")
+    sizes = dimension_sizes(model.inputs, [array.shape for array in inputs.values()]).values()
+    macros.append("-DARRAYS=" + ",".join([*(f"a[{position}]" for position in range(len(arrays))), *map(str, sizes)]))
     subprocess.run(["cc", "-O2", *macros, "main.c", "net.o", "-lm", "-lpthread"], cwd=folder, check=True)
     timer, pipe = timeit.Timer(lambda: model(**inputs)), subprocess.PIPE
     calls = max(1, round(0.05 / timer.timeit(1)))
@@ -108,51 +108,36 @@ def c_against_python(model, inputs, folder, rounds):
     return statistics.median(theirs / ours for ours, theirs in samples)
 
 
-def measure(word, args, folder):
-    path, shapes, store = str(word.path.absolute()), word.shapes, str(Path(args.store or folder / "store").absolute())
-    with warnings.catch_warnings(action="ignore", category=tw.UntunedWarning):
-        model = tw.load_model(path, args.threads, store, shapes=shapes)
-    inputs = sample_inputs(model)
-    (folder / "call.pickle").write_bytes(pickle.dumps((path, shapes, args.threads, store, inputs)))
-    export = f"export --whole --untuned --name net -o . --threads {args.threads} --store".split()
-    subprocess.run(
-        [sys.executable, "-P", "-m", "tilewright", *export, store, str(word)],
-        cwd=folder,
-        check=True,
-        capture_output=True,
+def measure(name, args, folder):
+    path, store = (
+        str(networks.file_of(name, args.folder).absolute()),
+        str(Path(args.store or folder / "store").absolute()),
     )
-    cache = str(folder / "cache")
+    cache, inputs = str(folder / "cache"), networks.NETWORKS[name].inputs()
+    (folder / "call.pickle").write_bytes(pickle.dumps((path, args.threads, store, inputs)))
     starts = [first_answer(MODEL, folder, cache)]
+    export = f"-P -m tilewright export --whole --untuned --name net -o . --threads {args.threads} --store".split()
+    subprocess.run([sys.executable, *export, store, path], cwd=folder, check=True, capture_output=True)
     runs = [[first_answer(script, folder, cache) for script in (MODEL, EXPORT, ORT)] for _ in range(args.repeat)]
     starts += [min(each) for each in zip(*runs, strict=True)]
-    ratio = c_against_python(model, inputs, folder, 5 * args.repeat)
-    return [
-        word.path.name,
-        *(f"{seconds:.2f} s, {megabytes:.0f} MB" for seconds, megabytes in starts),
-        f"{ratio - 1:+.1%}",
-    ]
+    os.environ["TILEWRIGHT_CACHE"] = cache
+    with warnings.catch_warnings(action="ignore", category=tw.UntunedWarning):
+        ratio = c_against_python(tw.load_model(path, args.threads, store), inputs, folder, 5 * args.repeat)
+    return [name, *(f"{seconds:.2f} s, {megabytes:.0f} MB" for seconds, megabytes in starts), f"{ratio - 1:+.1%}"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("models", nargs="*")
+    parser = argparse.ArgumentParser(description=__doc__)
+    networks.add_arguments(parser, default=("resnet50", "minilm"))
     parser.add_argument("--threads", type=int, default=usable_cores())
     parser.add_argument("--store", help="with winners; by default the kernels are untuned")
     parser.add_argument("--repeat", type=int, default=3)
-    args, rows = parser.parse_args(), []
-    if not args.models:
-        from huggingface_hub import hf_hub_download
-
-        args.models = [
-            f"{hf_hub_download('Xenova/all-MiniLM-L6-v2', 'onnx/model.onnx')}:batch_size=1,sequence_length=128"
-        ]
-    for word in args.models:
+    args = parser.parse_args()
+    headings = ["model", "cold cache", "warm cache", "its export", "ONNX Runtime", "C's time against Python's"]
+    print(f"{machine_class().cpu}, {args.threads} threads\n\n{markdown(headings, [])}")
+    for name in args.names:
         with tempfile.TemporaryDirectory() as folder:
-            rows.append(measure(ModelWord.of(word), args, Path(folder)))
-    print(f"{machine_class().cpu}, {args.threads} threads. Every C output matched Python's.\n")
-    print(
-        markdown(["model", "cold cache", "warm cache", "its export", "ONNX Runtime", "C's time against Python's"], rows)
-    )
+            print(markdown(headings, [measure(name, args, Path(folder))]).splitlines()[-1], flush=True)
 
 
 if __name__ == "__main__":

@@ -13,8 +13,9 @@ import warnings
 from functools import partial
 from pathlib import Path
 
+import networks
 import numpy as np
-from models import MODELS, TOLERANCE
+from models import TOLERANCE
 
 import tilewright as tw
 from tilewright.storage.changes import changes
@@ -43,7 +44,8 @@ def kernel_costs(store: Path) -> list[float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", nargs="?", default="resnet18", choices=MODELS)
+    parser.add_argument("model", nargs="?", default="resnet50", choices=networks.NETWORKS)
+    parser.add_argument("--folder", default=networks.FOLDER, help="where its file is kept (default: build/models)")
     parser.add_argument("--time", default="10m", help="of tuning (default: 10m; 45s for a quick look; 0 for none)")
     args = parser.parse_args()
     warnings.simplefilter("ignore", tw.UntunedWarning)
@@ -51,7 +53,7 @@ def main() -> None:
         store = Path(scratch, "store")
         print("| Call | Time | Recording adds |\n|---|---|---|")
         failures = ["a kernel's call"] * (max(kernel_costs(Path(scratch, "kernels"))) >= 50e-9)
-        path, inputs = MODELS[args.model](scratch)
+        path, inputs = networks.file_of(args.model, args.folder), networks.NETWORKS[args.model].inputs()
         shapes = {name: array.shape for name, array in inputs.items()}
         model, untuned = (tw.load_model(path, 1, each, shapes=shapes) for each in (store, Path(scratch, "empty")))
         plain, extra = cost(partial(model, **inputs), 1, 25)

@@ -79,7 +79,7 @@ class Iteration:
         step, steps = _position(loops), product(level.extent for level in loops)
         apart = {level: stride for level in inside if (stride := index.stride(level.var) or 0) >= block}
         if role is Role.PACKED and apart:
-            # The block lies in pieces. Passes over it take turns at them, and after the last block come the next pieces.
+            # The block lies in pieces. Passes over it take turns at them. After the last block come the next pieces.
             pieces, gap = product(level.extent for level in apart), min(apart.values())
             within = [level for level in loops if level not in apart and level.var in index.variables]
             passes = [level for level in loops if level not in within]

@@ -195,7 +195,9 @@ def _choose_block(
 
     fitting = [width for width in widths if width == 1 or width * panel_bytes <= target.l2 / 2]
     others = sum(a.bytes for o in form.operands if o not in form.packable for a in o.accesses)
-    if _streams_weights(form, packing) and 1 < down <= _FEW_TILES and others <= target.l2 / 2:
+    if _streams_weights(form, packing) and 1 < down <= _FEW_TILES and site.sch.mod.evicted:
+        fitting = fitting[:1]  # the cache holds the next block too
+    elif _streams_weights(form, packing) and 1 < down <= _FEW_TILES and others <= target.l2 / 2:
         # Nothing hides the wait for the first block. But a result beyond the cache is best written in long runs.
         run = _SHORTEST_RUN if site.output.bytes > target.l2 else 0
         fitting = [width for width in fitting if width == 1 or width * vectors * target.vector_bytes <= run]
