@@ -2,9 +2,9 @@
 
     python benchmarks/search.py [--work DIR] [--quick] [--workload KIND]... [PART...]
 
-The parts are `strategies`, `transfer`, `reference`, `throughput` and `report`; by default all run, in that order. With
---work they can run one at a time, and a repeated command skips the runs that had finished. Empty that folder after a
-change to the compiler or the rules.
+The parts are `strategies`, `transfer`, `reference`, `throughput`, `report`, `ranking` and `far`; by default all run, in
+that order. The last two need no other. With --work they can run one at a time, and a repeated command skips the runs
+that had finished. Empty that folder after a change to the compiler or the rules.
 
 Method. Every run is a real tuning run with its own store, one thread's kernel and the default as its first trial. To
 save time, each program is built and timed once; a run that proposes it again gets that timing, and its clock is charged
@@ -26,7 +26,7 @@ from collections import Counter
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import takewhile
+from itertools import product, takewhile
 from pathlib import Path
 from unittest import mock
 
@@ -89,7 +89,7 @@ def workload_of(kind, neighbour=False):
     return tw.workload(spec.format(*extents[neighbour]))
 
 
-def run(plan, kind, name, warm=None, **settings):
+def run(plan, kind, name, warm=None, job=None, **settings):
     """Tunes into a store of that name, and logs each trial's program and clock, unless the log is there already."""
     store, log, neighbour = plan.file(kind, name), plan.file(kind, f"{name}.json"), name == "neighbour"
     if log.exists():
@@ -101,7 +101,7 @@ def run(plan, kind, name, warm=None, **settings):
     device = CachedDevice(programs, plan.measurer, confirming=neighbour or name == "reference")
     with mock.patch.object(tuning_run, "open_measurer", lambda **options: ProgramMeasurer(device, device)):
         tuning = TuneSettings(store=str(store), threads=1, **settings)
-        outcome = tune_jobs([Job(workload_of(kind, neighbour))], tuning)
+        outcome = tune_jobs([job or Job(workload_of(kind, neighbour))], tuning)
     outcome.raise_on_failure()
     plan.file(kind, f"{name}.winner").write_text(outcome.results[0].champion.fingerprint)
     log.write_text(json.dumps(device.trials))
@@ -126,6 +126,66 @@ def transfer(plan):
 def reference(plan):
     for kind in plan.kinds:
         run(plan, kind, "reference", trials=plan.reference_trials, seed=100)
+
+
+def tiled_freely(sch):
+    """A space of TVM's kind for a product, with every tile size open, and so no good default."""
+    i, j, k = sch.get_loops(sch.get_block(sch.mod.outputs[0]))
+    i0, i1, i2 = sch.split(i, sch.sample_perfect_tile(i, 3, 16))
+    j0, j1, j2 = sch.split(j, sch.sample_perfect_tile(j, 3, 64))
+    k0, k1, k2 = sch.split(k, sch.sample_perfect_tile(k, 3, 4))
+    sch.reorder(i0, j0, k0, i1, j1, k1, k2, i2, j2)
+    sch.unroll(k2)
+    sch.unroll(i2)
+    sch.vectorize(j2)
+
+
+FAR_OFF = {
+    "free": ("matmul:m=240,n=192,k=288", {"space": tiled_freely}, {}),
+    "rewritten": (WORKLOADS["winograd"][0].format(*WORKLOADS["winograd"][1]), {}, {"rewrites": True}),
+}
+
+
+def far(plan):
+    """On spaces whose default is far off: the trials after which each strategy has what random replay ends with."""
+    print(
+        f"\n| Space | Default | Random replay, {plan.trials} trials | Trials to reach that: {' | '.join(STRATEGIES)} |"
+    )
+    print("|---|" + "--:|" * 5)
+    for kind, (spec, of_job, options) in FAR_OFF.items():
+        curves = {}
+        for name, seed in product(STRATEGIES, plan.seeds):
+            job = Job(tw.workload(spec), **of_job)
+            run(plan, kind, f"{name}-{seed}", job=job, trials=plan.trials, strategy=name, seed=seed, **options)
+            programs, log = read_programs(plan.file(kind, "programs.jsonl")), plan.file(kind, f"{name}-{seed}.json")
+            times = [programs[mark]["seconds"] or np.inf for mark, _ in json.loads(log.read_text())]
+            curves.setdefault(name, []).append(np.minimum.accumulate(times[: plan.trials]))
+        curves = {name: np.exp(np.log(each).mean(axis=0)) for name, each in curves.items()}
+        goal, best = curves["replay-func"][-1], min(curve[-1] for curve in curves.values())
+        needed = [str(np.argmax(curve <= goal) + 1) if curve[-1] <= goal else "more" for curve in curves.values()]
+        shares = f"{best / curves['replay-func'][0]:.0%} | {best / goal:.0%}"
+        print(f"| {kind}: `{spec}` | {shares} | {' | '.join(needed)} |", flush=True)
+
+
+def ranking(plan):
+    """Spearman's correlation on each workload's random programs, of a model that was taught only the other kinds."""
+    from scipy.stats import spearmanr
+
+    taught = {}
+    for kind in plan.kinds:
+        run(plan, kind, "replay-func-0", trials=plan.trials, strategy="replay-func", seed=0)
+        programs = read_programs(plan.file(kind, "programs.jsonl"))
+        marks = dict.fromkeys(mark for mark, _ in json.loads(plan.file(kind, "replay-func-0.json").read_text()))
+        taught[kind] = lessons(workload_of(kind), map(programs.get, marks))
+    print("\n| Workload | Rank correlation: untaught | taught the other kinds |\n|---|--:|--:|")
+    rows = []
+    for kind, (context, candidates, results) in taught.items():
+        models, speeds = [BoostedModel(), BoostedModel()], [1 / result.seconds for result in results]
+        for other in sorted(taught.keys() - {kind}):
+            models[1].update(*taught[other])
+        rows.append([spearmanr(model.predict(context, candidates), speeds).statistic for model in models])
+        print(f"| `{workload_of(kind).name}` | {rows[-1][0]:.2f} | {rows[-1][1]:.2f} |", flush=True)
+    print("| Mean | {:.2f} | {:.2f} |".format(*np.mean(rows, axis=0)))
 
 
 def throughput(plan):
@@ -278,18 +338,19 @@ def plot(plan, outcomes):
 
 
 def main():
-    parts = {part.__name__: part for part in (strategies, transfer, reference, throughput, report)}
+    parts = {part.__name__: part for part in (strategies, transfer, reference, throughput, report, ranking, far)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("parts", nargs="*", metavar="PART")
     parser.add_argument("--work", type=Path, help="keeps the measurements here, for later parts")
     parser.add_argument("--workload", choices=WORKLOADS, action="append", help="default: all")
+    parser.add_argument("--seeds", type=int, default=5)
     parser.add_argument("--quick", action="store_true", help="a smoke test")
     args = parser.parse_args()
     if unknown := set(args.parts) - set(parts):
         parser.error(f"there is no part {unknown.pop()}")
     with nullcontext(args.work) if args.work else tempfile.TemporaryDirectory() as work:
         kinds = args.workload or (["matmul", "layer_norm"] if args.quick else list(WORKLOADS))
-        plan = Plan(Path(work), kinds, *((range(1), 36, 48) if args.quick else (range(5), 64, 1000)))
+        plan = Plan(Path(work), kinds, *((range(1), 36, 48) if args.quick else (range(args.seeds), 64, 1000)))
         for name in args.parts or parts:
             began = time.perf_counter()
             parts[name](plan)

@@ -1,5 +1,6 @@
 """What a build worker does."""
 
+import gc
 import pickle
 import sys
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ from tilewright.tasks.measure.records import CandidateError, blamed_on, workload
 class Compiler:
     def __init__(self) -> None:
         self._build_func: Callable[[Schedule, Target], Compiled] = compile_schedule
+        gc.freeze()  # a build makes many objects and few cycles
+        gc.set_threshold(50_000)
 
     def use(self, pickled_build_func: bytes, search_path: list[str]) -> None:
         sys.path[:] = search_path  # the function may live in a module that only the tuner can find

@@ -22,6 +22,7 @@ from tilewright.kernels.platform.noise import seconds_kept_waiting
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.runtime.loader import LoadedCode, load_ir
 from tilewright.kernels.runtime.native import runtime
+from tilewright.kernels.runtime.program import LoadedKernel
 from tilewright.kernels.runtime.stopwatch import Reserve, Stopwatch
 from tilewright.kernels.target import CACHE_LINE, host_target
 from tilewright.tasks.measure.records import CandidateError, MeasureTask, blamed_on
@@ -90,6 +91,7 @@ class CpuBench(Bench):
 class CpuKernel:
     def __init__(self, bench: CpuBench, compiled: Compiled) -> None:
         self._bench, self._compiled = bench, compiled
+        self._loaded: LoadedKernel | None = None
         self._timed: tuple[int, Stopwatch, list[Bytes]] | None = None  # for one placement of the arguments
 
     def check(self) -> Lap:
@@ -148,7 +150,8 @@ class CpuKernel:
 
     def _stopwatch(self, pointers: list[int]) -> Stopwatch:
         try:
-            return Stopwatch(self._compiled, pointers, self._bench.sizes, self._bench.threads)
+            self._loaded = self._loaded or LoadedKernel(self._compiled)
+            return Stopwatch(self._loaded, pointers, self._bench.sizes, self._bench.threads)
         except (RuntimeError, InputError) as error:  # it does not link, or is for another CPU
             raise CandidateError(MeasureErrorNo.COMPILE_DEVICE, f"the object cannot be loaded: {error}") from error
         except (MemoryError, IndexError) as error:  # while packing its constants

@@ -5,28 +5,40 @@ workload teaches holds for another.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Set
 from itertools import takewhile
+from operator import truediv
 from typing import NamedTuple
 
 import numpy as np
 
 from tilewright.kernels.backends import backend_of
-from tilewright.kernels.expr.nodes import Index, Tensor
+from tilewright.kernels.expr.nodes import Binary, Expr, Index, Read, Tensor
+from tilewright.kernels.expr.walk import children, free_variables, postorder
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import Affine, Var
 from tilewright.kernels.schedule.regions import Nest, loop_nests
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED
+from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED, Block
+from tilewright.kernels.space.costs import LATENCY, moves, operations, own_operations
 from tilewright.kernels.target import CACHE_LINE, Target
 
-_FAR = 1 << 20  # the stride of an index that is not linear
+_FAR = 1 << 20  # the stride of an index that is read from data
+
+# A usual core, for the estimate of cycles. The trees learn how the one at hand differs.
+_BYTES_A_CYCLE = (32, 10, 6)  # into each cache
+_LOOP_CYCLES, _ACROSS_CYCLES, _FORK_CYCLES = 8, 5, 1500  # to enter a loop, to combine a vector's lanes, to fork
+_STREAM = 0.05  # what each run of addresses that a tile follows at one time adds to the cost of fetching
+_LOOKAHEAD = 48  # the additions that the core sees ahead
+_UNHIDDEN = 0.4  # of the lesser of two costs that overlap
 
 
 class NestFeatures(NamedTuple):
     """Of one stage's loops, enclosing ones included. The *body* is what its vector and unrolled loops make."""
 
     share: float  # its instructions, over those of the whole workload if that ran in full vectors
+    issue: float  # estimated cycles to issue them, on the same scale
+    fetch: float  # and to fill the caches
     waste: float  # iterations over the stage's own, which padding and recomputation raise
     lane_use: float
     vectors: float  # across the vector loop
@@ -61,11 +73,11 @@ class NestFeatures(NamedTuple):
     shared_hints: float
 
 
-COUNT = 2 * len(NestFeatures._fields) + 8
+COUNT = 2 * len(NestFeatures._fields) + 9
 
 
 def features(sch: Schedule, target: Target, threads: int) -> list[float]:
-    """`COUNT` figures: the two stages with the most instructions, and totals."""
+    """`COUNT` figures: the two stages with the most instructions, and totals. The last is the estimated speed."""
     sizes, pairs = _Sizes(sch.mod.sizes), nest_features(sch, target, threads)
     ideal, nests = _ideal(sch.mod, sizes, target), [nest for nest, _ in pairs]
     described = sorted((figures for _, figures in pairs), reverse=True)
@@ -81,6 +93,7 @@ def features(sch: Schedule, target: Target, threads: int) -> list[float]:
         _argument_bytes(sch.mod) / target.l2,
         ideal / _argument_bytes(sch.mod),
         threads,
+        1 / max(1e-9, sum(_cycles(nest, threads, ideal) for nest in described)) if backend_of(target).threaded else 1,
     ]
     return [*leading, *[0.0] * (COUNT - len(totals) - len(leading)), *totals]
 
@@ -88,7 +101,23 @@ def features(sch: Schedule, target: Target, threads: int) -> list[float]:
 def nest_features(sch: Schedule, target: Target, threads: int) -> list[tuple[Nest, NestFeatures]]:
     sizes = _Sizes(sch.mod.sizes)
     ideal = _ideal(sch.mod, sizes, target)
-    return [(nest, _describe(nest, sizes, target, threads, ideal)) for nest in loop_nests(sch.stages)]
+    nests, described, touched = loop_nests(sch.stages), {}, dict[Block, set[Tensor]]()
+    blocks = {n.result: _bytes(n.result, [sizes.of(span.extent) for span in n.region]) for n in nests if n.outer}
+    whole = _argument_bytes(sch.mod) + sum(blocks.values())
+    for nest in sorted(nests, key=lambda nest: len(nest.outer)):
+        fused = touched.setdefault(nest.graph.outermost(nest.stage).block, set())
+        described[nest] = _describe(nest, sizes, target, threads, ideal, _Residents(whole, blocks, fused))
+        fused.update(read.tensor for read in nest.reads)
+    return [(nest, described[nest]) for nest in nests]
+
+
+def _cycles(nest: NestFeatures, threads: int, ideal: float) -> float:
+    alone = _overlapped(nest.issue, nest.fetch)
+    return alone / (threads * nest.balance) + (0 if nest.attached else nest.forks * _FORK_CYCLES / ideal)
+
+
+def _overlapped(first: float, second: float) -> float:
+    return max(first, second) + _UNHIDDEN * min(first, second)
 
 
 def _ideal(workload: Workload, sizes: "_Sizes", target: Target) -> float:
@@ -117,11 +146,19 @@ class _Loop(NamedTuple):
     mark: str | None
 
 
+class _Residents(NamedTuple):
+    """What a nest may find in a cache, if that is large enough."""
+
+    whole: int  # the bytes of everything, which the last call has left there
+    blocks: Mapping[Tensor, int]  # the results that are computed a block at a time, with a block's bytes
+    fused: set[Tensor]  # what other stages in the same loops read too
+
+
 class _Footprint:
     """A tensor's box, which grows as loops are taken in from the innermost outwards."""
 
     def __init__(self, tensor: Tensor, indices: list[Affine | None], sizes: _Sizes) -> None:
-        self.tensor, self.indices = tensor, indices
+        self.tensor, self.indices, self.sizes = tensor, indices, sizes
         self.shape = [sizes.of(extent) for extent in tensor.extents]
         self.item = np.dtype(tensor.dtype).itemsize
         self.reach, self.count = [1] * len(indices), [1] * len(indices)
@@ -132,17 +169,24 @@ class _Footprint:
         """In elements."""
         total = 0
         for index, extent in zip(self.indices, self.shape, strict=True):
-            step = None if index is None else index.stride(counter)
-            total = total * extent + (_FAR if step is None else abs(step))
+            total = total * extent + self._moved(index, counter, 1)
         return total
+
+    def _moved(self, index: Affine | None, counter: Var, steps: int) -> int:
+        """How far the index goes in a loop's first steps. That of a fused loop is not linear, but mostly acts so."""
+        if index is None or (stride := index.stride(counter)) is not None:
+            return steps * (_FAR if index is None else abs(stride or 0))
+        later = _Sizes(self.sizes.by_name)
+        later[counter] = steps
+        return abs(int(index.evaluate(later) - index.evaluate(self.sizes)))
 
     def take_in(self, loop: _Loop) -> None:
         if loop.counter not in self.variables:
             return
         for dimension, index in enumerate(self.indices):
             if index is None or loop.counter in index.variables:
-                step = None if index is None else index.stride(loop.counter)
-                self.reach[dimension] += abs(_FAR if step is None else step) * (loop.extent - 1)
+                steps = loop.extent - 1
+                self.reach[dimension] += max(self._moved(index, loop.counter, n) * steps // n for n in {1, steps or 1})
                 self.count[dimension] *= loop.extent
         box = list(map(min, self.reach, self.count, self.shape))
         run, whole = self.item, True  # the bytes that lie side by side
@@ -152,7 +196,9 @@ class _Footprint:
         self.bytes = math.prod(box) * -(-run // CACHE_LINE) * CACHE_LINE
 
 
-def _describe(nest: Nest, sizes: _Sizes, target: Target, threads: int, ideal: float) -> NestFeatures:
+def _describe(
+    nest: Nest, sizes: _Sizes, target: Target, threads: int, ideal: float, residents: _Residents
+) -> NestFeatures:
     stage = nest.stage
     loops = [
         _Loop(counter, sizes.of(counter.extent), loop.reduces, nest.graph.by_block[loop.block].marks.get(loop))
@@ -185,9 +231,14 @@ def _describe(nest: Nest, sizes: _Sizes, target: Target, threads: int, ideal: fl
     reduction_run = math.prod(loop.extent for loop in takewhile(lambda loop: loop.reduces, reversed(rolled)))
     parallel = next((place for place, loop in enumerate(loops) if loop.mark == PARALLEL), None)
     jobs = 1 if parallel is None else loops[parallel].extent
-    traffic, fill = _cache_use(loops, [write, *reads], (target.l1, target.l2, target.l3 or 8 * target.l2))
+    caches = (target.l1, target.l2, target.l3 or 8 * target.l2)
+    traffic, fill, missing = _cache_use(loops, len(nest.outer), [write, *reads], caches, residents)
+    done = iterations * _inside_guards(nest, loops, sizes, vector, lanes)
+    tile = _Tile(nest, target, body, rolled, reduction_run)
     return NestFeatures(
         share=iterations / width * vectors / ideal,
+        issue=done / math.prod(loop.extent for loop in body) * tile.cycles(write, reads) / ideal,
+        fetch=done * sum(map(truediv, missing, _BYTES_A_CYCLE)) * (1 + _STREAM * tile.streams([write, *reads])) / ideal,
         waste=iterations / _iterations(stage.tensor, sizes),
         lane_use=width / (vectors * lanes),
         vectors=vectors if vector else 0,
@@ -227,13 +278,97 @@ def _bound(loops: list[_Loop], axes: str) -> int:
     return math.prod(loop.extent for loop in loops if loop.mark and loop.mark.startswith(axes))
 
 
+class _Tile:
+    """What the `body` loops make of a stage, inside the `rolled` ones. It keeps its sums for `run` steps."""
+
+    def __init__(self, nest: Nest, target: Target, body: list[_Loop], rolled: list[_Loop], run: int) -> None:
+        self.nest, self.target, self.body, self.run = nest, target, body, run
+        self.inner = rolled[-1] if rolled else None
+        self.vector = next((loop for loop in body if loop.mark == VECTORIZED), None)
+        self.lanes = min(target.lanes(nest.stage.tensor.dtype), self.vector.extent if self.vector else 1)
+
+    def cycles(self, write: _Footprint, reads: list[_Footprint]) -> float:
+        """For one step, on a core that does two operations and two loads, or a store, in each cycle."""
+        nest, vector = self.nest, self.vector
+        work = self._operations(nest.body)
+        hoisted = [self.inner is not None and self.inner.counter not in read.variables for read in reads]
+        loading = sum(self._moves(read) for read, once in zip(reads, hoisted, strict=True) if not once) / 2
+        storing = self._moves(write)
+        entering = _LOOP_CYCLES / self.inner.extent if self.inner else 1
+        if not nest.stage.reducer:
+            return _overlapped(work / 2, loading + storing) + 1 + entering
+        copies = self._copies({loop.counter for loop in self.body})
+        totals = self._copies({loop.counter for loop in self.body if loop is vector or not loop.reduces})
+        work += 0 if isinstance(nest.body, Binary) and nest.body.op == "*" else copies  # a product's is fused
+        spilled = max(0, totals + 2 - self.target.registers)
+        waiting = LATENCY * copies / totals * min(1, self.run * copies / _LOOKAHEAD)  # or the next tile overlaps
+        step = max(_overlapped(work / 2, loading + spilled) + 0.5, waiting)
+        results = self._copies(write.variables)
+        finish = 2 * storing + results * (operations(nest.epilogue) / 2 if nest.epilogue else 0)
+        finish += results * _ACROSS_CYCLES + totals / 2 if vector and vector.reduces else 0
+        return step + entering + finish / self.run
+
+    def streams(self, accesses: list[_Footprint]) -> int:
+        """Of the rows that it walks along, which the hardware must prefetch."""
+        rows = [loop for loop in self.body if loop is not self.vector]
+        return sum(
+            math.prod(loop.extent for loop in rows if each.stride(loop.counter) * each.item > 4 * CACHE_LINE)
+            for each in accesses
+            if self.vector
+            and self.vector.counter in each.variables
+            and self.inner
+            and self.inner.counter in each.variables
+        )
+
+    def _copies(self, variables: Set[Var]) -> int:
+        counts = (
+            -(-e.extent // self.lanes) if e is self.vector else e.extent for e in self.body if e.counter in variables
+        )
+        return math.prod(counts)
+
+    def _operations(self, body: Expr) -> int:
+        """Each is done once for every copy of the body in which it differs."""
+        variables: dict[Expr, frozenset[Var]] = {}
+        total = 0
+        for node in postorder(body):
+            inner = [] if isinstance(node, Read) else children(node)
+            variables[node] = frozenset().union(*map(variables.__getitem__, inner)) if inner else free_variables(node)
+            total += cost * self._copies(variables[node]) if (cost := own_operations(node)) else 0
+        return total
+
+    def _moves(self, access: _Footprint) -> float:
+        stride = access.stride(self.vector.counter) if self.vector else 0
+        across = [loop.extent for loop in self.body if loop is not self.vector and access.stride(loop.counter) == 1]
+        each = moves(None if stride >= _FAR else stride, self.lanes, bool(across))
+        graph = self.nest.graph.by_tensor[access.tensor]
+        if stride == 1 and (graph.body is None or graph.is_output):  # the caller's arrays are not aligned
+            each += self.lanes * access.item / CACHE_LINE
+        return each * self._copies(access.variables)
+
+
+def _inside_guards(nest: Nest, loops: list[_Loop], sizes: _Sizes, vector: _Loop | None, lanes: int) -> float:
+    """The share of the iterations that are done. Those beyond an edge are skipped, but for the rest of a vector."""
+    last = _Sizes(sizes.by_name)
+    last.update((loop.counter, loop.extent - 1) for loop in loops)
+    share = 1.0
+    for guard in nest.guards:
+        most, least = int(guard.evaluate(sizes)), int(guard.evaluate(last))
+        step = lanes if vector and vector.counter in guard.variables else 1
+        if least < 0 <= most:
+            share *= min(1, -(-(most + 1) // step) * step / (most + 1 - least))
+    return share
+
+
 def _cache_use(
-    loops: list[_Loop], accesses: list[_Footprint], caches: tuple[int, ...]
-) -> tuple[list[float], list[float]]:
-    """A cache is refilled on each trip of the innermost loop whose single trip still fits in it."""
-    traffic, fill = [0.0] * len(caches), [0.0] * len(caches)
-    iterations, inner = 1, 0
-    for loop in reversed(loops):
+    loops: list[_Loop], outer: int, accesses: list[_Footprint], caches: tuple[int, ...], residents: _Residents
+) -> tuple[list[float], list[float], list[float]]:
+    """For each cache: the bytes that an iteration brings in, its fill, and those bytes less what it holds already.
+
+    A cache is refilled on each trip of the innermost loop whose single trip still fits in it.
+    """
+    traffic, fill, missing = [0.0] * len(caches), [0.0] * len(caches), [0.0] * len(caches)
+    iterations, inner, own = 1, 0, 0
+    for depth, loop in reversed(list(enumerate(loops))):
         iterations *= loop.extent
         for access in accesses:
             access.take_in(loop)
@@ -241,11 +376,19 @@ def _cache_use(
         for access in accesses:  # a stencil's reads overlap
             by_tensor[access.tensor] = max(access.bytes, by_tensor.get(access.tensor, 0))
         working_set = sum(by_tensor.values())
+        own = working_set if depth >= outer else own
         for level, size in enumerate(caches):
             if inner <= size:
-                traffic[level], fill[level] = working_set / iterations, inner / size
+                held = {tensor for tensor in by_tensor if residents.blocks.get(tensor, size) <= size / 2}
+                held |= residents.fused if outer and own <= size / 2 else set()
+                absent = sum(n for tensor, n in by_tensor.items() if tensor not in held and residents.whole > size)
+                traffic[level], fill[level], missing[level] = (
+                    working_set / iterations,
+                    inner / size,
+                    absent / iterations,
+                )
         inner = working_set
-    return traffic, fill
+    return traffic, fill, missing
 
 
 def _ragged(nest: Nest, loops: list[_Loop], body: list[_Loop]) -> float:

@@ -9,12 +9,13 @@ from functools import cache
 from pathlib import Path
 from random import Random
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeAlias
 from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target, resolve_target
 from tilewright.tasks.measure.records import RunnerResult
@@ -22,15 +23,20 @@ from tilewright.tasks.search.context import CostModel, FilePath, Floats, TuneCon
 from tilewright.tasks.search.cost_models.features import COUNT, features
 from tilewright.tasks.search.records import MeasureCandidate, TuningRecord
 
+Known: TypeAlias = dict[str, tuple[float, list[float]]]  # a task's speed and features, by program
+
+_FAITH = 0.1  # in the estimate, as a sum of squared differences of its logarithm that agree with the timings
 _FEWEST = 32  # samples, below which trees are no better than chance and not worth loading their library
 _MOST = 1024  # of one task: beyond that, the older of its slow ones are forgotten
 _GROWTH = 1.25  # of the samples, between fits
 _TREES = 60
+_FAILED = 0.05  # of the best speed, which a failure counts as
 _PARAMETERS = {
     "objective": "regression",
     "learning_rate": 0.15,
     "num_leaves": 15,
-    "min_data_in_leaf": 3,
+    "min_data_in_leaf": 6,
+    "lambda_l2": 5,
     "min_data_in_bin": 1,
     "max_bin": 31,
     "feature_fraction": 0.5,
@@ -69,13 +75,14 @@ class RandomModel(CostModel):
 class BoostedModel(CostModel):
     """Predicts a schedule's speed as a share of the best known for its task. One model can serve many workloads.
 
-    `warm_start` yields earlier records, and is called at the first prediction. Until there are enough timings, or if
-    LightGBM cannot be loaded, all candidates score the same.
+    The features end with an estimate of the speed, and the trees learn by what factor that is off. Until there are
+    enough timings, or if LightGBM cannot be loaded, the estimate stands alone. `warm_start` yields earlier records,
+    and is called at the first prediction.
     """
 
     def __init__(self, *, warm_start: Callable[[], Iterable[TuningRecord]] | None = None) -> None:
         self._warm_start = warm_start
-        self._tasks: dict[str, dict[str, tuple[float, list[float]]]] = {}  # speed and features, by task and program
+        self._tasks: dict[str, Known] = {}
         self._features: WeakKeyDictionary[Schedule, list[float]] = WeakKeyDictionary()
         self._booster: Any = None
         self._samples = self._fitted_on = 0
@@ -87,7 +94,7 @@ class BoostedModel(CostModel):
             self._learn(candidate.sch, context.target, context.num_threads, candidate.fingerprint, result)
 
     def _learn(self, sch: Schedule, target: Target, threads: int, fingerprint: str, result: RunnerResult) -> None:
-        known = self._tasks.setdefault(f"{sch.mod.key} {dict(sch.mod.sizes)} {target.key} {threads}", {})
+        known = self._tasks.setdefault(_task(sch.mod, target, threads), {})
         self._samples += fingerprint not in known
         known[fingerprint] = 1 / (result.corrected_seconds or math.inf), self._features_of(sch, target, threads)
         if len(known) > _MOST:
@@ -106,10 +113,12 @@ class BoostedModel(CostModel):
         return self._booster is not None
 
     def predict(self, context: TuneContext, candidates: Sequence[MeasureCandidate]) -> Floats:
-        if not self.is_trained() or not candidates:
-            return np.ones(len(candidates))
-        rows = [self._features_of(each.sch, context.target, context.num_threads) for each in candidates]
-        return np.asarray(self._booster.predict(np.array(rows, dtype=np.float64), num_threads=1), dtype=np.float64)
+        if not candidates:
+            return np.ones(0)
+        rows = np.array([self._features_of(each.sch, context.target, context.num_threads) for each in candidates])
+        factors = np.exp(self._booster.predict(rows, num_threads=1)) if self.is_trained() else 1.0
+        known = self._tasks.get(_task(context.workload, context.target, context.num_threads))
+        return _calibrated(rows[:, -1], known) * factors
 
     def save(self, path: FilePath) -> None:
         """Writes the samples as JSON. Fitting them again is quick, and lets the model go on learning."""
@@ -134,15 +143,34 @@ class BoostedModel(CostModel):
 
     def _fit(self) -> None:
         self._fitted_on = self._samples
-        rows, labels = [], []
+        rows, labels, weights = [], list[float](), list[float]()
         for known in self._tasks.values():
-            best = max(speed for speed, _ in known.values()) or 1.0
-            labels += [speed / best for speed, _ in known.values()]
+            shares, estimates = _shares(known), np.array([row[-1] for _, row in known.values()])
+            labels.extend(np.log(shares / _calibrated(estimates, known)))
+            weights.extend(0.25 + shares)  # telling the fast apart matters most
             rows += [row for _, row in known.values()]
         if lightgbm := _lightgbm():
-            weights = 0.25 + np.array(labels)  # telling the fast apart matters most
-            data = lightgbm.Dataset(np.array(rows, dtype=np.float64), np.array(labels), weight=weights)
+            data = lightgbm.Dataset(np.array(rows, dtype=np.float64), np.array(labels), weight=np.array(weights))
             self._booster = lightgbm.train(_PARAMETERS, data, _TREES)
+
+
+def _task(workload: Workload, target: Target, threads: int) -> str:
+    return f"{workload.key} {dict(workload.sizes)} {target.key} {threads}"
+
+
+def _shares(known: Known) -> Floats:
+    speeds = np.array([speed for speed, _ in known.values()])
+    return np.maximum(speeds / (speeds.max() or 1), _FAILED)
+
+
+def _calibrated(estimates: Floats, known: Known | None) -> Floats:
+    """Estimated speeds as shares of a task's best. They count for less where its timings have not borne them out."""
+    if not known:
+        return estimates
+    guessed, measured = np.log([row[-1] for _, row in known.values()]), np.log(_shares(known))
+    spread = guessed - guessed.mean()
+    power = np.clip((spread @ measured + _FAITH) / (spread @ spread + _FAITH), 0, 1)
+    return np.asarray(estimates**power * np.exp(np.median(measured - power * guessed)))
 
 
 @cache

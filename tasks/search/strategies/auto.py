@@ -7,17 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.kernels.schedule.choice import Chooser
+from tilewright.kernels.schedule.choice import Chooser, drawing
 from tilewright.tasks.measure.records import RunnerResult
 from tilewright.tasks.search.context import is_trained
-from tilewright.tasks.search.points import alternatives, follow, keeping, random_change, resetting
+from tilewright.tasks.search.points import alternatives, follow, instantiate, keeping, random_change, resetting
 from tilewright.tasks.search.records import Decisions, MeasureCandidate, TuningRecord
-from tilewright.tasks.search.strategies.local import CandidateCache, LocalSearch, ranked
+from tilewright.tasks.search.strategies.local import CandidateCache, LocalSearch, forks, ranked
 from tilewright.tasks.search.strategies.surrogate import Code, Surrogate, encode
 
 PARENTS = 5
 RIVALRY = 1.25  # times the best: another structure within this gets a quarter of the trials
-BRANCHES = {False: 8, True: 3}  # the most options of a fork in the space, by whether they are ordered
 POOL = 256
 MEMORY = 160  # measured points that the surrogate sees: the fastest and the latest
 OPTIMISM = 1.5
@@ -26,6 +25,9 @@ RESETS = 0.7  # the share of moves that reset the decisions they invalidate
 TRUST = 0.3
 FLOOR = 0.5  # of the best speed: how much worse than that a point is does not matter
 EXPLORE = 12  # one trial in this many is a random point
+FAR_OFF = 1.3  # a gain over the first trial, which shows that the defaults say little about where the best lies
+SCOUTING = 64  # the first trials, of which a quarter are then random points
+DRAWS = {False: 3, True: 8}  # random points that the cost model sees for each that is measured, by whether that is so
 
 
 class _Move(NamedTuple):
@@ -53,6 +55,7 @@ class AutoSearch(LocalSearch):
         self._shortlisted: dict[str, MeasureCandidate] = {}  # lately, and not taken; some will be again
         self._rivals = CandidateCache(self.context)
         self._surveyed: set[str] = set()
+        self._far_off = False
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
         super().observe(candidates, results)
@@ -71,30 +74,30 @@ class AutoSearch(LocalSearch):
             return self.take([follow(self.context, {})], 1) or self.fill([], count)
         known = len(self.history)
         guided = count - ((known + count) // EXPLORE - known // EXPLORE if known > 2 * EXPLORE else 0)
-        batch = self.take(self._forks(parents[0]), guided - guided // 4)
+        first = next(record.corrected_seconds for record in self.history if record.corrected_seconds)
+        self._far_off = known < SCOUTING and first > FAR_OFF * (leaders[0].corrected_seconds or first)
+        guided = min(guided, count - count // 4) if self._far_off else guided
+        batch = self.take(forks(self.tree, parents[0], self._surveyed, self.rng), guided - guided // 4)
         if rivals := list(self._rivals(islice(_rivals(leaders), PARENTS))):
             share = min(count // 4, (guided - len(batch)) // 2)
             batch += self.take(self._guided(rivals, share), share)
         batch += self.take(self._guided(parents, guided - len(batch)), guided - len(batch))
+        batch += self.take(self._scouts(count - guided, DRAWS[self._far_off]), count - guided)
         return self.fill(batch, count)
 
-    def _forks(self, best: MeasureCandidate) -> Iterator[MeasureCandidate | None]:
-        """Each other branch of the decisions not yet surveyed, with the defaults that follow from it.
-
-        A branch is an option of an unordered decision, or any option that leads to other decisions being asked.
-        """
-        for choice in best.choices:
-            if choice.name not in self._surveyed and len(choice.options) <= BRANCHES[choice.ordered]:
-                for option in alternatives(choice, best.decisions[choice.name], self.rng, len(choice.options)):
-                    fork = self.tree.make(resetting(best, {choice.name: option}))
-                    if fork and (not choice.ordered or fork.decisions.keys() - best.decisions.keys()):
-                        yield fork
-            self._surveyed.add(choice.name)
+    def _scouts(self, count: int, draws: int) -> list[MeasureCandidate]:
+        """Random programs, those first that the cost model expects most of."""
+        if not count or (model := self.context.cost_model) is None:
+            return []
+        points = (instantiate(self.context, drawing(self.rng)) for _ in range(count * draws))
+        drawn = [point for point in points if point and point.error is None and point.fingerprint not in self.seen]
+        scores = np.asarray(model.predict(self.context, drawn), dtype=np.float64) if drawn else np.zeros(0)
+        return [drawn[position] for position in np.argsort(-scores, kind="stable")]
 
     def _guided(self, parents: list[MeasureCandidate], count: int) -> list[MeasureCandidate]:
         if not count:
             return []
-        model = self.context.cost_model if is_trained(self.context.cost_model) else None
+        model = self.context.cost_model if self._far_off or is_trained(self.context.cost_model) else None
         shortlist = self._shortlist(parents, count if model is None else round(count * SHORTLIST))
         candidates = [candidate for candidate, _ in shortlist]
         if model is None or not candidates:

@@ -7,9 +7,9 @@ from itertools import accumulate, chain, islice
 from statistics import fmean
 
 from tilewright.tasks.search.context import SearchStrategy, is_trained
-from tilewright.tasks.search.points import follow, replay
+from tilewright.tasks.search.points import ChoiceTree, follow, is_new, replay
 from tilewright.tasks.search.records import MeasureCandidate, TuningRecord
-from tilewright.tasks.search.strategies.local import CandidateCache, ranked
+from tilewright.tasks.search.strategies.local import CandidateCache, forks, ranked
 from tilewright.tasks.search.strategies.mutators import offspring
 from tilewright.tasks.search.strategies.simple import redrawing
 
@@ -154,23 +154,33 @@ class QuickEvolution(EvolutionarySearch):
 
     def start(self) -> None:
         super().start()
-        self._cache = CandidateCache(self.context)
+        self._cache, self._tree, self._surveyed = CandidateCache(self.context), ChoiceTree(self.context), set[str]()
 
     def propose(self, count: int) -> list[MeasureCandidate]:
-        self.population_size = max(12, count)
-        return super().propose(count)
+        """It measures each structure once: breeding seldom reaches another, and the model knows least of those."""
+        self.population_size, history = max(12, count), self.context.history()
+        self._seen.update(each.fingerprint for each in history if each.settled)
+        batch = []
+        for best in islice(CandidateCache(self.context)(ranked(history)), 1):
+            others = forks(self._tree, best, self._surveyed, self.rng)
+            for fork in islice((each for each in others if is_new(each, self._seen)), count // 2):
+                self._seen.add(fork.fingerprint)
+                batch.append(fork)
+        return batch + super().propose(count - len(batch))
 
     def _measured(self, history: Sequence[TuningRecord]) -> list[MeasureCandidate]:
         self._leaders = ranked(history)[: int(self.population_size * self.init_measured_ratio)]
         return list(self._cache(self._leaders))
 
     def _scores(self, population: Sequence[MeasureCandidate]) -> list[float]:
-        """Until the model is trained, the nearer a program's decisions are to a fast one's, the better."""
+        """Until the model is trained, it also counts how near a program's decisions are to a fast one's."""
+        scores = [score**_PRESSURE for score in super()._scores(population)]
         if is_trained(self._model) or not self._leaders:
-            return [score**_PRESSURE for score in super()._scores(population)]
+            return scores
         best = self._leaders[0].corrected_seconds or 0.0
         speeds = [(leader.decisions or {}, best / (leader.corrected_seconds or best)) for leader in self._leaders]
         return [
             max(speed * _KINSHIP ** len(each.decisions.items() - known.items()) for known, speed in speeds) ** _PRESSURE
-            for each in population
+            * score
+            for each, score in zip(population, scores, strict=True)
         ]

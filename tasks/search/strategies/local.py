@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, islice, zip_longest
+from random import Random
 
 from tilewright.kernels.schedule.choice import Chooser
 from tilewright.tasks.measure.records import RunnerResult
@@ -20,6 +21,7 @@ from tilewright.tasks.search.records import MeasureCandidate, TuningRecord
 
 _REACH = 4
 _STARTS = 8
+_BRANCHES = {False: 8, True: 3}  # the most options of a fork in the space, by whether they are ordered
 
 
 def ranked(history: Iterable[TuningRecord]) -> list[TuningRecord]:
@@ -27,6 +29,20 @@ def ranked(history: Iterable[TuningRecord]) -> list[TuningRecord]:
     latest = {record.fingerprint: record for record in history}
     timed = (each for each in latest.values() if each.corrected_seconds and each.decisions is not None)
     return sorted(timed, key=lambda each: each.corrected_seconds or 0)
+
+
+def forks(tree: ChoiceTree, best: MeasureCandidate, surveyed: set[str], rng: Random) -> Iterator[MeasureCandidate]:
+    """Each other branch of the decisions not yet `surveyed`, with the defaults that follow from it.
+
+    A branch is an option of an unordered decision, or any option that leads to other decisions being asked.
+    """
+    for choice in best.choices:
+        if choice.name not in surveyed and len(choice.options) <= _BRANCHES[choice.ordered]:
+            for option in alternatives(choice, best.decisions[choice.name], rng, len(choice.options)):
+                fork = tree.make(resetting(best, {choice.name: option}))
+                if fork and (not choice.ordered or fork.decisions.keys() - best.decisions.keys()):
+                    yield fork
+        surveyed.add(choice.name)
 
 
 class CandidateCache:

@@ -72,7 +72,9 @@ def test_cold_timing_evicts_before_every_single_call(adaptive):
     assert kernel.log == ["check", *["evict", 1] * (SETTLING if adaptive else 2)]
 
 
-@pytest.mark.parametrize(("slowdown", "groups"), [(0.9, 7), (1.03, 7), (1.1, 4), (1.2, 2), (2.02, 2), (3, 0)])
+@pytest.mark.parametrize(
+    ("slowdown", "groups"), [(0.9, 7), (1.005, 7), (1.03, 4), (1.06, 3), (1.1, 2), (1.2, 2), (2.02, 2), (3, 0)]
+)
 def test_only_contenders_get_every_repeat(slowdown, groups):
     kernel = Scripted(slowdown * 0.01)
 

@@ -7,8 +7,9 @@ import pytest
 
 import tilewright as tw
 from tests.tasks.search.spaces import RESULT, matmul, proposals, started
+from tilewright.kernels.backends.derive import derive
 from tilewright.kernels.target import resolve_target
-from tilewright.search import BoostedModel, RandomModel, ReplayFunc, RunnerResult
+from tilewright.search import BoostedModel, MeasureCandidate, RandomModel, ReplayFunc, RunnerResult, TuneContext
 from tilewright.tasks.search.cost_models import models
 from tilewright.tasks.search.cost_models.features import COUNT, NestFeatures, features
 
@@ -87,13 +88,15 @@ def test_a_saved_boosted_model_predicts_the_same(taught, tmp_path):
         loaded.load(tmp_path / "model")
 
 
-def test_without_lightgbm_the_model_says_so_and_scores_all_alike(monkeypatch, caplog):
+def test_without_lightgbm_the_model_says_so_and_goes_by_its_estimate(monkeypatch, caplog):
     monkeypatch.setitem(sys.modules, "lightgbm", None)
     monkeypatch.setattr(models, "_lightgbm", models._lightgbm.__wrapped__)
     context = started(ReplayFunc(60, 60), register_tiled, cost_model=BoostedModel())
     candidates = proposals(context, by_reuse)
     with caplog.at_level(logging.WARNING):
-        assert len(set(context.cost_model.predict(context, candidates))) == 1
+        scores = context.cost_model.predict(context, candidates)
+    estimates = [features(each.sch, context.target, context.num_threads)[-1] for each in candidates]
+    assert len(set(scores)) > 1 and np.corrcoef(np.log(scores), np.log(estimates))[0, 1] == pytest.approx(1)
     assert "libgomp" in caplog.text
 
 
@@ -107,3 +110,17 @@ def test_the_random_model_is_uniform_ignores_updates_and_saves_its_state(tmp_pat
     model.save(tmp_path / "state")
     restored = RandomModel(path=tmp_path / "state", max_range=10)
     np.testing.assert_array_equal(restored.predict(None, [None] * 5), model.predict(None, [None] * 5))
+
+
+def test_an_untaught_model_prefers_a_register_tile_and_computing_an_exponential_once():
+    def scores(spec, *changes):
+        context = TuneContext(tw.workload(spec), target=AVX2, num_threads=1)
+        choosers = [lambda c, new=new: new.get(c.name.rpartition(".")[2], c.default) for new in changes]
+        return list(
+            BoostedModel().predict(context, [MeasureCandidate(derive(context.mod, AVX2, 1, c)) for c in choosers])
+        )
+
+    tiled, one_row, one_sum = scores("matmul:m=96,n=96,k=96", {}, {"rows": 2, "vectors": 2}, {"rows": 4, "vectors": 1})
+    assert tiled > 1.2 * max(one_row, one_sum)
+    kept, recomputed = scores("softmax:rows=64,cols=256", {"inline": False}, {"inline": True})
+    assert kept > 1.2 * recomputed
