@@ -6,7 +6,7 @@ from tilewright.kernels.expr.nodes import Buffer, LoopResult, Monoid, Patch, Sca
 from tilewright.kernels.expr.normal import cast, element
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
-from tilewright.kernels.index.affine import affine, ceil_div
+from tilewright.kernels.index.affine import ZERO, affine, ceil_div
 from tilewright.kernels.lower.buffers import BufferLayout, live_part, plan_layouts
 from tilewright.kernels.lower.carried import carried_layouts, handovers
 from tilewright.kernels.lower.ir import (
@@ -29,12 +29,14 @@ from tilewright.kernels.lower.scatter import scatter_clear, scatter_step
 from tilewright.kernels.lower.sharing import Sharing
 from tilewright.kernels.lower.skipping import Demand
 from tilewright.kernels.lower.statements import Iteration, guarded
+from tilewright.kernels.lower.step_tiles import Window
 from tilewright.kernels.lower.time_loops import in_time_loops, top_level
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import counter_value
 from tilewright.kernels.schedule.regions import Nest, Nests
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.schedule.state import VECTORIZED, Block, Stage
+from tilewright.kernels.schedule.step_tiles import row_dimension, row_loop
 from tilewright.kernels.target import Target
 
 
@@ -50,11 +52,16 @@ def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
         prepared = {nest.result for block in _constant_roots(schedule.mod, graph, members) for nest in members[block]}
         in_place = Sharing(nests, roots, layouts, schedule.mod.outputs, prepared).in_place
 
-    def loops_of(stage: Stage) -> Body:
+    def loops_of(stage: Stage, window: Window | None = None) -> Body:
         if stage.tensor in in_place and not stage.patch:
             return ()
         body = when(demand.condition(stage.block), _nest_loops(nests, stage, layouts, target, temporaries, loops_of))
-        return body if stage.tensor in in_place else _base_copied(nests[stage.block], layouts, target) + body
+        nest = nests[stage.block]
+        base = () if stage.tensor in in_place else _base_copied(nest, layouts, target)
+        if window and (rows := row_loop(stage)):
+            body = window.clipped(body, nest.region[row_dimension(stage)].start, nest.extents[rows[0]])
+            base = window.clipped(base, ZERO, stage.tensor.extents[0])
+        return base + body
 
     def step(first: Block) -> Body:
         return in_time_loops(graph, groups[first], loops_of, lambda form: handovers(form, layouts, target))

@@ -28,7 +28,7 @@ _MOST_TENSORS = 64
 
 def carried_layouts(nests: Nests, layouts: Mapping[Tensor, BufferLayout]) -> dict[Tensor, BufferLayout]:
     graph, found = nests.graph, {}
-    for t in {stage.form.step for stage in graph.stages if isinstance(stage.form, LoopResult)}:
+    for t in {stage.form.step for stage in graph.stages if isinstance(stage.form, LoopResult)} - {*graph.step_tiles}:
         members = [nests[s.block] for s in graph.stages if s.has_nest and t in graph.time_loops(graph.outermost(s))]
         own = {nest.result: layouts[nest.result] for nest in members if not _is_result(nest.stage, t)}
         if len(own) <= _MOST_TENSORS and all(_suits(nest, t, own) for nest in members):

@@ -4,9 +4,10 @@ from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 
 from tilewright.kernels.expr.nodes import LoopResult, LoopState, Var
-from tilewright.kernels.index.affine import ONE, ZERO
+from tilewright.kernels.index.affine import ONE, ZERO, Affine
 from tilewright.kernels.lower.ir import SERIAL, Body, For, Tile
 from tilewright.kernels.lower.levels import Level, looped
+from tilewright.kernels.lower.step_tiles import Window, tiled_steps
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.state import PARALLEL, Stage
 
@@ -20,13 +21,13 @@ def top_level(graph: StageGraph, roots: Sequence[Stage], depth: int = 0) -> Iter
 def in_time_loops(
     graph: StageGraph,
     group: Sequence[Stage],
-    write: Callable[[Stage], Body],
+    write: Callable[[Stage, Window | None], Body],
     handovers: Callable[[LoopResult], tuple[Body, Body]],
     depth: int = 0,
 ) -> Body:
     """One group of `top_level`, whose nests `write` gives. `handovers` gives what precedes the steps, and each."""
     if len(graph.time_loops(group[0])) == depth:
-        return write(group[0])
+        return write(group[0], None)
     t = graph.time_loops(group[0])[depth]
     count = t.extent or ONE
 
@@ -34,10 +35,17 @@ def in_time_loops(
         groups = top_level(graph, roots, depth + 1)
         return sum((in_time_loops(graph, each, write, handovers, depth + 1) for each in groups), ())
 
-    first, steps, last = map(written, parts_of_loop(group, t))
+    def during(start: Affine, stop: Affine, body: Body) -> Body:
+        return (For(t, start, stop, SERIAL, body),) if body else ()
+
+    first, steps, last = parts_of_loop(group, t)
     opening, handover = handovers(next(f for root in group if isinstance(f := root.form, LoopResult) and f.step is t))
-    parts = (ZERO, ONE, first + opening), (ZERO, count, handover + steps), (count - 1, count, last)
-    loops: Body = tuple(For(t, start, stop, SERIAL, body) for start, stop, body in parts if body)
+    loops = during(ZERO, ONE, written(first) + opening)
+    if tiles := graph.step_tiles.get(t):
+        loops += tiled_steps(graph, tiles, steps, write)
+    else:
+        loops += during(ZERO, count, handover + written(steps))
+    loops += during(count - 1, count, written(last))
     if batch := graph.batches.get(t):  # with the state in registers, a last block that is short gets its own code
         level = Level(batch.counter, PARALLEL if batch.parallel else SERIAL, None)
         return looped([level], (Tile(loops),) if handover else loops)

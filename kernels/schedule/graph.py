@@ -23,6 +23,7 @@ class StageGraph:
         self.by_tensor = {stage.tensor: stage for stage in stages}
         self.epilogues = {stage.host: stage for stage in stages if stage.host is not None}
         self.batches = {stage.batch.step: stage.batch for stage in stages if stage.batch}
+        self.step_tiles = {stage.step_tiles.step: stage.step_tiles for stage in stages if stage.step_tiles}
         self._sources: dict[Block, tuple[Tensor, ...]] = {}
         self._bodies: dict[Block, Expr] = {}
         self._consumers: dict[Tensor, list[Stage]] | None = None
@@ -124,6 +125,9 @@ class StageGraph:
         if batch is None or batch.step not in self.time_loops(stage):
             return {}
         return dict(zip(batch.dimensions(stage), batch.spans, strict=False))
+
+    def is_in_step_tiles(self, stage: Stage) -> bool:
+        return bool(self.step_tiles) and any(step in self.step_tiles for step in self.steps(stage))
 
     def outlasts_steps(self, source: Stage, reader: Stage) -> bool:
         """Whether `reader` is in a time loop, through which `source` stays the same."""

@@ -12,6 +12,7 @@ from tilewright.kernels.schedule.iteration import ordered_loops
 from tilewright.kernels.schedule.refusals import names
 from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.state import PARALLEL, VECTORIZED, Stage, Stages
+from tilewright.kernels.schedule.step_tiles import step_tile_faults
 
 _AT_ROOT = "Leave it at the root."
 
@@ -33,6 +34,10 @@ def _faults(stages: Stages, local: bool) -> Iterator[ScheduleError]:
     for patch in (stage for stage in stages if placed and isinstance(stage.form, Patch)):
         for guest in (guest for guest in placed if guest.at in patch.loops):
             yield ScheduleError(f"{guest.name} would run in loops that cover only a part of {patch.name}", _AT_ROOT)
+    for tiles in (stage.step_tiles for stage in stages if stage.step_tiles):  # even a reordering can break these
+        graph = StageGraph(stages)
+        yield from (fault for stage in placed for fault in _cycle_faults(graph, stage))
+        yield from step_tile_faults(graph, tiles)
     batches = [stage.batch for stage in stages if stage.batch]
     if not (placed or batches) or (local and not any(stage.placement == "after" for stage in placed)):
         return

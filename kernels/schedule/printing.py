@@ -8,7 +8,7 @@ from tilewright.kernels.expr.normal import element
 from tilewright.kernels.expr.printing import format_condition, format_expr
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import Nest, Nests
-from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED, Block, Loop, Stages
+from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED, Block, Loop, Stages, StepTiles
 
 _INDENT = "  "
 
@@ -26,13 +26,19 @@ def format_stages(stages: Stages, only: Block | None = None, here: Loop | None =
             steps = (*steps[:place], batch.counter, *steps[place:])
             kinds[batch.counter] = PARALLEL if batch.parallel else "range"
         lines += [
-            f"{_INDENT * n}for {t} in {kinds.get(t, 'range')}({t.extent}):"
+            f"{_INDENT * n}for {t} in {kinds.get(t, 'range')}({t.extent}):{_tiling(graph.step_tiles.get(t))}"
             for n, t in enumerate(steps)
             if t not in opened
         ]
         lines += [_INDENT * len(steps) + line for line in _lines(nests, nests[root.block], 0, here)]
         opened = steps
     return "\n".join(lines)
+
+
+def _tiling(tiles: StepTiles | None) -> str:
+    if tiles is None:
+        return ""
+    return f"  # {tiles.steps} at a time, on {'parallel ' * tiles.parallel}bands of {tiles.band} rows"
 
 
 def _lines(nests: Nests, nest: Nest, position: int, here: Loop | None) -> Iterator[str]:

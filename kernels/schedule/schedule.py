@@ -12,7 +12,7 @@ from tilewright.kernels.schedule.factors import as_product, fit, follows_from
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
 from tilewright.kernels.schedule.sampling import ScheduleSampler
-from tilewright.kernels.schedule.state import Block, Loop, PrefetchHint, stage_of, updated
+from tilewright.kernels.schedule.state import Block, Loop, PrefetchHint, Stage, StepTiles, stage_of, updated
 from tilewright.kernels.schedule.tensorize import MOST_WRITTEN_OUT, sum_length, tensorize
 from tilewright.kernels.schedule.trace import Handle
 
@@ -262,10 +262,7 @@ class Schedule(ScheduleSampler):
           for i in range(100): next[i] = ...  ->     for t:
                                                        for i in range(4): next[batch * 4 + i] = ...
         """
-        stage = computed_stage(self.stages, found := self._block(block), "batch")
-        if not isinstance(form := stage.form, LoopResult) or form.step in StageGraph(self.stages).batches:
-            cause = "it is no result of a time loop that still runs whole"
-            raise refusal(self.stages, "batch", found, cause, "Pass a tensor that tw.iterate returned, once.")
+        stage, form = self._whole_time_loop(found := self._block(block), "batch")
         numbers = list(map(self._integer, sizes)) if isinstance(sizes, list | tuple) else []
         if not 0 < len(numbers) <= len(batch_extents(form)) or not all(0 < n <= loops.MAX_FACTOR for n in numbers):
             remedy = f"List a positive integer for up to {len(batch_extents(form))} dimensions of the state."
@@ -273,6 +270,24 @@ class Schedule(ScheduleSampler):
         batched = stage._replace(batch=new_batch(stage, numbers, bool(parallel)))
         self._commit(updated(self.stages, batched), "batch", found)
         self._record("batch", [block, list(map(_logged, sizes))], {"parallel": True} if parallel else {}, [])
+
+    def tile_steps(self, block: Handle, steps: Handle | int, rows: Handle | int, *, parallel: bool = False) -> None:
+        """Has the time loop of which the block is a result take a band of `rows` through several `steps` at a time.
+
+        Each stage of a step must read rows near its own, and keep a loop over them outermost.
+
+        for t:                                       for run, phase, band:
+          for i: next[i] = f(state[i - 1], ...)  ->    for t in the run:
+                                                         for i in what the band can do at t: next[i] = ...
+        """
+        stage, form = self._whole_time_loop(found := self._block(block), "tile the steps of")
+        numbers, extents = (self._integer(steps), self._integer(rows)), batch_extents(form)
+        if not extents or not all(0 < number < 2**31 for number in numbers):
+            cause = f"{numbers[0]} steps of {numbers[1]} rows make no sense for its state"
+            raise refusal(self.stages, "tile the steps of", found, cause, "Give positive integers.")
+        tiled = stage._replace(step_tiles=StepTiles(form.step, extents[0], *numbers, bool(parallel)))
+        self._commit(updated(self.stages, tiled), "tile the steps of", found)
+        self._record("tile_steps", [block, _logged(steps), _logged(rows)], {"parallel": True} if parallel else {}, [])
 
     def hoist(self, block: Handle) -> Any:
         """Returns a new stage that computes the block for all the steps of its time loop, before they begin.
@@ -324,8 +339,15 @@ class Schedule(ScheduleSampler):
             remedy = "The hints are " + "; ".join(f"{name}: {meaning}" for name, meaning in HINTS.items()) + "."
             raise refusal(self.stages, "annotate", stage.block, f"{key!r} is no hint", remedy)
         hints = {name: number for name, number in {**stage.hints, key: self._integer(value)}.items() if number}
-        self.stages = updated(self.stages, stage._replace(hints=hints))
+        self._commit(updated(self.stages, stage._replace(hints=hints)), "annotate", stage.block, local=True)
         self._record("annotate", [block, key, _logged(value)], {}, [])
+
+    def _whole_time_loop(self, block: Block, verb: str) -> tuple[Stage, LoopResult]:
+        stage, graph = computed_stage(self.stages, block, verb), StageGraph(self.stages)
+        if not isinstance(stage.form, LoopResult) or stage.form.step in (*graph.batches, *graph.step_tiles):
+            cause = "it is no result of a time loop that still runs whole"
+            raise refusal(self.stages, verb, block, cause, "Pass a tensor that tw.iterate returned, once.")
+        return stage, stage.form
 
     def _hosts_nothing(self, *chosen: Loop) -> bool:
         """Whether no stage is placed at or inside the outermost of these loops."""

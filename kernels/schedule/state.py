@@ -140,6 +140,16 @@ class Batch:
         return range(first, first + len(self.extents) * alike)
 
 
+class StepTiles(NamedTuple):
+    """The time loop `step` takes a `band` of its `rows` through that many `steps` at a time."""
+
+    step: Var
+    rows: Affine
+    steps: int
+    band: int
+    parallel: bool
+
+
 class Stage(NamedTuple):
     """How one tensor is computed. An input has no `body` and no loops.
 
@@ -168,6 +178,7 @@ class Stage(NamedTuple):
     variant: str = ""  # tells stages of one role apart in a fingerprint, and so ignores names
     hints: Mapping[str, Any] = MappingProxyType({})
     batch: Batch | None = None  # of the time loop that this is a result of
+    step_tiles: StepTiles | None = None  # likewise
     lets: tuple[tuple[Var, Expr], ...] = ()  # what lowering reads for each element before its reduction starts
 
     @property

@@ -12,7 +12,8 @@ _JOBS_PER_THREAD = 8  # enough to even out
 
 def threads_for(site: Site, cycles: float, decision: str = "parallel") -> int:
     """How many threads the stage is planned for: 1 if it runs inside another's loops, or is not to be shared."""
-    if site.threads == 1 or site.stage.at is not None or site.outer or site.derivation.graph.batch(site.stage):
+    stage, graph = site.stage, site.derivation.graph
+    if site.threads == 1 or stage.at is not None or site.outer or graph.batch(stage) or graph.is_in_step_tiles(stage):
         return 1
     if not _CYCLES_WORTH_SHARING / 16 < cycles < _CYCLES_WORTH_SHARING * 16:
         return site.threads if cycles > _CYCLES_WORTH_SHARING else 1
@@ -47,6 +48,7 @@ def stream_large_output(site: Site, whole_lines: bool = True) -> bool:
     if (
         not large
         or site.stage.patch
+        or site.derivation.graph.is_in_step_tiles(site.stage)
         or not site.choose("stream", (False, True), whole_lines and leaves_the_caches(site))
     ):
         return False

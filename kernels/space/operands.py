@@ -50,6 +50,7 @@ def operands_of(site: Site) -> list[Operand]:
         packable &= variables.isdisjoint(partial) and not any(graph.producer(a.tensor).at for a in accesses)
         packable &= not any(graph.block(graph.producer(access.tensor)) for access in accesses)
         packable &= variables.isdisjoint(stage.tensor.axes[dimension] for dimension in graph.block(stage))
+        packable &= not graph.is_in_step_tiles(stage)
         number = sum(operand.tensor is read.tensor for operand in operands)
         constant = site.derivation.is_constant(read.tensor) or graph.outlasts_steps(source, stage)
         operands.append(Operand(read.tensor, number, accesses, variables, packable, constant))

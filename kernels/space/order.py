@@ -15,7 +15,7 @@ from tilewright.kernels.space.scatters import copy_scatter, tile_scatter
 from tilewright.kernels.space.site import Site
 from tilewright.kernels.space.softmax import block_softmax, fuse_softmax_blocks
 from tilewright.kernels.space.tensorize import plan_words, tile_words, use_dot_instructions
-from tilewright.kernels.space.time_loops import batch_time_loop, hoist_product
+from tilewright.kernels.space.time_loops import batch_time_loop, hoist_product, tile_time_steps
 from tilewright.kernels.space.transpose import tile_transpose
 
 Rule: TypeAlias = Callable[[Site], None]
@@ -34,6 +34,7 @@ RULES: tuple[Rule, ...] = (
     fuse_epilogue,  # after inlining, which makes one stage of a chain of them
     plan_words,  # after inlining, which settles what they are made from
     batch_time_loop,  # once its stages are settled, and before any has its loops
+    tile_time_steps,  # likewise, for a loop that batches do not suit
     tile_ragged,  # before fusion, as a producer inside it would need its whole range
     fuse_blocks,
     fuse_softmax_blocks,  # after fuse_blocks, so that it can work within a block

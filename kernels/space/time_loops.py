@@ -1,28 +1,35 @@
 """Time loops. A product that does not wait for the state is done for all steps at once, as one larger product.
 
-Where no part of the state reads another, a block of it stays in registers, or in a cache, to the last step:
+A stencil takes bands of rows through several steps. Where no part of the state reads another, a block of it stays in
+registers, or in a cache, to the last step:
 
 for t:                      parallel for block:
   for i: next[i] = ...  ->    for t:
                                 for i in block: next[i] = ...
 """
 
-from math import prod
+from math import inf, prod
 
+from tilewright.kernels.expr.forms import rings
 from tilewright.kernels.expr.nodes import LoopResult, Scan
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.batches import batch_extents, batch_faults, new_batch
 from tilewright.kernels.schedule.caches import hoistable_from
 from tilewright.kernels.schedule.state import Stage
+from tilewright.kernels.schedule.step_tiles import reach, row_dimension, slopes, stepping_stages
 from tilewright.kernels.schedule.tilings import largest_within
 from tilewright.kernels.space.costs import operations
+from tilewright.kernels.space.fusion import place_in_blocks
 from tilewright.kernels.space.marks import threads_for
 from tilewright.kernels.space.reductions import is_contraction
 from tilewright.kernels.space.site import Site
 
 _MOST_VECTORS = 8  # of each state, in registers
 _LEAST_REUSE = 8  # rows of a product, which reads all its weights for them
+_STEPS = (2, 3, 4, 6, 8, 12, 16, 24, 32)
+_LEAST_RUN = 256  # elements, by which a band's edge moves at a time
+_BRIEF_STEP = 8000  # cycles of one thread, beside which starting it counts
 _MOST_GROWTH = 8  # of what is stored for all steps, over what they take in
 
 
@@ -46,8 +53,7 @@ def batch_time_loop(site: Site) -> None:
         return
     members = [each for each in graph.stages if each.has_nest and form.step in graph.time_loops(each)]
     sites = [derivation.site(each) for each in members]
-    results = [each for each in members if isinstance(each.form, LoopResult) and each.form.step is form.step]
-    if stage is not results[-1] or any(each.finished or each.dissolves for each in sites):
+    if not _speaks_for_its_loop(site) or any(each.finished or each.dissolves for each in sites):
         return
     extents, depth = [derivation.example(extent) for extent in batch_extents(form)], 0
     while depth < len(extents) and not any(batch_faults(graph, new_batch(stage, [1] * (depth + 1), False))):
@@ -55,8 +61,7 @@ def batch_time_loop(site: Site) -> None:
     if (rows := prod(extents[:depth])) == 1:
         return
     lanes = min(site.target.lanes(state.dtype) for state, _ in form.updates)
-    cycles = sum(derivation.evaluations(each) * (operations(graph.body(each)) / 2 + 1) for each in members) / lanes
-    threads = threads_for(site, cycles, "batch.parallel")
+    threads = threads_for(site, _cycles(site, members), "batch.parallel")
     options = [1 << shift for shift in range((rows - 1).bit_length())]
     usual = _usual_rows(site, members, extents, depth, lanes, threads)
     least = min(usual or rows, ceil_div(lanes, prod(extents[depth:])))
@@ -86,6 +91,61 @@ def _usual_rows(site: Site, members: list[Stage], extents: list[int], depth: int
         across = any(isinstance(each.form, Scan) for each in members)
         wanted = int(max(site.target.l1 * 0.75 / row_bytes, lanes if across else 1))
     return min(wanted, share) if min(wanted, share) < rows >= threads else 0
+
+
+def tile_time_steps(site: Site) -> None:
+    """For stencils whose state is larger than the cache, or whose steps are too short to start threads for each."""
+    stage, derivation, graph = site.stage, site.derivation, site.derivation.graph
+    form = stage.form
+    if not isinstance(form, LoopResult) or graph.batch(stage) or form.step in graph.step_tiles or form.step.hi < 2:
+        return
+    members, extents = stepping_stages(graph, form.step), batch_extents(form)
+    sites = [derivation.site(each) for each in members]
+    if not _speaks_for_its_loop(site) or not extents or any(each.finished or each.dissolves for each in sites):
+        return
+    reaches = [reach(graph, form.step, each, extents[0]) for each in members]
+    if not 0 < sum(reaches) < inf or any(is_contraction(derivation, each) or graph.batch(each) for each in members):
+        return
+    rows, count = derivation.example(extents[0]), derivation.points([form.step])
+    touched = {x for each in members for x in (graph.result(each).tensor, *graph.sources(each))}
+    touched -= {ring[0] for ring in rings(form.updates) if len(ring) > 2}  # which mostly overwrites its oldest state
+    row_bytes = sum(derivation.bytes(x) for x in touched if x.extents[:1] == extents[:1]) / rows
+    narrow = ceil_div(_LEAST_RUN * rows, prod(map(derivation.example, extents)))
+    height = 1 if any(each.patch for each in members) else 1 << (narrow - 1).bit_length()
+    slope = height * sum(slopes(reaches, height))
+    cycles = _cycles(site, members)
+    threads = threads_for(site, cycles, "band.parallel")
+    fitting = max(1, int(site.target.l2 * 0.6 / row_bytes))
+    band = ceil_div(rows, threads * ceil_div(rows, threads * fitting))
+    counts = [n for n in _STEPS if n <= count and 2 * n * slope <= min(4 * band, rows / threads)]
+    if not counts or (threads == 1 and rows <= fitting) or rows < 4 * height:
+        return
+    usual = max((n for n in counts if 2 * n * slope <= band), default=0)
+    spills, brief = row_bytes * rows / threads > site.target.l2, threads > 1 and cycles / count / threads < _BRIEF_STEP
+    usual = largest_within(counts, max(8, band / 4 / slope)) if usual > 8 else usual
+    if not (steps := site.choose("band.steps", [0, *counts], usual if usual > 2 and (spills or brief) else 0)):
+        return
+    bands = {ceil_div(rows, threads * ceil_div(rows, threads * max(1, fitting * n // 4))) for n in (1, 2, 4, 8)}
+    band = site.choose("band.rows", bands, band)
+    for each in sites:
+        first = [axis for axis in each.axes[:1] if axis.var is each.stage.tensor.axes[row_dimension(each.stage)]]
+        if first:
+            place_in_blocks(each, first, height, 1, [])
+    site.sch.tile_steps(site.block, steps, band, parallel=threads > 1)
+
+
+def _speaks_for_its_loop(site: Site) -> bool:
+    """The last of a loop's results takes the decisions."""
+    graph = site.derivation.graph
+    results = [each for each in graph.stages if isinstance(each.form, LoopResult)]
+    return site.stage is [each for each in results if graph.time_loops(each) == graph.time_loops(site.stage)][-1]
+
+
+def _cycles(site: Site, members: list[Stage]) -> float:
+    """Of all the steps."""
+    derivation, graph = site.derivation, site.derivation.graph
+    work = (derivation.evaluations(each) / site.target.lanes(each.tensor.dtype) for each in members)
+    return sum(vectors * (operations(graph.body(each)) / 2 + 1) for vectors, each in zip(work, members, strict=True))
 
 
 def _block_shape(extents: list[int], rows: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tilewright as tw
 from tilewright import ops, viz
 from tilewright.kernels.backends.compile import emit_llvm
-from tilewright.kernels.backends.derive import default_schedule
+from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.target import host_target, resolve_target
@@ -221,12 +222,35 @@ def test_a_recurrent_layer_multiplies_its_inputs_first_and_gives_each_thread_its
         first = x @ weights + first @ weights
 
 
+@pytest.mark.parametrize(("shape", "threads"), [((61, 300), 1), ((900, 20), 3), ((19_001,), 2), ((tw.var("n"), 260), 2)])
+def test_a_stencil_takes_a_band_through_several_steps(shape, threads):
+    def step(now, before):
+        def near(x, by, i, *rest):
+            return x[tw.minimum(tw.maximum(i + by, 0), x.shape[0] - 1), *rest]
+
+        slope = tw.compute(shape, lambda *at: near(now, 2, *at) - near(now, -1, *at), "slope")
+        return tw.compute(shape, lambda *at: near(slope, -1, *at) * near(slope, 1, *at) - before[at]), now
+
+    u = tw.placeholder(shape, "int32")
+    workload = tw.Workload([u], tw.iterate(11, step, (u, u)), sizes={"n": 100} if u.extents[0].terms else None)
+    wanted, target = {"inline": False, "band.parallel": True, "band.steps": 2}, replace(host_target(), l2=1 << 17)
+    schedule = derive(workload, target, threads, lambda each: wanted.get(each.name.partition(".")[2], each.default))
+    start = whole(*workload.shape_of(u, {"n": 45}), dtype="int32")
+
+    assert "2 at a time" in str(schedule)
+    assert_array_equal(tw.build(schedule, threads=threads)(start), tw.build(tw.Schedule(workload))(start))
+
+
 def test_a_loop_whose_blocks_read_each_other_is_not_batched():
     u = tw.placeholder(50)
     sch = tw.Schedule(tw.Workload([u], [tw.iterate(3, smoothed, u, name="last")]))
 
     with pytest.raises(tw.ScheduleError, match="may depend on another"):
         sch.batch(sch.get_block("last"), [8])
+    sch.compute_inline(sch.get_block("compute"))
+    sch.tile_steps(sch.get_block("last"), 2, 8)
+    with pytest.raises(tw.ScheduleError, match="plain one over its rows"):
+        sch.vectorize(*sch.get_loops(sch.get_block("last.next")))
 
 
 def test_the_number_of_a_step_is_an_index():
@@ -352,6 +376,7 @@ def everything():
         ("scatter", lambda sch, block, loops: sch.parallel(loops[0]), "rfactor"),
         ("new", lambda sch, block, loops: sch.hoist(block), "before the loop"),
         ("new", lambda sch, block, loops: sch.batch(block, [2]), "no result of a time loop"),
+        ("iterate0", lambda sch, block, loops: [sch.tile_steps(block, 2, 4), sch.batch(block, [2])], "runs whole"),
         ("iterate0", lambda sch, block, loops: sch.batch(block, [2, 2]), "up to 1 dimensions"),
         ("iterate0.next", lambda sch, block, loops: sch.compute_inline(block), "stored whole"),
     ],

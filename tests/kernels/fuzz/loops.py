@@ -182,7 +182,7 @@ def draw_case(seed):
     workload = tw.Workload(inputs, _outputs(_Tilewright(), seed, *inputs), constants=constants, sizes=examples)
     target, threads = rng.choice(RUNNABLE), rng.choice([1, 2, 64])
     if seed % 5 < 3:
-        return rng, random_schedule(rng, workload, batch=12, hoist=3), target
+        return rng, random_schedule(rng, workload, batch=8, tile_steps=16, hoist=3), target
     return (
         rng,
         default_schedule(workload, target, threads) if seed % 10 == 3 else derive(workload, target, threads, seed=seed),

@@ -187,10 +187,15 @@ class _Moves:
         reducing = [loop for loop in sch.get_loops(block) if sch.get(loop).reduces]
         sch.rfactor(self.pick(reducing), self.rng.choice([0, -1]))
 
+    def loop_result(self, sch):
+        return sch.get_block(self.pick([n for n, stage in enumerate(sch.stages) if isinstance(stage.form, LoopResult)]))
+
     def batch(self, sch, _):
-        results = [place for place, stage in enumerate(sch.stages) if isinstance(stage.form, LoopResult)]
         sizes = [self.factor() for _ in range(self.rng.choice([1, 1, 2]))]
-        sch.batch(sch.get_block(self.pick(results)), sizes, parallel=self.rng.random() < 0.5)
+        sch.batch(self.loop_result(sch), sizes, parallel=self.rng.random() < 0.5)
+
+    def tile_steps(self, sch, _):
+        sch.tile_steps(self.loop_result(sch), self.rng.randint(1, 3), self.factor(), parallel=self.rng.random() < 0.5)
 
     def hoist(self, sch, _):
         graph = StageGraph(sch.stages)

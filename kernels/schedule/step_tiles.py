@@ -1,0 +1,91 @@
+"""When a stencil's time loop can take a band of rows through several steps at once. `lower/step_tiles.py` shows how."""
+
+from collections.abc import Iterator, Sequence
+from math import inf
+
+from tilewright.kernels.errors import ScheduleError
+from tilewright.kernels.expr.forms import whole_dimensions
+from tilewright.kernels.expr.nodes import Index, LoopResult, Scatter, Var
+from tilewright.kernels.expr.walk import reads
+from tilewright.kernels.index.affine import ONE, Affine, Atom, affine, ceil_div
+from tilewright.kernels.schedule.graph import StageGraph
+from tilewright.kernels.schedule.iteration import loop_extents
+from tilewright.kernels.schedule.state import PARALLEL, Loop, Split, Stage, StepTiles
+
+
+def stepping_stages(graph: StageGraph, step: Var) -> list[Stage]:
+    return [stage for stage in graph.stages if stage.has_nest and step in graph.steps(graph.outermost(stage))]
+
+
+def row_dimension(stage: Stage) -> int:
+    return int(isinstance(stage.form, LoopResult))
+
+
+def reach(graph: StageGraph, step: Var, stage: Stage, rows: Affine) -> float:
+    """How many rows from its own the stage reads of what the steps compute. Infinite if it is no stencil on `rows`."""
+    dimension = row_dimension(stage)
+    fits = stage.tensor.extents[dimension:][:1] == (rows,) and dimension not in whole_dimensions(stage.form)
+    if not fits or stage.at or isinstance(stage.form, Scatter) or graph.time_loops(stage)[-1] is not step:
+        return inf
+    axis, patch = stage.tensor.axes[dimension], stage.patch
+    if patch and stage.tensor.ndim == 1:
+        return inf
+    own = patch.box[0].start if patch and patch.box[0].extent == ONE else affine(axis)
+    found = [read for part in (graph.body(stage), graph.epilogue(stage)) if part for read in reads(part)]
+    firsts = [read.indices[:1] for read in found if step in graph.time_loops(graph.by_tensor[read.tensor])]
+    return max(
+        (
+            _distance(first[0].value.substitute({axis: own}) - own, own, rows)
+            if first and isinstance(first[0], Index)
+            else inf
+            for first in firsts
+        ),
+        default=0,
+    )
+
+
+def _distance(gap: Affine, own: Affine, rows: Affine) -> float:
+    """The most that `gap` can be either way. A clamp to the rows only moves an index towards `own`."""
+    if gap.variables.isdisjoint(own.variables) or not own.terms:
+        return max(-gap.lo, gap.hi)
+    index = gap + own
+    clamp = (index - index.offset).as_atom()
+    if isinstance(clamp, Atom) and clamp.op in ("min", "max"):
+        for value, limit in ((clamp.left, clamp.right), (clamp.right, clamp.left)):
+            beyond = limit + index.offset - rows + 1 if clamp.op == "min" else -limit - index.offset
+            if beyond.lo >= 0:
+                return _distance(value + index.offset - own, own, rows)
+    return inf
+
+
+def slopes(reaches: Sequence[float], height: int) -> list[int]:
+    """By how many steps of `height` rows a band's edge must move from each stage to the next, round the loop."""
+    return [ceil_div(int(max(pair)), height) for pair in zip(reaches, [*reaches[1:], *reaches[:1]], strict=True)]
+
+
+def row_loop(stage: Stage) -> tuple[Loop, int] | None:
+    """The outermost loop that runs more than once, if it walks down the rows, and how many it takes at a time."""
+    root, extents = stage.roots[row_dimension(stage)], loop_extents(stage)
+    if extents[root] == ONE:
+        return root, 1
+    split = next((each for each in stage.relations if isinstance(each, Split) and each.parent is root), None)
+    loop, height = (split.outer, split.factor.constant) if split else (root, 1)
+    if loop not in stage.loops or loop in stage.marks or height is None or (stage.patch and height > 1):
+        return None
+    return (loop, height) if all(extents[each] == ONE for each in stage.loops[: stage.loops.index(loop)]) else None
+
+
+def step_tile_faults(graph: StageGraph, tiles: StepTiles) -> Iterator[ScheduleError]:
+    heights = set()
+    for stage in stepping_stages(graph, tiles.step):
+        if reach(graph, tiles.step, stage, tiles.rows) == inf or graph.batch(stage):
+            cause = f"{stage.name} is no stencil at the root, on rows near its own"
+            yield ScheduleError(cause, "Run each step over the whole state.")
+        elif (found := row_loop(stage)) is None or stage.init_at or stage.hints.get("unroll"):
+            yield ScheduleError(f"the outermost loop of {stage.name} must be a plain one over its rows", "Reorder it.")
+        else:
+            heights.add(found[1])
+        if tiles.parallel and PARALLEL in stage.marks.values():
+            yield ScheduleError(f"{stage.name} would start threads inside a parallel tile", "Keep only one of them.")
+    if len(heights) > 1:
+        yield ScheduleError("the stages of a step take different numbers of rows at a time", "Split them alike.")
