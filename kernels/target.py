@@ -102,6 +102,12 @@ class Target:
         return self.name if self.system is _usual_system(self.name) else f"{self.name}:{self.system.name}"
 
 
+def row_padding(width: int, dtype: str) -> int:
+    """The elements that bring a long row to whole cache lines."""
+    line = CACHE_LINE // DTYPES[dtype].bytes
+    return -width % line if width >= 4 * line else 0
+
+
 def resolve_target(target: str | Target | None = "native") -> Target:
     """The description of `native`, of an LLVM CPU name with perhaps `:linux` or `:macos`, or of `cuda[:sm_NN]`."""
     if isinstance(target, Target):

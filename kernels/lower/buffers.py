@@ -4,13 +4,13 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
 
-from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX
+from tilewright.kernels.expr.dtypes import BOOL, INDEX
 from tilewright.kernels.expr.nodes import Binary, Buffer, Expr, Index, Load, LoopResult, Read, Tensor
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, affine, product, recombine
-from tilewright.kernels.index.spans import Span
+from tilewright.kernels.index.spans import Span, is_rotation
 from tilewright.kernels.schedule.regions import Nests, finished_box
 from tilewright.kernels.schedule.state import PARALLEL, Batch, Loop, Stage
-from tilewright.kernels.target import CACHE_LINE
+from tilewright.kernels.target import row_padding
 
 
 class BufferLayout(NamedTuple):
@@ -55,7 +55,7 @@ def plan_layouts(nests: Nests) -> dict[Tensor, BufferLayout]:
             box, loops = live_part(nests, stage)
             private = any(nests.graph.by_block[loop.block].marks.get(loop) == PARALLEL for loop in loops)
             private |= bool((batch := confining_batch(nests, stage)) and batch.parallel)
-            box = box if result.is_output else _with_aligned_rows(nests, stage, box)
+            box = box if result.is_output else with_aligned_rows(nests, stage, box)
             layouts[result.tensor] = _layout(result.tensor, box, result.scope, private)
     return layouts
 
@@ -84,19 +84,18 @@ def confining_batch(nests: Nests, stage: Stage) -> Batch | None:
     return None if outlasts else nests.graph.batch(stage)
 
 
-def _with_aligned_rows(nests: Nests, stage: Stage, box: tuple[Span, ...]) -> tuple[Span, ...]:
+def with_aligned_rows(nests: Nests, stage: Stage, box: tuple[Span, ...]) -> tuple[Span, ...]:
     """Widens long rows to whole cache lines, unless a fused loop runs on from one row into the next."""
     nest = nests[stage.block]
-    line = CACHE_LINE // DTYPES[nest.result.dtype].bytes
     width = box[-1].extent.constant if len(box) > 1 else None
-    if width is None or width < 4 * line or width % line == 0:
+    if width is None or not (padding := row_padding(width, nest.result.dtype)):
         return box
     reads = (read for reader in nests.graph.consumers(stage) for read in nests[reader.block].reads)
     columns = [read.indices[-1] for read in reads if read.tensor is nest.result]
     for column in (nest.indices[-1], *(index.value for index in columns if isinstance(index, Index))):
-        if any(isinstance(atom, Atom) and atom.op == "%" for atom in column.terms):
+        if any(isinstance(atom, Atom) and atom.op == "%" and not is_rotation(atom) for atom in column.terms):
             return box
-    return (*box[:-1], Span(box[-1].start, affine(width + -width % line)))
+    return (*box[:-1], Span(box[-1].start, affine(width + padding)))
 
 
 def _whole(tensor: Tensor) -> tuple[Span, ...]:

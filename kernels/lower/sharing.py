@@ -18,8 +18,8 @@ from tilewright.kernels.expr.forms import rings
 from tilewright.kernels.expr.nodes import LoopResult, LoopState, LoopUpdate, Read, Tensor, Var
 from tilewright.kernels.expr.normal import index_key
 from tilewright.kernels.expr.patches import is_own
-from tilewright.kernels.index.affine import affine, ceil_div
-from tilewright.kernels.lower.buffers import BufferLayout, confining_batch
+from tilewright.kernels.index.affine import affine, ceil_div, product
+from tilewright.kernels.lower.buffers import BufferLayout, confining_batch, with_aligned_rows
 from tilewright.kernels.lower.ir import CARRIED
 from tilewright.kernels.lower.time_loops import parts_of_loop, top_level
 from tilewright.kernels.schedule.regions import Nests
@@ -114,8 +114,11 @@ class Sharing:
                 self._join(init, oldest)
             return
         plain = self._layouts[update]
+        writers = [self._graph.producer(each) for tensor in ring for each in self._sharers[tensor]]
+        if len(boxes := {with_aligned_rows(self._nests, writer, plain.box) for writer in writers}) == 1:
+            plain = plain._replace(box=boxes.pop())
         line = CACHE_LINE // DTYPES[plain.buffer.dtype].bytes
-        slot = (ceil_div(plain.buffer.size, line) + _GAP) * line
+        slot = (ceil_div(product(span.extent for span in plain.box), line) + _GAP) * line
         memory = replace(plain.buffer, size=slot * slots)
         for age, tensor in enumerate(ring):
             buffer = memory if age in (0, slots) else replace(memory, name=tensor.name, within=memory)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright.kernels.analysis.access import AccessAnalyzer
 from tilewright.kernels.expr.dtypes import DTYPES
-from tilewright.kernels.expr.nodes import Expr, Patch, Scan, Tensor, Var
+from tilewright.kernels.expr.nodes import Expr, LoopResult, LoopState, Patch, Scan, Tensor, Var
 from tilewright.kernels.expr.normal import element, substitute
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.expr.workload import Workload
@@ -22,7 +22,7 @@ from tilewright.kernels.schedule.state import Block, Stage, position_of, stage_o
 from tilewright.kernels.schedule.trace import Handle
 from tilewright.kernels.space.decisions import meaning_of
 from tilewright.kernels.space.strides import StridedAccess, access_of, divisors_in, tested_variables
-from tilewright.kernels.target import Target
+from tilewright.kernels.target import Target, row_padding
 
 _ASSUMED_SIZE = 256  # of a symbolic extent that has no example
 
@@ -143,6 +143,8 @@ class Site:
         tested = tested_variables(self.body) | (tested_variables(self.epilogue) if self.epilogue else set())
         tested |= {var for axis in tested & self._values.keys() for var in self._values[axis].variables}
         tested |= scanned
+        if isinstance(form, LoopState | LoopResult):  # copied row by row, a state can have rows of whole lines
+            tested |= {axis.var for axis in self.axes[-1:] if row_padding(axis.extent, self.stage.tensor.dtype)}
         for place in reversed(range(len(self.axes) - 1)):
             outer, inner = self.axes[place : place + 2]
             if outer.reduces == inner.reduces and inner.exact and tested.isdisjoint((outer.var, inner.var)):
