@@ -8,34 +8,29 @@ product in 60% of the time of the square one.
 import argparse
 import runpy
 import tempfile
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
-from statistics import geometric_mean
+from statistics import geometric_mean, median
 
 import numba
 import numpy as np
+from more_loops import MORE, PARTS, RANDOM, F, floats
 from numba import prange
 from tables import markdown
 
 import tilewright as tw
-from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.platform.timing_lock import timing_alone
 from tilewright.kernels.reference.reference import Reference
 from tilewright.tasks.bench.race import race
 
-RANDOM = np.random.default_rng(0)
-F = np.float32
 TAPS = tuple(F(weight / 16) for weight in (1, 4, 6, 4, 1))
 COURANT = F(0.25)
-PARTS = usable_cores()
+BOTH = (False, True)
+HEADINGS = ("Program", "Tilewright (ms)", "Numba (ms)", "Speed-up")
 
 
 def example(name):
     return runpy.run_path(str(Path(__file__).parent.parent / "examples" / f"{name}.py"))[name]()
-
-
-def floats(*shape):
-    return RANDOM.uniform(-1, 1, shape).astype(F)
 
 
 def histogram():
@@ -132,10 +127,6 @@ def sparse_product():
 
 
 def k_means():
-    points, centres = tw.placeholder((50_000, 16), name="points"), tw.placeholder((64, 16), name="centres")
-    d, c = tw.reduce_axis(16, "d"), tw.reduce_axis(64, "c")
-    nearest = tw.compute(50_000, lambda i: tw.argmin(tw.sum((points[i, d] - centres[c, d]) ** 2, d), c), "nearest")
-
     def by_centre(points, centres):
         nearest = np.empty(len(points), np.int64)
         for i in prange(len(points)):
@@ -164,17 +155,11 @@ def k_means():
                 nearest[i] = distances.argmin()
         return nearest
 
-    inputs = [floats(*points.shape), floats(*centres.shape)]
-    return tw.Workload([points, centres], [nearest], "k_means"), inputs, [by_centre, by_coordinate]
+    workload = example("k_means")
+    return workload, [floats(*tensor.shape) for tensor in workload.inputs], [by_centre, by_coordinate]
 
 
-def triangular_product(size=768):
-    lower, b = tw.placeholder((size, size), name="lower"), tw.placeholder((size, size), name="b")
-
-    def element(i, j):
-        k = tw.reduce_axis((0, i + 1))
-        return tw.sum(lower[i, k] * b[k, j], k)
-
+def triangular_product():
     def loops(lower, b):
         product = np.zeros(b.shape, F)
         for job in prange(len(b)):
@@ -186,8 +171,8 @@ def triangular_product(size=768):
                     row[j] += factor * source[j]
         return product
 
-    workload = tw.Workload([lower, b], [tw.compute((size, size), element, "product")], "triangular_product")
-    return workload, [floats(size, size), floats(size, size)], [loops]
+    workload = example("triangular_product")
+    return workload, [floats(*tensor.shape) for tensor in workload.inputs], [loops]
 
 
 def wave():
@@ -232,73 +217,76 @@ def unsharp_mask():
     return workload, [RANDOM.integers(256, size=workload.inputs[0].shape, dtype="uint8")], [loops]
 
 
-PROGRAMS = {
-    program.__name__: program
-    for program in (
-        histogram,
-        integral_image,
-        tridiagonal,
-        sparse_product,
-        k_means,
-        triangular_product,
-        wave,
-        unsharp_mask,
-    )
-}
+NAMED = (histogram, integral_image, tridiagonal, sparse_product, k_means, triangular_product, wave, unsharp_mask)
+PROGRAMS = {program.__name__: program for program in (*NAMED, *MORE)}
+
+
+@cache
+def prepared(name):
+    """Numba compiles each way when it is first called, which then serves every number of threads."""
+    workload, inputs, loops = PROGRAMS[name]()
+    ways = {
+        parallel: [numba.njit(f, fastmath=fast, parallel=parallel, error_model="numpy") for f in loops for fast in BOTH]
+        for parallel in BOTH
+    }
+    return workload, inputs, ways, Reference(workload, inputs)
 
 
 def measure(name, threads, trials, seconds, store):
     """Milliseconds a call for the kernel, for Numba, and for a triangle also for the whole square."""
 
-    def kernel_for(workload, inputs):
+    def kernel_for(workload):
         if not trials:
             return tw.build(workload, threads=threads)
-        return tw.tune(workload, trials=trials, threads=threads, inputs=inputs, seed=0, store=store, direct=True).kernel
+        options = {"inputs": inputs, "seed": 0, "store": store, "direct": True, "progress": False}
+        return tw.tune(workload, trials=trials, threads=threads, **options).kernel
 
-    workload, inputs, loops = PROGRAMS[name]()
-    ways = [(fast, parallel) for fast in (False, True) for parallel in {False, threads > 1}]
-    teams = {
-        "Tilewright": [kernel_for(workload, inputs)],
-        "Numba": [numba.njit(f, fastmath=fast, parallel=p, error_model="numpy") for f in loops for fast, p in ways],
-    }
-    reference = Reference(workload, inputs)
-    for team, functions in teams.items():
-        for function in functions:
-            if mismatch := reference.check(function(*inputs)):
-                raise SystemExit(f"{name}: the result of {team} is wrong: {mismatch}")
+    workload, inputs, ways, reference = prepared(name)
+    teams = {"Tilewright": [kernel := kernel_for(workload)], "Numba": ways[False] + ways[True] * (threads > 1)}
+    if mismatch := reference.check(result := kernel(*inputs)):
+        raise SystemExit(f"{name}: the kernel's result is wrong: {mismatch}")
+    for rival in teams["Numba"]:  # which sums in its own precision, and so may tip a few comparisons
+        if np.isclose(rival(*inputs), result, rtol=1e-3, atol=1e-3 * np.abs(result).mean()).mean() < 0.999:
+            raise SystemExit(f"{name}: Numba computes something else")
     if name == "triangular_product":
-        teams["square"] = [kernel_for(tw.workload("matmul:m={0},n={0},k={0}".format(len(inputs[0]))), inputs)]
+        teams["square"] = [kernel_for(tw.workload("matmul:m={0},n={0},k={0}".format(len(inputs[0]))))]
     calls = {team: [partial(each, *inputs) for each in functions] for team, functions in teams.items()}
     with timing_alone():
         return {team: 1e3 * timing.seconds for team, timing in race(calls, seconds, threads).items()}
 
 
+def report(names, threads, trials, seconds, store):
+    def show(*row):
+        print(markdown(HEADINGS, [row]).splitlines()[-1], flush=True)
+
+    print(f"\nthreads={threads}, trials={trials}\n\n{markdown(HEADINGS, [])}")
+    times, speedups = {}, []
+    for name in names:
+        times[name] = each = measure(name, threads, trials, seconds, store)
+        speedups.append(each["Numba"] / each["Tilewright"])
+        show(name, f"{each['Tilewright']:.3g}", f"{each['Numba']:.3g}", f"{speedups[-1]:.2f}×")
+    for label, summary in (("geometric mean", geometric_mean), ("median", median), ("worst", min)):
+        show(label, None, None, f"{summary(speedups):.2f}×")
+    if triangle := times.get("triangular_product"):
+        print(f"\nThe triangle takes {triangle['Tilewright'] / triangle['square']:.0%} of the square's time.")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", metavar="PROGRAM", help=f"any of {', '.join(PROGRAMS)} (default: all)")
-    parser.add_argument("--quick", action="store_true", help="default schedules, on one thread unless --threads says")
+    parser.add_argument("names", nargs="*", metavar="PROGRAM", help=f"any of {', '.join(PROGRAMS)}")
+    parser.add_argument("--more", action="store_true", help="the programs of more_loops.py, in place of the eight")
     parser.add_argument("--threads", type=int, nargs="+", help="default: 1, and all cores")
-    parser.add_argument("--trials", type=int, default=64)
+    parser.add_argument("--trials", type=int, default=64, help="0 races the default schedules")
+    parser.add_argument("--seconds", type=float, default=1, help="of each race")
     parser.add_argument("--store", help="keep the trials here (default: a temporary store)")
     args = parser.parse_args()
     if unknown := set(args.names) - set(PROGRAMS):
         parser.error(f"there is no program {unknown.pop()}")
+    names = args.names or [program.__name__ for program in (MORE if args.more else NAMED)]
     with tempfile.TemporaryDirectory() as scratch:
-        for threads in args.threads or sorted({1, 1 if args.quick else PARTS}):
+        for threads in args.threads or sorted({1, PARTS}):
             numba.set_num_threads(min(threads, PARTS))
-            trials, seconds = (0, 0.3) if args.quick else (args.trials, 2)
-            times = {
-                name: measure(name, threads, trials, seconds, args.store or scratch) for name in args.names or PROGRAMS
-            }
-            speedups = {name: each["Numba"] / each["Tilewright"] for name, each in times.items()}
-            rows = [
-                [name, *(f"{times[name][team]:.3g}" for team in ("Tilewright", "Numba")), f"{speedup:.2f}×"]
-                for name, speedup in speedups.items()
-            ]
-            rows.append(["geometric mean", None, None, f"{geometric_mean(speedups.values()):.2f}×"])
-            print(f"\nthreads={threads}\n\n{markdown(['Program', 'Tilewright (ms)', 'Numba (ms)', 'Speed-up'], rows)}")
-            if triangle := times.get("triangular_product"):
-                print(f"\nThe triangle takes {triangle['Tilewright'] / triangle['square']:.0%} of the square's time.")
+            report(names, threads, args.trials, args.seconds, args.store or scratch)
 
 
 if __name__ == "__main__":

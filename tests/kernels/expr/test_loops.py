@@ -222,7 +222,7 @@ def test_a_recurrent_layer_multiplies_its_inputs_first_and_gives_each_thread_its
         first = x @ weights + first @ weights
 
 
-@pytest.mark.parametrize(("shape", "threads"), [((61, 300), 1), ((900, 20), 3), ((19_001,), 2), ((tw.var("n"), 260), 2)])
+@pytest.mark.parametrize(("shape", "threads"), [((61, 300), 1), ((900, 20), 3), ((19001,), 2), ((tw.var("n"), 260), 2)])
 def test_a_stencil_takes_a_band_through_several_steps(shape, threads):
     def step(now, before):
         def near(x, by, i, *rest):
