@@ -222,5 +222,6 @@ def _evict(address: int, size: int) -> None:
 
 @cache
 def _eviction_code() -> LoadedCode:
-    kind = "clflushopt" if llvm.get_host_cpu_features().get("clflushopt") else host_target().architecture
+    kind = host_target().architecture
+    kind = "clflushopt" if kind == "x86_64" and llvm.get_host_cpu_features().get("clflushopt") else kind
     return load_ir(_EVICT.format(*_FLUSH[kind]), ["evict"])
