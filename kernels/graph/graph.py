@@ -58,6 +58,7 @@ class TensorGraph:
         self.postponed = ""  # and what it can translate only for a call
         self.state: Sequence[State] = ()
         self.may_refuse = False  # whether a call may fail that would succeed if no state `appends`
+        self.overwrites: Mapping[str, str] = {}  # the outputs that a caller may lay on an input, with that input
         self.appended: dict[str, Tensor] = {}  # by a state's input: what grows in its memory
         self.readers: dict[Tensor, list[Tensor]] = {}  # as of `prune`
         self.folder = Folder(self.constants, guards)

@@ -74,8 +74,10 @@ def merged(
     return [new.get(root, root) for root in roots]
 
 
-def add_to_graph(draft: Draft, outputs: Sequence[tuple[str, Tensor]], graph: TensorGraph) -> None:
-    """Once every loop is closed."""
+def add_to_graph(
+    draft: Draft, outputs: Sequence[tuple[str, Tensor]], given: Mapping[Tensor, Tensor], graph: TensorGraph
+) -> None:
+    """Once every loop is closed. `given` has the graph's tensor for each input and constant of the draft."""
     roots = _without_dead_states(draft, [tensor for _, tensor in outputs])
     roots = _with_patches_dissolved(draft, roots)
     merger = _Merger(draft, draft.under(roots), roots, final=True)
@@ -83,7 +85,7 @@ def add_to_graph(draft: Draft, outputs: Sequence[tuple[str, Tensor]], graph: Ten
     titles = {new[host]: title for host, title in merger.titles.items() if host in new}
     roots = [new.get(root, root) for root in roots]
     for number, tensor in enumerate(draft.under(roots)):
-        done[tensor] = tensor if tensor.body is None else _written(tensor, done)
+        done[tensor] = given[tensor] if tensor.body is None else _written(tensor, done)
         graph.add([done[tensor]], Origin("+".join(titles.get(tensor, ())) or tensor.name, f"{tensor.name}{number}"))
     graph.outputs = [(name, done[root]) for (name, _), root in zip(outputs, roots, strict=True)]
 

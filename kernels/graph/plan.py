@@ -1,8 +1,8 @@
 """The passes, and what they make of a graph: kernels in order, with a place for every buffer."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from tilewright.kernels.graph.fusion import find_epilogues, find_loops, find_par
 from tilewright.kernels.graph.graph import TensorGraph
 from tilewright.kernels.graph.layers import Layer, layer_of, stored_type
 from tilewright.kernels.graph.layouts import Arrangement, choose_layouts
+from tilewright.kernels.graph.overwriting import overwrites_safely
 from tilewright.kernels.graph.state import find_appends, lay_out_state
 from tilewright.kernels.graph.structure import Kind, kind_of
 from tilewright.kernels.index.affine import Affine, Var, product
@@ -109,7 +110,30 @@ def plan_of(graph: TensorGraph) -> ExecutionPlan:
         work.kinds[tensor], graph.readers[tensor] = Kind.OUTPUT, []
     for arrangement in ARRANGEMENTS:
         arrangement(work)
-    return _with_memory(work)
+    return _overwriting(_with_memory(work), graph.overwrites)
+
+
+def _overwriting(plan: ExecutionPlan, inputs: Mapping[str, str]) -> ExecutionPlan:
+    """An output that would spoil its input too early waits in the arena, as does an input that is itself returned."""
+    if not inputs:
+        return plan
+    given, offsets, arena = {port.tensor.name: port.buffer for port in plan.inputs}, dict(plan.offsets), plan.arena
+    sources, outputs = {given[name] for name in inputs.values()}, list(plan.outputs)
+
+    def in_arena(buffer: Buffer) -> Buffer:
+        nonlocal arena
+        offsets[buffer], arena = arena, arena + lay_out([Scratch(buffer, False, 0, 0)]).size
+        return buffer
+
+    saved = {source: in_arena(replace(source)) for source, _ in plan.copies if source in sources}
+    copies = [*saved.items(), *((saved.get(source, source), to) for source, to in plan.copies)]
+    for place, (tensor, buffer) in enumerate(plan.outputs):
+        source = given[inputs[tensor.name]] if tensor.name in inputs else None
+        computed = any(buffer in layer.outputs for layer in plan.layers)
+        if source and computed and (source in saved or not overwrites_safely(plan.layers, source, buffer)):
+            outputs[place] = Port(tensor, replace(in_arena(buffer)))
+            copies.append((buffer, outputs[place].buffer))
+    return replace(plan, outputs=tuple(outputs), copies=tuple(copies), offsets=offsets, arena=arena)
 
 
 def _with_memory(work: Arrangement) -> ExecutionPlan:

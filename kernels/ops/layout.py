@@ -148,6 +148,16 @@ def strided_slice(x: Tensor, axis: int, start: Any, count: Any, step: int = 1, n
     return compute(shape, lambda *index: x[replaced(index, axis, index[axis] * step + start)], name)
 
 
+def roll(x: Tensor, axis: int, shift: Any) -> Tensor:
+    """By a `shift` within the extent. Each of the two runs of elements is read in order."""
+
+    def element(*index: Term) -> Term:
+        at = index[axis] - shift
+        return where(at >= 0, x[replaced(index, axis, at)], x[replaced(index, axis, at + x.shape[axis])])
+
+    return compute(x.shape, element, "roll")
+
+
 def concatenate(parts: Sequence[Tensor], axis: int, name: str = "concat") -> Tensor:
     (axis,) = axes_of(parts[0], axis)
     if len({replaced(part.extents, axis, None) for part in parts}) > 1:

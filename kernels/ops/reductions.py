@@ -6,10 +6,10 @@ from typing import Any
 
 from tilewright.kernels.expr import functions
 from tilewright.kernels.expr.define import compute, elementwise, reduce_axis
-from tilewright.kernels.expr.dtypes import DTYPES, INDEX, identity, is_float
+from tilewright.kernels.expr.dtypes import BOOL, DTYPES, INDEX, identity, is_float
 from tilewright.kernels.expr.loops import iterate, scan
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.expr.terms import Term
+from tilewright.kernels.expr.terms import Term, as_term
 from tilewright.kernels.ops import activations, layout
 from tilewright.kernels.ops.arguments import Ints, axes_of, replaced
 from tilewright.kernels.ops.elementwise import absolute, add, as_type, square, subtract
@@ -118,6 +118,15 @@ def accumulate(x: Tensor, axis: int, product: bool = False, exclusive: bool = Fa
         return before * term if product else before + term
 
     return scan(x.shape, element, axis, int(product), reverse, "accumulate")
+
+
+def running_extreme(x: Tensor, axis: int, largest: bool) -> Tensor:
+    numbers = as_type(x, "uint8") if x.dtype == BOOL else x
+    combine, start = functions.maximum if largest else functions.minimum, "max" if largest else "min"
+    first = as_term(identity(start, numbers.dtype)).astype(numbers.dtype)
+    return as_type(
+        scan(x.shape, lambda before, *index: combine(before, numbers[index]), axis, first, name=start), x.dtype
+    )
 
 
 def count_of(x: Tensor, axis: Ints | None) -> Any:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from ctypes import PYFUNCTYPE, Structure, addressof, c_char_p, c_int, c_int64, c_void_p, py_object
 from functools import cache, partial, reduce
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,7 +17,8 @@ from tilewright.kernels.expr.workload import Workload, solvable_size
 from tilewright.kernels.index.affine import Affine, Var, affine
 from tilewright.kernels.runtime.binding import Binding
 from tilewright.kernels.runtime.loader import load_ir
-from tilewright.kernels.runtime.native import Runtime, keep_forever, raise_for_status
+from tilewright.kernels.runtime.native import KernelRecord, Runtime, keep_forever, raise_for_status, runtime
+from tilewright.kernels.runtime.native_program import NativeProgram
 from tilewright.kernels.runtime.signature import doubtful_extents
 from tilewright.kernels.runtime.source import read_ir
 
@@ -29,6 +30,14 @@ _OPERATIONS = ("+", "*", "//", "min", "max", "settle")
 _FASTCALL_WITH_KEYWORDS = 0x80 | 0x02
 _NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}  # places in NumPy's stable C table
 
+_AS_KERNEL = """@entry = external global i8
+declare i32 @tw_run_program(ptr, i64, ptr, ptr, ptr)
+define i32 @kernel(ptr %buffers, ptr %sizes, ptr %context) {{
+{moves}  %status = call i32 @tw_run_program(ptr @entry, i64 {threads}, ptr %buffers, ptr null, ptr null)
+  ret i32 %status
+}}
+"""
+
 _new_function = PYFUNCTYPE(py_object, c_void_p, py_object, c_void_p)(("PyCFunction_NewEx", ctypes.pythonapi))
 _capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
 
@@ -37,12 +46,56 @@ class _MethodDefinition(Structure):
     _fields_ = (("name", c_char_p), ("function", c_void_p), ("flags", c_int), ("doc", c_char_p))
 
 
+class _Plan(NamedTuple):
+    """What `%plan` of `ir/fastcall.ll` is made of. `general` takes the calls that the native path declines."""
+
+    record: KernelRecord
+    inputs: Sequence[tuple[Tensor, int]]  # each with its position among the buffers
+    outputs: Sequence[tuple[Tensor, int]]
+    buffers: Any
+    arithmetic: "_SizeArithmetic | None"
+    iterations: float
+    general: Callable[..., Any]
+
+
 def entry_point(binding: Binding) -> Callable[..., Any]:
     """A built-in function that does what `binding.call` does."""
-    workload = binding.workload
-    tensors = (*binding.inputs, *workload.outputs)
-    arithmetic = _SizeArithmetic(binding)
-    held: list[object] = [binding]  # all that the plan points to
+    inputs, outputs = ([(x, binding.positions[x]) for x in each] for each in (binding.inputs, binding.workload.outputs))
+    arithmetic, iterations = _SizeArithmetic(binding), _iterations(binding.workload)
+    return _built_in(
+        _Plan(binding.record, inputs, outputs, binding.fixed_buffers, arithmetic, iterations, binding.call)
+    )
+
+
+def program_entry_point(
+    program: NativeProgram,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    overwritten: int,
+    workloads: Sequence[Workload],
+    general: Callable[..., Any],
+) -> Callable[..., Any]:
+    """The same for a program of fixed shapes. Its last `overwritten` inputs are passed only as its first outputs."""
+    count, kept = len(inputs), len(inputs) - overwritten
+    moves = "".join(
+        f"  %from{n} = getelementptr ptr, ptr %buffers, i64 {count + n}\n  %array{n} = load ptr, ptr %from{n}\n"
+        f"  %to{n} = getelementptr ptr, ptr %buffers, i64 {kept + n}\n  store ptr %array{n}, ptr %to{n}\n"
+        for n in range(overwritten)
+    )
+    text = _AS_KERNEL.format(moves=moves, threads=program.threads)
+    code = load_ir(text, ["kernel"], {"entry": program.entry, "tw_run_program": runtime().code["tw_run_program"]})
+    given, made = (
+        [(x, n) for n, x in enumerate(each, start)] for each, start in ((inputs[:kept], 0), (outputs, count))
+    )
+    record, buffers = KernelRecord(code["kernel"], threads=1), (c_void_p * (count + len(outputs) + 1))()
+    return _built_in(
+        _Plan(record, given, made, buffers, None, sum(map(_iterations, workloads)), general), program, code
+    )
+
+
+def _built_in(plan: _Plan, *kept: object) -> Callable[..., Any]:
+    arithmetic, held = plan.arithmetic, [plan, *kept]  # all that the record points to
+    numbers, steps = (arithmetic.words, arithmetic.steps) if arithmetic else ((), ())
 
     def address(thing: object) -> int:
         held.append(thing)
@@ -51,27 +104,27 @@ def entry_point(binding: Binding) -> Callable[..., Any]:
     def words(values: Sequence[int]) -> int:
         return address((c_int64 * len(values))(*values))
 
-    def parameter(tensor: Tensor) -> list[int]:
+    def parameter(tensor: Tensor, position: int) -> list[int]:
         dtype = np.dtype(tensor.dtype)
-        extents = [-1 - arithmetic.positions[extent] if extent.terms else extent.offset for extent in tensor.extents]
-        return [binding.positions[tensor], address(dtype), dtype.itemsize, tensor.ndim, words(extents)]
+        extents = [-1 - arithmetic.positions[n] if arithmetic and n.terms else n.offset for n in tensor.extents]
+        return [position, address(dtype), dtype.itemsize, tensor.ndim, words(extents)]
 
-    plan = [
-        addressof(binding.record),
-        len(binding.inputs),
-        words([word for tensor in tensors for word in parameter(tensor)]),
-        len(binding.fixed_buffers),
-        address(binding.fixed_buffers),
-        len(arithmetic.words),
-        words(arithmetic.words),
-        _iterations(workload) > SHORT_KERNEL,
-        address(binding.call),
+    fields = [
+        addressof(plan.record),
+        len(plan.inputs),
+        words([word for each in (*plan.inputs, *plan.outputs) for word in parameter(*each)]),
+        len(plan.buffers),
+        address(plan.buffers),
+        len(numbers),
+        words(numbers),
+        plan.iterations > SHORT_KERNEL,
+        address(plan.general),
         address(raise_for_status),
-        len(workload.outputs),
-        len(arithmetic.steps),
-        words([word for step in arithmetic.steps for word in step]),
+        len(plan.outputs),
+        len(steps),
+        words([word for step in steps for word in step]),
     ]
-    function: Callable[..., Any] = _new_function(_method_definition(binding.runtime), (words(plan), held), None)
+    function: Callable[..., Any] = _new_function(_method_definition(runtime()), (words(fields), held), None)
     return function
 
 

@@ -10,6 +10,7 @@ from tilewright.kernels.version import __version__ as __version__
 
 if TYPE_CHECKING:
     from tilewright.flows.api import tune
+    from tilewright.jitting import jit
     from tilewright.kernels.backends.compile import build
     from tilewright.kernels.errors import DefinitionError, InputError, ScheduleError
     from tilewright.kernels.export.loading import load_library
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
 else:
     _NAMES_BY_MODULE = {
         "flows.api": "tune",
+        "jitting": "jit",
         "kernels.errors": "DefinitionError InputError ScheduleError",
         "kernels.export.loading": "load_library",
         "kernels.expr.define": "compute placeholder reduce_axis var",
@@ -128,6 +130,7 @@ __all__ = [
     "floor",
     "isnan",
     "iterate",
+    "jit",
     "load",
     "load_library",
     "load_model",

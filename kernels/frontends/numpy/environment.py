@@ -1,0 +1,466 @@
+"""The function's surroundings: its arguments, globals and closure, and those of the functions that it calls.
+
+The function runs as a copy whose every name gives a stand-in, so nothing that other threads see is changed. Whatever
+it reads that way is fetched again before each later call, and is then an input or is checked to be the same.
+"""
+
+from __future__ import annotations
+
+import builtins
+import copy
+import enum
+import operator
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from decimal import Decimal
+from fractions import Fraction
+from functools import cache, partial
+from pathlib import PurePath
+from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from typing import Any, NoReturn
+
+import numpy as np
+
+from tilewright.kernels.frontends.numpy.arrays import PYTHON_TYPES, Counter, Symbolic, Traced, lift, mapped
+from tilewright.kernels.frontends.numpy.checks import same
+from tilewright.kernels.frontends.numpy.dispatch import StandIn, call, evaluated, name_of, unwrapped
+from tilewright.kernels.frontends.numpy.functions.builtins import BUILTINS
+from tilewright.kernels.frontends.numpy.functions.movement import SUBSCRIPTS
+from tilewright.kernels.frontends.numpy.inputs import Inputs
+from tilewright.kernels.frontends.numpy.loops import ITERATORS
+from tilewright.kernels.frontends.numpy.trace import TraceError, current
+from tilewright.kernels.frontends.numpy.ufuncs import apply_ufunc
+
+_CONSTANTS = (str, bytes, bool, np.bool_, type(None), type(...), slice, range, frozenset, np.dtype, enum.Enum)
+_CONSTANTS += (Fraction, Decimal, PurePath, np.finfo, np.iinfo)
+_NUMBERS = (int, float, complex, np.number)
+_MOST_NUMBERS = 64  # of one list that are inputs; a longer one is a constant
+_OUTSIDE = {"random", "_random", "secrets", "time", "datetime", "uuid", "os", "posix", "io", "_io", "logging", "socket"}
+_EFFECTS = (
+    print,
+    input,
+    open,
+    np.load,
+    np.save,
+    np.savez,
+    np.loadtxt,
+    np.savetxt,
+    np.fromfile,
+    np.genfromtxt,
+    np.memmap,
+)
+_CONVERSIONS = (float, int, bool, complex)
+
+
+class Environment:
+    """`earlier` has the floats that other traces found outside the arguments. One that has changed is an input."""
+
+    def __init__(self, earlier: dict[str, float | None]) -> None:
+        self.trace, self.inputs, self._earlier = current(), Inputs(), earlier
+        self.checks, self.trace.environment = self.trace.checks, self
+        self._seen: dict[int, tuple[Any, str, Any]] = {}  # by identity: the thing, its slot and its stand-in
+        self._copies: list[tuple[str, Callable[[], list[Any]], list[Any]]] = []  # with how to list what each holds
+        self._namespaces: dict[int, Namespace] = {}
+        self._names: set[str] = set()
+
+    def stand_in(self, value: Any, slot: str, name: str, is_argument: bool = False) -> Any:
+        """For a value that `slot` fetches."""
+        checks = self.checks
+        if isinstance(value, Symbolic):
+            raise TraceError(f"{name} holds a traced value of another call: return such values, and keep the results")
+        if (
+            isinstance(value, _NUMBERS)
+            and not isinstance(value, _CONSTANTS)
+            and (is_argument or self._varies(name, value))
+        ):
+            return self.inputs.number(value, slot, self._unique(name))
+        if _is_constant(value, numbers=not is_argument) or _is_library(value):
+            checks.require(slot, value)
+            return library(value)
+        if id(value) in self._seen:
+            checks.refuse_if(f"{slot} is not {self._seen[id(value)][1]}")
+            return self._seen[id(value)][2]
+        if isinstance(value, FunctionType):
+            return self._function(value, slot, is_argument)
+        made = self._made_for(value, slot, name, is_argument)
+        self._seen[id(value)] = value, slot, made
+        return made
+
+    def attribute(self, owner: Watched, name: str) -> Any:
+        """Functions and properties of a class are found there, and bound to the stand-in."""
+        real, slot, label, is_argument = owner.real, *owner.watched_at
+        kind = real if isinstance(real, type) else type(real)
+        found = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
+        hidden = not isinstance(real, type) and name in getattr(real, "__dict__", ())
+        if isinstance(found, property | FunctionType | classmethod) and not hidden and not isinstance(real, ModuleType):
+            part = {property: "fget", classmethod: "__func__"}.get(type(found), "")
+            where = f"getattr({self.checks.hold(kind)}, {self.checks.hold(name)}){'.' * bool(part)}{part}"
+            function = self.stand_in(getattr(found, part) if part else found, self.checks.fetch(where), name)
+            if isinstance(found, classmethod):
+                return MethodType(function, self.stand_in(kind, self.checks.hold(kind), kind.__name__))
+            return function if isinstance(real, type) else function(owner) if part else MethodType(function, owner)
+        try:
+            value = getattr(real, name)
+        except AttributeError:
+            self.checks.refuse_if(f"hasattr({slot}, {self.checks.hold(name)})")
+            raise
+        return self.stand_in(
+            value, self.checks.fetch(f"getattr({slot}, {self.checks.hold(name)})"), f"{label}.{name}", is_argument
+        )
+
+    def check_unchanged(self) -> None:
+        """A compiled call runs no Python, so it could not repeat such a change."""
+        names = [name for namespace in self._namespaces.values() for name in namespace.assigned()]
+        for name, listing, before in self._copies:
+            now = listing()
+            names += [name] if len(now) != len(before) or not all(map(operator.is_, now, before)) else []
+        if names:
+            _refuse_change(names[0])
+
+    def _made_for(self, value: Any, slot: str, name: str, is_argument: bool) -> Any:
+        checks = self.checks
+
+        def part(child: Any, expression: str, label: str = "") -> Any:
+            return self.stand_in(child, checks.fetch(expression), name + label, is_argument)
+
+        if isinstance(value, np.ndarray):
+            return self.inputs.array(value, slot, self._unique(name), is_argument)
+        checks.refuse_if(f"type({slot}) is not {checks.hold(type(value))}")
+        is_table = isinstance(value, set) or (isinstance(value, list | tuple) and len(value) > _MOST_NUMBERS)
+        if is_table and all(_is_constant(each, numbers=True) for each in value):
+            checks.require(slot, copy.copy(value))
+            return self._copy(name, copy.copy(value))
+        if isinstance(value, list | tuple):
+            checks.refuse_if(f"len({slot}) != {len(value)}")
+            items = [part(each, f"{slot}[{n}]", f"_{n}") for n, each in enumerate(value)]
+            return self._copy(name, getattr(value, "_make", list if isinstance(value, list) else tuple)(items))
+        if isinstance(value, dict):
+            checks.refuse_if(f"list({slot}) != {checks.hold(list(value))}")
+            made = copy.copy(value)
+            made.update({key: part(each, f"{slot}[{checks.hold(key)}]", f"_{key}") for key, each in value.items()})
+            return self._copy(name, made)
+        if isinstance(value, MethodType):
+            return MethodType(part(value.__func__, f"{slot}.__func__"), part(value.__self__, f"{slot}.__self__"))
+        if isinstance(value, partial):
+            function, args, keywords = (part(getattr(value, x), f"{slot}.{x}") for x in ("func", "args", "keywords"))
+            return partial(function, *args, **keywords)
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # compiled, or cached
+            return part(value.__wrapped__, f"{slot}.__wrapped__")
+        if isinstance(value, type | ModuleType):
+            checks.require(slot, value)
+        elif (_is_library(type(value)) and not hasattr(value, "__dict__")) or _reaches_outside(type(value)):
+            return _Unseen(name, value)
+        return Watched(value, self, (slot, name, is_argument))
+
+    def _function(self, function: FunctionType, slot: str, is_argument: bool) -> Any:
+        """Functions that are made afresh for each call count as the same."""
+        checks, code = self.checks, function.__code__
+        checks.refuse_if(f"{slot}.__code__ is not {checks.hold(code)}")
+        checks.refuse_if(f"{slot}.__globals__ is not {checks.hold(function.__globals__)}")
+        if id(function.__globals__) not in self._namespaces:
+            self._namespaces[id(function.__globals__)] = Namespace(self, function.__globals__)
+        cells = [self._seen.get(id(cell), (cell, "", None))[2] or CellType() for cell in function.__closure__ or ()]
+        made = FunctionType(code, self._namespaces[id(function.__globals__)], function.__name__, None, tuple(cells))
+        self._seen[id(function)] = function, slot, made
+        for place, (name, old, new) in enumerate(zip(code.co_freevars, function.__closure__ or (), cells, strict=True)):
+            if id(old) not in self._seen and (contents := _contents(old)):
+                self._seen[id(old)] = old, "", new
+                where = checks.fetch(f"{slot}.__closure__[{place}].cell_contents")
+                new.cell_contents = (
+                    contents[0] if name == "__class__" else self.stand_in(contents[0], where, name, is_argument)
+                )
+                self._copies.append((name, partial(_contents, new), _contents(new)))
+        for field in ("__defaults__", "__kwdefaults__"):
+            if (defaults := getattr(function, field)) is not None:
+                setattr(
+                    made,
+                    field,
+                    self.stand_in(defaults, checks.fetch(f"{slot}.{field}"), f"{function.__name__}_default"),
+                )
+        if vars(function):
+            vars(made).update({key: value for key, value in vars(function).items() if key == "__wrapped__"})
+            for key in vars(function).keys() - {"__wrapped__"}:
+                setattr(
+                    made,
+                    key,
+                    self.stand_in(vars(function)[key], checks.fetch(f"vars({slot})[{checks.hold(key)}]"), key),
+                )
+        self._copy(function.__name__, vars(made))
+        return made
+
+    def _copy(self, name: str, container: Any) -> Any:
+        def listing() -> list[Any]:
+            return [*container, *container.values()] if isinstance(container, dict) else list(container)
+
+        self._copies.append((name, listing, listing()))
+        return container
+
+    def _varies(self, name: str, value: Any) -> bool:
+        if not isinstance(value, float | np.floating):
+            return False
+        if not same(self._earlier.setdefault(name, float(value)), float(value)):
+            self._earlier[name] = None
+        return self._earlier[name] is None
+
+    def _unique(self, name: str) -> str:
+        unique = next(each for n in range(len(self._names) + 1) if (each := f"{name}{n or ''}") not in self._names)
+        self._names.add(unique)
+        return unique
+
+
+class Namespace(dict[str, Any]):
+    """A module's globals. It holds none of them itself, so whatever it does hold the function has assigned."""
+
+    def __init__(self, environment: Environment, real: dict[str, Any]) -> None:
+        super().__init__(__builtins__=vars(builtins) | {"__import__": self._import}, __name__=real.get("__name__"))
+        self._environment, self._real, self._found = environment, real, dict[str, Any]()
+
+    def __missing__(self, name: str) -> Any:
+        if name not in self._found:
+            checks = self._environment.checks
+            namespace, key = checks.hold(self._real), checks.hold(name)
+            if name in self._real:
+                self._found[name] = self._environment.stand_in(
+                    self._real[name], checks.fetch(f"{namespace}[{key}]"), name
+                )
+            else:
+                checks.refuse_if(f"{key} in {namespace}")
+                self._found[name] = library(vars(builtins)[name])
+        return self._found[name]
+
+    def assigned(self) -> list[str]:
+        own = ("__builtins__", "__name__", "__warningregistry__")
+        return [name for name, value in self.items() if name not in own and value is not self._found.get(name, self)]
+
+    def _import(self, name: str, _: Any = None, __: Any = None, names: Any = (), level: int = 0) -> Any:
+        module = builtins.__import__(name, self._real, None, names, level)
+        if not isinstance(sys._getframe(1).f_globals, Namespace) or names == []:  # compiled code asks with a list
+            return module
+        return self._environment.stand_in(module, self._environment.checks.hold(module), name)
+
+
+class Watched(StandIn):
+    """An object, a class or a module of the user's."""
+
+    __slots__ = ("environment", "watched_at")
+    environment: Environment
+    watched_at: tuple[str, str, bool]
+
+    def __init__(self, real: Any, environment: Environment, watched_at: tuple[str, str, bool]) -> None:
+        for name, value in (("real", real), ("environment", environment), ("watched_at", watched_at)):
+            object.__setattr__(self, name, value)
+
+    def __getattr__(self, name: str) -> Any:
+        return self.environment.attribute(self, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if value is not getattr(self, name, self):  # as `self.u += 1` assigns the same array
+            _refuse_change(f"{self.watched_at[1]}.{name}")
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(self.real, type):
+            return self.environment.attribute(self, "__call__")(*args, **kwargs)
+        owners = [each for each in self.real.__mro__ if not _is_library(each)]
+        members = {name: each for owner in reversed(owners) for name, each in vars(owner).items()}
+        own = {"__slots__": (), "__module__": self.real.__module__, "__stands_for__": self.real}
+        for name, member in members.items():
+            if isinstance(member, property):
+                where = self.environment.checks.hold(member.fget)
+                own[name] = property(self.environment.stand_in(member.fget, where, name), member.fset)
+            elif isinstance(member, staticmethod | classmethod) and name != "__new__":
+                own[name] = staticmethod(getattr(self, name))
+            elif isinstance(member, FunctionType) or not (name.startswith("_") or hasattr(member, "__get__")):
+                own[name] = getattr(self, name)
+        return type(self.real)(self.real.__name__, (self.real,), own)(*args, **kwargs)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.real)
+
+    def __getitem__(self, key: Any) -> Any:
+        return self.environment.attribute(self, "__getitem__")(key)
+
+    def __len__(self) -> Any:
+        return self.environment.attribute(self, "__len__")()
+
+    def __iter__(self) -> Any:
+        return self.environment.attribute(self, "__iter__")()
+
+    def __bool__(self) -> bool:
+        names = [name for name in ("__bool__", "__len__") if hasattr(type(self.real), name)]
+        return not names or bool(self.environment.attribute(self, names[0])())
+
+
+class _Unseen:
+    """Its state cannot be watched, so it may be passed around but not used."""
+
+    def __init__(self, name: str, value: Any) -> None:
+        self._refusal = (
+            f"{name} is a {type(value).__name__}, whose state a compiled call could neither read nor change: use it "
+            "outside the function, and pass in arrays and numbers"
+        )
+
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
+        raise TraceError(self._refusal)
+
+    __getattr__ = __call__ = __getitem__ = __setitem__ = __iter__ = __next__ = __len__ = __bool__ = _refuse
+    __array__ = __eq__ = __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _refuse  # type: ignore[assignment]
+
+
+class _Library(StandIn):
+    """A module, function or class of NumPy's or of Python's own. None of them changes."""
+
+    __slots__ = ()
+
+    def __init__(self, real: Any) -> None:
+        self.real = real
+
+    def __getattribute__(self, name: str) -> Any:
+        real = object.__getattribute__(self, "real")
+        if name == "real" and not isinstance(sys._getframe(1).f_globals, Namespace):
+            return real
+        if name == "dtype" and isinstance(real, type):  # by which NumPy takes it for the type itself
+            return np.dtype(real)
+        if name.startswith("__array"):
+            raise AttributeError(name)
+        return library(getattr(real, name))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        real = self.real
+        owner = getattr(real, "__self__", None)
+        if _reaches_outside(real) or _reaches_outside(type(owner)) or any(real is each for each in _EFFECTS):
+            raise TraceError(
+                f"{name_of(real)} would run only while the function is traced, and not in each call: call it outside, "
+                "and pass in what it gives"
+            )
+        if isinstance(real, np.ufunc) or isinstance(owner, np.ufunc):
+            return apply_ufunc(*((real, "__call__") if owner is None else (owner, real.__name__)), *args, **kwargs)
+        if real is type and len(args) == 1:
+            return library(_type_of(args[0]))
+        return call(real, *args, **kwargs)
+
+    def __getitem__(self, key: Any) -> Any:
+        if subscript := SUBSCRIPTS.get(type(self.real)):
+            return subscript(key)
+        return evaluated(operator.getitem, self.real, mapped(unwrapped, key))
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self.real == unwrapped(other))
+
+    def __hash__(self) -> int:
+        return hash(self.real)
+
+    def __or__(self, other: Any) -> Any:
+        return self.real | unwrapped(other)
+
+    __ror__ = __or__
+
+    def __repr__(self) -> str:
+        return repr(self.real)
+
+
+def call_while_tracing(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """For a compiled function that the traced one has reached by a way that is not watched."""
+    trace = current()
+    return trace.environment.stand_in(function, trace.checks.hold(function), "function")(*args, **kwargs)
+
+
+def library(thing: Any) -> Any:
+    """What stands for something that needs no watching."""
+    if isinstance(thing, tuple):
+        return mapped(library, thing)
+    if not (callable(thing) or isinstance(thing, ModuleType) or type(thing).__module__.startswith("numpy.lib")):
+        return thing
+    if replacement := _REPLACEMENTS.get(id(thing)):
+        return replacement
+    special = isinstance(thing, ModuleType | np.ufunc) or any(thing is x for x in (*_EFFECTS, *_CONVERSIONS, type))
+    if special or _reaches_outside(thing) or _module_of(thing).partition(".")[0] in ("numpy", "math"):
+        return _stand_in_for(thing) if not isinstance(thing, BuiltinFunctionType | MethodType) else _Library(thing)
+    return thing
+
+
+_stand_in_for = cache(_Library)  # so that `type(x) is float` holds
+
+
+def _type_of(value: Any) -> type:
+    if not isinstance(value, Traced | Counter):
+        return np.ndarray if isinstance(value, Symbolic) else type(unwrapped(value))
+    x = lift(value)
+    return np.ndarray if x.kind == "array" else x.dtype.type if x.kind == "scalar" else PYTHON_TYPES[x.dtype.kind]
+
+
+def _subclass(kind: Any, kinds: Any) -> bool:
+    real = {id(each): original for original, each in ITERATORS.items()}
+    return issubclass(unwrapped(kind), mapped(lambda each: real.get(id(each)) or unwrapped(each), kinds))
+
+
+_REPLACEMENTS: Mapping[int, Any] = {
+    id(real): replacement
+    for real, replacement in {
+        **ITERATORS,
+        **BUILTINS,
+        isinstance: lambda value, kinds: _subclass(_type_of(value), kinds),
+        issubclass: _subclass,
+    }.items()
+}
+
+
+def _module_of(thing: Any) -> str:
+    owner = getattr(thing, "__self__", None)
+    if isinstance(thing, BuiltinFunctionType | MethodType) and owner is not None and not isinstance(owner, ModuleType):
+        return (
+            "numpy" if isinstance(owner, np.ufunc) else (owner if isinstance(owner, type) else type(owner)).__module__
+        )
+    return getattr(thing, "__module__", None) or type(thing).__module__
+
+
+def _reaches_outside(thing: Any) -> bool:
+    module = _module_of(thing)
+    return module.partition(".")[0] in _OUTSIDE or module.startswith("numpy.random")
+
+
+def _is_library(value: Any) -> bool:
+    """A method of a Python object counts only if it is one that is refused anyway."""
+    if (
+        isinstance(value, np.ufunc)
+        or type(value).__module__.startswith("numpy.lib")
+        or type(value).__name__ == "_ArrayFunctionDispatcher"
+    ):
+        return True
+    if not isinstance(value, ModuleType | type | FunctionType | BuiltinFunctionType):
+        return False
+    owner = getattr(value, "__self__", None)
+    if isinstance(value, BuiltinFunctionType) and not isinstance(owner, ModuleType | np.ufunc | type | None):
+        return _reaches_outside(value)
+    if isinstance(value, type) and issubclass(value, BaseException | enum.Enum):
+        return True
+    name = (
+        value.__name__
+        if isinstance(value, ModuleType)
+        else value.__globals__.get("__name__") or ""
+        if isinstance(value, FunctionType)
+        else _module_of(value)
+    )
+    return name.partition(".")[0] in {*sys.stdlib_module_names, "numpy", "ml_dtypes"} - {"__main__"} or isinstance(
+        value, BuiltinFunctionType
+    )
+
+
+def _is_constant(value: Any, numbers: bool) -> bool:
+    if type(value) is tuple:
+        return all(_is_constant(each, numbers) for each in value)
+    return isinstance(value, _CONSTANTS) or (numbers and isinstance(value, _NUMBERS))
+
+
+def _contents(cell: CellType) -> list[Any]:
+    try:
+        return [cell.cell_contents]
+    except ValueError:  # it is empty
+        return []
+
+
+def _refuse_change(name: str) -> NoReturn:
+    raise TraceError(
+        f"the function changes `{name}`, which a compiled call would leave as it is: return the new value, or assign "
+        f"into an array, as in `{name}[...] = value`"
+    )

@@ -1,0 +1,182 @@
+"""What users call: a function, with a native program for each kind of call that it has met."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from math import prod
+from types import MethodType
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.frontends.numpy.environment import call_while_tracing
+from tilewright.kernels.frontends.numpy.inputs import Geometry, overlaps
+from tilewright.kernels.frontends.numpy.trace import ACTIVE, TraceError
+from tilewright.kernels.frontends.numpy.tracing import Interface, TracedCall, traced_call
+from tilewright.kernels.graph.linking import link
+from tilewright.kernels.graph.model import KernelSupply
+from tilewright.kernels.graph.plan import ExecutionPlan
+from tilewright.kernels.graph.source import plan_for
+from tilewright.kernels.runtime.arrays import Array, aligned_empty, is_plain
+from tilewright.kernels.runtime.fastcall import program_entry_point
+from tilewright.kernels.runtime.kernel import Kernel
+from tilewright.kernels.runtime.program import KERNEL_USERS
+
+MOST_PROGRAMS = 32  # that a function keeps; the one that was used longest ago makes room
+_ALIGNED_FROM = 1024  # elements of a result that is worth aligning, which takes a microsecond
+_DECLINED = NotImplemented
+
+
+class Example(NamedTuple):
+    """A call that is not made, but says what to tune or export."""
+
+    function: Callable[..., Any]
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+
+    def traced(self) -> TracedCall:
+        return traced_call(self.function, self.args, self.kwargs, {})
+
+    def plan(self) -> tuple[ExecutionPlan, list[Array]]:
+        """With the arrays of its inputs."""
+        traced = self.traced()
+        arrays = traced.interface.read(self.args, self.kwargs) or ()
+        return plan_for(traced, traced.inputs, {}), [_plain(x.view(arrays)) for x in traced.interface.packings]
+
+
+class Program:
+    """Serves the calls that its interface reads. Where it does not, its methods give `NotImplemented`."""
+
+    def __init__(self, interface: Interface, plan: ExecutionPlan, kernels: Mapping[str, tuple[Kernel, bool]]) -> None:
+        self.interface, self.plan, self.kernels = interface, plan, kernels
+        self.executable = link(plan, [kernels[layer.workload.key] for layer in plan.layers])
+        inputs, outputs = ([port.tensor for port in ports] for ports in (plan.inputs, plan.outputs))
+        self._kept = len(inputs) - interface.written
+        self._fresh = [_allocator(tensor) for tensor in outputs[interface.written :]]
+        plain = all(x and x.strides is None and x.dtype.kind != "c" for x in interface.geometries)
+        self.quickly = self._decline
+        if plain and outputs and len(inputs) == len(interface.geometries):
+            workloads = [layer.workload for layer in plan.layers]
+            native = program_entry_point(self.executable, inputs, outputs, interface.written, workloads, self._decline)
+            self.quickly = _quick_call(interface, native, self._kept, self._fresh)
+
+    def generally(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """For arrays that are strided, complex or overlapping. One that is not plain is copied, and copied back."""
+        read, geometries, shared, packings, _, build = self.interface
+        if (arrays := read(args, kwargs)) is None or list(map(Geometry.of, arrays)) != geometries:
+            return _DECLINED
+        written = [member for each in packings[self._kept :] for member in each.members]
+        views = [packing.view(arrays) for packing in packings]
+        if overlaps(arrays, written) != shared or not all(view.flags.writeable for view in views[self._kept :]):
+            return _DECLINED
+        inputs, outputs = list(map(_plain, views)), [allocate() for allocate in self._fresh]
+        self.executable.run(inputs, [*inputs[self._kept :], *outputs])
+        for view, copy in zip(views[self._kept :], inputs[self._kept :], strict=True):
+            if copy is not view:
+                view[...] = copy
+        return build(outputs, arrays)
+
+    @staticmethod
+    def _decline(*_: Any, **__: Any) -> Any:
+        return _DECLINED
+
+
+class CompiledFunction:
+    """Any number of threads may call it at once."""
+
+    def __init__(self, function: Callable[..., Any], supply: KernelSupply) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.__wrapped__, self._supply = function, supply
+        self._programs: tuple[Program, ...] = ()  # the one that was used last comes first
+        self._floats: dict[str, Any] = {}
+        self._lock = threading.RLock()
+        KERNEL_USERS.add(self)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        for program in self._programs:
+            if (result := program.quickly(args, kwargs)) is not _DECLINED:
+                return result if program is self._programs[0] else self._used(program, result)
+        return self._call_slowly(args, kwargs)
+
+    def __get__(self, instance: object, _: object = None) -> Any:
+        return self if instance is None else MethodType(self, instance)
+
+    def example(self, /, *args: Any, **kwargs: Any) -> Example:
+        """The function with these arguments, to be named in a suite or on the command line as `file.py:name`."""
+        return Example(self.__wrapped__, args, kwargs)
+
+    def follow_kernels(self) -> None:
+        """Links the programs again whose kernels were replaced. Calls meanwhile run as before."""
+        with self._lock:
+            self._programs = tuple(
+                Program(x.interface, x.plan, x.executable.present_kernels()) if x.executable.is_outdated else x
+                for x in self._programs
+            )
+
+    def __repr__(self) -> str:
+        return f"<jit {getattr(self, '__qualname__', self.__wrapped__)}, with {len(self._programs)} programs>"
+
+    def _used(self, program: Program, result: Any) -> Any:
+        if self._lock.acquire(blocking=False):  # the order is not worth waiting for
+            self._programs = tuple(sorted(self._programs, key=lambda each: each is not program))
+            self._lock.release()
+        return result
+
+    def _call_slowly(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        if ACTIVE.get() is not None:
+            return call_while_tracing(self.__wrapped__, args, kwargs)
+        for program in (tried := self._programs):
+            if (result := program.generally(args, kwargs)) is not _DECLINED:
+                return self._used(program, result)
+        with self._lock:
+            program = self._compile(args, kwargs) if set(self._programs) <= set(tried) else None
+        if program is None:  # another thread has compiled one meanwhile
+            return self._call_slowly(args, kwargs)
+        if (result := program.generally(args, kwargs)) is _DECLINED:
+            raise TraceError(f"what {self!r} reads has changed while it was traced: pass that as an argument")
+        return result
+
+    def _compile(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Program:
+        traced = traced_call(self.__wrapped__, args, kwargs, self._floats)
+        plan = plan_for(traced, traced.inputs, {})
+        known = {key: each for program in self._programs for key, each in program.kernels.items()}
+        workloads = [workload for workload, _ in plan.workloads()]
+        lacking = [workload for workload in workloads if workload.key not in known]
+        known |= zip((workload.key for workload in lacking), self._supply(lacking), strict=True)
+        program = Program(traced.interface, plan, {workload.key: known[workload.key] for workload in workloads})
+        self._programs = (program, *self._programs[: MOST_PROGRAMS - 1])
+        return program
+
+
+def _quick_call(
+    interface: Interface, native: Callable[..., Any], kept: int, fresh: Sequence[Callable[[], Array]]
+) -> Callable[..., Any]:
+    """`native` checks the arrays' types, shapes and overlaps itself."""
+    read, build, single = interface.read, interface.build, interface.written + len(fresh) == 1
+
+    def giving(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if (arrays := read(args, kwargs)) is None or (outputs := native(*arrays)) is _DECLINED:
+            return _DECLINED
+        return build((outputs,) if single else outputs, arrays)
+
+    def overwriting(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if (arrays := read(args, kwargs)) is None:
+            return _DECLINED
+        outputs = [allocate() for allocate in fresh] if fresh else ()
+        if native(*arrays[:kept], out=arrays[kept] if single else (*arrays[kept:], *outputs)) is _DECLINED:
+            return _DECLINED
+        return build(outputs, arrays)
+
+    return overwriting if interface.written else giving
+
+
+def _allocator(tensor: Tensor) -> Callable[[], Array]:
+    allocate: Any = aligned_empty if prod(tensor.shape) >= _ALIGNED_FROM else np.empty
+    return functools.partial(allocate, tensor.shape, np.dtype(tensor.dtype))
+
+
+def _plain(array: Array) -> Array:
+    return array if is_plain(array) else np.array(array, array.dtype.newbyteorder("="), order="C")

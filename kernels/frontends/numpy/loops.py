@@ -1,0 +1,441 @@
+"""Python's `for`, traced once for all its steps.
+
+The iterator runs the body on a symbolic counter, and sees which variables and arrays that changes. It puts
+placeholders in their place and runs the body again, until nothing new changes. Then it closes the loop in the graph.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import sys
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from math import lcm
+from types import CellType, FrameType, FunctionType, ModuleType
+from typing import Any, NamedTuple, NoReturn, TypeAlias
+
+import numpy as np
+
+from tilewright.kernels.expr.nodes import Tensor
+from tilewright.kernels.frontends.numpy.arrays import (
+    HOOKS,
+    Counter,
+    Kind,
+    Symbolic,
+    Traced,
+    as_index,
+    concrete,
+    fresh,
+    integer,
+    leaves,
+    lift,
+    mapped,
+    real_type,
+)
+from tilewright.kernels.frontends.numpy.broadcasting import parts_as, promoted
+from tilewright.kernels.frontends.numpy.bytecode import ForLoop, loop_ahead, set_variables
+from tilewright.kernels.frontends.numpy.checks import same
+from tilewright.kernels.frontends.numpy.dispatch import StandIn
+from tilewright.kernels.frontends.numpy.trace import OpenLoop, Restart, current
+from tilewright.kernels.frontends.numpy.views import Extents, Parts, Storage, as_parts
+from tilewright.kernels.graph.draft import new_counter
+from tilewright.kernels.graph.padding import Unrollable
+from tilewright.kernels.graph.rolling import Carried, close_loop
+from tilewright.kernels.index.affine import ZERO, Affine, affine, ceil_div, maximum, minimum
+
+_Key: TypeAlias = tuple[str, int]  # a variable, and a position among the leaves of its value
+
+_FEW_STEPS, _MOST_COPIES = 4, 32  # a short loop is written out, so that its steps fuse, unless many are around it
+_MOST_PASSES = 8
+_NUMBERS = (Traced, Counter, int, float, complex, np.number, np.bool_)
+
+
+class Steps:
+    """`count` items, of which `item` gives each by its position."""
+
+    def __init__(self, count: Affine, item: Callable[[Any], Any]) -> None:
+        self.count, self.item = count if current().proves(count) else maximum(count, ZERO), item
+
+    def __iter__(self) -> Iterator[Any]:
+        return self.iterate(sys._getframe(1))
+
+    def __len__(self) -> int:
+        return operator.index(integer(self.count))
+
+    def __getitem__(self, key: Any) -> Any:
+        return list(map(self.item, range(len(self))))[key]
+
+    def iterate(self, frame: FrameType) -> Iterator[Any]:
+        if frame.f_globals.get("__name__", "").startswith("tilewright.") or not (loop := loop_ahead(frame, False)):
+            return map(self.item, range(len(self)))
+        return _in_segments(frame, loop, self)
+
+
+def _range(*bounds: Any) -> Any:
+    if not any(isinstance(each, Counter) for each in bounds):
+        return _steps_of(range(*bounds)) if loop_ahead(sys._getframe(1), True) else range(*bounds)
+    start, stop = (ZERO, as_index(bounds[0])) if len(bounds) == 1 else map(as_index, bounds[:2])
+    step = range(0, 0, *bounds[2:]).step
+    return Steps(ceil_div(stop - start if step > 0 else start - stop, abs(step)), lambda n: integer(start) + n * step)
+
+
+def _combinator(builtin: Any, combine: Callable[..., Steps]) -> Callable[..., Any]:
+    def traced(*operands: Any, **settings: Any) -> Any:
+        sequences = operands[:1] if builtin is enumerate else operands
+        wanted = loop_ahead(sys._getframe(1), True) or any(isinstance(each, Steps | Traced) for each in sequences)
+        if not (wanted and sequences and all(isinstance(each, range | Steps | Traced) for each in sequences)):
+            return builtin(*operands, **settings)
+        return combine(*map(_steps_of, sequences), *operands[len(sequences) :], **settings)
+
+    return traced
+
+
+def _zip(*sequences: Steps, strict: bool = False) -> Steps:
+    count = sequences[0].count
+    for other in sequences[1:]:
+        if strict and integer(other.count) != integer(count):
+            raise ValueError("zip() arguments have different lengths")
+        count = minimum(count, other.count)
+    return Steps(count, lambda n: tuple(each.item(n) for each in sequences))
+
+
+def _product(*sequences: Any, repeat: int = 1) -> Iterator[tuple[Any, ...]]:
+    return _nested(sys._getframe(1), sequences * repeat)
+
+
+def _ndindex(*shape: Any) -> Iterator[tuple[Any, ...]]:
+    return _nested(
+        sys._getframe(1), [_range(n) for n in (shape[0] if shape and isinstance(shape[0], tuple) else shape)]
+    )
+
+
+def _nested(frame: FrameType, sequences: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
+    loop = loop_ahead(frame, True)
+    if loop is None or not all(isinstance(each, range | Steps) for each in sequences):
+        return itertools.product(*sequences)
+
+    def level(depth: int, outer: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
+        if depth == len(sequences):
+            yield outer
+            return
+        for item in _in_segments(frame, loop._replace(offset=loop.offset - depth), _steps_of(sequences[depth])):
+            yield from level(depth + 1, (*outer, item))
+
+    return level(0, ())
+
+
+def _steps_of(sequence: range | Steps | Traced) -> Steps:
+    if isinstance(sequence, range):
+        return Steps(affine(len(sequence)), lambda n: sequence.start + n * sequence.step)
+    if isinstance(sequence, Steps):
+        return sequence
+    if not sequence.ndim:
+        raise TypeError("iteration over a 0-d array")
+    if sequence.is_constant and sequence.dtype == np.int64 and sequence.ndim == 1 and len(sequence) > 1:
+        first, step = (array := concrete(sequence))[0], array[1] - array[0]
+        if (np.diff(array) == step).all():
+            return Steps(sequence.extents[0], lambda n: first + n * step if type(n) is int else n * step + first)
+    return Steps(sequence.extents[0], sequence.__getitem__)
+
+
+ITERATORS: dict[Any, Callable[..., Any]] = {
+    range: _range,
+    zip: _combinator(zip, _zip),
+    enumerate: _combinator(enumerate, lambda x, start=0: Steps(x.count, lambda n: (n + start, x.item(n)))),
+    reversed: _combinator(reversed, lambda x: Steps(x.count, lambda n: x.item(integer(x.count) - 1 - n))),
+    itertools.product: _product,
+    np.ndindex: _ndindex,
+}
+
+
+def _in_segments(frame: FrameType, loop: ForLoop, steps: Steps) -> Iterator[Any]:
+    trace, site = current(), (frame.f_code, loop.offset)
+    began, copies, period = trace.clock + 1, trace.copies, trace.hints.periods.get(site, 1)
+    if site in trace.hints.unrolled or (steps.count.terms and period > 1):
+        yield from map(steps.item, range(len(steps)))
+    elif steps.count.terms:
+        yield from _Rolling(frame, loop, began, 0, steps.count, 1).passes(steps.item)
+    else:
+        cuts = sorted({0, len(steps), *(cut for cut in trace.hints.cuts[site] if cut < len(steps))})
+        for first, stop in itertools.pairwise(cuts):
+            if (count := (stop - first) // period) > max(1, min(_FEW_STEPS, _MOST_COPIES // copies)):
+                yield from _Rolling(frame, loop, began, first, affine(count), period).passes(steps.item)
+                first += count * period
+            try:
+                trace.copies = copies * max(1, stop - first)
+                yield from map(steps.item, range(first, stop))
+            finally:
+                trace.copies = copies
+
+
+class _Type(NamedTuple):
+    extents: Extents
+    dtype: np.dtype[Any]
+    kind: Kind
+
+    @classmethod
+    def of(cls, value: Any) -> _Type:
+        x = lift(value)
+        return cls(x.extents, x.dtype, x.kind)
+
+
+class _Rolling:
+    """One run of steps that becomes a loop. `began` is when its `for` statement did."""
+
+    def __init__(self, frame: FrameType, loop: ForLoop, began: int, first: int, count: Affine, period: int) -> None:
+        self.trace, self.frame, self.code, self.began = current(), frame, loop, began
+        self.first, self.count, self.period = first, count, period
+        self.variables = {name: value for name, value in frame.f_locals.items() if name in loop.live_in}
+        self.earlier = dict(frame.f_locals)
+        self.old = _by_key(self.variables)
+        self.strides: dict[_Key, int] = {}  # of the integers that grow by the same in each step
+        self.types: dict[_Key, _Type] = {}  # of the other values that change
+        self.storages: dict[Storage, Any] = {}  # those that change, each as it was
+        self.unchanged = _mutable_state(self.variables)
+
+    def passes(self, item: Callable[[Any], Any]) -> Iterator[Any]:
+        trace, site = self.trace, (self.frame.f_code, self.code.offset)
+        if self.unchanged is None:
+            trace.unroll(site, "it draws from an iterator")
+        for number in range(_MOST_PASSES):
+            counter = new_counter("t", self.count)
+            self.loop = loop = OpenLoop(site, counter, self.first, self.period, trace.clock + 1, not number)
+            trace.loops.append(loop)
+            try:
+                self._begin()
+                for offset in range(self.period):
+                    yield item(Counter(affine(counter) * self.period + (self.first + offset)))
+            except GeneratorExit:
+                trace.abandoned.append(site)
+                trace.loops[:] = [each for each in trace.loops if each is not loop]
+                raise
+            if self._is_settled() and number:
+                self._close()
+                return
+            self._leave()
+        trace.unroll(site, "its variables keep changing their types")
+
+    def _begin(self) -> None:
+        """Puts placeholders wherever a step takes what the one before has left."""
+        t = affine(self.loop.counter)
+        self.given = self.old | {key: integer(as_index(self.old[key]) + t * n) for key, n in self.strides.items()}
+        for key, (extents, dtype, kind) in self.types.items():
+            self.given[key] = fresh(self._placeholders(key[0], extents, dtype, lift(self.old[key]).parts), kind)
+        self.states = {key: self.given[key].parts for key in self.types}
+        self.contents = {
+            x: self._placeholders("state", x.extents, x.dtype, as_parts(old)) for x, old in self.storages.items()
+        }
+        for storage, parts in self.contents.items():
+            storage.content = parts
+        set_variables(self.frame, _with_leaves(self.variables, self.given))
+
+    def _placeholders(self, name: str, extents: Extents, dtype: np.dtype[Any], origins: Sequence[Tensor]) -> Parts:
+        parts = tuple(Tensor(name, extents, real_type(dtype).name) for _ in range(1 + (dtype.kind == "c")))
+        for part in parts:
+            self.trace.from_loops[self.trace.draft.note(part, *(x.counter for x in self.trace.loops))] = (
+                self.loop.site,
+                origins,
+            )
+        return parts
+
+    def _is_settled(self) -> bool:
+        """Whether the pass has changed only what it was given placeholders for."""
+        now, before = self.frame.f_locals, (dict(self.strides), dict(self.types), len(self.storages))
+        if not all(_holds(*each) for each in self.unchanged or ()):
+            self.trace.unroll(self.loop.site, "it changes a list, a dictionary or an object")
+        if any(name not in now or _nesting(now[name]) != _nesting(old) for name, old in self.variables.items()):
+            self._peel("a variable changes its length")
+        self.new = _by_key({name: now[name] for name in self.variables})
+        self.storages = self.loop.saved | self.storages
+        changed = [key for key, new in self.new.items() if new is not self.given[key] or key in self.types]
+        self._find_period(changed)
+        for key in changed:
+            self._follow(key, self.old[key], self.given[key], self.new[key])
+        return before == (self.strides, self.types, len(self.storages))
+
+    def _find_period(self, changed: Sequence[_Key]) -> None:
+        """Arrays that swap names and are assigned to are followed until each has its own name again."""
+        takes = {key: other for key in changed for other in changed if self.new[key] is self.given[other]}
+        lengths = []
+        for key in takes:
+            cycle = [key]
+            while takes.get(cycle[-1], key) not in cycle:
+                cycle.append(takes[cycle[-1]])
+            if takes.get(cycle[-1]) == key and isinstance(x := self.old[key], Traced) and x.storage in self.storages:
+                lengths.append(len(cycle))
+        if lcm(*lengths) > 1 and self.loop.site not in self.trace.hints.periods:
+            self.trace.hints.periods[self.loop.site] = lcm(*lengths)
+            raise Restart
+
+    def _follow(self, key: _Key, old: Any, given: Any, new: Any) -> None:
+        if not isinstance(given, Symbolic) and not isinstance(new, Symbolic) and _are_same(given, new):
+            return
+        if key not in self.types and all(type(x) is int or (type(x) is Counter and not x.strong) for x in (given, new)):
+            stride = (as_index(new) - as_index(given)).constant
+            if stride is not None and self.strides.setdefault(key, stride) == stride:
+                return
+        self.strides.pop(key, None)
+        if not isinstance(old, _NUMBERS) or not isinstance(new, _NUMBERS):
+            self._peel(f"`{key[0]}` changes, and is no array or number")
+        wanted = self.types.get(key) or _Type.of(old)
+        if (found := _Type.of(new)) != wanted:
+            # A Python number that a sum starts from takes the type that the steps give it.
+            if _Type.of(old).kind != "python" or found.kind == "array":
+                self._peel(f"`{key[0]}` changes its shape or type")
+            dtype = promoted([lift(given), lift(new)])
+            wanted = _Type((), dtype, "python" if found.kind == wanted.kind == "python" else "scalar")
+        self.types[key] = wanted
+
+    def _peel(self, reason: str) -> NoReturn:
+        self.trace.cut(self.loop, [1], reason)
+
+    def _leave(self) -> None:
+        self.trace.loops.pop()
+        self.trace.ended[self.loop.counter] = self.loop.site
+        for storage, content in self.storages.items():
+            storage.content = content
+
+    def _close(self) -> None:
+        now, counter = self.frame.f_locals, self.loop.counter
+        outputs = {name: x for name, x in now.items() if name in self.code.live_out and name not in self.variables}
+        outputs = {name: x for name, x in outputs.items() if name not in self.earlier or x is not self.earlier[name]}
+        values, earlier = self.new | _by_key(outputs), _by_key(self.earlier)
+        shared = self._check_aliases(values)
+        triples = [(self.contents[x], as_parts(old), as_parts(x.content)) for x, old in self.storages.items()]
+        kept: dict[_Key, _Type] = {}
+        for key, value in values.items():
+            if key in self.types:
+                init, new = (parts_as(lift(x), self.types[key].dtype) for x in (self.old[key], value))
+                triples.append((self.states[key], init, new))
+                kept[key] = self.types[key]
+            elif key[0] in outputs and self._is_made_in_step(value):
+                kept[key] = own = _Type.of(value)
+                old = earlier.get(key)
+                init = (
+                    lift(old).parts
+                    if isinstance(old, _NUMBERS) and _Type.of(old) == own
+                    else np.zeros_like(lift(value)).parts
+                )
+                triples.append((self._placeholders(key[0], own.extents, own.dtype, ()), init, lift(value).parts))
+        self._leave()
+        results = iter(self._results([Carried(*each) for triple in triples for each in zip(*triple, strict=True)]))
+        contents = [tuple(next(results) for _ in states) for states, _, _ in triples]
+        for storage, content in zip(self.storages, contents, strict=False):
+            storage.write((), content)
+        last, arrays = {counter: self.count - 1}, dict[int, Traced]()
+        for key, content in zip(kept, contents[len(self.storages) :], strict=True):
+            array = arrays.setdefault(id(values[key]), fresh(content, kept[key].kind))
+            if key in shared:
+                array.storage.fragile = values[key].storage.fragile = self.loop.site
+            values[key] = array if kept[key].kind == "array" else fresh(content, kept[key].kind)
+        for key, value in values.items():
+            if isinstance(value, Counter) and key not in kept:
+                values[key] = integer(value.value.substitute(last), value.strong)
+        set_variables(self.frame, _with_leaves({name: now[name] for name in self.variables} | outputs, values))
+
+    def _results(self, carried: Sequence[Carried]) -> Sequence[Tensor]:
+        trace, origins = self.trace, [tensor for each in carried for tensor in each[1:]]
+        if any(loop.rehearses for loop in trace.loops):
+            return [self._placeholders(x.name, x.extents, np.dtype(x.dtype), origins)[0] for x, _, _ in carried]
+        try:
+            results = close_loop(trace.draft, self.loop.counter, carried)
+        except Unrollable as error:
+            trace.unroll(self.loop.site, str(error))
+        made = [result for result, each in zip(results, carried, strict=True) if result is not each.init]
+        trace.from_loops |= dict.fromkeys(made, (self.loop.site, ()))
+        return results
+
+    def _is_made_in_step(self, value: Any) -> bool:
+        """Whether the loop has to hand it out. What is left as it is cannot be used, but by writing the loop out."""
+        if isinstance(value, Counter):
+            return not self.trace.proves(self.count - 1) and self.count.lo < 1
+        if not isinstance(value, Traced) or any(self.loop.counter in extent.variables for extent in value.extents):
+            return False
+        outer = value.storage.born < self.loop.began and all(step.is_fixed for step in value.steps)
+        return not outer and not value.is_constant
+
+    def _check_aliases(self, values: dict[_Key, Any]) -> set[_Key]:
+        """A carried array counts as a copy. Gives those that are left sharing memory, which nobody may write to."""
+        arrays = {key: x for key, x in values.items() if isinstance(x, Traced) and x.kind == "array"}
+        arrays = {
+            key: x
+            for key, x in arrays.items()
+            if key in self.types or (key not in self.old and self._is_made_in_step(x))
+        }
+        carried = [key for key in arrays if key in self.types]
+        written = [key for key in carried if self.given[key].storage.content is not self.states[key]]
+        olds = [self.old[key].storage for key in carried]
+        if any(x in self.storages for x in olds) or any(self.old[key].storage.born < self.began for key in written):
+            self._peel("an array is assigned to under two names")
+        shared = set()
+        for key, x in arrays.items():
+            twins = [y for other, y in arrays.items() if other != key and y.storage is x.storage]
+            outer = x.storage.born < self.loop.began
+            again = outer or sum(arrays[other].storage is x.storage for other in carried) > 1
+            if key in carried and (x.storage in self.storages or (written and (again or len(set(olds)) < len(olds)))):
+                self.trace.unroll(self.loop.site, "an array is assigned to under two names")
+            if outer or any(y is not x for y in twins):
+                shared.add(key)
+        return shared
+
+
+def _by_key(variables: dict[str, Any]) -> dict[_Key, Any]:
+    return {(name, place): leaf for name, value in variables.items() for place, leaf in enumerate(leaves(value))}
+
+
+def _with_leaves(variables: dict[str, Any], values: dict[_Key, Any]) -> dict[str, Any]:
+    """A container whose leaves are all as they were stays the same object."""
+    changed = {}
+    for name, value in variables.items():
+        old = list(leaves(value))
+        new = [values[name, place] for place in range(len(old))]
+        changed[name] = value if all(map(operator.is_, old, new)) else _refilled(value, iter(new))
+    return changed
+
+
+def _refilled(value: Any, new: Iterator[Any]) -> Any:
+    return mapped(lambda _: next(new), value)
+
+
+def _nesting(value: Any) -> Any:
+    return mapped(lambda _: None, value)
+
+
+def _are_same(first: Any, second: Any) -> bool:
+    return isinstance(first, int | float | complex | str | np.generic) and same(first, second)
+
+
+def _mutable_state(variables: dict[str, Any]) -> list[tuple[Any, list[Any]]] | None:
+    """Each Python object that they reach, with what it holds. None if one is an iterator, which shows nothing."""
+    found: dict[int, tuple[Any, list[Any]]] = {}
+    for thing in (things := list(variables.values())):  # which grows
+        if issubclass(type(thing), Iterator):
+            return None
+        if id(thing) not in found and not issubclass(type(thing), Symbolic | StandIn | ModuleType | type | Steps):
+            found[id(thing)] = thing, _contents(thing)
+            things += found[id(thing)][1]
+            if isinstance(thing, FunctionType):  # a cell that is one of the variables is followed as that
+                cells = zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True)
+                things += [cell for name, cell in cells if not _holds(cell, [variables.get(name, cell)])]
+    return list(found.values())
+
+
+def _holds(thing: Any, contents: list[Any]) -> bool:
+    return len(now := _contents(thing)) == len(contents) and all(map(operator.is_, now, contents))
+
+
+def _contents(thing: Any) -> list[Any]:
+    if isinstance(thing, dict):
+        return [*thing, *thing.values()]
+    if isinstance(thing, list | tuple | set | deque):
+        return list(thing)
+    if isinstance(thing, CellType):
+        with suppress(ValueError):  # it is empty
+            return [thing.cell_contents]
+    slots = [name for kind in type(thing).__mro__ for name in getattr(kind, "__slots__", ())]
+    return [*getattr(thing, "__dict__", {}).values(), *(getattr(thing, name, None) for name in (*slots, "__self__"))]
+
+
+HOOKS.iterate = lambda x, frame: _steps_of(x).iterate(frame)

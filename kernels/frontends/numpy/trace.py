@@ -1,0 +1,176 @@
+"""The state of one attempt to trace a function, and what earlier attempts have learnt."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from types import CodeType
+from typing import Any, NoReturn, TypeAlias
+
+import numpy as np
+
+from tilewright.kernels.errors import DefinitionError
+from tilewright.kernels.expr.nodes import Tensor, Var
+from tilewright.kernels.expr.walk import inputs_of, operands_first
+from tilewright.kernels.frontends.numpy.checks import Checks
+from tilewright.kernels.graph.draft import Draft
+from tilewright.kernels.index.affine import ONE, Affine, affine
+from tilewright.kernels.index.prove import implied
+from tilewright.kernels.ops import layout
+from tilewright.kernels.runtime.arrays import Array
+
+Site: TypeAlias = tuple[CodeType, int]  # of a `for`: its function, and the offset of its instruction
+
+MOST_TENSORS = 50_000
+_MOST_CUTS = 8  # of one loop, at each of which another copy of its body begins
+_LONGEST_ENUMERATED = 1 << 24
+
+ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
+
+
+class TraceError(DefinitionError):
+    """The function does something that no program can. The message says what to write."""
+
+
+class Restart(BaseException):
+    """The hints have grown, so another attempt gets further. No `except` of the user's is meant for it."""
+
+
+@dataclass
+class Hints:
+    unrolled: dict[Site, str] = field(default_factory=dict)  # with the reason
+    cuts: defaultdict[Site, set[int]] = field(default_factory=lambda: defaultdict(set))
+    periods: dict[Site, int] = field(default_factory=dict)  # the steps after which swapped arrays are back in place
+    frozen: set[str] = field(default_factory=set)  # the inputs whose values the program is made for
+    overlapping: list[list[Array]] = field(default_factory=list)
+
+
+@dataclass(eq=False)
+class OpenLoop:
+    """Its step `counter` is the loop's iteration `first + counter * period`, and those up to the next."""
+
+    site: Site
+    counter: Var
+    first: int
+    period: int
+    began: int  # by the trace's clock
+    rehearses: bool  # whether this pass only finds out what the body changes
+    saved: dict[Any, Any] = field(default_factory=dict)  # the earlier storages that it has written, as they were
+
+
+class Trace:
+    def __init__(self, hints: Hints) -> None:
+        self.hints, self.draft, self.checks = hints, Draft(), Checks()
+        self.environment: Any = None
+        self.constants: dict[Tensor, Array] = {}
+        self.freezable: dict[Tensor, str | None] = {}  # each input, with its name unless it is an array argument
+        self.loops: list[OpenLoop] = []
+        self.ended: dict[Var, Site] = {}
+        self.abandoned: list[Site] = []
+        self.from_loops: dict[Tensor, tuple[Site, Sequence[Tensor]]] = {}  # states and results, and what they come of
+        self.clock, self.copies = 0, 1  # storages made so far; how often the code at hand is being written out
+        self._by_content: dict[tuple[Any, ...], Tensor] = {}
+
+    @property
+    def is_too_long(self) -> bool:
+        return len(self.draft.position) > MOST_TENSORS
+
+    def add(self, tensor: Tensor) -> Tensor:
+        tensor = self.draft.add(tensor)
+        for counter in self.draft.loops[tensor] & self.ended.keys():
+            self.unroll(self.ended[counter], "a value of one of its steps is used outside that step")
+        if self.is_too_long:
+            (code, _), reason = next(reversed(self.hints.unrolled.items()), ((None, 0), ""))
+            cause = f"a loop of {code.co_name} has to be written out, as {reason}" if code else "a loop is written out"
+            raise TraceError(
+                f"this takes over {MOST_TENSORS} operations: {cause}. Write it as `for i in range(n)` over arrays and "
+                "numbers, or keep it outside and compile one step"
+            )
+        return tensor
+
+    def constant(self, array: Array) -> Tensor:
+        """Along an axis on which it does not vary, it takes no memory."""
+        shape = array.shape
+        for axis in range(array.ndim if array.size else 0):
+            first = array[(slice(None),) * axis + (slice(1),)]
+            if not array.strides[axis] or _same_bits(np.broadcast_to(first, array.shape), array):
+                array = first
+        if array.size <= 1:
+            return self.add(layout.full(shape, array.item() if array.size else 0, array.dtype.name))
+        if (key := (array.dtype.name, array.shape, array.tobytes())) not in self._by_content:
+            self._by_content[key] = tensor = Tensor("constant", tuple(map(affine, array.shape)), array.dtype.name)
+            self.constants[self.draft.note(tensor)] = np.frombuffer(key[2], array.dtype).reshape(array.shape)
+        return self.add(layout.broadcast_to(self._by_content[key], shape))
+
+    def proves(self, claim: Affine) -> bool:
+        """Whether `claim >= 0` in every step of the open loops."""
+        counts = (loop.counter.extent or ONE for loop in self.loops)
+        return claim.lo >= 0 or (claim.hi >= 0 and implied(claim, [count - 1 for count in counts if count.terms]))
+
+    def decides(self, gap: Affine, compare: Callable[[Any, int], Any]) -> bool:
+        """`compare(gap, 0)`. If that differs from step to step, the loop is cut where it changes."""
+        signs = [sign for sign, ruled_out in ((-1, gap), (1, -gap)) if not self.proves(ruled_out)]
+        signs += [] if self.proves(gap - 1) or self.proves(-gap - 1) else [0]
+        if len(truths := {bool(compare(sign, 0)) for sign in signs}) < 2:
+            return truths != {False}
+        reason, (loop, *outer) = "a branch or a slice depends on its counter", self.loops_of(gap.variables)
+        if outer or not 0 < ((loop.counter.extent or ONE).constant or 0) <= _LONGEST_ENUMERATED:
+            self.unroll(loop.site, reason)
+        each = compare(gap.evaluate({loop.counter: np.arange(int(loop.counter.hi) + 1)}), 0)
+        if not (changes := np.flatnonzero(each[1:] != each[:-1]) + 1).size:
+            return bool(each[0])
+        self.cut(loop, changes[: _MOST_CUTS + 1].tolist(), reason)
+
+    def loops_of(self, counters: Iterable[Var]) -> list[OpenLoop]:
+        """Innermost first."""
+        for counter in (counters := set(counters)) & self.ended.keys():
+            self.unroll(self.ended[counter], "its counter is used outside its step")
+        return [loop for loop in reversed(self.loops) if loop.counter in counters]
+
+    def cut(self, loop: OpenLoop, steps: Sequence[int], reason: str) -> NoReturn:
+        cuts, new = self.hints.cuts[loop.site], {loop.first + step * loop.period for step in steps}
+        if new <= cuts or len(cuts | new) > _MOST_CUTS or (loop.counter.extent or ONE).terms:
+            self.unroll(loop.site, reason)
+        cuts |= new
+        raise Restart
+
+    def unroll(self, site: Site, reason: str) -> NoReturn:
+        assert site not in self.hints.unrolled, "a loop that is written out has no counter"
+        self.hints.unrolled[site] = reason
+        raise Restart
+
+    def demand(self, tensors: Sequence[Tensor], refusal: str) -> NoReturn:
+        """Their values are needed now. The next attempt has them, unless they follow from an argument's data."""
+        reached = self._origins(tensors)
+        inputs = {self.freezable[tensor] for tensor in reached if tensor in self.freezable}
+        if None not in inputs:
+            sites = [self.from_loops[tensor][0] for tensor in reversed(reached) if tensor in self.from_loops]
+            sites += [loop.site for loop in self.loops_of(set().union(*(self.draft.loops[x] for x in tensors)))]
+            if sites:
+                self.unroll(sites[0], "Python needs a value that it computes")
+            if new := set(filter(None, inputs)) - self.hints.frozen:
+                self.hints.frozen |= new
+                raise Restart
+        raise TraceError(refusal)
+
+    def is_data(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether they follow from an array that no attempt would know."""
+        return any(self.freezable.get(tensor, "") is None for tensor in self._origins(tensors))
+
+    def _origins(self, tensors: Sequence[Tensor]) -> list[Tensor]:
+        return operands_first(tensors, lambda x: [*inputs_of(x), *self.from_loops.get(x, (None, ()))[1]])
+
+
+def current() -> Trace:
+    if (trace := ACTIVE.get()) is None:
+        raise TraceError("a traced array is used outside the call that made it: return it from the function")
+    return trace
+
+
+def _same_bits(first: Array, second: Array) -> bool:
+    whole = f"u{first.itemsize}"
+    return first.flat[-1].tobytes() == second.flat[-1].tobytes() and np.array_equal(
+        first.view(whole), second.view(whole)
+    )

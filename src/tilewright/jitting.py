@@ -1,0 +1,87 @@
+"""From a NumPy function and the store to a function that runs natively."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Sequence
+from functools import partial, reduce
+from typing import TYPE_CHECKING, Any, overload
+
+from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.workload import Workload
+from tilewright.kernels.frontends.numpy.function import CompiledFunction
+from tilewright.kernels.platform.cores import thread_count
+from tilewright.kernels.runtime.kernel import Kernel
+from tilewright.loading import load_all
+from tilewright.storage.location import store_path
+
+if TYPE_CHECKING:
+    from tilewright.storage.store import Store
+    from tilewright.tasks.tuning.result import RunResult
+
+
+class JitFunction(CompiledFunction):
+    """A function that `tw.jit` has wrapped. `__wrapped__` is the function itself."""
+
+    def __init__(
+        self, function: Callable[..., Any], threads: int | None, store: Store | str | os.PathLike[str] | None
+    ) -> None:
+        self._settings = threads, None if store is None else store_path(store)
+        super().__init__(function, partial(_stored_kernels, *self._settings))
+
+    def tune(self, /, *args: Any, **options: Any) -> RunResult:
+        """Tunes the kernels of a call with these arguments, which it leaves as they are. Later calls use the winners.
+
+        The keywords are those of `tw.tune`, and `threads` and `store` hold for those calls too. Any other keyword is
+        an argument of the function.
+        """
+        from tilewright.flows.api import TUNE_KEYWORDS, tune
+
+        kwargs = {name: options.pop(name) for name in list(options) if name not in TUNE_KEYWORDS}
+        threads, store = (options.pop(*pair) for pair in zip(("threads", "store"), self._settings, strict=True))
+        try:
+            result: RunResult = tune(self.example(*args, **kwargs), threads=threads, store=store, **options)
+        finally:  # even an interrupted run leaves winners
+            with self._lock:
+                self._settings = threads, None if store is None else store_path(store)
+                self._supply, self._programs = partial(_stored_kernels, *self._settings), ()
+        return result
+
+    def __reduce__(self) -> Any:
+        """By name, as a function is, if that name is its own."""
+        module, name = sys.modules.get(self.__module__), getattr(self, "__qualname__", "")
+        named = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+        return name if named is self else (JitFunction, (self.__wrapped__, *self._settings))
+
+
+@overload
+def jit(
+    function: Callable[..., Any], threads: int | None = None, store: Store | str | os.PathLike[str] | None = None
+) -> JitFunction: ...
+@overload
+def jit(
+    *, threads: int | None = None, store: Store | str | os.PathLike[str] | None = None
+) -> Callable[[Callable[..., Any]], JitFunction]: ...
+def jit(
+    function: Callable[..., Any] | None = None,
+    threads: int | None = None,
+    store: Store | str | os.PathLike[str] | None = None,
+) -> Any:
+    """Compiles an ordinary NumPy function at its first call, on the store's winners or else on default schedules.
+
+    It returns what NumPy would, and assigns to its arguments as NumPy would. What cannot be traced raises
+    `DefinitionError`, with the line and with what to write.
+    """
+    thread_count(threads)
+    if function is None:
+        return partial(jit, threads=threads, store=store)
+    if not callable(function):
+        raise InputError(f"jit takes a function, not {function!r}: give its settings by name, as in jit(threads=1)")
+    return JitFunction(function, threads, store)
+
+
+def _stored_kernels(
+    threads: int | None, store: os.PathLike[str] | None, workloads: Sequence[Workload]
+) -> list[tuple[Kernel, bool]]:
+    return [(kernel, choice.champion is not None) for kernel, choice in load_all(workloads, threads, store=store)]
