@@ -3,6 +3,8 @@
 Each comes with a function that makes its arguments. That takes `size`, which picks one of a large and a small number.
 """
 
+from itertools import pairwise
+
 import numpy as np
 
 PROGRAMS = {}
@@ -285,7 +287,7 @@ def softmax(x):
 
 def _layers(size, rng):
     widths = [size(784, 9), size(1024, 17), size(512, 11), 10]
-    shapes = [shape for pair in zip(widths, widths[1:], strict=False) for shape in (pair, pair[1:])]
+    shapes = [shape for pair in pairwise(widths) for shape in (pair, pair[1:])]
     return [rng.random((size(128, 5), widths[0]), np.float32), *(rng.normal(0, 0.05, n).astype("f4") for n in shapes)]
 
 

@@ -11,18 +11,19 @@ from tilewright.flows.request import PARTS, Request
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.ops.specs import spec_of
+from tilewright.tasks.suite.functions import is_example, jobs_of_example
 from tilewright.tasks.suite.models import is_model
 from tilewright.tasks.suite.ranges import with_shapes
-from tilewright.tasks.suite.words import is_suite, without_sizes
+from tilewright.tasks.suite.words import is_suite, merged, without_sizes
 from tilewright.tasks.tuning.result import RunResult, TuneResult
 
 
 @overload
 def tune(workload: Workload | str, **options: Any) -> TuneResult: ...
 @overload
-def tune(workload: Sequence[Workload | str] | os.PathLike[str] = (), **options: Any) -> RunResult: ...
+def tune(workload: Sequence[Any] | os.PathLike[str] = (), **options: Any) -> RunResult: ...
 def tune(
-    workload: Workload | str | os.PathLike[str] | Sequence[Workload | str] = (),
+    workload: Workload | str | os.PathLike[str] | Sequence[Any] = (),
     *,
     direct: bool | None = None,
     progress: bool | None = None,
@@ -54,6 +55,10 @@ def tune(
         TuningError: A workload could not be tuned. The others' winners are in the store, as is the best kernel so
             far after a `KeyboardInterrupt`.
     """
+    calls = {}
+    if is_example(workload):
+        calls = {job.workload.to_json(): job for job in merged(jobs_of_example(workload))}
+        workload = [job.workload for job in calls.values()]
     given: list[Any] = list(workload) if isinstance(workload, list | tuple) else [workload]
     words = list(map(_word, given))
     if shapes:
@@ -69,12 +74,18 @@ def tune(
     # The words name the workloads well enough for a retry; the caller's own objects come back in the result.
     own = {each.to_json(): each for each in given if isinstance(each, Workload)}
     jobs = [replace(job, workload=own.get(job.workload.to_json(), job.workload), **of_jobs) for job in request.jobs]
-    request = replace(request, jobs=jobs, objects=objects, bound=bool(objects or of_jobs))
+    if calls:
+        jobs = [
+            replace(job, weight=x.weight, inputs=x.inputs)
+            for job in jobs
+            for x in [calls.get(job.workload.to_json(), job)]
+        ]
+    request = replace(request, jobs=jobs, objects=objects, bound=bool(objects or of_jobs or calls))
     with open_display(progress) as display:
         result = launch(request, display, direct=direct)
     result.raise_on_failure()
     several = isinstance(workload, list | tuple) or is_suite(words[0]) or is_model(words[0])
-    several = several or bool(without_sizes(words[0])[1])
+    several = several or len(result.results) > 1 or bool(without_sizes(words[0])[1])
     return result if several else result.results[0]
 
 

@@ -2,12 +2,15 @@
 
 import warnings
 from collections.abc import Callable, Sequence
+from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from tilewright.kernels.errors import InputError
+from tilewright.kernels.expr.dtypes import DTYPES
+from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.platform.cores import available_memory
 from tilewright.kernels.reference.evaluate import Evaluation, GatherError
@@ -17,6 +20,7 @@ from tilewright.kernels.reference.plan import SamplePlan, WorkLimits, make_plan
 
 Outputs = ArrayLike | Sequence[ArrayLike]
 
+_ELEMENTS_OF_A_CALL, _MOST_WORK = 4000, 4e9  # a NumPy call costs as much as so many elements
 _WELL_CHECKED, _HARDLY_CHECKED = 0.95, 0.05  # shares of an output's elements
 
 
@@ -61,6 +65,37 @@ class Reference:
         if not self._derived:
             self.expected = tuple(each.tolerating(rtol or 0.0, atol or 0.0) for each in self.expected)
 
+    @classmethod
+    def from_kernel(
+        cls,
+        workload: Workload,
+        kernel: Callable[..., Any],
+        inputs: Sequence[ArrayLike] | None = None,
+        *,
+        rtol: float | None = None,
+        atol: float | None = None,
+    ) -> "Reference":
+        """For loops that take NumPy too long. An output must match `kernel`'s in half of its leading digits."""
+        drawn = (
+            random_inputs(workload, 0)
+            if inputs is None
+            else [checked_arrays(workload, workload.inputs, inputs, "input")]
+        )
+        for arrays in drawn:
+            results = kernel(*arrays)
+            results = results if isinstance(results, tuple) else (results,)
+            if inputs is not None or all(np.isfinite(each).mean() >= _WELL_CHECKED for each in results):
+                break
+        else:
+            raise InputError(f"the loop of {workload.name} overflows on random inputs: pass inputs, or tune an example")
+        reference, expected = cls.__new__(cls), []
+        for tensor, result in zip(workload.outputs, results, strict=True):
+            exact = Expected.within(tensor.name, result.shape, tensor.dtype, None, result, None)
+            derived = exact.widened(DTYPES[tensor.dtype].rounding_unit ** 0.5)
+            expected.append(derived if rtol is None and atol is None else exact.tolerating(rtol or 0.0, atol or 0.0))
+        reference.inputs, reference.expected, reference._derived = tuple(arrays), tuple(expected), False
+        return reference
+
     def check(self, outputs: Array | Sequence[Array], extra_error: float = 0.0) -> str | None:
         """None if `outputs` are right, else one line on where they are not.
 
@@ -75,6 +110,19 @@ class Reference:
             if mismatch := (expected.widened(extra_error) if extra_error else expected).mismatch(np.asarray(array)):
                 return mismatch
         return None
+
+
+def has_long_loops(workload: Workload) -> bool:
+    """Whether NumPy would take minutes over its time loops, each of whose steps goes over every tensor whole."""
+    work = 0
+    for tensor, loops in workload.time_loops.items():
+        if loops and tensor.body is not None:
+            steps, own = (
+                prod(workload.value_of(x.extent) for x in each if x.extent)
+                for each in (loops, tensor.axes + tensor.reduce_axes)
+            )
+            work += steps * (own + _ELEMENTS_OF_A_CALL) * len(postorder(tensor.body))
+    return work > _MOST_WORK
 
 
 def _check_memory(workload: Workload) -> None:

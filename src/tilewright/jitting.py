@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -33,12 +34,14 @@ class JitFunction(CompiledFunction):
     def tune(self, /, *args: Any, **options: Any) -> RunResult:
         """Tunes the kernels of a call with these arguments, which it leaves as they are. Later calls use the winners.
 
-        The keywords are those of `tw.tune`, and `threads` and `store` hold for those calls too. Any other keyword is
-        an argument of the function.
+        The keywords are those of `tw.tune`, and `threads` and `store` hold for those calls too. The function's own
+        parameters may be named too, unless a setting has that name.
         """
-        from tilewright.flows.api import TUNE_KEYWORDS, tune
+        from tilewright.flows.api import tune
+        from tilewright.tasks.tuning.settings import TuneSettings
 
-        kwargs = {name: options.pop(name) for name in list(options) if name not in TUNE_KEYWORDS}
+        own = inspect.signature(self.__wrapped__).parameters.keys() - {*TuneSettings.model_fields, "direct", "progress"}
+        kwargs = {name: options.pop(name) for name in list(options) if name in own}
         threads, store = (options.pop(*pair) for pair in zip(("threads", "store"), self._settings, strict=True))
         try:
             result: RunResult = tune(self.example(*args, **kwargs), threads=threads, store=store, **options)

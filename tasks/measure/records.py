@@ -13,12 +13,13 @@ from functools import cached_property, lru_cache
 from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from tilewright.kernels.backends import backend_of
+from tilewright.kernels.backends.compile import build
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.cores import available_memory, usable_cores
 from tilewright.kernels.platform.timing_lock import between_timings
-from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.reference.reference import Reference, has_long_loops
 from tilewright.kernels.target import Target, host_target
 
 if TYPE_CHECKING:
@@ -88,9 +89,15 @@ class MeasureTask:
     @cached_property
     def pickled_reference(self) -> bytes | None:
         """Made in the user's process, so that their function need not travel and its exceptions reach them."""
-        if not self.has_own_check:
+        is_long = self.reference is None and has_long_loops(self.workload)
+        if not self.has_own_check and not is_long:
             return None
         with between_timings():
+            if is_long:
+                kernel = build(self.workload, threads=1)
+                return pickle.dumps(
+                    Reference.from_kernel(self.workload, kernel, self.inputs, rtol=self.rtol, atol=self.atol)
+                )
             return pickle.dumps(Reference(self.workload, self.inputs, self.reference, rtol=self.rtol, atol=self.atol))
 
     @cached_property

@@ -8,15 +8,22 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.graph.source import Shapes, dimensions_of
 from tilewright.kernels.runtime.ports import TensorSpec
+from tilewright.tasks.suite.functions import jobs_of_example
 from tilewright.tasks.suite.models import ModelWord, is_model, parse_shapes, shapes_text
-from tilewright.tasks.suite.words import names_code, without_sizes, workload_of
+from tilewright.tasks.suite.words import named_by, names_code, without_sizes
 from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.user_code import blamed_on
 
 
 def jobs_of_word(word: str, folder: Path = Path(), constants: Sequence[str] = ()) -> list[Job]:
     """One job, or with ranges one for each of a few sizes, weighted so that 1% of a call is worth the same at each."""
     word, sizes = without_sizes(word)
-    points = _covering(workload_of(word, folder, constants), parse_shapes(sizes))
+    if not isinstance(found := named_by(word, folder, constants), Workload):
+        if sizes:
+            raise InputError(f"{word} has the shapes of its arguments: for other sizes, name more examples")
+        with blamed_on(word.rpartition(":")[0].strip()):
+            return jobs_of_example(found)
+    points = _covering(found, parse_shapes(sizes))
     work = [max(1, point.flops) if sizes else 1 for point in points]
     return [Job(point, weight=max(work) / own) for point, own in zip(points, work, strict=True)]
 

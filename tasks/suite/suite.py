@@ -4,7 +4,7 @@ import os
 import re
 import tomllib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -134,6 +134,8 @@ def _inherit(row: SuiteRow, parent: SuiteSettings | SuiteRow, folder: Path) -> S
 def _jobs_of_row(row: SuiteRow, folder: Path) -> Iterator[Job]:
     if not is_model(row.spec):
         parts = jobs_of_word(row.spec, folder, row.constants)
+        if (row.name or row.space) and len({part.workload.key for part in parts}) > 1:
+            raise InputError(f"name and space are for one kernel, and {row.spec} has many: leave them out")
     elif row.name or row.constants or row.space:
         raise InputError(f"name, constants and space are for one kernel, and {row.spec} has many: leave them out")
     else:
@@ -145,4 +147,4 @@ def _jobs_of_row(row: SuiteRow, folder: Path) -> Iterator[Job]:
     counts: Iterable[int | None] = dict.fromkeys(row.threads) if row.threads else [None]
     for threads, part in product(counts, parts):
         own = row.model_dump(exclude={"spec", "constants", "threads", "weight"})
-        yield Job(part.workload, threads=threads, weight=row.weight * part.weight, models=part.models, **own)
+        yield replace(part, threads=threads, weight=row.weight * part.weight, **own)

@@ -4,14 +4,19 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.ops.catalog import OPERATORS
 from tilewright.kernels.ops.specs import workload as workload_of_spec
 from tilewright.storage.store import example_sizes
+from tilewright.tasks.suite.functions import is_compiled_function, is_example
 from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.user_code import blamed_on, load_object
+
+if TYPE_CHECKING:
+    from tilewright.kernels.frontends.numpy.function import Example
 
 
 def is_suite(word: str) -> bool:
@@ -38,11 +43,22 @@ def without_sizes(word: str) -> tuple[str, str]:
 
 def workload_of(word: str, folder: Path = Path(), constants: Sequence[str] = ()) -> Workload:
     """The workload of a spec, of `file.py:name` or `module:name`, or of a workload's own JSON."""
+    if not isinstance(found := named_by(word, folder, constants), Workload):
+        raise InputError(f"{word} is a call of a function, which has many kernels: name one of them, as `best` does")
+    return found
+
+
+def named_by(word: str, folder: Path = Path(), constants: Sequence[str] = ()) -> "Workload | Example":
+    """That workload; or the call of a function, which code may name too."""
     word = word.strip()
     if word.startswith("{"):
         workload = Workload.from_json(word)
     elif names_code(word):
-        workload = _workload_object(word, folder)
+        if not isinstance(found := _object_of(word, folder), Workload):
+            if constants:
+                raise InputError(f"constants are for one kernel, and {word} has many: leave them out")
+            return found
+        workload = found
     elif word.endswith(".py"):
         raise InputError(f"say which workload of that file: {word}:NAME")
     elif "=" not in word and Path(word).suffix:
@@ -54,14 +70,18 @@ def workload_of(word: str, folder: Path = Path(), constants: Sequence[str] = ())
     return workload.with_constants(*constants) if constants else workload
 
 
-def _workload_object(word: str, folder: Path) -> Workload:
-    found = load_object(word, folder)
+def _object_of(word: str, folder: Path) -> "Workload | Example":
+    if is_compiled_function(found := load_object(word, folder)):
+        name = word.rpartition(":")[2].strip()
+        raise InputError(
+            f"{word} needs arguments: add `call = {name}.example(arguments...)` to its file, and name that"
+        )
     if callable(found) and not isinstance(found, Workload):
         with blamed_on(word.rpartition(":")[0].strip()):
             found = found()
-    if not isinstance(found, Workload):
-        raise InputError(f"{word} must be a Workload or a function that returns one, not {type(found).__name__}")
-    return found
+    if isinstance(found, Workload) or is_example(found):
+        return found
+    raise InputError(f"{word} must be a Workload or a function that returns one, not {type(found).__name__}")
 
 
 def merged(jobs: Iterable[Job], *, sizes_apart: bool = True) -> list[Job]:

@@ -212,7 +212,7 @@ class Namespace(dict[str, Any]):
     """A module's globals. It holds none of them itself, so whatever it does hold the function has assigned."""
 
     def __init__(self, environment: Environment, real: dict[str, Any]) -> None:
-        super().__init__(__builtins__=vars(builtins) | {"__import__": self._import}, __name__=real.get("__name__"))
+        super().__init__(__builtins__=vars(builtins) | {"__import__": self._import}, __name__=real.get("__name__", ""))
         self._environment, self._real, self._found = environment, real, dict[str, Any]()
 
     def __missing__(self, name: str) -> Any:

@@ -100,7 +100,7 @@ def _reduced(function: Any, x: Any, axis: Any = None, dtype: Any = None, **setti
     axes = None if axis is None else tuple(range(x.mask.ndim))
     if function is np.sum and x.bounds and not settings and (x.ndim == 1 or axis is not None):
         parts = parts_as(x.values, np.zeros(1, x.dtype).sum().dtype)
-        return fresh(tuple(views.sum_between(part, *(each.tensor for each in x.bounds)) for part in parts))
+        return fresh(tuple(views.sum_between(part, *(lift(each).tensor for each in x.bounds)) for part in parts))
     if function in (np.max, np.min):  # of nothing, NumPy raises; so this indexes past the end
         lacking = (~x.mask.any()).astype(np.int64).tensor
         always = fresh(indexing.take(layout.full((1,), True, "bool"), lacking))

@@ -22,7 +22,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", metavar="DIR", type=Path, required=True, help="made if it does not exist")
     parser.add_argument("--name", metavar="SYMBOL", help="of the files, and of the function if there is one kernel")
     parser.add_argument("--untuned", action="store_true", help="export the best guess where the store has no winner")
-    parser.add_argument("--whole", action="store_true", help="a model as one function, with a file of its weights")
+    parser.add_argument(
+        "--whole",
+        action="store_true",
+        help="a model or a tw.jit function as one C function, with a file of its weights",
+    )
     parser.add_argument(
         "--state", metavar="OUTPUT=INPUT", action="append", default=[], help="with --whole: a pair that a session keeps"
     )
@@ -55,15 +59,21 @@ def _kernels(directory: Path, name: str | None, args: argparse.Namespace) -> tup
 
 
 def _whole(directory: Path, name: str | None, args: argparse.Namespace) -> tuple[list[Path], list[str]]:
-    from tilewright.kernels.frontends.onnx.source import OnnxSource
+    from tilewright.kernels.export.symbols import derived_symbol
     from tilewright.kernels.graph.exporting import export_model
+    from tilewright.kernels.graph.source import Source
     from tilewright.kernels.target import resolve_target
+    from tilewright.tasks.suite.functions import is_example
     from tilewright.tasks.suite.models import ModelWord, is_model
+    from tilewright.tasks.suite.words import named_by, names_code
     from tilewright.tasks.tuning.job import Job
 
-    if len(args.workloads) > 1 or not is_model(args.workloads[0]):
-        raise InputError("--whole exports one model: give its .onnx file alone")
-    word, library = ModelWord.of(args.workloads[0]), name or _library_name(args.workloads, ())
+    word = args.workloads[0]
+    example = named_by(word) if len(args.workloads) == 1 and not is_model(word) and names_code(word) else None
+    if len(args.workloads) > 1 or not (is_model(word) or is_example(example)):
+        raise InputError(
+            "--whole exports one model or function: give its .onnx file, or its example's file.py:name, alone"
+        )
     exports: list[Export] = []
 
     def choose(symbol: str, workload: "Workload") -> "Export":
@@ -73,8 +83,17 @@ def _whole(directory: Path, name: str | None, args: argparse.Namespace) -> tuple
 
     _check_links(args.target)
     state = dict(pair.partition("=")[::2] for pair in args.state)
-    source, target = OnnxSource(word.path), resolve_target(args.target)
-    files = export_model(directory, library, source, word.shapes, target, choose, [name] if name else (), state)
+    source: Source
+    if is_example(example):
+        source, shapes = example.traced(), None
+        library = name or derived_symbol(source.name)
+    else:
+        from tilewright.kernels.frontends.onnx.source import OnnxSource
+
+        source, shapes = OnnxSource(ModelWord.of(word).path), ModelWord.of(word).shapes
+        library = name or _library_name(args.workloads, ())
+    target = resolve_target(args.target)
+    files = export_model(directory, library, source, shapes, target, choose, [name] if name else (), state)
     if untuned := sum(export.seconds is None for export in exports):
         say(f"warning: {untuned} of the {len(exports)} kernels have no winner, and are guesses")
     return files, [library]

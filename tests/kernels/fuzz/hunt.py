@@ -19,6 +19,7 @@ GENERATORS = {
     "softmaxes": "tests.kernels.fuzz.softmaxes",
     "onnx": "tests.kernels.frontends.onnx.fuzzing",
     "quantized": "tests.kernels.frontends.onnx.fuzzing_quantized",
+    "numpy": "tests.kernels.frontends.numpy.fuzzing",
     "gpu": "tests.kernels.gpu.fuzzing",
 }
 
