@@ -17,6 +17,7 @@ GENERATORS = {
     "loops": "tests.kernels.fuzz.loops",
     "products": "tests.kernels.fuzz.products",
     "softmaxes": "tests.kernels.fuzz.softmaxes",
+    "stencils": "tests.kernels.fuzz.stencils",
     "onnx": "tests.kernels.frontends.onnx.fuzzing",
     "quantized": "tests.kernels.frontends.onnx.fuzzing_quantized",
     "numpy": "tests.kernels.frontends.numpy.fuzzing",

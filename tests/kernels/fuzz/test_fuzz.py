@@ -4,7 +4,7 @@ from tests.kernels.fuzz.faults import FAULTS
 from tests.kernels.fuzz.hunt import failures
 
 QUICK = {"graphs": 150, "conditionals": 20, "reductions": 60, "exactness": 70, "loops": 20, "products": 36}
-QUICK |= {"softmaxes": 16}
+QUICK |= {"softmaxes": 16, "stencils": 12}
 
 
 def first_cases(generator):
