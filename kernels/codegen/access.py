@@ -43,6 +43,22 @@ def load(source: Source, pointer: Value, mask: Mask) -> Value:
     return builder.read(text, dtype, lanes, max(depth, source.outermost), source.version)
 
 
+def look_up_bytes(source: Source, table: Value, size: int, index: Value) -> Value | None:
+    """No instruction gathers bytes, but a table of up to 256 fits in four registers, which two permutations search."""
+    builder, dtype = table.builder, source.dtype
+    if DTYPES[dtype].bytes > 1 or size > 256 or not 1 < index.lanes <= 64 or not builder.uses("avx512vbmi"):
+        return None
+    parts = [
+        load(source, advanced(table, dtype, start), Mask.of([start + n < size for n in range(64)]))
+        for start in range(0, 256, 64)
+    ]
+    places = index.convert("int8").shuffle([n % index.lanes for n in range(64)])
+    low, high = (
+        builder.call("llvm.x86.avx512.vpermi2var.qi.512", dtype, 64, parts[n], places, parts[n + 1]) for n in (0, 2)
+    )
+    return (places.compare("<", 0).select(high, low) if size > 128 else low).shuffle(range(index.lanes))
+
+
 def store(value: Value, pointer: Value, mask: Mask, stream: bool = False) -> None:
     """The counterpart of `load`."""
     builder = pointer.builder

@@ -180,6 +180,9 @@ class Memory:
                 if nearby := strided.load_nearby(source, start, offsets, mask):
                     return nearby
         pointer = self._address(load.buffer, position)
+        size = load.buffer.size.constant if position == Position((), 0, 0) else None
+        if gathered and size and (found := access.look_up_bytes(source, pointer, size, gathered)):
+            return found
         if gathered is not None:
             pointer = advanced(pointer, source.dtype, gathered)
         if pointer.lanes == 1:

@@ -73,12 +73,14 @@ def _across(site: Site, vector: LoopAxis, along: LoopAxis, threads: int) -> None
     contiguous = site.output.stride(vector.var) == 1
     counts = [n for n in ((1, 2, 4, 8) if contiguous else (1, 2)) if n == 1 or n <= min(room, available)]
     strips, lanes = site.split(vector, site.lanes * site.choose("vectors", counts, 4 if contiguous else 1))
-    if contiguous and strips:
+    within = [axis for axis in outer if site.axes.index(axis) > site.axes.index(along)]  # one step of the scan
+    if contiguous and (swept := present(*within, strips)):
+        outer = [axis for axis in outer if axis not in within]
         jobs = ceil_div(threads, prod(axis.extent for axis in outer))
-        blocks, strips = site.split(strips, ceil_div(strips.extent, jobs)) if jobs > 1 else (None, strips)
+        blocks, first = site.split(swept[0], ceil_div(swept[0].extent, jobs)) if jobs > 1 else (None, swept[0])
         depths = [n for n in (1, 2, 4, 8, 16) if n < along.extent] + [along.extent] * along.exact
         sweeps, steps = site.split(along, site.choose("depth", depths or [1], 2))
-        outer, inner, unrolled = present(*outer, blocks), present(sweeps, strips, steps), []
+        outer, inner, unrolled = present(*outer, blocks), present(sweeps, first, *swept[1:], steps), []
     else:
         sides = [n for n in (2, 4, 8, 16) if n <= min(site.lanes, max(room, 4))]
         steps, side = site.split(

@@ -188,3 +188,14 @@ def test_a_transposing_load_stops_at_the_end_of_a_symbolic_row():
     (sums,) = guarded_call(compile_schedule(sch, host_target()), sch.mod, [np.ones((4, 3), "int32")], False)
 
     assert sums.tolist() == [3] * 4
+
+
+@each_target
+@pytest.mark.parametrize(("size", "dtype"), [(256, "uint8"), (131, "int32"), (7, "int8")])
+def test_a_table_of_bytes_is_looked_up(size, dtype, target):
+    table, at = tw.placeholder(size, "int8"), tw.placeholder(300, dtype)
+    workload = tw.Workload([table, at], [tw.compute(300, lambda i: table[at[i]])])
+    entries, places = (np.arange(size) * 37).astype("int8"), (np.arange(300) * 11 % size).astype(dtype)
+
+    for result in results(default_schedule(workload, target, 1), target, entries, places):
+        np.testing.assert_array_equal(result, entries[places])

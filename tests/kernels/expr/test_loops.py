@@ -12,8 +12,10 @@ import tilewright as tw
 from tilewright import ops, viz
 from tilewright.kernels.backends.compile import emit_llvm
 from tilewright.kernels.backends.derive import default_schedule, derive
+from tilewright.kernels.export.library import Export, write_library
 from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.reference.reference import Reference
+from tilewright.kernels.schedule.variants import Variant
 from tilewright.kernels.target import host_target, resolve_target
 
 RANDOM = np.random.default_rng(0)
@@ -395,6 +397,16 @@ def test_the_views_show_them():
     assert "kOrdered)" in (tree := viz.viz_schedule_tree(sch, output_dot_string=True)) and "in each of 5 steps" in tree
     assert "Reverse_Relation" in viz.viz_itervar_relationship_graph(sch, output_dot_string=True)
     assert "next step" in viz.viz_dataflow_graph(sch, output_dot_string=True)
+
+
+def test_they_are_exported(tmp_path):
+    workload, target = everything(), host_target()
+    write_library(tmp_path, "loops", [Export("all", [Variant(default_schedule(workload, target, 2))], target, 2)])
+    exported, x, at = tw.load_library(tmp_path)["all"], whole(5, 9), whole(5, 9, dtype="int32", low=0, high=4)
+
+    assert Reference(workload, [x, at]).check(exported(x, at)) is None
+    with pytest.raises(IndexError):
+        exported(x, at + 1)
 
 
 def test_keys_tell_forms_apart():
