@@ -42,10 +42,10 @@ def load_model(
         raise InputError(f"load_model takes the path of an .onnx file, or its bytes, not a {type(path).__name__}")
     threads, store, disk = thread_count(threads), store_path(store), CodeCache.configured()
     source = ShelvedModel.of(path if isinstance(path, str | os.PathLike) else bytes(path), disk)
-    supply = StoredKernels(source.name, threads, store, cold, rewrites)
-    saved = (
-        SavedPrograms(disk, source.key, dimensions_of(source.inputs, shapes), supply) if disk and source.key else None
-    )
+    dimensions = dimensions_of(source.inputs, shapes)
+    advice = "" if dimensions.is_fixed else ". If it was tuned for one size of each dimension, give the same shapes="
+    supply = StoredKernels(source.name, threads, store, cold, rewrites, advice)
+    saved = SavedPrograms(disk, source.key, dimensions, supply) if disk and source.key else None
     return Model(source, supply, shapes, saved)
 
 
@@ -58,6 +58,7 @@ class StoredKernels:
     store: str | os.PathLike[str]
     cold: bool
     rewrites: bool
+    advice: str = ""  # ends the warning of guesses
 
     def __call__(self, workloads: Sequence[Workload]) -> list[tuple[Kernel, bool]]:
         from tilewright.loading import load_all  # a model from the cache needs neither the compiler nor the store
@@ -69,6 +70,7 @@ class StoredKernels:
     def warn_of_guesses(self, tuned: Sequence[bool]) -> None:
         if not all(tuned):
             message = f"{self.store} has no winner for {tuned.count(False)} of the {len(tuned)} kernels of {self.owner}"
+            message += f" with threads={self.threads}; guessing their schedules{self.advice}"
             modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(sys._getframe()))
             level = next((n for n, name in enumerate(modules, 1) if not name.startswith("tilewright.")), 1)
-            warnings.warn(f"{message} with threads={self.threads}; guessing their schedules", UntunedWarning, level)
+            warnings.warn(message, UntunedWarning, level)
