@@ -185,6 +185,8 @@ def _settle(client: SyncPrefectClient, receipt: Receipt) -> None:
         receipt = replace(receipt, suite=None)  # people have been told; only the UI has not
     elif recorded and run.status == "crashed" and (shown.is_cancelling() or shown.is_cancelled()):
         run = _restated(store, replace(run, failures=()), "cancelled", "it was killed before it had wound down")
+    elif recorded and run.status == "crashed" and shown.is_crashed() and shown.message:  # a pool saw its exit status
+        run = _restated(store, replace(run, failures=()), "crashed", shown.message)
     run = conclude(store, run, receipt, publisher, recorded=recorded)
     publisher.flush(client)
     state = state_of(run.status, run.message)

@@ -158,8 +158,27 @@ def test_the_server_is_locked_and_the_key_is_private(services):
     assert (services.folder / "dask.pem").stat().st_mode & 0o077 == 0
 
 
-def test_nights_of_a_pool_and_of_serve_outlast_an_outage_and_then_say_how_they_ended(services, tmp_path, pytestconfig):
-    """With `--long` the server is away for over four minutes, which is longer than Prefect's leases and patience."""
+def test_a_night_runs_through_the_pool_and_is_timed_on_the_device(services):
+    run = agreed(services.api, services.folder, services.api.start("nightly/example"), "completed")
+
+    timed = rows(services.folder / "store", f"FROM trials WHERE error_no = 0 AND run = '{run['name']}'")
+    assert len(timed) == 4 and rows(services.folder / "store", "FROM best") and not (services.folder / "asked").exists()
+
+
+@pytest.fixture
+def long_night(request, pytestconfig):
+    """The services, with a workload that no night has tuned."""
+    if not pytestconfig.option.long:
+        pytest.skip("it needs --long")
+    services = request.getfixturevalue("services")
+    suite = services.folder / "suite.toml"
+    suite.write_text(re.sub(r"(?<=m=)\d+", lambda rows: str(int(rows[0]) + 1), suite.read_text()))
+    return services
+
+
+def test_nights_of_a_pool_and_of_serve_outlast_an_outage_and_then_say_how_they_ended(long_night, tmp_path):
+    """The server is away for longer than Prefect's leases and its patience last."""
+    services = long_night
     api, pool, other = services.api, services.folder, suite_in(tmp_path / "other", "other")
     env = services.environment | services.services["deploy"]["environment"]
     env |= {"PREFECT_HOME": str(tmp_path / "home"), "TILEWRIGHT_TIMING_LOCK": str(tmp_path / "lock")}
@@ -170,7 +189,7 @@ def test_nights_of_a_pool_and_of_serve_outlast_an_outage_and_then_say_how_they_e
 
         services.kill("server")
         eventually(lambda: "does not answer" in (tmp_path / "log").read_text())
-        time.sleep(330 * pytestconfig.option.long)
+        time.sleep(330)
         (other / "held").unlink()
         eventually(lambda: (other / "report.html").exists() and not Path(f"/proc/{process}/cwd").exists())
         services.start("server")
@@ -179,23 +198,17 @@ def test_nights_of_a_pool_and_of_serve_outlast_an_outage_and_then_say_how_they_e
         agreed(api, other, eventually(lambda: api.outcome(served)["state_type"] == "COMPLETED" and served), "completed")
         serve.terminate()
         assert serve.wait(PATIENCE) == 0
-    if pytestconfig.option.long:
-        agreed(api, pool, api.start("nightly/example"), "cancelled", report=None)
-        eventually(lambda: api("GET", f"/flow_runs/{pooled['id']}")["state_type"] == "RUNNING")
+    agreed(api, pool, api.start("nightly/example"), "cancelled", report=None)
+    eventually(lambda: api("GET", f"/flow_runs/{pooled['id']}")["state_type"] == "RUNNING")
     (pool / "held").unlink()
 
     agreed(api, pool, pooled, "completed")
-    assert rows(pool / "store", "SELECT count(*) AS trials FROM trials WHERE error_no = 0") == [{"trials": 4}]
-    assert rows(pool / "store", "FROM best") and rows(other / "store", "FROM best")
-    assert not (pool / "asked").exists()
+    assert rows(pool / "store", f"FROM best WHERE run = '{pooled['name']}'") and rows(other / "store", "FROM best")
 
 
 @pytest.mark.parametrize("ending", ["cancelled", "crashed", "killed after a cancel"])
-def test_a_pools_night_that_is_cut_short_says_so_everywhere(services, pytestconfig, ending):
-    if not pytestconfig.option.long:
-        pytest.skip("it needs --long")
-    suite = services.folder / "suite.toml"
-    suite.write_text(re.sub(r"m=\d+", f"m={len(ending) + 8}", suite.read_text()))
+def test_a_pools_night_that_is_cut_short_says_so_everywhere(long_night, ending):
+    services = long_night
     run, process = held_night(services.api, services.folder, "nightly/example")
 
     if ending != "cancelled":
