@@ -278,6 +278,11 @@ class Builder:
     def depth(self) -> int:
         return len(self._scopes) - 1
 
+    @property
+    def lines(self) -> list[str]:
+        """Those of the innermost open scope."""
+        return self._scopes[-1].lines
+
     def line(self, text: str) -> None:
         self._scopes[-1].lines.append(text)
 

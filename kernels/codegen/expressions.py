@@ -9,6 +9,7 @@ from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.maths.floats import FORMATS
+from tilewright.kernels.codegen.maths.roots import sqrt_by_newton, waits_for_divider
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.codegen.words import Words
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
@@ -42,13 +43,14 @@ class Evaluator:
         # One memo for each arm entered. A result is remembered in that of the innermost arm that it depends on.
         self._memos: list[dict[Hashable, Any]] = [{}]
         self._needed = 0  # that depth, for what is being computed
+        self._whole: Expr | None = None  # what is being evaluated
         self._masked_at = 0  # the depth of the arm that last narrowed the mask
         self._tests: dict[tuple[Expr, bool], dict[Expr, bool]] = {}
         self._certain: dict[Expr, dict[Expr, None]] = {}
         self._words = Words(memory, self._value, self._mask_for, self._masks_at)
 
     def evaluate(self, expr: Expr) -> Value:
-        self._memos, self._needed = [{}], 0
+        self._memos, self._needed, self._whole = [{}], 0, expr
         return self._value(expr)
 
     def decide(self, condition: Expr) -> Mask:
@@ -120,6 +122,8 @@ class Evaluator:
                 return self._value(node.operand).broadcast(lanes).shuffle([(n - by) % lanes for n in range(lanes)])
             case Unary() if node.op == LAST_LANE:
                 return self._value(node.operand).lane(self._frame.lanes - 1)
+            case Unary(op="sqrt") if self._whole and waits_for_divider(self._whole) and node.dtype in FORMATS:
+                return sqrt_by_newton(self._value(node.operand))
             case Unary() if node.dtype != BOOL:
                 return arithmetic.unary(node.op, self._value(node.operand))
         return self._condition(node).value(self._builder)

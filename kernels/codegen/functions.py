@@ -65,6 +65,7 @@ class _Function:
         self.writer = Writer(self.frame, self._pointer_to, self.fork)
         self._on_stack: dict[Buffer, Value] = {}
         self.writer.evaluator.may_leave = True
+        self.writer.memory.aligned = {scratch.buffer for scratch in routine.scratch}
         self.shared = lay_out([scratch for scratch in routine.scratch if not scratch.per_thread])
         self.private = lay_out([scratch for scratch in routine.scratch if scratch.per_thread])
 

@@ -14,7 +14,7 @@ from tilewright.kernels.expr.dtypes import DTYPES, INDEX
 from tilewright.kernels.expr.nodes import Buffer, Load, Var
 from tilewright.kernels.index.affine import Affine, Atom, affine
 from tilewright.kernels.instructions import WORD
-from tilewright.kernels.lower.ir import CARRIED
+from tilewright.kernels.lower.ir import CARRIED, REGISTER
 from tilewright.kernels.target import CACHE_LINE, SHORT_STRIDE
 
 # The masks under which a load is made at other values of an unrolled counter, if they differ only statically.
@@ -36,6 +36,7 @@ class Memory:
         self._unsaved: dict[tuple[Buffer, int], Value] = {}
         self._strided: dict[tuple[Buffer, Terms, int, bool], dict[int, tuple[Value, Mask]]] = {}
         self.innermost: tuple[int, Set[Buffer]] | None = None  # such a loop's depth, and the buffers that it writes
+        self.aligned: Set[Buffer] = frozenset()  # those that take up whole cache lines
         self.streamed = False
 
     def settle(self) -> None:
@@ -191,12 +192,24 @@ class Memory:
                 only = Mask(1, 1) if mask.dynamic is None else Mask(1, 1, mask.any(self._builder))
                 return access.load(source, pointer, only)
             if stride == 1:
-                return access.load(source, pointer, mask)
+                return self._read_shifted(load.buffer, position, source, mask) or access.load(source, pointer, mask)
             if abs(stride) <= SHORT_STRIDE:
                 return strided.load_short_stride(source, pointer, stride, mask)
         if stride:
             pointer = strided.lane_pointers(pointer, source.dtype, stride, mask.lanes)
         return access.load(source, pointer, mask)
+
+    def _read_shifted(self, buffer: Buffer, position: Position, source: Source, mask: Mask) -> Value | None:
+        """From the two lines that a vector lies across, which a stencil's other reads share. A split load is dearer."""
+        lanes, (terms, offset, _) = mask.lanes, position
+        whole = mask.full and source.dtype == buffer.dtype and lanes * DTYPES[buffer.dtype].bytes == CACHE_LINE
+        if not whole or buffer not in self.aligned or not offset % lanes or any(step % lanes for _, step in terms):
+            return None
+        if lanes > 16 or self.innermost is None or any(each.scope == REGISTER for each in self.innermost[1]):
+            return None  # shuffles of narrow types are slow, and a reduction has no port to spare
+        starts = (Position(terms, offset - offset % lanes + skipped, 1) for skipped in (0, lanes))
+        low, high = (access.load(source, self._address(buffer, start), mask) for start in starts)
+        return low.shuffle(range(offset % lanes, offset % lanes + lanes), high)
 
     def _read_transposed(self, load: Load, position: Position, masks_at: MasksAt, count: int) -> Value | None:
         """If an unrolled loop walks along the rows that the lanes cross, loads a block for several of its steps."""

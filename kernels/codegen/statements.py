@@ -2,10 +2,12 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.expressions import Context, Evaluator
 from tilewright.kernels.codegen.frame import Frame
+from tilewright.kernels.codegen.interleaving import has_long_chains, interleaved
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.expr.nodes import Binary, Buffer
@@ -26,6 +28,7 @@ from tilewright.kernels.lower.ir import (
     Mark,
     Prefetch,
     Tile,
+    loaded_buffers,
     statements,
 )
 from tilewright.kernels.schedule.state import PARALLEL, UNROLLED, VECTORIZED
@@ -36,9 +39,12 @@ MARKS = Buffer("marks", "int32", ONE, GLOBAL)  # stands for the word of this thr
 class Writer:
     """`fork` is given each parallel loop."""
 
+    _weaves = True
+
     def __init__(self, frame: Frame, pointer_to: Callable[[Buffer], Value], fork: Callable[[For], None]) -> None:
         self._frame, self._builder, self._fork = frame, frame.builder, fork
         self._pointer_to, self.marked = pointer_to, False
+        self._woven: tuple[list[str], list[int]] | None = None  # lines to interleave, and where each vector's end
         self.memory = Memory(frame, pointer_to)
         self.evaluator = Evaluator(frame, self.memory)
 
@@ -96,6 +102,10 @@ class Writer:
             with self.evaluator.within(Context(every, every, self.evaluator.context.path)):
                 self.write(loop.body)
             frame.lane, frame.lanes = None, 1
+            if self._woven and self._woven[0] is self._builder.lines:
+                self._woven[1].append(len(self._builder.lines))
+        elif loop.kind == UNROLLED and self._woven is None and self._weaves and has_long_chains(loop.body):
+            self._interleave(loop)
         elif loop.kind == UNROLLED:
             frame.unrolled.append(loop.var)
             self._unrolled(loop, range(stop.offset))
@@ -110,6 +120,14 @@ class Writer:
                 self._unrolled(loop, range(start.offset, stop.offset))
         else:
             self.loop(loop, frame.compute(start), frame.compute(stop))
+
+    def _interleave(self, loop: For) -> None:
+        lines, ends = self._woven = self._builder.lines, [len(self._builder.lines)]
+        self._for(loop)
+        self._woven = None
+        crowded = any(buffer.scope == REGISTER for buffer in loaded_buffers(loop.body))  # by a tile's accumulators
+        ways = 3 if crowded else self._builder.target.registers // 4
+        lines[ends[0] : ends[-1]] = interleaved([lines[start:end] for start, end in pairwise(ends)], ways)
 
     def _unrolled(self, loop: For, numbers: range) -> None:
         for number in numbers:

@@ -1,6 +1,6 @@
 """Where each tensor's elements lie: a flat buffer that holds the part of the tensor which is alive at one time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import reduce
 from typing import NamedTuple
 
@@ -10,6 +10,7 @@ from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, affine, pro
 from tilewright.kernels.index.spans import Span, is_rotation
 from tilewright.kernels.schedule.regions import Nests, finished_box
 from tilewright.kernels.schedule.state import PARALLEL, Batch, Loop, Stage
+from tilewright.kernels.schedule.windows import SlidingWindow, window_of
 from tilewright.kernels.target import row_padding
 
 
@@ -20,11 +21,13 @@ class BufferLayout(NamedTuple):
     box: tuple[Span, ...]
     per_thread: bool = False
     base: Affine = ZERO
+    window: SlidingWindow | None = None
 
     def flat(self, indices: Sequence[Affine]) -> Affine:
         flat = self.base
-        for index, span, stride in zip(indices, self.box, self._strides(), strict=True):
-            flat += (index - span.start) * stride
+        for dimension, (index, span, stride) in enumerate(zip(indices, self.box, self._strides(), strict=True)):
+            folded = self.window and self.window.dimension == dimension
+            flat += (self.window.place(index) if self.window and folded else index - span.start) * stride
         return recombine(flat)
 
     def load(self, read: Read) -> Load:
@@ -58,6 +61,11 @@ def plan_layouts(nests: Nests) -> dict[Tensor, BufferLayout]:
             box = box if result.is_output else with_aligned_rows(nests, stage, box)
             layouts[result.tensor] = _layout(result.tensor, box, result.scope, private)
     return layouts
+
+
+def sliding_layouts(nests: Nests, layouts: Mapping[Tensor, BufferLayout]) -> dict[Tensor, BufferLayout]:
+    sliding = (nests[stage.block] for stage in nests.graph.stages if stage.has_nest and "slide" in stage.hints)
+    return {nest.result: layouts[nest.result]._replace(window=window_of(nest)) for nest in sliding}
 
 
 def whole_layout(tensor: Tensor, scope: str) -> BufferLayout:

@@ -7,7 +7,7 @@ from tilewright.kernels.expr.normal import cast, element
 from tilewright.kernels.expr.walk import free_variables
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.index.affine import ZERO, affine, ceil_div
-from tilewright.kernels.lower.buffers import BufferLayout, live_part, plan_layouts
+from tilewright.kernels.lower.buffers import BufferLayout, live_part, plan_layouts, sliding_layouts
 from tilewright.kernels.lower.carried import carried_layouts, handovers
 from tilewright.kernels.lower.ir import (
     CARRIED,
@@ -43,6 +43,7 @@ from tilewright.kernels.target import Target
 def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
     nests = Nests(graph := StageGraph(with_ragged_extents(schedule.stages)))
     by_root, layouts = nests_by_root(nests), plan_layouts(nests)
+    layouts |= sliding_layouts(nests, layouts)
     groups = {group[0].block: group for group in top_level(graph, [graph.by_block[root] for root in by_root])}
     members = {first: [nest for root in group for nest in by_root[root.block]] for first, group in groups.items()}
     temporaries, demand, in_place = list[BufferLayout](), Demand(nests), set[Tensor]()

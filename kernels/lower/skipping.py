@@ -26,9 +26,11 @@ class Demand:
         return all_of(*map(holds, self._limits(block)))
 
     def _find_limits(self, block: Block) -> list[Affine]:
-        graph = self._nests.graph
+        stage = self._nests.graph.by_block[block]
+        if stage.placement != "before" or "slide" in stage.hints:  # then later iterations read it too
+            return []
         common: list[Affine] | None = None
-        for limits in self._of_each_read(block) if graph.by_block[block].placement == "before" else ():
+        for limits in self._of_each_read(block):
             common = [limit for limit in (limits if common is None else common) if limit in limits]
             if not common:
                 break

@@ -24,6 +24,8 @@ class Iteration:
             self.levels = _with_reduction_inside(nest, self.levels)
         self.layout = layout = layouts[nest.result]
         self.indices = tuple(index.substitute(self._values) for index in nest.indices)
+        if layout.window:
+            self.guards.append(layout.window.is_new(self.indices[layout.window.dimension]))
         self.element = Load(layout.buffer, layout.flat(nest.indices).substitute(self._values))
         self.term = self.flattened(nest.body)
 

@@ -11,10 +11,12 @@ from tilewright.kernels.schedule.batches import batch_extents, new_batch
 from tilewright.kernels.schedule.factors import as_product, fit, follows_from
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.refusals import computed_stage, owner_of, refusal
+from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.sampling import ScheduleSampler
 from tilewright.kernels.schedule.state import Block, Loop, PrefetchHint, Stage, StepTiles, stage_of, updated
 from tilewright.kernels.schedule.tensorize import MOST_WRITTEN_OUT, sum_length, tensorize
 from tilewright.kernels.schedule.trace import Handle
+from tilewright.kernels.schedule.windows import window_of
 
 HINTS = {
     "unroll": "unroll the innermost loops while that makes at most this many copies of the body",
@@ -94,6 +96,23 @@ class Schedule(ScheduleSampler):
         if not (isinstance(loop, Handle) and loop.kind == "v"):  # sample_compute_location has already moved it
             self.stages = placement.compute_at(self.stages, self._block(block), self._loop(loop))
         self._record("compute_at", [block, loop], {}, [])
+
+    def slide(self, block: Handle) -> None:
+        """Has a placed block keep what the last iteration of its loop computed, in a ring, and add only the rest.
+
+        for y:                                for y:
+          for r in y..y+2: B[r] = ...    ->     for r in (y..y+2 if y == 0 else y+2): B[r % 3] = ...
+          C[y] = B[y] + B[y+1] + B[y+2]         C[y] = B[y % 3] + B[(y+1) % 3] + B[(y+2) % 3]
+
+        On a GPU, and if a later call leaves no such window, the block computes all of its region as before.
+        """
+        stage = computed_stage(self.stages, self._block(block), "slide")
+        if window_of(Nests(StageGraph(self.stages))[stage.block]) is None:
+            cause = "it is not at a serial loop whose steps move its region along one dimension, with some overlap"
+            remedy = "Place it with compute_at. For threads, split that loop, and parallelize the outer part."
+            raise refusal(self.stages, "slide", stage.block, cause, remedy)
+        self.stages = updated(self.stages, stage._replace(hints={**stage.hints, "slide": 1}))
+        self._record("slide", [block], {}, [])
 
     def reverse_compute_at(self, block: Handle, loop: Handle) -> None:
         """Computes an elementwise consumer at the end of each iteration of its producer's `loop`, on the fresh tile."""

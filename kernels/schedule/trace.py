@@ -19,7 +19,7 @@ KINDS = frozenset(
     {*SAMPLING, *_PURE, "split", "fuse", "reorder", "vectorize", "unroll", "parallel", "bind", "compute_at"}
     | {"reverse_compute_at", "compute_inline", "reverse_compute_inline", "compute_root", "cache_read", "cache_write"}
     | {"rfactor", "decompose_reduction", "prefetch", "annotate", "rewrite", "tensorize", "enter_postproc"}
-    | {"reorder_storage", "online_softmax", "batch", "tile_steps", "hoist"}
+    | {"reorder_storage", "online_softmax", "slide", "batch", "tile_steps", "hoist"}
 )
 
 

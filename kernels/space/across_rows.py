@@ -21,7 +21,15 @@ from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.state import Block, Stage
 from tilewright.kernels.schedule.tilings import largest_within
 from tilewright.kernels.space.costs import operations
-from tilewright.kernels.space.fusion import ProducerGroup, group_of, is_even, place_in_blocks, prefetch_next_block, walk
+from tilewright.kernels.space.fusion import (
+    ProducerGroup,
+    group_of,
+    is_even,
+    place_in_blocks,
+    place_in_jobs,
+    prefetch_next_block,
+    walk,
+)
 from tilewright.kernels.space.marks import threads_for
 from tilewright.kernels.space.reductions import is_contraction
 from tilewright.kernels.space.site import Derivation, Site
@@ -67,11 +75,7 @@ def _in_blocks(site: Site, chain: _Chain, products: list[Stage]) -> None:
         usual -= 1
     size = lanes * site.choose("rows.vectors", [n for n in _VECTORS if n <= vectors], usual)
     if copies := _dense_copies(site, chain, products) if len(shared) > 1 else []:
-        blocks = ceil_div(shared[-1].extent, size)
-        parts = next((n for n in range(1, blocks) if is_even(jobs * n, threads)), blocks)
-        job = (shared[:-1], 1) if parts == 1 else (shared, size * ceil_div(blocks, parts))
-        place_in_blocks(site, *job, threads, members + copies)
-        shared, threads = site.spatial[:1], 1
+        shared, threads = place_in_jobs(site, shared, size, threads, members + copies), 1
     if place_in_blocks(site, shared, size, threads, members) and not products:
         prefetch_next_block(site, [derivation.graph.by_block[each.block] for each in (site.stage, *members)], 0)
     derivation.fused_rows.update(each.block for each in (site.stage, *members, *copies))

@@ -21,6 +21,8 @@ _MEANINGS = {
     "rows.parallel": ("whether threads share the fused rows", ""),
     "rows.depth": ("the leading axes that producers are fused over", "axes"),
     "rows.size": ("the rows that fused stages compute at a time", "rows"),
+    "rows.slide": ("whether producers keep the rows that the next block needs too", ""),
+    "rows.step": ("the rows by which sliding windows move on", "rows"),
     "rows.prefetch": ("which stage fetches the next rows: 1 is the busiest, 0 none", ""),
     "rows.claim": ("whether the output's next rows are fetched too", ""),
     "form": ("the axis, counted from the last, that the lanes run along: a spatial (outer) or a reduced one (dot)", ""),

@@ -2,6 +2,8 @@
 
 from math import prod
 
+from tilewright.kernels.expr.nodes import MATH_FUNCTIONS, Unary
+from tilewright.kernels.expr.walk import postorder
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.space.costs import moves, operations, stage_cycles
 from tilewright.kernels.space.marks import (
@@ -93,7 +95,10 @@ def _tile_shape(
     # Weights are vectors that every row reads. Rows share them by default only where they cause no cache misses.
     weighted = row is not None and any(a.uses(vector.var) and not a.uses(row.var) for a in site.inputs)
     shares = row is not None and (_rows_overlap(site, row) or (weighted and bool(site.outer)))
-    usual = 2 if shares and weighted else available if available in counts else 4 if work < 16 or site.reducing else 2
+    chained = any(isinstance(node, Unary) and node.op in MATH_FUNCTIONS for node in postorder(site.body))
+    busy = site.target.registers // 4 if chained and work < 48 else 2  # the code generator interleaves long chains
+    alone = available if available in counts else 4 if work < 16 or site.reducing else busy
+    usual = 2 if shares and weighted else alone
     vectors = channels.extent if channels else site.choose("vectors", counts, usual)
     if row is None or not (shares or weighted):
         return vectors, 1

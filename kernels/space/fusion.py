@@ -16,8 +16,10 @@ from tilewright.kernels.expr.normal import index_variables
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.graph import StageGraph
+from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.state import Block, Stage, position_of
 from tilewright.kernels.schedule.tilings import even_blocks, ladder, largest_within
+from tilewright.kernels.schedule.windows import window_of
 from tilewright.kernels.space.costs import operations
 from tilewright.kernels.space.marks import leaves_the_caches, parallelize, threads_for
 from tilewright.kernels.space.reductions import is_contraction
@@ -170,10 +172,14 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     if not shared:
         return []
     group = groups[depth]
-    size = site.choose(f"{name}.size{depth}", *_block_sizes(site, shared, group, threads, heavy))
-    if not place_in_blocks(site, shared, size, threads, group.members, scanned):
-        return []
-    if not heavy:
+    has_windows = not heavy and group.overlap and scanned is None and depth < len(variables)
+    if has_windows and site.choose("rows.slide", (False, True), True):
+        _slide(site, shared, group, threads)
+    else:
+        size = site.choose(f"{name}.size{depth}", *_block_sizes(site, shared, group, threads, heavy))
+        if not place_in_blocks(site, shared, size, threads, group.members, scanned):
+            return []
+    if not heavy and site.outer:
         prefetch_next_block(site, [site.stage, *group.members])
     return group.members
 
@@ -192,6 +198,27 @@ def place_in_blocks(
     for member in members:
         site.sch.compute_at(site.derivation.site(member).block, site.outer[-1])
     return True
+
+
+def place_in_jobs(site: Site, shared: list[LoopAxis], size: int, threads: int, members: list[Stage]) -> list[LoopAxis]:
+    """As `place_in_blocks`, for as few jobs of whole blocks as keep the threads even. Gives the rows of a job."""
+    jobs, blocks = prod(axis.extent for axis in shared[:-1]), ceil_div(shared[-1].extent, size)
+    parts = next((n for n in range(1, blocks) if is_even(jobs * n, threads)), blocks)
+    if parts > 1:
+        place_in_blocks(site, shared, size * ceil_div(blocks, parts), threads, members)
+    elif len(shared) > 1:
+        place_in_blocks(site, shared[:-1], 1, threads, members)
+    return [axis for axis in site.spatial if axis.var is shared[-1].var]
+
+
+def _slide(site: Site, shared: list[LoopAxis], group: ProducerGroup, threads: int) -> None:
+    """Nothing is computed twice, so blocks can be low enough for the first-level cache. Threads take strips."""
+    size = site.choose("rows.step", ladder(min(16, shared[-1].extent // 2)), 2 if group.overlap < 8 else 4)
+    if rows := place_in_jobs(site, shared, size, threads, group.members):
+        place_in_blocks(site, rows, size, 1, group.members)
+    nests = Nests(site.derivation.graph)
+    for member in [member for member in group.members if window_of(nests[member.block])]:
+        site.sch.slide(site.derivation.site(member).block)
 
 
 def _room(site: Site, group: ProducerGroup, heavy: bool) -> float:

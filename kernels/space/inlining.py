@@ -1,7 +1,7 @@
 """Which stages never reach memory: those inlined into their readers, and epilogues fused into their producers."""
 
 from tilewright.kernels.expr.dtypes import DTYPES
-from tilewright.kernels.expr.nodes import Read, Tensor
+from tilewright.kernels.expr.nodes import Binary, Read, Tensor
 from tilewright.kernels.expr.normal import index_key, index_variables
 from tilewright.kernels.expr.walk import reads
 from tilewright.kernels.schedule.graph import instantiate
@@ -36,7 +36,9 @@ def inline_cheap_stages(site: Site) -> None:
         inline = False
     else:
         swollen = derivation.bytes(stage.tensor) > 8 * sum(map(derivation.bytes, site.sch.mod.inputs))
-        cheap = (repeats - 1) * work <= _COST_OF_STORING and not any(_shares_reads(derivation, use) for use in uses)
+        fuses = work == 1 and isinstance(stage.body, Binary) and stage.body.op == "*"  # mostly into an addition
+        cheap = (repeats - 1) * work / (1 + fuses) <= _COST_OF_STORING
+        cheap = cheap and not any(_shares_reads(derivation, use) for use in uses)
         inline = site.choose("inline", (False, True), cheap or (swollen and repeats <= 4))
     if inline:
         site.sch.compute_inline(site.block)

@@ -242,7 +242,7 @@ def _unroll_steps(
     if (holds := form.unrolls_window(rows, vectors)) is not None:
         usual = last.extent if holds else 1
     elif not transposes and accumulators > 16 and (vectors > 2 or dot_count(site.body)):
-        usual = 1  # a step is long enough
+        usual = 1 if accumulators >= 24 or dot_count(site.body) else 2  # a step is long enough
     outer, inner = site.split(last, site.choose("unroll", counts, usual))
     if inner:
         site.sch.unroll(inner.loop)

@@ -145,6 +145,8 @@ class Site:
         tested |= scanned
         if isinstance(form, LoopState | LoopResult):  # copied row by row, a state can have rows of whole lines
             tested |= {axis.var for axis in self.axes[-1:] if row_padding(axis.extent, self.stage.tensor.dtype)}
+        if any("slide" in self.derivation.graph.producer(access.tensor).hints for access in accesses):
+            tested |= self.blocked_variables  # a window's rows lie in a ring
         for place in reversed(range(len(self.axes) - 1)):
             outer, inner = self.axes[place : place + 2]
             if outer.reduces == inner.reduces and inner.exact and tested.isdisjoint((outer.var, inner.var)):

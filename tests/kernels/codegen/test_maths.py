@@ -7,6 +7,7 @@ import mpmath
 import numpy as np
 import pytest
 
+import tilewright as tw
 from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
 from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir, function_attributes
 from tilewright.kernels.codegen.maths import FUNCTIONS
@@ -174,3 +175,14 @@ def test_vector_code_calls_no_library(dtype, target):
         assembly = assemble_ir(mapping_ir(name, dtype, target.lanes(dtype), target), target)
 
         assert set(re.findall(r"^\s+(?:callq|bl)\s+(\S+)", assembly, re.MULTILINE)) <= {"tw.fold_angle"}
+
+
+def test_a_root_beside_a_division_is_rounded_correctly():
+    mantissas = np.arange(1 << 24, dtype=np.uint32) + (127 << 23)  # all of them, under an even and an odd exponent
+    anything = np.random.default_rng(0).integers(0, 1 << 32, 1 << 16, np.uint32)
+    values = np.concatenate([np.float32([0, -0.0, np.inf, -np.inf]), anything.view("f4"), mantissas.view("f4")])
+    x, one = tw.placeholder(values.size), tw.placeholder(1)
+    kernel = tw.build(tw.Workload([x, one], [tw.compute(x.shape, lambda i: tw.sqrt(x[i]) / one[0])]), threads=1)
+
+    with np.errstate(invalid="ignore"):
+        assert np.array_equal(kernel(values, np.ones(1, "f4")), np.sqrt(values), equal_nan=True)

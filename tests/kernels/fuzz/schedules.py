@@ -49,6 +49,7 @@ MOVES = {
     "shared_cache": 1,
     "reorder_storage": 2,
     "online_softmax": 1,
+    "slide": 2,
     "rfactor": 2,
     "decompose_reduction": 2,
     "prefetch": 0.7,
@@ -174,6 +175,11 @@ class _Moves:
         source = self.pick(sch.get(block).sources)
         readers = [place for place, stage in enumerate(sch.stages) if source in stage.sources]
         sch.cache_read(block, source, "global", [sch.get_block(place) for place in readers if self.rng.random() < 0.8])
+
+    def slide(self, sch, block):
+        if sch.get(block).at is None:
+            self.compute_at(sch, block)
+        sch.slide(block)
 
     def reorder_storage(self, sch, block):
         count = sch.get(block).tensor.ndim

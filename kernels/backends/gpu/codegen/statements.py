@@ -14,6 +14,8 @@ from tilewright.kernels.lower.ir import Barrier, Body, BufferStore, For, If
 
 
 class ThreadWriter(Writer):
+    _weaves = False  # other threads hide the latency
+
     def __init__(self, frame: Frame, pointer_to: Callable[[Buffer], Value], unsettled: Set[Buffer]) -> None:
         super().__init__(frame, pointer_to, _no_fork)
         self.memory = ThreadMemory(frame, pointer_to, unsettled)
