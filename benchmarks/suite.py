@@ -3,7 +3,8 @@
 python benchmarks/suite.py                      the suite of 14, on one thread and on all cores
 python benchmarks/suite.py --variable-weights   with weights that change from call to call, on every side
 python benchmarks/suite.py --rewrites           with rewrites permitted, which they are not by default
-python benchmarks/suite.py --random 12          shapes outside the suite
+python benchmarks/suite.py --random 16          shapes outside the suite
+python benchmarks/suite.py --set products       one kind of kernel
 python benchmarks/suite.py --only conv2d        part of the suite
 python benchmarks/suite.py SPEC...
 
@@ -20,8 +21,9 @@ import tempfile
 import time
 from dataclasses import asdict
 from pathlib import Path
+from statistics import geometric_mean
 
-from shapes import SUITE, random_specs
+from shapes import SETS, SUITE, random_specs
 from tables import markdown
 
 import tilewright as tw
@@ -80,7 +82,7 @@ def draw(comparisons, path):
 
 
 def run_case(workload, threads, args):
-    """From the case's folder if it is finished. An interrupted one resumes its tuning run."""
+    """The race, and the default's share of the winner's speed. A case's folder keeps them, or resumes its tuning."""
     name = f"{identifier(workload.name)}{'-const' * bool(workload.constants)}-{threads}t-{args.trials}"
     name += "-rewrites" * args.rewrites
     folder = args.dir / machine_class().key / name
@@ -94,7 +96,7 @@ def run_case(workload, threads, args):
         racing = time.monotonic()
         result = compare(tuned.kernel, args.seconds * min(threads, 2))
         partial = saved.with_suffix(".partial")
-        partial.write_text(json.dumps(asdict(result)))
+        partial.write_text(json.dumps(asdict(result) | {"first_guess": 1 / (tuned.speedup or 1)}))
         partial.replace(saved)
         cells = [cell for cell in tabulate([result])[1][0] if cell is not None]
         costs = f"(tuned in {racing - started:.0f} s, raced in {time.monotonic() - racing:.1f} s)"
@@ -102,7 +104,8 @@ def run_case(workload, threads, args):
         print(*cells, costs, *failures, *result.notes, sep="  ", file=sys.stderr)
     fields = json.loads(saved.read_text())
     peers = {peer: RaceTime(**timing) for peer, timing in fields["peers"].items()}
-    return Comparison(**fields | {"ours": RaceTime(**fields["ours"]), "peers": peers})
+    first_guess = fields.pop("first_guess")
+    return Comparison(**fields | {"ours": RaceTime(**fields["ours"]), "peers": peers}), first_guess
 
 
 def tables(comparisons):
@@ -118,6 +121,12 @@ def tables(comparisons):
         )
 
 
+def about_defaults(first_guesses):
+    if first_guesses:
+        mean, (lowest, name) = geometric_mean(share for share, _ in first_guesses), min(first_guesses)
+        yield f"**The first guess** has {mean:.0%} of the winner's speed in geometric mean; {lowest:.0%} for {name}."
+
+
 def lasting_seed(folder):
     """Drawn once for a folder, so that a run on random shapes resumes too."""
     path = folder / "seed"
@@ -129,8 +138,9 @@ def lasting_seed(folder):
 def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("specs", nargs="*", metavar="SPEC")
+    parser.add_argument("--set", nargs="+", choices=SETS, default=[], help="default: suite")
     parser.add_argument("--only", nargs="+", metavar="TEXT", help="the workloads whose spec contains any of these")
-    parser.add_argument("--random", type=int, default=0, metavar="N", help="N random shapes; 12 give one of each kind")
+    parser.add_argument("--random", type=int, default=0, metavar="N", help="N random shapes; 16 give one of each kind")
     parser.add_argument("--seed", type=int, help="of the random shapes; default: drawn once for --dir")
     parser.add_argument("--variable-weights", action="store_true", help="nobody may pack them ahead")
     parser.add_argument("--rewrites", action="store_true", help="permits Winograd's convolution")
@@ -147,23 +157,29 @@ def parse_arguments():
 def run(args):
     args.dir.mkdir(parents=True, exist_ok=True)
     seed = lasting_seed(args.dir) if args.seed is None else args.seed
-    specs = [*args.specs, *random_specs(args.random, seed)] or SUITE
+    specs = [
+        *args.specs,
+        *(spec for name in args.set for spec in SETS[name]),
+        *random_specs(args.random, seed),
+    ] or SUITE
     specs = [spec for spec in specs if any(text in spec for text in args.only or [""])][: 1 if args.quick else None]
     if not specs:
         sys.exit(f"no workload contains {' or '.join(args.only)}")
-    comparisons, failures = [], []
+    comparisons, first_guesses, failures = [], [], []
     for threads in args.threads:
         for workload in workloads_of(specs, not args.variable_weights):
             try:
-                comparisons.append(run_case(workload, threads, args))
+                comparison, share = run_case(workload, threads, args)
+                comparisons.append(comparison)
+                first_guesses.append((share, f"`{workload.name}`, threads={threads}"))
             except RuntimeError as error:  # nothing could be tuned, or the winner is wrong
                 failures.append(f"**Failed**: `{workload.name}` on {threads} threads: {error}")
                 print(failures[-1], file=sys.stderr)
     drawn = f"; shapes drawn with `--seed {seed}`" if args.random else ""
     conditions = f"{machine_class().cpu}, {usable_cores()} cores; {args.trials} trials a workload{drawn}."
-    report = "\n\n".join([conditions, *tables(comparisons), *failures])
+    report = "\n\n".join([conditions, *tables(comparisons), *about_defaults(first_guesses), *failures])
     print(report)
-    (args.dir / ("random.md" if args.random else "suite.md")).write_text(report + "\n")
+    (args.dir / f"{'-'.join(args.set) or ('random' if args.random else 'suite')}.md").write_text(report + "\n")
     standard = not (args.variable_weights or args.rewrites)
     if comparisons and (chart := args.chart or (tuple(specs) == SUITE and standard and CHART)):
         draw(comparisons, chart)

@@ -172,7 +172,8 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     if not shared:
         return []
     group = groups[depth]
-    has_windows = not heavy and group.overlap and scanned is None and depth < len(variables)
+    wide = derivation.points(variables[depth:]) >= site.target.lanes(site.stage.tensor.dtype)  # or lanes cross rows
+    has_windows = not heavy and group.overlap and scanned is None and wide
     if has_windows and site.choose("rows.slide", (False, True), True):
         _slide(site, shared, group, threads)
     else:
