@@ -1,7 +1,8 @@
-"""Trials a second, in this checkout and in another, such as the last release's, taking turns.
+"""Trials a second, and the time of `tw.load`, in this checkout and in another, taking turns.
 
 Each run is a new process on an empty store. The rate is from the end of the first trial to the end of the last, and
 "whole" also counts start-up and the final comparison. The last case fixes the space, so both sides build like programs.
+Each side then loads the winner of its last run of the first case, in a new process, from the import to a first call.
 """
 
 import argparse
@@ -42,14 +43,36 @@ print(json.dumps([(result.trials - 1) / row["span"], result.trials / whole]))
 """
 
 
-def rates(checkout, case, trials, seed):
-    with tempfile.TemporaryDirectory() as store:
-        environment = os.environ | {"PYTHONPATH": str(checkout / "src")}
-        command = [sys.executable, "-P", "-c", RUN, json.dumps([*case, trials, seed, store])]
-        return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+LOAD = """
+import json, sys, time
+began = time.perf_counter()
+import numpy as np, tilewright as tw
+
+spec, store = json.loads(sys.argv[1])
+workload = tw.workload(spec)
+tw.load(workload, 1, store)(*(np.ones(workload.shape_of(each), each.dtype) for each in workload.inputs))
+print(time.perf_counter() - began)
+"""
 
 
-def main():
+def run(checkout, script, arguments, cache="off"):
+    environment = os.environ | {"PYTHONPATH": str(checkout / "src"), "TILEWRIGHT_CACHE": cache}
+    command = [sys.executable, "-P", "-c", script, json.dumps(arguments)]
+    return json.loads(subprocess.run(command, env=environment, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def compare_loads(checkouts, stores, spec, folder, rounds):
+    print("\n| `tw.load` | Seconds | Other | Ratio |\n|---|" + "--:|" * 3)
+    for name, cache in {"without the cache": "off", "from the cache": str(folder / "cache")}.items():
+        times = [
+            [run(each, LOAD, [spec, store], cache) for each, store in zip(checkouts, stores, strict=True)]
+            for _ in range(rounds + 1)
+        ]
+        ours, theirs = map(statistics.median, zip(*times[1:], strict=True))
+        print(f"| {name} | {ours:.3f} | {theirs:.3f} | {ours / theirs:.2f} |", flush=True)
+
+
+def main(folder):
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("other", type=Path, help="the other checkout")
     parser.add_argument("--trials", type=int, default=256)
@@ -64,11 +87,17 @@ def main():
         runs = [[], []]
         for seed in range(seeds):
             for side in (seed % 2, 1 - seed % 2):
-                runs[side].append(rates(checkouts[side], case, trials, seed))
+                runs[side].append(
+                    run(checkouts[side], RUN, [*case, trials, seed, str(folder / f"{name}-{side}-{seed}")])
+                )
         (ours, our_whole), (theirs, their_whole) = (map(statistics.median, zip(*side, strict=True)) for side in runs)
         figures = f"{ours:.1f} | {theirs:.1f} | {ours / theirs:.2f} | {our_whole:.1f} | {their_whole:.1f}"
         print(f"| {name} | {figures} |", flush=True)
+    name, (spec, *_) = next(iter(CASES.items()))
+    stores = [str(folder / f"{name}-{side}-{seeds - 1}") for side in (0, 1)]
+    compare_loads(checkouts, stores, spec, folder, 2 * seeds + 1)
 
 
 if __name__ == "__main__":
-    main()
+    with tempfile.TemporaryDirectory() as scratch:
+        main(Path(scratch))

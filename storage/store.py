@@ -1,10 +1,11 @@
 """`Store`: everything that tuning has measured, as records for the tuner and as SQL views for people."""
 
+import heapq
 import json
 import math
 import os
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import asdict, replace
 from functools import cache
 from operator import attrgetter
@@ -308,26 +309,18 @@ class Store:
     def nearest(
         self, workload: "Workload", task: Task, *, space: str = AUTOMATIC_SPACE, limit: int = 4
     ) -> list[Champion]:
-        """Other tasks' champions whose decisions are worth following: the same computation, the nearest shape first.
-
-        A GPU's decisions mean nothing to a CPU, nor a CPU's to a GPU.
-        """
+        """Other tasks' champions whose decisions are worth following: the same computation, the nearest shape first."""
         ours = describe(workload)
+        return nearest_of(self.alike(ours.structure_key, space), ours.extents, task, limit)
+
+    def alike(self, structure_key: str, space: str) -> dict[Task, tuple[Champion, Sequence[int]]]:
+        """The champions of one computation in any shape, each with its tensors' extents."""
         query = """
             SELECT best.*, extents FROM best JOIN workloads USING (workload_key, sizes)
-            WHERE structure_key = ? AND space = ? AND starts_with(target, 'cuda') = starts_with(?, 'cuda')
-            ORDER BY measured_at DESC
+            WHERE structure_key = ? AND space = ?
         """
-
-        def distance(row: dict[str, Any]) -> float:
-            # In doublings of an extent. Another target or thread count shifts the best tiles as a few doublings do.
-            shape = sum(abs(math.log2(a / b)) for a, b in zip(ours.extents, row["extents"], strict=False))
-            threads = abs(math.log2(task.threads / row["threads"]))
-            return float(shape + 4 * (row["target"] != task.target) + threads + (row["machine"] != task.machine) / 2)
-
-        rows = self.rows(query, ours.structure_key, space, task.target)
-        ranked = map(tables.CHAMPIONS.decode, sorted(rows, key=distance))
-        return [champion for champion in ranked if champion.task != task][:limit]
+        found = ((tables.CHAMPIONS.decode(row), row["extents"]) for row in self.rows(query, structure_key, space))
+        return {champion.task: (champion, extents) for champion, extents in found}
 
     def pin(self, task: Task, fingerprint: str | None) -> None:
         """Holds `best` at the champion with that fingerprint; None lifts the pin."""
@@ -365,6 +358,23 @@ class Store:
     def _add(self, table: Table[R], items: Sequence[R], slot: object = None) -> None:
         if items:
             self.directory.write(table, table.encode(items, self.next_revision(table) if table.revised else None), slot)
+
+
+def nearest_of(
+    alike: Mapping[Task, tuple[Champion, Sequence[int]]], extents: Sequence[int], task: Task, limit: int
+) -> list[Champion]:
+    """A GPU's decisions mean nothing to a CPU, nor a CPU's to a GPU."""
+
+    def distance(other: Task) -> tuple[float, float]:
+        # In doublings of an extent. Another target or thread count shifts the best tiles as a few doublings do.
+        champion, theirs = alike[other]
+        shape = sum(abs(math.log2(max(a, 1) / max(b, 1))) for a, b in zip(extents, theirs, strict=False))
+        place = 4 * (other.target != task.target) + (other.machine != task.machine) / 2
+        return shape + place + abs(math.log2(task.threads / other.threads)), -champion.measured_at
+
+    on_gpu = task.target.startswith("cuda")
+    others = (other for other in alike if other != task and other.target.startswith("cuda") == on_gpu)
+    return [alike[other][0] for other in heapq.nsmallest(limit, others, key=distance)]
 
 
 def task_of(

@@ -16,9 +16,9 @@ from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target, resolve_target
-from tilewright.storage.records import Run, Task, Trial
+from tilewright.storage.records import Champion, Run, Task, Trial
 from tilewright.storage.replay import replay
-from tilewright.storage.store import Store, example_sizes
+from tilewright.storage.store import Store, describe, example_sizes, nearest_of
 from tilewright.tasks.measure.device import local_device
 from tilewright.tasks.measure.records import FAILED_COST, MeasureResult
 from tilewright.tasks.search.context import Database, TuneContext, suits
@@ -83,6 +83,8 @@ class StoreDatabase(Database):
         self._workloads: dict[tuple[str, str], Workload] = {}
         self._histories: dict[Task, list[TuningRecord]] = {}
         self._latest: dict[Task, Trial] = {}  # of this run
+        self._alike: dict[tuple[str, str], dict[Task, tuple[Champion, Sequence[int]]]] = {}
+        self._others: dict[str, list[Trial]] = {}  # by target
         self._expected: dict[Task, TuneContext] = {}
         self._registered: set[Task] = set()
 
@@ -163,6 +165,28 @@ class StoreDatabase(Database):
     def expect(self, contexts: Sequence[TuneContext]) -> None:
         """Has their histories read many at a time, in this order."""
         self._expected |= {context.task: context for context in contexts}
+
+    def nearest(self, context: TuneContext, limit: int) -> list[Champion]:
+        """As `Store.nearest`, with one query for each kind of computation in a run."""
+        ours = describe(context.workload)
+        if (kind := (ours.structure_key, context.space.name)) not in self._alike:
+            self._alike[kind] = self.store.alike(*kind)
+        return nearest_of(self._alike[kind], ours.extents, context.task, limit)
+
+    def other_trials(self, context: TuneContext, tasks: int, each: int) -> list[Trial]:
+        """As `Store.other_trials`. A run asks again only while that finds nothing."""
+        if not self._others.get(target := context.task.target):
+            self._others[target] = self.store.other_trials(context.task, tasks=tasks, each=each)
+        return [row for row in self._others[target] if row.task != context.task]
+
+    def add_champion(self, context: TuneContext, champion: Champion) -> None:
+        self.register(context)
+        self.store.add_champion(champion)
+        ours = describe(context.workload)
+        for (structure, space), alike in self._alike.items():
+            alike.pop(champion.task, None)
+            if (structure, space) == (ours.structure_key, champion.space):
+                alike[champion.task] = champion, ours.extents
 
     def forget(self, context: TuneContext) -> None:
         self._histories.pop(context.task, None)

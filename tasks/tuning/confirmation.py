@@ -72,8 +72,7 @@ class FinalComparison:
         if holder and entry in champion:  # a pin goes by the stored fingerprint, which another release may have made
             winner = replace(winner, fingerprint=holder.fingerprint)
         winner = replace(winner, noisy=winner.noisy or is_noisy([r.result for r in context.history() if r.ours]))
-        self.database.register(context)
-        self.store.add_champion(winner)
+        self.database.add_champion(context, winner)
 
         mine = [each for each in (*champion, *others, *own) if each.space == context.space.name]
         mine = [each for each in mine if results[each.fingerprint].ok]

@@ -126,7 +126,7 @@ def _transferred(context: TuneContext, database: StoreDatabase, transfer: bool) 
 
 def _neighbours(context: TuneContext, database: StoreDatabase) -> Iterator[Decisions]:
     """Each winner as its departures from its own shape's defaults, and as it stands."""
-    for champion in database.store.nearest(context.workload, context.task, space=context.space.name, limit=_NEIGHBOURS):
+    for champion in database.nearest(context, _NEIGHBOURS):
         with suppress(InputError):  # a lost expression
             workload, space = database.store.workload(champion.task), copy.copy(context.space)
             there = TuneContext(
@@ -139,16 +139,13 @@ def _neighbours(context: TuneContext, database: StoreDatabase) -> Iterator[Decis
 
 
 def _training_records(context: TuneContext, database: StoreDatabase, transfer: bool) -> Iterator[TuningRecord]:
-    """Stored timings of this task, its nearest neighbour and the latest others."""
+    """Stored timings of this task and, while those are few, of its nearest neighbour and the latest others."""
     stored = [each for each in context.history() if each.run_secs and each.row and (each.resumed or not each.ours)]
     yield from stored[:: len(stored) // _OWN_RECORDS + 1]
-    if transfer:
-        store = database.store
-        nearest = [
-            each.task for each in store.nearest(context.workload, context.task, space=context.space.name, limit=1)
-        ]
+    if transfer and len(stored) < _NEIGHBOUR_RECORDS:
+        store, nearest = database.store, [each.task for each in database.nearest(context, 1)]
         rows = [row for row in store.trials(*nearest, earlier=_NEIGHBOUR_RECORDS) if row.seconds]
-        rows += store.other_trials(context.task, tasks=2, each=_OTHER_RECORDS)
+        rows += database.other_trials(context, tasks=2, each=_OTHER_RECORDS)
         for task, trials in groupby(rows, key=lambda row: row.task):
             with suppress(InputError):
                 there = TuneContext(store.workload(task), target=context.target, num_threads=task.threads)
