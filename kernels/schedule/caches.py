@@ -27,14 +27,22 @@ from tilewright.kernels.schedule.state import (
 )
 
 
-def cache_read(stages: Stages, blocks: Sequence[Block], source: Tensor, scope: str) -> tuple[Stages, Block]:
-    """One copy for all the `blocks`."""
+def cache_read(
+    stages: Stages, blocks: Sequence[Block], source: Tensor, scope: str, access: int | None = None
+) -> tuple[Stages, Block]:
+    """One copy for all the reads of all the `blocks`, or for one read of one block."""
     _check_scope(stages, blocks[0], scope)
     for block in blocks:
         if source not in stage_of(stages, block).sources:
             raise refusal(stages, "cache for", block, f"it does not read {source.name}", "Leave it out.")
     axes = tuple(Var(f"ax{dimension}", extent) for dimension, extent in enumerate(source.extents))
     cache = derived_stage(stages, f"{source.name}.{scope}", axes, element(source, *axes))._replace(scope=scope)
+    if access is not None:
+        cache = cache._replace(variant=f"access {access}")
+        read, stage = _numbered_read(stages, blocks[0], source, access), stage_of(stages, blocks[0])
+        assert stage.body is not None
+        moved = rewrite(stage.body, lambda node: Read(cache.tensor, read.indices) if node is read else node)
+        return updated(stages, with_body(stage, moved), before=(cache,)), cache.block
     stages = tuple(_redirected(s, source, cache.tensor, range(source.ndim)) if s.block in blocks else s for s in stages)
     return updated(stages, next(stage for stage in stages if stage.block in blocks), before=(cache,)), cache.block
 
@@ -74,11 +82,7 @@ def pack(stages: Stages, block: Block, source: Tensor, scope: str, access: int) 
     """The copy has one dimension for each of the consumer's loops that the read depends on, in loop order."""
     stage = _cacheable(stages, block, scope)
     assert stage.body is not None
-    accesses = [read for read in reads(stage.body) if read.tensor is source]
-    if not 0 <= access < len(accesses):
-        cause = f"it reads {source.name} in {len(accesses)} ways, and access={access} names none of them"
-        raise refusal(stages, "pack for", block, cause, "Count accesses from 0, in order of reading.")
-    read = accesses[access]
+    read = _numbered_read(stages, block, source, access)
     if all(paths_to_nodes(stage.body)[read]) and not is_always_inside(read):
         remedy = "Give the guarded read a stage of its own and pack that, or use a plain cache_read."
         raise refusal(stages, "pack for", block, f"it reads {source.name} only under a tw.where", remedy)
@@ -216,6 +220,15 @@ def derived_stage(
 def _unique(stages: Stages, name: str) -> str:
     taken = {stage.name for stage in stages}
     return next(unique for n in range(len(taken) + 1) if (unique := f"{name}{n + 1 if n else ''}") not in taken)
+
+
+def _numbered_read(stages: Stages, block: Block, source: Tensor, access: int) -> Read:
+    body = stage_of(stages, block).body
+    accesses = [read for read in (reads(body) if body else ()) if read.tensor is source]
+    if not 0 <= access < len(accesses):
+        cause = f"it reads {source.name} in {len(accesses)} ways, and access={access} names none of them"
+        raise refusal(stages, "cache for", block, cause, "Count accesses from 0, in order of reading.")
+    return accesses[access]
 
 
 def _check_scope(stages: Stages, block: Block, scope: str) -> None:

@@ -150,12 +150,13 @@ class Schedule(ScheduleSampler):
         others: Sequence[Handle] = (),
         *,
         pack: bool = False,
-        access: int = 0,
+        access: int | None = None,
     ) -> Any:
         """Adds a stage that copies `source` (a tensor, block, name, or position among the inputs) for the block.
 
         With `pack`, the copy is laid out in the order in which the block's present loops read it, and is zero past the
-        edge. `access` picks among several different reads of the source. The blocks `others` share a plain copy.
+        edge. `access` picks one of several different reads of the source: by default the first to pack, and otherwise
+        all. The blocks `others` share the copy.
 
         for j.outer:                            for j.outer, k, j.inner: P[j.outer, k, j.inner] = B[k, j]
           for k:                           ->   for j.outer:
@@ -164,14 +165,19 @@ class Schedule(ScheduleSampler):
         found = self._block(block)
         sources = stage_of(self.stages, found).sources or computed_stage(self.stages, found, "cache for").sources
         position = self._source_position(found, source, sources)
-        if pack and others:
-            raise refusal(self.stages, "pack for", found, "a packed copy suits one block's loops", "Leave out `pack`.")
+        number = None if access is None else self._integer(access)
+        if others and (pack or number is not None):
+            raise refusal(self.stages, "cache for", found, "such a copy suits only one read", "Leave out `others`.")
         if pack:
-            stages, cache = caches.pack(self.stages, found, sources[position], scope, self._integer(access))
+            stages, cache = caches.pack(self.stages, found, sources[position], scope, number or 0)
         else:
-            stages, cache = caches.cache_read(self.stages, [found, *map(self._block, others)], sources[position], scope)
+            stages, cache = caches.cache_read(
+                self.stages, [found, *map(self._block, others)], sources[position], scope, number
+            )
         self._commit(stages, "cache for", found)
-        attrs = ({"pack": True} if pack else {}) | ({"access": int(access)} if pack and access else {})
+        attrs = ({"pack": True} if pack else {}) | (
+            {} if number is None or (pack and not number) else {"access": number}
+        )
         return self._record("cache_read", [block, position, scope, *[list(others)] * bool(others)], attrs, [cache])[0]
 
     def cache_write(self, block: Handle, scope: str = "local") -> Any:

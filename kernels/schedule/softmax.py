@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tilewright.kernels.expr.dtypes import computed_in, identity, is_float
+from tilewright.kernels.expr.dtypes import BOOL, computed_in, identity, is_float
 from tilewright.kernels.expr.nodes import Binary, Const, Expr, Holds, Index, Read, Reducer, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import (
     TRUE,
@@ -37,6 +37,7 @@ class WeightedSum(NamedTuple):
     rows: tuple[Affine, ...]  # the element of the maximum that it reads
     own: tuple[Var, ...]  # its other axes
     weight: Expr | None
+    zero_for_nan: bool  # whether an exponential that is NaN counts as 0, as it does in PyTorch's attention
     normalizer: tuple[str, Expr] | None  # the operator and the operand by which each term is normalised, if it is
 
 
@@ -65,9 +66,9 @@ def as_softmax(stages: Stages, maximum: Stage) -> Softmax | None:
     sums: list[WeightedSum] = []
     for stage in stages:
         if stage.tensor in later and stage.reducer == "sum" and _is_plain(stages, stage):
-            totals = {each.stage.tensor for each in sums if each.weight is None and each.normalizer is None}
+            totals = {each.stage.tensor for each in sums if not (each.weight or each.normalizer or each.zero_for_nan)}
             found = _weighted_sum(graph, maximum, stage, later, totals)
-            sums += [found] if found else []
+            sums += [found] if found and all(found.zero_for_nan == each.zero_for_nan for each in sums) else []
     if not sums or len({graph.time_loops(stage) for stage in (maximum, *(each.stage for each in sums))}) > 1:
         return None
     gone = [each.stage for each in sums]
@@ -99,6 +100,10 @@ def in_blocks(stages: Stages, softmax: Softmax, size: int) -> tuple[Stages, list
         added.append(derived_stage(taken, name, tuple(own.values()), body, reducer, tuple(reduced.values())))
         return element(added[-1].tensor, *axes)
 
+    def exp_of_gap(left: Expr, right: Expr) -> Expr:
+        power = Unary("exp", Binary("-", left, right, dtype), dtype)
+        return Select(Binary("==", power, power, BOOL), power, zero, dtype) if softmax.sums[0].zero_for_nan else power
+
     def inside(value: Expr, otherwise: Expr) -> Expr:
         return fold(Select(holds(length - position - 1), value, otherwise, dtype))
 
@@ -108,7 +113,7 @@ def in_blocks(stages: Stages, softmax: Softmax, size: int) -> tuple[Stages, list
     lowest = Const(identity("max", dtype), dtype)
     largest = add("block", (*rows, block), inside(logit, lowest), "max")
     finite = Binary("max", largest, Const(float(np.finfo(dtype).min), dtype), dtype)  # so that masks give 0, not NaN
-    powers = add("powers", (*rows, block, within), inside(_exp_of_gap(logit, finite), zero))
+    powers = add("powers", (*rows, block, within), inside(exp_of_gap(logit, finite), zero))
     fields: list[tuple[tuple[Var, ...], Expr]] = []
     for each in softmax.sums:
         term = powers if each.weight is None else inside(Binary("*", powers, each.weight, dtype), zero)
@@ -127,7 +132,7 @@ def in_blocks(stages: Stages, softmax: Softmax, size: int) -> tuple[Stages, list
     added[-1] = added[-1]._replace(variant=f"blocks of {size}")
     states, before = added[-1], tuple(added)
     own_largest = substitute(state, {slot: places[-1]})
-    scales = add("scales", (*rows, block), _exp_of_gap(own_largest, element(maximum.tensor, *rows)))
+    scales = add("scales", (*rows, block), exp_of_gap(own_largest, element(maximum.tensor, *rows)))
 
     def merged(stage: Stage, body: Expr, reducer: Reducer) -> Stage:
         across = Var(block.name, block.extent, "reduce")
@@ -148,8 +153,13 @@ def in_blocks(stages: Stages, softmax: Softmax, size: int) -> tuple[Stages, list
     return _in_order(result), [states.block, *(stage.block for stage in added if stage is not states)]
 
 
-def _exp_of_gap(left: Expr, right: Expr) -> Expr:
-    return Unary("exp", Binary("-", left, right, left.dtype), left.dtype)
+def _without_nan_test(factor: Expr) -> Expr:
+    match factor:
+        case Select(Binary("==", left, right), then, Const(0)) if left is right is then:
+            return then
+        case Select(Binary("!=", left, right), Const(0), otherwise) if left is right is otherwise:
+            return otherwise
+    return factor
 
 
 def _side_by_side(fields: Sequence[tuple[tuple[Var, ...], Expr]]) -> tuple[Var, Expr, list[Affine]]:
@@ -196,7 +206,8 @@ def _weighted_sum(
     factors = _factors(_without_unit_axes(graph.expand(stage.body), stage))
     weights = [factor for factor in factors if later.isdisjoint(read.tensor for read in reads(factor[1]))]
     scales = [factor for factor in factors if _normalizes(*factor, totals, own_axis)]
-    match [factor for factor in factors if factor not in weights + scales]:
+    others = [factor for factor in factors if factor not in weights + scales]
+    match plain := [(op, _without_nan_test(value)) for op, value in others]:
         case [("*", Unary("exp", Binary("-", logit, Read(maximum.tensor, indices))))] if len(scales) < 2:
             rows = tuple(index.value for index in indices if isinstance(index, Index))
         case _:
@@ -214,7 +225,7 @@ def _weighted_sum(
     own = tuple(var for var in stage.tensor.axes if var.hi > 0 and var not in renamed)
     values = [substitute(value, renamed) for _, value in weights]
     weight = reduce(lambda left, right: Binary("*", left, right, dtype), values) if values else None
-    return WeightedSum(stage, rows, own, weight, scales[0] if scales else None)
+    return WeightedSum(stage, rows, own, weight, plain != others, scales[0] if scales else None)
 
 
 def _without_unit_axes(body: Expr, stage: Stage) -> Expr:

@@ -14,7 +14,7 @@ from math import prod
 from typing import NamedTuple
 
 from tilewright.kernels.expr.dtypes import DTYPES
-from tilewright.kernels.expr.nodes import Monoid, Read, Tensor, Var
+from tilewright.kernels.expr.nodes import Expr, Monoid, Read, Tensor, Var
 from tilewright.kernels.expr.ranged import ragged_bounds
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
@@ -105,12 +105,15 @@ def _dense_copies(site: Site, chain: _Chain, products: Sequence[Stage]) -> list[
     for product in (derivation.site(stage) for stage in products):
         row, body = chain.rows[product.identity], product.stage.body
         for read in (read for read in reads(body) if row not in free_variables(read)) if body else ():
+            if read not in _reads_of(product.stage.body, read.tensor):
+                continue  # its index has been rewritten for an earlier copy
             accesses = product.accesses(derivation.graph.expand(read))
             inner = (product.stage.tensor.axes[-2], *product.stage.reduce_axes)
             widest = max((abs(access.stride(var) or 0) for access in accesses for var in inner), default=0)
             strips = widest >= 2 * derivation.points(v for v in inner if all(a.stride(v) == 1 for a in accesses))
             if strips and product.choose("copy", (False, True), True):
-                copies.append(site.sch.get(site.sch.cache_read(product.block, read.tensor)))
+                number = _reads_of(product.stage.body, read.tensor).index(read)
+                copies.append(site.sch.get(site.sch.cache_read(product.block, read.tensor, access=number)))
     return copies
 
 
@@ -225,7 +228,10 @@ def _saving(site: Site, chain: _Chain) -> float:
 
 
 def _transposed_sources(site: Site, chain: _Chain) -> list[Block]:
-    """One copy of each serves the whole chain."""
+    """The copies to make a block at a time. One serves the whole chain, unless that reads the tensor in other ways too.
+
+    What all the heads of attention read alike, as they do a mask, is transposed once, outside the chain.
+    """
     derivation, sch, copies = site.derivation, site.sch, []
     inside = {stage.block for stage in chain.stages}
     wanted = inside if site.stage.reducer else inside - {site.identity}
@@ -235,12 +241,31 @@ def _transposed_sources(site: Site, chain: _Chain) -> list[Block]:
         return hosts <= inside and not hosts.isdisjoint(wanted)
 
     for tensor, dimension in chain.sources.items():
-        if readers := [stage for stage in sch.stages if tensor in stage.sources and shares_it(stage)]:
-            first, *others = (derivation.site(stage).block for stage in readers)
-            copy = derivation.site(sch.get(sch.cache_read(first, tensor, "global", others)))
+        readers = [stage for stage in sch.stages if tensor in stage.sources and shares_it(stage)]
+        ways = [(each, read) for each in chain.stages for read in _reads_of(derivation.graph.body(each), tensor)]
+        if all(chain.rows[each.block] in free_variables(read) for each, read in ways):
+            blocks = [derivation.site(stage).block for stage in readers]
+            made = [sch.cache_read(blocks[0], tensor, "global", blocks[1:])] if blocks else []
+        else:
+            made = [
+                sch.cache_read(derivation.site(stage).block, tensor, access=number)
+                for stage in readers
+                for number, read in list(enumerate(_reads_of(stage.body, tensor)))[::-1]
+                if chain.rows.get(stage.block) in free_variables(read)
+            ]
+        rows = max(derivation.points(free_variables(read) & _up_to(s, chain.rows[s.block])) for s, read in ways)
+        for copy in (derivation.site(sch.get(handle)) for handle in made):
             _put_last(copy, dimension)
-            copies.append(copy.identity)
+            copies += [copy.identity] if 2 * rows > _row_count(derivation, chain) else []
     return copies
+
+
+def _up_to(stage: Stage, row: Var) -> set[Var]:
+    return set(stage.tensor.axes[: stage.tensor.axes.index(row) + 1])
+
+
+def _reads_of(body: Expr | None, tensor: Tensor) -> list[Read]:
+    return [read for read in (reads(body) if body else ()) if read.tensor is tensor]
 
 
 def _put_last(site: Site, dimension: int) -> None:

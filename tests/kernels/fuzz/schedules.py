@@ -162,7 +162,9 @@ class _Moves:
 
     def cache_read(self, sch, block):
         source = self.pick(range(len(sch.get(block).sources)))
-        cache = sch.cache_read(block, source, self.pick(SCOPES), pack=self.rng.random() < 0.6)
+        cache = sch.cache_read(
+            block, source, self.pick(SCOPES), pack=self.rng.random() < 0.6, access=self.pick([None, None, 0, 1])
+        )
         if self.rng.random() < 0.6:
             sch.compute_at(cache, self.loop(sch, block))
 

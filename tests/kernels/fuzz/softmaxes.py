@@ -29,6 +29,7 @@ def draw_case(seed):
     rng, numbers = Random(seed), np.random.default_rng(seed)
     groups, sharing, dim = rng.choice([1, 2]), rng.choice([1, 1, 2]), rng.choice([1, 3, 8, 17])
     heads, queries, keys = groups * sharing, rng.choice([1, 3, 13, 16, 37]), rng.choice([1, 5, 32, 33, 70, 131])
+    queries = keys if rng.random() < 0.2 else queries
     dtype, interleaved, mask = (
         rng.choice(["float32"] * 3 + ["float64"]),
         rng.random() < 0.5,
@@ -53,6 +54,8 @@ def draw_case(seed):
     for array in rng.sample([q, k, v], rng.choice([0, 0, 1])):
         array.flat[rng.randrange(array.size)] = np.nan
     Q, K, V = given("Q", heads, n, q), given("K", groups, m, k), given("V", groups, m, v)
+    if queries == keys and n is m and sharing == 1 and rng.random() < 0.7:  # one tensor in all three roles
+        k, v, K, V = q, q, Q, Q
     inputs.append(B := tw.placeholder(m, dtype, "bias"))
     r, t = tw.reduce_axis(dim), tw.reduce_axis(m)
     scores = tw.compute((heads, n, m), lambda h, i, j: tw.sum(Q(h, i, r) * K(h // sharing, j, r), r), "scores")
@@ -67,18 +70,22 @@ def draw_case(seed):
     logits = tw.compute(scores.shape, logit, "logits")
     largest = ops.max(logits, -1, keepdims=True, name="largest")
     powers = ops.elementwise(lambda x, top: tw.exp(x - top), logits, largest, name="powers")
+    if safe := rng.random() < 0.2:
+        powers = ops.elementwise(lambda power: tw.where(power == power, power, 0), powers, name="numbers")
     total = ops.sum(powers, -1, keepdims=True, name="total")
     with np.errstate(all="ignore"):
         x = q @ k.repeat(sharing, 0).swapaxes(1, 2) * 0.25 + bias
         x = np.where(mask(*np.indices((queries, keys))), x, -np.inf) if mask else x
         top = x.max(-1, keepdims=True)
         e = np.exp(x - top)
+        plain = (e / e.sum(-1, keepdims=True)) @ v.repeat(sharing, 0)
+        e = np.nan_to_num(e) if safe else e
         s = e.sum(-1, keepdims=True)
         attended = (e / s) @ v.repeat(sharing, 0)
         results = [
             (lambda: mixed(powers) / total, attended),
             (lambda: mixed(powers / total), attended),
-            (lambda: mixed(ops.softmax(logits)), attended),
+            (lambda: mixed(ops.softmax(logits)), plain),
             (lambda: powers / total, e / s),
             (lambda: ops.elementwise(lambda a, b: a + tw.log(b), largest, total), top + np.log(s)),
         ]
