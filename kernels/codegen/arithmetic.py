@@ -70,6 +70,14 @@ def nearest_integer(value: Value) -> Value:
     return builder.call(name, "int32", value.lanes, value)
 
 
+def nibble_level(word: Value, zero: int) -> Value:
+    """`(word & 15) - zero` as float32. AVX-512 looks that up in one instruction, which reads only those four bits."""
+    if not word.fills_avx512 or abs(zero) > 15:
+        return ((word & 15) - zero).convert("float32")
+    table = word.builder.vector([level - zero for level in range(16)], "float32")
+    return word.builder.call("llvm.x86.avx512.permvar.sf.512", "float32", word.lanes, table, word)
+
+
 def across_lanes(op: str, value: Value) -> Value:
     while value.lanes > 1:
         half = value.lanes // 2

@@ -104,6 +104,8 @@ class Evaluator:
                 return self._frame.compute(self._frame.resolve(index)).convert(node.dtype)
             case Cast(Unary("round", number, "float32"), "int32"):
                 return arithmetic.nearest_integer(self._value(number))
+            case Cast(Binary("-", Binary("&", word, Const(15)), Const(zero), "int32"), "float32"):
+                return arithmetic.nibble_level(self._value(word), int(zero))
             case Cast():
                 return self._value(node.operand).convert(node.dtype)
             case Select():

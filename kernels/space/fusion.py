@@ -230,13 +230,13 @@ def _room(site: Site, group: ProducerGroup, heavy: bool) -> float:
 
 
 def _outweighs(site: Site, group: ProducerGroup) -> bool:
-    """Whether each block would read the weights again, for the sake of small producers that fit the cache anyway."""
+    """Whether each block would read the weights again, for the sake of producers that are hardly larger."""
     derivation = site.derivation
     if any(is_contraction(derivation, member) for member in group.members):
         return False
     weights = sum(derivation.bytes(x) for x in derivation.graph.sources(site.stage) if derivation.is_constant(x))
     produced = sum(derivation.bytes(member.tensor) for member in group.members)
-    return produced <= min(2 * weights, site.target.l2 / 2) and weights > site.target.l1
+    return produced <= 2 * weights and weights > site.target.l1
 
 
 def _is_reduced_from_afar(site: Site, group: ProducerGroup) -> bool:

@@ -21,6 +21,7 @@ from tilewright.kernels.space.marks import mark_tile, parallelize, threads_for
 from tilewright.kernels.space.operands import Operand, pack
 from tilewright.kernels.space.register_tile import OuterForm
 from tilewright.kernels.space.site import LoopAxis, Site, present
+from tilewright.kernels.target import CACHE_LINE
 
 _LONGEST_DEPTH = 768  # steps between two visits to a result; more gain nothing, and leave the block too narrow
 _STREAMING_DEPTH = 16  # rows of an operand that the hardware can prefetch at one time
@@ -94,6 +95,19 @@ def _streams_weights(form: OuterForm, packing: str) -> bool:
     return packing == "whole" and form.constant and size > form.site.target.l1 and not form.site.outer
 
 
+def _only_passes(form: OuterForm) -> bool:
+    """Whether constant weights are used for so few rows that fetching them takes most of the time."""
+    site, size = form.site, sum(access.bytes for operand in form.packable for access in operand.accesses)
+    cached = size <= (site.target.l2 if site.derivation.graph.steps(site.stage) else site.target.l1)
+    return form.constant and form.reuse <= _MOST_PASSING and not cached
+
+
+def _bytes_per_term(form: OuterForm) -> float:
+    """Of the weights, for one lane in one step."""
+    size = sum({access.tensor: access.bytes for operand in form.packable for access in operand.accesses}.values())
+    return size * form.reuse / form.site.iterations
+
+
 class _SharedPacking(NamedTuple):
     vectors: LoopAxis | None
     lanes: LoopAxis | None
@@ -101,9 +115,14 @@ class _SharedPacking(NamedTuple):
 
 
 def _pack_for_all_sizes(form: OuterForm) -> _SharedPacking | None:
-    """Panels one vector wide suit any tile, so the winners at several sizes can share one copy of their weights."""
+    """Panels one vector wide suit any tile, so the winners at several sizes can share one copy of their weights.
+
+    They also make weights that only pass through several streams, which memory delivers faster than one.
+    """
     site = form.site
-    if not (form.constant and site.sch.mod.size_vars and form.vector.exact) or dot_count(site.body):
+    passing = _only_passes(form) and len(form.packable) == 1 and site.lanes * _bytes_per_term(form) >= CACHE_LINE / 4
+    for_sizes = site.sch.mod.size_vars and not dot_count(site.body)
+    if not (form.constant and form.vector.exact and (passing or for_sizes)):
         return None
     vectors, lanes = site.split(form.vector, site.lanes)
     others = [axis for axis in site.spatial if axis is not form.vector]
@@ -239,10 +258,14 @@ def _unroll_steps(
     counts = {count for count in counts if count == 1 or count * accumulators <= _MOST_COPIES}
     short = (len(reducing) > 1 or transposes or last.extent <= 4) and last.extent in counts
     usual = last.extent if short else 8 if transposes else 4
-    if (holds := form.unrolls_window(rows, vectors)) is not None:
+    if short and all(last.var not in operand.variables for operand in form.vector_operands):
+        usual = last.extent  # its steps take their fields from one load
+    elif (holds := form.unrolls_window(rows, vectors)) is not None:
         usual = last.extent if holds else 1
     elif not transposes and accumulators > 16 and (vectors > 2 or dot_count(site.body)):
         usual = 1 if accumulators >= 24 or dot_count(site.body) else 2  # a step is long enough
+    if dot_count(site.body) and rows > 1:
+        usual = min(usual, 2)  # LLVM regroups longer runs of integer additions, and then runs out of registers
     outer, inner = site.split(last, site.choose("unroll", counts, usual))
     if inner:
         site.sch.unroll(inner.loop)
@@ -275,8 +298,8 @@ def _prefetch(form: OuterForm, packed: list[Handle], innermost: LoopAxis) -> Non
     if site.output.bytes > site.target.l2 / 2 and site.choose("prefetch_result", (False, True), apart):
         site.sch.prefetch(site.block, site.derivation.graph.result(site.stage).tensor, innermost.loop, 0)
     sizes = {access.tensor: access.bytes for operand in form.packable for access in operand.accesses}
-    cached = bool(site.derivation.graph.steps(site.stage)) and sum(sizes.values()) <= site.target.l2
-    usual = 8 if packed and form.constant and form.reuse <= _MOST_PASSING and not cached else 0
-    if sum(sizes.values()) > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16, 32), usual)):
-        for source in packed or sizes:
+    usual = max(8, int(32 / _bytes_per_term(form))) if packed and _only_passes(form) else 0
+    if sum(sizes.values()) > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16, 32, 64), usual)):
+        moving = [copy for copy, o in zip(packed, form.packable, strict=False) if innermost.var in o.variables]
+        for source in moving or packed or sizes:
             site.sch.prefetch(site.block, source, innermost.loop, distance)

@@ -126,7 +126,8 @@ class OuterForm:
 
     def best_vectors(self) -> int:
         streams = self.rows == 1 and dot_count(self.site.body) > 2  # a step is long, and wider ones fetch more slowly
-        most = min(2, self.most_vectors()) if streams else self.most_vectors()
+        unpacks = self.rows == 1 and self._work.each > 4  # each vector then holds a scale and its fields too
+        most = min(2 if streams else 4 if unpacks else _MOST_VECTORS, self.most_vectors())
         return min(range(most, 0, -1), key=lambda n: self.step_cycles(self.best_rows(n), n))
 
     def step_cycles(self, rows: int, vectors: int) -> float:

@@ -30,6 +30,8 @@ def use_dot_instructions(site: Site) -> None:
         # Intel's cores run the bfloat16 instruction at half the rate of float32.
         slow = not site.target.name.startswith("znver") if is_float(stage.tensor.dtype) else found.axis.hi < 2
         usual = "none" if slow else usual
+    elif DOTS[usual].products == 2 and _reads_bytes_once(site, found):
+        names, usual = [*names, "none"], "none"  # words of 16-bit numbers would double what is fetched
     if (name := site.choose("instruction", names, usual)) == "none":
         return
     label, inline = site.label, _is_partial_sum(site) and sum_length(stage, found, DOTS[name]) <= MOST_WRITTEN_OUT
@@ -89,6 +91,13 @@ def _swells(site: Site, found: Product) -> bool:
         if site.derivation.points(used) > _MOST_GROWTH * given:
             return True
     return False
+
+
+def _reads_bytes_once(site: Site, found: Product) -> bool:
+    """Whether a factor is constant bytes, more than the cache holds, of which each serves one term."""
+    derivation, terms = site.derivation, site.derivation.points(site.stage.all_axes)
+    weights = [read.tensor for factor in found.factors if factor.constant for read in reads(factor.value)]
+    return terms > site.target.l1 and any(derivation.bytes(x) == derivation.elements(x) == terms for x in weights)
 
 
 def _is_partial_sum(site: Site) -> bool:

@@ -21,11 +21,12 @@ from tilewright.kernels.runtime.stopwatch import Stopwatch
 from tilewright.kernels.schedule.factors import as_product
 from tilewright.kernels.schedule.state import initial_stages
 from tilewright.kernels.space.tensorize import best_instructions
-from tilewright.kernels.target import host_target
+from tilewright.kernels.target import CACHE_LINE, host_target
 from tilewright.tasks.bench.race import race
 
 _LARGEST_WORKING_SET = 1 << 29  # beyond every cache, so that more would measure the same
 _STEP = 32  # vectors that one turn of the streaming loop moves
+_AHEAD = 1024  # bytes, of a prefetch
 _LONGEST_RUN = 8  # of the products of 4-bit weights that 16 bits can add up
 
 
@@ -100,7 +101,7 @@ def memory_probe(read: int, written: int, threads: int) -> Probe:
         array[:] = 1
     moved = sum(array.size for array in arrays)
     repeats = max(1, (1 << 25) // moved)
-    ways = product((1, 4), (False, True) if stores else (False,))
+    ways = [*product((1, 4), (False, True) if stores else (False,)), *([] if stores else [(8, False, True)])]
     teams = {threads, 1} if moved < 1 << 20 else {threads}  # a little is moved sooner than threads are told to
     calls = [_timed(_streams(stores, *way), arrays, [jobs, turns], team, repeats) for way in ways for team in teams]
     return Probe(calls, moved * repeats)
@@ -144,7 +145,7 @@ def _dot_products(row: DotInstruction, chains: int, run: int) -> Compiled:
 
 
 @cache
-def _streams(stores: int, streams: int, past_cache: bool) -> Compiled:
+def _streams(stores: int, streams: int, past_cache: bool, prefetches: bool = False) -> Compiled:
     size = host_target().vector_bytes
     vector = f"<{size // 4} x float>"
     loop = ["%all = mul i64 %jobs, %turns"]
@@ -161,6 +162,11 @@ def _streams(stores: int, streams: int, past_cache: bool) -> Compiled:
                 else f"store {vector} splat (float 1.0), ptr {name}"
                 + (", !nontemporal !{i32 1}" if past_cache else ""),
             ]
+            if prefetches and place * size % CACHE_LINE == 0:
+                loop += [
+                    f"{name}.ahead = getelementptr i8, ptr {name}, i64 {_AHEAD}",
+                    f"call void @llvm.prefetch.p0(ptr {name}.ahead, i32 0, i32 3, i32 1)",
+                ]
     return _probe([], loop, ["fence seq_cst"])
 
 
