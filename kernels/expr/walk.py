@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import lru_cache, reduce
 from types import UnionType
 from typing import TypeAlias, TypeVar
+from weakref import WeakKeyDictionary
 
 from tilewright.kernels.expr.nodes import (
     Binary,
@@ -185,11 +186,16 @@ def allow_recursion(levels: int) -> None:
         sys.setrecursionlimit(max(sys.getrecursionlimit(), 1000 + _FRAMES_PER_LEVEL * levels))
 
 
+_inputs: WeakKeyDictionary[Tensor, tuple[Tensor, ...]] = WeakKeyDictionary()
+
+
 def inputs_of(tensor: Tensor) -> list[Tensor]:
     """The distinct tensors that `tensor` reads, in order of first read. A time loop's result needs all its state."""
-    read = [] if tensor.body is None else [read.tensor for read in reads(tensor.body)]
-    carried = [each for pair in tensor.form.updates for each in pair] if isinstance(tensor.form, LoopResult) else []
-    return list(dict.fromkeys(carried + read))
+    if (known := _inputs.get(tensor)) is None:  # each pass over a model asks again
+        read = [] if tensor.body is None else [read.tensor for read in reads(tensor.body)]
+        carried = [each for pair in tensor.form.updates for each in pair] if isinstance(tensor.form, LoopResult) else []
+        known = _inputs[tensor] = tuple(dict.fromkeys(carried + read))
+    return list(known)
 
 
 def tensors_in_order(outputs: Iterable[Tensor]) -> list[Tensor]:

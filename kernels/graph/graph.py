@@ -169,8 +169,10 @@ class TensorGraph:
             tensor = redirected(old, new)
             self.readers[tensor] = self.readers[old]
             result = rule(tensor) or tensor
-            self.add([result], origin)
-            if result is not old:
+            if result is old:
+                self.origins[old] = origin
+            else:
+                self.add([result], origin)
                 new[old], self.readers[result] = result, self.readers[old]
         self.outputs = [(name, new.get(tensor, tensor)) for name, tensor in self.outputs]
 

@@ -193,11 +193,14 @@ def group_query_attention(node: Node) -> tuple[Tensor, ...]:
     # A session's cache only grows at its end. A call in which some row is shorter fails, and is made another way.
     appends = any(state.appends for state in graph.state) and graph.guards.assume_equal(total, kept + count)
     length = total if appends or graph.guards.assume(total - kept - 1) else kept  # or the cache has room to spare
+    first: Affine | None  # the place of every row's first new token, if the sizes tell it
     if not graph.guards.assume(total - count - 1) if kept != ZERO else graph.guards.holds(count - total):
-        starts = graph.once(layout.full, last.shape, 0, "int64")  # a prompt, which may be padded
+        starts, first = graph.once(_zeros, batch), ZERO  # a prompt, which may be padded
     else:
         starts = graph.once(_starts, graph, last, count, kept if appends else ZERO, length - count)
         graph.may_refuse |= appends
+        # A mask by indices alone is cheaper, but something must read the starts, for that is what checks them.
+        first = kept if appends and given.get("do_rotary") and not node.optional(9) else None
     positions = graph.once(_from_starts, starts, count)
     if given.get("do_rotary"):
         positions = _shaped(node, node[9], "positions", batch, count) if node.optional(9) else positions
@@ -229,7 +232,10 @@ def group_query_attention(node: Node) -> tuple[Tensor, ...]:
                 group * (heads // groups) + head if bias.extents[1] != ONE else 0,
             )
             score += bias[(*row, s, t)].astype("float32")
-        place, own = t.astype("int32"), (s + starts[b]).astype("int32")  # as wide as a score, and as the lengths
+        if first is None:
+            place, own = t.astype("int32"), (s + starts[b]).astype("int32")  # as wide as a score, and as the lengths
+        else:
+            place, own = t, s + extent_term(first)
         return f.where((place <= own) & (place > own - window) if window > 0 else place <= own, score, -float("inf"))
 
     q = layout.regroup(q, (*q.shape[:2], groups, heads // groups, q.shape[3]))
@@ -259,6 +265,10 @@ def _starts(graph: TensorGraph, last: Tensor, count: Affine, least: Affine, most
     choices = ONE if least != ZERO else graph.guards.derive(most - least + 1)
     places = compute((extent_term(choices),), lambda at: (at + extent_term(least)).astype("int64"), "places")
     return indexing.take(places, e.elementwise(lambda at: at.astype("int64") + 1 - extent_term(count + least), last))
+
+
+def _zeros(count: Affine) -> Tensor:
+    return layout.full((extent_term(count),), 0, "int64")
 
 
 def _from_starts(starts: Tensor, count: Affine) -> Tensor:
