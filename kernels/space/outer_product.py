@@ -30,12 +30,14 @@ _FEW_TILES = 64  # that share a block of weights, up to which waiting for it sho
 _MOST_PASSING = 4  # rows, up to which weights only pass through
 _SHORTEST_RUN = 512  # bytes
 _NEAR_ROWS = 128  # elements apart
+_STREAMED = 8  # bytes that one core fetches in a cycle, from beyond its own caches
 _MOST_COPIES = 200  # of the body, in the unrolled part
 
 
 def tile_outer_products(form: OuterForm, cycles: float) -> None:
     site, sch = form.site, form.site.sch
-    threads = threads_for(site, cycles)
+    fetching = _bytes_per_term(form) * site.iterations / form.reuse / _STREAMED if _only_passes(form) else 0
+    threads = threads_for(site, max(cycles, fetching))
     vectors = site.choose("vectors", range(1, form.most_vectors() + 1), form.best_vectors())
     most = form.most_rows(vectors)
     rows = site.choose("rows", range(max(1, min(most, form.rows) // 3), most + 1), form.best_rows(vectors))

@@ -19,6 +19,7 @@ GENERATORS = {
     "softmaxes": "tests.kernels.fuzz.softmaxes",
     "stencils": "tests.kernels.fuzz.stencils",
     "onnx": "tests.kernels.frontends.onnx.fuzzing",
+    "decoders": "tests.kernels.frontends.onnx.fuzzing_decoders",
     "quantized": "tests.kernels.frontends.onnx.fuzzing_quantized",
     "numpy": "tests.kernels.frontends.numpy.fuzzing",
     "gpu": "tests.kernels.gpu.fuzzing",

@@ -1,10 +1,20 @@
 """ONNX Runtime's operators for language models, against ONNX Runtime."""
 
+import runpy
+from itertools import islice
+from pathlib import Path
+
 import numpy as np
 import pytest
 
 import tilewright as tw
+from tests.kernels.frontends.onnx.fuzzing_decoders import check_case
 from tests.kernels.frontends.onnx.graphs import GraphWriter, assert_matches_onnx_runtime, loaded, planned
+from tilewright.kernels.frontends.onnx.source import OnnxSource
+from tilewright.kernels.graph.source import shape_at
+from tilewright.kernels.graph.steps import state_of, step_plan
+
+pytestmark = pytest.mark.filterwarnings("ignore::tilewright.UntunedWarning")
 
 MICROSOFT = {"domain": "com.microsoft"}
 HEADS, GROUPS, SIZE = 4, 2, 16
@@ -143,6 +153,36 @@ def test_group_query_attention(past, new, valid, attributes):
     mask = (np.arange(max(valid)) < np.c_[valid]).astype("int64")
 
     assert_agrees(g.model(y, *presents), mask=mask, **{name: g.weights(*shape) for name, shape in shapes.items()})
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_a_random_layer_with_a_cache(seed):
+    check_case(seed)
+
+
+@pytest.mark.parametrize(("past", "new"), [(0, 5), (5, 1)])
+def test_a_step_of_a_session_serves_other_lengths_and_no_kernel_writes_a_whole_cache(past, new):
+    source = OnnxSource(decoder().SerializeToString())
+    sizes = {"batch": 1, "new": new, "total": past + new, "past": past, "size": SIZE if past else 0}
+    plan = step_plan(source, source.inputs, sizes, state_of(source, source.inputs, None)).plan
+
+    assert plan.sizes_for(
+        [shape_at(x, sizes | {"past": 3 * past, "new": new**2, "total": 3 * past + new**2}) for x in source.inputs]
+    )
+    if past:
+        written = {size.name for layer in plan.layers for buffer in layer.outputs for size in buffer.size.variables}
+        assert len(plan.in_place) == 4 and written == {"batch", "new"} and not plan.copies
+
+
+def test_the_example_generates_what_onnx_runtime_does():
+    generate = runpy.run_path(str(Path(__file__).parents[4] / "examples/decoding/generate.py"))["generate"]
+    model, prompt = decoder(layers=1), [3, 1, 4, 1, 5]
+    tokens = [*prompt, *islice(generate(loaded(model), prompt), 9)]
+
+    rival = pytest.importorskip("onnxruntime").InferenceSession(model.SerializeToString())
+    empty = {each.name: np.zeros((1, GROUPS, 0, SIZE), "float32") for each in model.graph.input[2:]}
+    logits = rival.run(None, {"ids": [tokens], "mask": np.ones((1, len(tokens)), "int64"), **empty})[0]
+    assert tokens[5:] == logits[0, 4:-1].argmax(-1).tolist() and len(set(tokens[5:])) > 1
 
 
 def test_a_node_that_does_not_fit_is_refused_by_name():
