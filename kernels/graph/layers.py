@@ -124,7 +124,9 @@ class _LayerWriter:
         self.stages = sorted(group.stages, key=work.position)
         self.bases: dict[Tensor, Tensor] = {}  # for each input of the kernel, the graph's tensor that holds it
         self.extents = {extent for tensor in group.members for extent in tensor.extents}  # as the graph has them
-        self._inputs: dict[tuple[Tensor, tuple[Affine, ...]], Tensor] = {}
+        self._inputs: dict[tuple[Tensor, tuple[Affine, ...], tuple[Place, ...]], Tensor] = {}
+        # Queries, keys and values may be parts of one tensor, and each is copied in a way of its own.
+        self._reads_apart = sum(work.kinds[x] is Kind.ANCHOR for x in group.members) > 1
         self._stages: dict[Tensor, Tensor] = {}
         self._elements: dict[tuple[Tensor, tuple[Place, ...]], Expr] = {}
 
@@ -179,11 +181,12 @@ class _LayerWriter:
             return self._computed(tensor, places)
         dimensions = _merged([(places[axis], tensor.extents[axis]) for axis in layout.order])
         extents = tuple(expanded(extent) for _, extent in dimensions)
-        if (base, extents) not in self._inputs:
+        key = base, extents, tuple(places) if self._reads_apart else ()
+        if key not in self._inputs:
             name = f"{'w' if base in self.work.graph.constants else 'x'}{len(self._inputs)}"
-            self._inputs[base, extents] = Tensor(name, extents, stored_type(base))
-            self.bases[self._inputs[base, extents]] = base
-        return Read(self._inputs[base, extents], tuple(_expr(place) for place, _ in dimensions))
+            self._inputs[key] = Tensor(name, extents, stored_type(base))
+            self.bases[self._inputs[key]] = base
+        return Read(self._inputs[key], tuple(_expr(place) for place, _ in dimensions))
 
 
 def _merged(dimensions: Sequence[tuple[Place, Affine]]) -> list[tuple[Place, Affine]]:

@@ -161,14 +161,19 @@ def _chain_of(site: Site) -> _Chain | None:
 
 def _sources(derivation: Derivation, stages: list[Stage], rows: Mapping[Block, Var]) -> dict[Tensor, int] | None:
     """None if something is read in a way that no transposed copy would make contiguous."""
-    inside, found = {stage.tensor for stage in stages}, dict[Tensor, int]()
+    inside, found, shared = {stage.tensor for stage in stages}, dict[Tensor, int](), set[Tensor]()
     for stage in stages[not stages[0].reducer :]:
         row = rows[stage.block]
         for read in reads(derivation.graph.body(stage)):
-            if read.tensor in inside or row not in free_variables(read):
+            if read.tensor in inside:
+                continue
+            if row not in free_variables(read):
+                shared.add(read.tensor)
                 continue
             if (way := walk(read, row)) is None or way[1] != 1 or found.setdefault(read.tensor, way[0]) != way[0]:
                 return None
+    if not shared.isdisjoint(found):  # a copy would take the place of both kinds of read
+        return None
     return {tensor: dimension for tensor, dimension in found.items() if dimension < tensor.ndim - 1}
 
 
