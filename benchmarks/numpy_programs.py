@@ -332,8 +332,8 @@ def lenet(images, w1, b1, w2, b2, w3, b3):
     return np.maximum(x.reshape(len(x), -1) @ w3 + b3, 0)
 
 
-@program(lambda size, rng: [rng.random((n := size(20000, 41), 16)), rng.random((size(32, 5), 16)), n])
-def kmeans_step(points, centres, n):
+@program(lambda size, rng: [rng.random((size(20000, 41), 16)), rng.random((size(32, 5), 16))])
+def kmeans_step(points, centres):
     labels = np.argmin(((points[:, None, :] - centres[None]) ** 2).sum(axis=2), axis=1)
     sums = np.zeros_like(centres)
     np.add.at(sums, labels, points)

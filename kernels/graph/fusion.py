@@ -10,7 +10,7 @@ from tilewright.kernels.expr.normal import normal_body
 from tilewright.kernels.expr.walk import inputs_of, operands_first, postorder
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
 from tilewright.kernels.graph.narrow import widening
-from tilewright.kernels.graph.structure import Formula, Kind, elements, factors, gathered, steps, window_axes
+from tilewright.kernels.graph.structure import Kind, Merged, elements, factors, gathered, steps, window_axes
 
 MOST_FUSED = 48  # tensors in a kernel; keeps expressions shallow
 
@@ -37,7 +37,7 @@ def find_scalars(work: Arrangement) -> None:
     graph, members = work.graph, set[Tensor]()
     for tensor, kind in work.kinds.items():
         given = all(x in members or (x.body is None and not x.ndim) for x in inputs_of(tensor))
-        members |= {tensor} if isinstance(tensor, Formula) and kind is Kind.MAP and not tensor.ndim and given else set()
+        members |= {tensor} if isinstance(tensor, Merged) and kind is Kind.MAP and not tensor.ndim and given else set()
     results = [tensor for tensor in work.kinds if tensor in members and not members.issuperset(graph.readers[tensor])]
     work.loops += [FusionGroup(members, results=results)] if len(results) > 1 else []
 
@@ -164,7 +164,7 @@ def _stages(work: Arrangement, group: FusionGroup, users: Users) -> set[Tensor]:
         shared = has_reduction and len(users[tensor]) > 1 and not cheap
         others = (user for user in users[tensor] if work.kinds[user] not in (Kind.MOVE, Kind.PAD))
         repeated = any(work.kinds[user] is Kind.ANCHOR or steps(user) > elements(tensor) for user in others)
-        repeated |= isinstance(tensor, Formula)
+        repeated |= isinstance(tensor, Merged)
         if tensor.reducer or work.kinds[tensor] in (Kind.SERIAL, Kind.PART) or shared or repeated:
             stages.add(tensor)
     return stages

@@ -41,7 +41,7 @@ from tilewright.kernels.expr.walk import (
 from tilewright.kernels.graph.draft import Draft, changed
 from tilewright.kernels.graph.graph import Origin, TensorGraph
 from tilewright.kernels.graph.indices import with_states
-from tilewright.kernels.graph.structure import Formula
+from tilewright.kernels.graph.structure import Merged
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, affine, maximum, minimum
 from tilewright.kernels.index.prove import implied
 
@@ -50,7 +50,7 @@ _MOST_DISSOLVED = 12  # patches on one another that become one expression
 _FEW_CASES = 16  # along an axis that picks among expressions, as that of a stack does
 
 
-class _Use(NamedTuple):
+class _Site(NamedTuple):
     """A read by `host`, perhaps by way of tensors that are written into it, under tests of its `tested` axes."""
 
     host: Tensor
@@ -86,7 +86,9 @@ def add_to_graph(
     roots = [new.get(root, root) for root in roots]
     for number, tensor in enumerate(draft.under(roots)):
         done[tensor] = given[tensor] if tensor.body is None else _written(tensor, done)
-        graph.add([done[tensor]], Origin("+".join(titles.get(tensor, ())) or tensor.name, f"{tensor.name}{number}"))
+        title = "+".join(dict.fromkeys(name.partition(".")[0] for name in titles.get(tensor) or [tensor.name]))
+        node = "loop" if isinstance(tensor.form, TimeForm) else f"{tensor.name}{number}"
+        graph.add([done[tensor]], Origin(title, node))
     graph.outputs = [(name, done[root]) for (name, _), root in zip(outputs, roots, strict=True)]
 
 
@@ -146,7 +148,7 @@ class _Merger:
         """False if it has found that a patch's value must be stored, and so has to start again."""
         self.inlined, self.orders = set[Tensor](), dict[Tensor, list[int]]()
         self.titles = defaultdict[Tensor, dict[str, None]](dict)
-        uses = defaultdict[Tensor, dict[tuple[object, ...], _Use]](dict)
+        uses = defaultdict[Tensor, dict[tuple[object, ...], _Site]](dict)
         sizes, gathered = dict[Tensor, int](), set[Tensor]()
         for tensor in reversed(self.tensors):
             body, sites = normal_body(tensor), list(uses.pop(tensor, {}).values())
@@ -164,7 +166,7 @@ class _Merger:
             if tensor not in self.inlined or tensor in self.roots:
                 if self.final and len(sites) == 1 and not (tensor.form or tensor in self.stored or tensor in gathered):
                     self.orders[tensor] = self._order_for(sites[0])
-                own = [_Use(tensor, tuple(map(affine, tensor.axes)), frozenset())]
+                own = [_Site(tensor, tuple(map(affine, tensor.axes)), frozenset())]
                 sites, sizes[tensor] = sites + own if tensor in self.inlined else own, size
                 self.titles[tensor][tensor.name] = None
             tests = [node.value for node in postorder(body) if isinstance(node, Holds)]
@@ -176,11 +178,11 @@ class _Merger:
                     if len(moved) < len(node.indices):
                         gathered.add(node.tensor)
                     else:
-                        uses[node.tensor][host, *moved] = _Use(host, moved, tested)
+                        uses[node.tensor][host, *moved] = _Site(host, moved, tested)
         self.titles = defaultdict(dict, {host: dict.fromkeys(reversed(names)) for host, names in self.titles.items()})
         return True
 
-    def _suits(self, tensor: Tensor, sites: Sequence[_Use], fits: bool) -> bool:
+    def _suits(self, tensor: Tensor, sites: Sequence[_Site], fits: bool) -> bool:
         if tensor.reducer or tensor.form or tensor in self.stored:
             return False
         position = self.draft.position
@@ -192,7 +194,7 @@ class _Merger:
             return True
         return not self.views_only and fits and len(sites) == 1 and not self._repeats(tensor, sites[0])
 
-    def _repeats(self, tensor: Tensor, use: _Use) -> bool:
+    def _repeats(self, tensor: Tensor, use: _Site) -> bool:
         host, loops = use.host, self.draft.loops
         once = {host.form.step} if isinstance(host.form, LoopState) else set()
         if any(var.kind == "step" for var in loops[host] - loops[tensor] - once):
@@ -209,13 +211,13 @@ class _Merger:
             return False
         return prod(lengths[axis] for axis in axes) >= 2 * prod(extent.hi for extent in tensor.extents)
 
-    def _can_overwrite(self, tensor: Tensor, use: _Use) -> bool:
+    def _can_overwrite(self, tensor: Tensor, use: _Site) -> bool:
         if (patch := self.patches.get(use.host)) is None or patch.base not in inputs_of(tensor):
             return True
         value = changed(normal_body(tensor), dict(zip(tensor.axes, use.places, strict=True)), lambda node: node)
         return patch._replace(value=value).can_overwrite([patch.base])
 
-    def _order_for(self, use: _Use) -> list[int]:
+    def _order_for(self, use: _Site) -> list[int]:
         """A tensor that is read only transposed is made so."""
         order = self.orders.get(use.host, range(use.host.ndim))
         rank = {use.host.axes[axis]: place for place, axis in enumerate(order)}
@@ -306,7 +308,7 @@ def _with_patches_dissolved(draft: Draft, roots: Sequence[Tensor]) -> list[Tenso
     return [new.get(root, root) for root in roots]
 
 
-def _written(tensor: Tensor, done: Mapping[Tensor, Tensor]) -> Formula:
+def _written(tensor: Tensor, done: Mapping[Tensor, Tensor]) -> Merged:
     """A read that only the program's loops keep inside its tensor is clamped, where the kernel's proof fails."""
 
     def made(clamped: bool) -> Tensor:
@@ -324,6 +326,6 @@ def _written(tensor: Tensor, done: Mapping[Tensor, Tensor]) -> Formula:
         return checked_tensor(tensor.name, tensor.axes, body, tensor.reducer, tensor.reduce_axes, form)
 
     try:
-        return Formula(**vars(made(clamped=False)))
+        return Merged(**vars(made(clamped=False)))
     except DefinitionError:
-        return Formula(**vars(made(clamped=True)))
+        return Merged(**vars(made(clamped=True)))

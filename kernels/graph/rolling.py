@@ -9,7 +9,7 @@ from tilewright.kernels.expr.normal import element, holds
 from tilewright.kernels.graph.draft import Draft
 from tilewright.kernels.graph.merging import merged, parts_of_patch
 from tilewright.kernels.graph.padding import guarded, padded
-from tilewright.kernels.graph.vectorizing import solve
+from tilewright.kernels.graph.vectorizing import detach, solve
 from tilewright.kernels.index.affine import ONE, affine
 from tilewright.kernels.index.prove import extreme
 
@@ -30,15 +30,31 @@ def close_loop(draft: Draft, counter: Var, carried: Sequence[Carried]) -> list[T
     if results:
         new = draft.rebuild(draft.under(following.values(), counter), results.copy())
         following = {state: new.get(each, each) for state, each in following.items()}
-    untried = list(following)
+    solved, following = _solved(draft, counter, inits, following)
+    results |= solved
+    for state, own in following.items() if len(following) > 1 else ():  # they may need only each other's new values
+        others = {other: new for other, new in following.items() if other is not state}
+        if detached := detach(draft, counter, state, inits[state], own, list(others.values())):
+            solved, rest = _solved(draft, counter, inits, dict(zip(others, detached, strict=True)) | {state: own})
+            if not rest:
+                results, following = results | solved, rest
+                break
+    if following:
+        results |= _time_loop(draft, counter, inits, following)
+    return [results[each.state] for each in carried]
+
+
+def _solved(
+    draft: Draft, counter: Var, inits: Mapping[Tensor, Tensor], following: dict[Tensor, Tensor]
+) -> tuple[dict[Tensor, Tensor], dict[Tensor, Tensor]]:
+    """The results of the states that need no time loop, and what follows each of the others."""
+    results, untried = {}, list(following)
     while state := next((each for each in untried if _stands_alone(draft, counter, each, following)), None):
         untried.remove(state)
         others = {other: new for other, new in following.items() if other is not state}
         if solution := solve(draft, counter, state, inits[state], following[state], list(others.values())):
             results[state], following = solution[0], dict(zip(others, solution[1], strict=True))
-    if following:
-        results |= _time_loop(draft, counter, inits, following)
-    return [results[each.state] for each in carried]
+    return results, following
 
 
 def _stands_alone(draft: Draft, counter: Var, state: Tensor, following: Mapping[Tensor, Tensor]) -> bool:
@@ -53,8 +69,8 @@ def _time_loop(
     t = Var(counter.name, max(1, extreme(count, upper=True)), "step")
     active = holds(count - affine(t) - 1)
     roots = padded(draft, merged(draft, list(following.values()), counter), counter)
-    labels = [state.name for state in following]
-    states = [draft.note(loop_state(state.name, inits[state], t)) for state in following]
+    labels = ["loop"] * len(following)
+    states = [draft.note(loop_state("loop", inits[state], t)) for state in following]
     new = dict(zip(following, states, strict=True))
     draft.rebuild(draft.under(roots, counter), new, {counter: affine(t)}, lambda x, body: guarded(x, body, active))
     updates = [new.get(root, root) for root in roots]

@@ -35,7 +35,7 @@ class Appended(Tensor):
     """Its first operand, then its second along the axis that lies outermost. Its memory holds the first already."""
 
 
-class Formula(Tensor):
+class Merged(Tensor):
     """A front end's operators that have been written as one expression already. It is a stage of its own."""
 
 
@@ -91,7 +91,7 @@ def kind_of(tensor: Tensor) -> Kind:
         return Kind.VIEW
     if all(_is_aligned(tensor, reading) for reading in found):
         return Kind.MAP
-    if isinstance(tensor, Formula) and not (isinstance(tensor.body, Select) and len(found) == 1):
+    if isinstance(tensor, Merged) and not (isinstance(tensor.body, Select) and len(found) == 1):
         return Kind.STENCIL
     return Kind.PAD if len([each for each in found if each.places]) == 1 else Kind.MOVE
 

@@ -3,17 +3,18 @@
 for t: y[t] = f(t)                  ->    y = compute(lambda t: f(t))
 for t: y += f(t)                    ->    y += sum(f(t), t)
 for t: y[t + 1] = f(y[t], t)        ->    y = scan(lambda prev, t: f(prev, t))
+for t: y = f(y, t); use(y)          ->    use(scan(lambda prev, t: f(prev, t))[t])
 for t: y = f(t)                     ->    y = f(count - 1)
 
 Each assignment of a step is a layer: a box of the state, and a value. A step may also read the state wherever no
 earlier step has written, which is to read what it was before the loop.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import permutations
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 from tilewright.kernels.expr.dtypes import BOOL, DTYPES, computed_in
 from tilewright.kernels.expr.nodes import (
@@ -42,6 +43,8 @@ from tilewright.kernels.graph.merging import merged, parts_of_patch
 from tilewright.kernels.graph.padding import padded
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine
 from tilewright.kernels.index.prove import contradict
+
+_Lifted: TypeAlias = tuple[Tensor, int]  # a value of every step, and its axis for them
 
 _MOST_BYTES = 32 << 20  # of a tensor that holds a value of every step, unless the loop's own arrays are as large
 _REDUCERS = {"+": "sum", "-": "sum", "*": "prod", "max": "max", "min": "min"}
@@ -75,9 +78,23 @@ def solve(
     if any(isinstance(tensor.form, TimeForm) for tensor in draft.under([following], counter)):
         return None
     solver = _Solver(draft, counter, state, init, following)
-    if (result := solver.result()) is None or (rest := solver.without_state(others, result)) is None:
+    if (result := solver.result()) is not None and (rest := solver.without_state(others, result)) is not None:
+        return result, rest
+    return solver.with_history(others) if state in draft.under(others, counter) else None
+
+
+def detach(
+    draft: Draft, counter: Var, state: Tensor, init: Tensor, following: Tensor, others: Sequence[Tensor]
+) -> list[Tensor] | None:
+    """The `others` without the state, if they read none of it that an earlier step has written."""
+    if not (patch := parts_of_patch(following)) or not any(counter in test.variables for test in patch.tests):
         return None
-    return result, rest
+    solver = _Solver(draft, counter, state, init, following)
+    rest = merged(draft, others, counter, solver.chain, views_only=True)
+    if any(solver.reads_of_earlier_steps(rest)):
+        return None
+    new = draft.rebuild(draft.under(rest, counter), {state: init})
+    return [new.get(each, each) for each in rest]
 
 
 class _Solver:
@@ -103,7 +120,7 @@ class _Solver:
         layers, sweeps = self.layers, self.sweeps
         if any(self.blank in [read.tensor for read in reads(layer.value)] for layer in layers):
             return None
-        waiting = list(self._reads_of_earlier_steps())
+        waiting = list(self.reads_of_earlier_steps(self.roots))
         if not waiting and not any(self.t in test.variables for layer in layers for test in layer.tests):
             return self._last()
         if not waiting and all(sweeps) and not any(self._collide(*pair) for pair in permutations(layers, 2)):
@@ -118,23 +135,66 @@ class _Solver:
 
     def without_state(self, others: Sequence[Tensor], result: Tensor) -> list[Tensor] | None:
         """Where an element is written in one step only, the state holds the result from then on."""
+        written = element(result if all(self.sweeps) else self.state, *self.axes)
+        return self._replaced(others, lambda _: written, every_step=all(self.sweeps))
+
+    def with_history(self, others: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]] | None:
+        """For a state of which each element follows from its own last value, and which others read in every step."""
+        waiting = list(self.reads_of_earlier_steps(self.roots))
+        (layer, *more), dtype = map(self._layer, padded(self.draft, self.roots, self.t)), self.state.dtype
+        if more or self.count.terms or any(self.t in test.variables for test in layer.tests):
+            return None
+        if not all(reader is self.roots[0] and layer.is_at(read) for reader, read in waiting):
+            return None
+        axes, places, back = self._in_box(layer)
+        if (
+            any(test.substitute(places).lo < 0 for test in layer.tests)
+            or (lifted := self._lifted([layer.value])) is None
+        ):
+            return None
+        previous = Previous(element(self.init, *places.values()), dtype)
+        value = changed(layer.value, {}, lambda x: previous if x.tensor is self.state and layer.is_at(x) else x)
+        body = self._at(value, lifted, affine(self.t), places)
+        (place, backward), own = _place_of(self.t, body, axes), Var(self.t.name, self.count)
+        axes = (*axes[:place], own, *axes[place:])
+
+        def position(step: Affine) -> Affine:
+            return self.count - 1 - step if backward else step
+
+        def written(steps: Affine) -> Expr:
+            return element(history, *back[:place], position(steps - 1), *back[place:])
+
+        body, extents = (
+            changed(body, {self.t: position(affine(own))}, lambda x: x),
+            tuple(x.extent or ONE for x in axes),
+        )
+        history = self.draft.note(Tensor("scan", extents, dtype, axes, body, form=Scan(place, backward)))
+        if not self._fits(_bytes(history), self.draft.under(self.roots, self.t)):
+            return None
+        rest = self._replaced(others, written, every_step=True)
+        return None if rest is None else (self._patched(self.init, layer.tests, written(self.count)), rest)
+
+    def _replaced(
+        self, others: Sequence[Tensor], written: Callable[[Affine], Expr], every_step: bool
+    ) -> list[Tensor] | None:
+        """`written` gives an element after so many steps. It holds at the end of `every_step`, or only at its start."""
         draft, t = self.draft, self.t
         if self.state not in (tensors := draft.under(others, t)):
             return list(others)
-        new = {self.state: self._after(affine(t), result if all(self.sweeps) else self.state)}
-        if all(self.sweeps):
-            new[self.following] = self._after(affine(t) + 1, result)
+        new = {self.state: self._after(affine(t), written)}
+        new |= {self.following: self._after(affine(t) + 1, written)} if every_step else {}
+        through = [*new.values()]
         draft.rebuild(tensors, new)
-        through = [new[each] for each in (self.state, *self.chain) if each in new]
+        through += [new[each] for each in self.chain if each in new]
         rest = merged(draft, [new.get(each, each) for each in others], t, through, views_only=True)
         return None if self.state in draft.under(rest, t) else rest
 
-    def _after(self, steps: Affine, written: Tensor) -> Tensor:
+    def _after(self, steps: Affine, written: Callable[[Affine], Expr]) -> Tensor:
         body: Expr = element(self.init, *self.axes)
         for layer, sweep in zip(self.layers, self.sweeps, strict=True):
             tests = [steps - 1, *(test for test in layer.tests if self.t not in test.variables)]
             tests = self._swept(layer, sweep, steps) if sweep else tests
-            body = fold(Select(all_of(*map(holds, tests)), element(written, *self.axes), body, body.dtype))
+            body = fold(Select(all_of(*map(holds, tests)), written(steps), body, body.dtype))
         return self.draft.note(Tensor(self.state.name, self.state.extents, body.dtype, self.axes, body), self.t)
 
     def _patched(self, base: Tensor, tests: Sequence[Affine], value: Expr, *counters: Var) -> Tensor:
@@ -166,9 +226,9 @@ class _Solver:
     def _collide(self, first: PatchParts, second: PatchParts) -> bool:
         return not contradict([*self._earlier(first).tests, *second.tests])
 
-    def _reads_of_earlier_steps(self) -> Iterator[tuple[Tensor, Read]]:
+    def reads_of_earlier_steps(self, roots: Sequence[Tensor]) -> Iterator[tuple[Tensor, Read]]:
         written = list(map(self._earlier, self.layers))
-        for tensor in self.draft.under(self.roots, self.t):
+        for tensor in self.draft.under(roots, self.t):
             if self.state in inputs_of(tensor):
                 paths = paths_to_nodes(body := normal_body(tensor))
                 for read in (read for read in reads(body) if read.tensor is self.state):
@@ -251,32 +311,51 @@ class _Solver:
         back = [affine(axis) - start for axis, start in zip(self.axes, starts, strict=True)]
         return axes, dict(zip(self.axes, places, strict=True)), back
 
-    def _lifted(self, values: Sequence[Expr]) -> dict[Tensor, Tensor] | None:
-        """What the values read, each with a first axis for the steps. None if that would take too much memory."""
-        draft, lifted = self.draft, dict[Tensor, Tensor]()
+    def _lifted(self, values: Sequence[Expr]) -> dict[Tensor, _Lifted] | None:
+        """What the values read, each with an axis for the steps. None if that would take too much memory."""
+        draft, lifted = self.draft, dict[Tensor, _Lifted]()
         sources = [read.tensor for value in values for read in reads(value)]
         tensors = [tensor for tensor in draft.under(sources, self.t) if tensor.body is not None]
-        arrays = [self.state, *sources, *(source for tensor in tensors for source in inputs_of(tensor))]
-        if any(_bytes(tensor) * self.count.hi > max(_MOST_BYTES, 2 * max(map(_bytes, arrays))) for tensor in tensors):
+        if not self._fits(max(map(_bytes, tensors), default=0) * self.count.hi, [*self.roots, *tensors]):
             return None
         for tensor in tensors:
             step, form = Var(self.t.name, self.count), tensor.form
+            body = self._at(normal_body(tensor), lifted, affine(step))
+            place = 0 if isinstance(form, Scatter) else _place_of(step, body, tensor.axes)[0]
             if isinstance(form, Scatter):
                 form = replace(form, dimensions=tuple(each + 1 for each in form.dimensions))
-            form = replace(form, axis=form.axis + 1) if isinstance(form, Scan) else None if form == Patch() else form
-            body = self._at(normal_body(tensor), lifted, affine(step))
-            lifted[tensor] = draft.remade(tensor, {}, body, axes=(step, *tensor.axes), form=form)
+            elif isinstance(form, Scan):
+                form = replace(form, axis=form.axis + (place <= form.axis))
+            axes = (*tensor.axes[:place], step, *tensor.axes[place:])
+            lifted[tensor] = draft.remade(tensor, {}, body, axes=axes, form=None if form == Patch() else form), place
         return lifted
 
+    def _fits(self, size: float, readers: Sequence[Tensor]) -> bool:
+        arrays = [self.state, *(source for tensor in readers for source in inputs_of(tensor))]
+        return size <= max(_MOST_BYTES, 2 * max(map(_bytes, arrays)))
+
     def _at(
-        self, body: Expr, lifted: Mapping[Tensor, Tensor], step: Affine, places: Mapping[Var, Affine] | None = None
+        self, body: Expr, lifted: Mapping[Tensor, _Lifted], step: Affine, places: Mapping[Var, Affine] | None = None
     ) -> Expr:
         def read(node: Read) -> Expr:
             if node.tensor in lifted:
-                return Read(lifted[node.tensor], (Index(step), *node.indices))
+                tensor, place = lifted[node.tensor]
+                return Read(tensor, (*node.indices[:place], Index(step), *node.indices[place:]))
             return Read(self.init, node.indices) if node.tensor is self.state else node
 
         return changed(body, {**(places or {}), self.t: step}, read)
+
+
+def _place_of(step: Var, body: Expr, axes: Sequence[Var]) -> tuple[int, bool]:
+    """Where among the axes the steps lie in the largest operand that they move through, and whether backward."""
+    options = []
+    for read in reads(body):
+        places = [index.value if isinstance(index, Index) else ZERO for index in read.indices]
+        for dimension, stride in enumerate(place.stride(step) for place in places):
+            outer = set[Var]().union(*(place.variables for place in places[:dimension]))
+            position = max((n + 1 for n, axis in enumerate(axes) if axis in outer), default=0)
+            options += [(_bytes(read.tensor), position, stride < 0)] if stride else []
+    return max(options, key=lambda option: option[0], default=(0, 0, False))[1:]
 
 
 def _operand_beside(value: Expr, own: Sequence[Read]) -> tuple[str, Expr] | None:

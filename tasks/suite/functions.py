@@ -13,13 +13,13 @@ from tilewright.kernels.expr.workload import Workload
 from tilewright.tasks.tuning.job import Job
 
 if TYPE_CHECKING:
-    from tilewright.kernels.frontends.numpy.function import Example
+    from tilewright.kernels.frontends.numpy.function import ExampleCall
     from tilewright.kernels.graph.plan import ExecutionPlan
 
 _MODULE = "tilewright.kernels.frontends.numpy.function"  # which whoever has no such function need not import
 
 
-def is_example(thing: object) -> "TypeGuard[Example]":
+def is_example(thing: object) -> "TypeGuard[ExampleCall]":
     return type(thing).__module__ == _MODULE and isinstance(thing, tuple)
 
 
@@ -27,7 +27,7 @@ def is_compiled_function(thing: object) -> bool:
     return any(kind.__module__ == _MODULE for kind in type(thing).__mro__) and callable(thing)
 
 
-def jobs_of_example(example: "Example") -> list[Job]:
+def jobs_of_example(example: "ExampleCall") -> list[Job]:
     """Random data would not do for a loop, which may be unstable on it, or for indices. Those get the call's own."""
     plan, arrays = example.plan()
     if not plan.layers:

@@ -16,7 +16,7 @@ from tilewright.tasks.tuning.job import Job
 from tilewright.tasks.user_code import blamed_on, load_object
 
 if TYPE_CHECKING:
-    from tilewright.kernels.frontends.numpy.function import Example
+    from tilewright.kernels.frontends.numpy.function import ExampleCall
 
 
 def is_suite(word: str) -> bool:
@@ -48,7 +48,7 @@ def workload_of(word: str, folder: Path = Path(), constants: Sequence[str] = ())
     return found
 
 
-def named_by(word: str, folder: Path = Path(), constants: Sequence[str] = ()) -> "Workload | Example":
+def named_by(word: str, folder: Path = Path(), constants: Sequence[str] = ()) -> "Workload | ExampleCall":
     """That workload; or the call of a function, which code may name too."""
     word = word.strip()
     if word.startswith("{"):
@@ -70,7 +70,7 @@ def named_by(word: str, folder: Path = Path(), constants: Sequence[str] = ()) ->
     return workload.with_constants(*constants) if constants else workload
 
 
-def _object_of(word: str, folder: Path) -> "Workload | Example":
+def _object_of(word: str, folder: Path) -> "Workload | ExampleCall":
     if is_compiled_function(found := load_object(word, folder)):
         name = word.rpartition(":")[2].strip()
         raise InputError(

@@ -22,9 +22,9 @@ from tilewright.kernels.frontends.numpy.views import (
     Extents,
     Part,
     Parts,
-    Step,
     Storage,
-    Window,
+    ViewStep,
+    ViewWindow,
     as_parts,
     index_of,
 )
@@ -159,7 +159,9 @@ class Traced(Symbolic):
 
     __slots__ = ("kind", "known", "steps", "storage", "test", "writeable")
 
-    def __init__(self, storage: Storage, steps: tuple[Step, ...] = (), kind: Kind = "array", writeable: bool = True):
+    def __init__(
+        self, storage: Storage, steps: tuple[ViewStep, ...] = (), kind: Kind = "array", writeable: bool = True
+    ):
         self.storage, self.steps, self.kind, self.writeable = storage, steps, kind, writeable
         self.known: Known | None = None
         self.test: tuple[Affine, Callable[[Any, int], Any]] | None = None
@@ -219,10 +221,10 @@ class Traced(Symbolic):
             strides = step.strides(strides)
         return strides
 
-    def view_by(self, step: Step, writeable: bool = True) -> Traced:
+    def view_by(self, step: ViewStep, writeable: bool = True) -> Traced:
         steps = (*self.steps, step)
-        if isinstance(step, Window):
-            if self.steps and isinstance(last := self.steps[-1], Window):
+        if isinstance(step, ViewWindow):
+            if self.steps and isinstance(last := self.steps[-1], ViewWindow):
                 steps = (*self.steps[:-1], step := step.within(last))
             parent = steps[-2].extents if steps[:-1] else self.storage.extents
             if step.extents == parent and step.at == tuple(map(index_of, step.axes)):

@@ -8,7 +8,7 @@ import numpy as np
 from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.frontends.numpy.arrays import PYTHON_TYPES, Traced, checked_type, fresh, real_type
 from tilewright.kernels.frontends.numpy.trace import current
-from tilewright.kernels.frontends.numpy.views import Content, Extents, Parts, Window, as_parts, index_of, new_axes
+from tilewright.kernels.frontends.numpy.views import Content, Extents, Parts, ViewWindow, as_parts, index_of, new_axes
 from tilewright.kernels.index.affine import ONE, ZERO, Affine
 from tilewright.kernels.ops import elementwise, layout
 
@@ -36,7 +36,7 @@ def broadcast(x: Traced, extents: Extents) -> Traced:
     if set(x.extents[:spare]) - {ONE} or not all(n == ONE or are_equal(n, axis.extent or ONE) for n, axis in pairs):
         raise ValueError(f"could not broadcast input array from shape {x.extents} into shape {extents}")
     at = (*[ZERO] * spare, *(ZERO if extent == ONE else index_of(axis) for extent, axis in pairs))
-    return x.view_by(Window(axes, at), writeable=False)
+    return x.view_by(ViewWindow(axes, at), writeable=False)
 
 
 def aligned(operands: Sequence[Traced]) -> list[Traced]:

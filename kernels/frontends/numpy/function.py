@@ -30,7 +30,7 @@ _ALIGNED_FROM = 1024  # elements of a result that is worth aligning, which takes
 _DECLINED = NotImplemented
 
 
-class Example(NamedTuple):
+class ExampleCall(NamedTuple):
     """A call that is not made, but says what to tune or export."""
 
     function: Callable[..., Any]
@@ -47,7 +47,7 @@ class Example(NamedTuple):
         return plan_for(traced, traced.inputs, {}), [_plain(x.view(arrays)) for x in traced.interface.packings]
 
 
-class Program:
+class TracedProgram:
     """Serves the calls that its interface reads. Where it does not, its methods give `NotImplemented`."""
 
     def __init__(self, interface: Interface, plan: ExecutionPlan, kernels: Mapping[str, tuple[Kernel, bool]]) -> None:
@@ -90,7 +90,7 @@ class CompiledFunction:
     def __init__(self, function: Callable[..., Any], supply: KernelSupply) -> None:
         functools.update_wrapper(self, function, updated=())
         self.__wrapped__, self._supply = function, supply
-        self._programs: tuple[Program, ...] = ()  # the one that was used last comes first
+        self._programs: tuple[TracedProgram, ...] = ()  # the one that was used last comes first
         self._floats: dict[str, Any] = {}
         self._lock = threading.RLock()
         KERNEL_USERS.add(self)
@@ -104,22 +104,22 @@ class CompiledFunction:
     def __get__(self, instance: object, _: object = None) -> Any:
         return self if instance is None else MethodType(self, instance)
 
-    def example(self, /, *args: Any, **kwargs: Any) -> Example:
+    def example(self, /, *args: Any, **kwargs: Any) -> ExampleCall:
         """The function with these arguments, to be named in a suite or on the command line as `file.py:name`."""
-        return Example(self.__wrapped__, args, kwargs)
+        return ExampleCall(self.__wrapped__, args, kwargs)
 
     def follow_kernels(self) -> None:
         """Links the programs again whose kernels were replaced. Calls meanwhile run as before."""
         with self._lock:
             self._programs = tuple(
-                Program(x.interface, x.plan, x.executable.present_kernels()) if x.executable.is_outdated else x
+                TracedProgram(x.interface, x.plan, x.executable.present_kernels()) if x.executable.is_outdated else x
                 for x in self._programs
             )
 
     def __repr__(self) -> str:
         return f"<jit {getattr(self, '__qualname__', self.__wrapped__)}, with {len(self._programs)} programs>"
 
-    def _used(self, program: Program, result: Any) -> Any:
+    def _used(self, program: TracedProgram, result: Any) -> Any:
         if self._lock.acquire(blocking=False):  # the order is not worth waiting for
             self._programs = tuple(sorted(self._programs, key=lambda each: each is not program))
             self._lock.release()
@@ -139,14 +139,14 @@ class CompiledFunction:
             raise TraceError(f"what {self!r} reads has changed while it was traced: pass that as an argument")
         return result
 
-    def _compile(self, args: Sequence[Any], kwargs: dict[str, Any]) -> Program:
+    def _compile(self, args: Sequence[Any], kwargs: dict[str, Any]) -> TracedProgram:
         traced = traced_call(self.__wrapped__, args, kwargs, self._floats)
         plan = plan_for(traced, traced.inputs, {})
         known = {key: each for program in self._programs for key, each in program.kernels.items()}
         workloads = [workload for workload, _ in plan.workloads()]
         lacking = [workload for workload in workloads if workload.key not in known]
         known |= zip((workload.key for workload in lacking), self._supply(lacking), strict=True)
-        program = Program(traced.interface, plan, {workload.key: known[workload.key] for workload in workloads})
+        program = TracedProgram(traced.interface, plan, {workload.key: known[workload.key] for workload in workloads})
         self._programs = (program, *self._programs[: MOST_PROGRAMS - 1])
         return program
 

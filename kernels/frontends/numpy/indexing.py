@@ -31,7 +31,7 @@ from tilewright.kernels.frontends.numpy.broadcasting import (
 from tilewright.kernels.frontends.numpy.dispatch import evaluated, is_selection
 from tilewright.kernels.frontends.numpy.selections import Positions, Selection
 from tilewright.kernels.frontends.numpy.trace import TraceError, current
-from tilewright.kernels.frontends.numpy.views import Pick, Window, index_of
+from tilewright.kernels.frontends.numpy.views import Pick, ViewWindow, index_of
 from tilewright.kernels.index.affine import ZERO, Affine, affine, ceil_div, maximum, minimum
 from tilewright.kernels.ops import indexing
 
@@ -128,7 +128,7 @@ def _subscript(x: Traced, key: Any) -> _Subscript:
                 arrays[len(axes) - len(picks)] = item
             for extent in x.extents[len(at) :][: _axes_taken(item)]:
                 take(extent)
-    view = x.view_by(Window(tuple(axes), tuple(at)))
+    view = x.view_by(ViewWindow(tuple(axes), tuple(at)))
     for axis, position in reversed(picks.items()):
         (checked,) = _positions(view, {axis: position})
         view = view.view_by(Pick((*view.extents[:axis], *view.extents[axis + 1 :]), axis, checked.tensor))

@@ -15,7 +15,7 @@ from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.frontends.numpy.arrays import Kind, Traced, checked_type, fresh, memory_order, real_type
 from tilewright.kernels.frontends.numpy.checks import Known
 from tilewright.kernels.frontends.numpy.trace import Restart, TraceError, current
-from tilewright.kernels.frontends.numpy.views import Owner, Parts, Storage, Window, index_of, new_axes
+from tilewright.kernels.frontends.numpy.views import Owner, Parts, Storage, ViewWindow, index_of, new_axes
 from tilewright.kernels.index.affine import affine
 from tilewright.kernels.ops import layout
 from tilewright.kernels.runtime.arrays import Array, address_of
@@ -114,7 +114,9 @@ class Inputs:
             made = self._spans[id(group)] = self._spans.get(id(group)) or self._input(span, name)
             axes, start = new_axes(array.shape), affine(address_of(array) - address_of(span))
             place = sum((index_of(axis) * step for axis, step in zip(axes, array.strides, strict=True)), start)
-            traced = Traced(made.storage, (Window(axes, (place // array.itemsize,)),), writeable=array.flags.writeable)
+            traced = Traced(
+                made.storage, (ViewWindow(axes, (place // array.itemsize,)),), writeable=array.flags.writeable
+            )
         self.trace.freezable[made.tensor] = None if is_argument or array.size > _LARGEST_FROZEN else name
         return self._member(made, array, slot, traced)
 
@@ -148,7 +150,7 @@ class Inputs:
         tensor = self.trace.draft.note(Tensor(name, tuple(map(affine, shape)), real_type(dtype).name))
         axes = new_axes(array.shape)
         at = tuple(index_of(axes[axis]) for axis in order)
-        windows = [Window(axes, (*at, affine(n))) for n in (0, 1)] if dtype.kind == "c" else [Window(axes, at)]
+        windows = [ViewWindow(axes, (*at, affine(n))) for n in (0, 1)] if dtype.kind == "c" else [ViewWindow(axes, at)]
         is_plain = dtype.kind != "c" and list(order) == sorted(order)
         parts = (tensor,) if is_plain else tuple(self.trace.add(each.read((tensor,))[0]) for each in windows)
         storage = Storage(parts, tuple(map(affine, array.shape)), dtype, array.strides, 0)

@@ -52,7 +52,7 @@ _MOST_PASSES = 8
 _NUMBERS = (Traced, Counter, int, float, complex, np.number, np.bool_)
 
 
-class Steps:
+class LoopItems:
     """`count` items, of which `item` gives each by its position."""
 
     def __init__(self, count: Affine, item: Callable[[Any], Any]) -> None:
@@ -78,27 +78,29 @@ def _range(*bounds: Any) -> Any:
         return _steps_of(range(*bounds)) if loop_ahead(sys._getframe(1), True) else range(*bounds)
     start, stop = (ZERO, as_index(bounds[0])) if len(bounds) == 1 else map(as_index, bounds[:2])
     step = range(0, 0, *bounds[2:]).step
-    return Steps(ceil_div(stop - start if step > 0 else start - stop, abs(step)), lambda n: integer(start) + n * step)
+    return LoopItems(
+        ceil_div(stop - start if step > 0 else start - stop, abs(step)), lambda n: integer(start) + n * step
+    )
 
 
-def _combinator(builtin: Any, combine: Callable[..., Steps]) -> Callable[..., Any]:
+def _combinator(builtin: Any, combine: Callable[..., LoopItems]) -> Callable[..., Any]:
     def traced(*operands: Any, **settings: Any) -> Any:
         sequences = operands[:1] if builtin is enumerate else operands
-        wanted = loop_ahead(sys._getframe(1), True) or any(isinstance(each, Steps | Traced) for each in sequences)
-        if not (wanted and sequences and all(isinstance(each, range | Steps | Traced) for each in sequences)):
+        wanted = loop_ahead(sys._getframe(1), True) or any(isinstance(each, LoopItems | Traced) for each in sequences)
+        if not (wanted and sequences and all(isinstance(each, range | LoopItems | Traced) for each in sequences)):
             return builtin(*operands, **settings)
         return combine(*map(_steps_of, sequences), *operands[len(sequences) :], **settings)
 
     return traced
 
 
-def _zip(*sequences: Steps, strict: bool = False) -> Steps:
+def _zip(*sequences: LoopItems, strict: bool = False) -> LoopItems:
     count = sequences[0].count
     for other in sequences[1:]:
         if strict and integer(other.count) != integer(count):
             raise ValueError("zip() arguments have different lengths")
         count = minimum(count, other.count)
-    return Steps(count, lambda n: tuple(each.item(n) for each in sequences))
+    return LoopItems(count, lambda n: tuple(each.item(n) for each in sequences))
 
 
 def _product(*sequences: Any, repeat: int = 1) -> Iterator[tuple[Any, ...]]:
@@ -113,7 +115,7 @@ def _ndindex(*shape: Any) -> Iterator[tuple[Any, ...]]:
 
 def _nested(frame: FrameType, sequences: Sequence[Any]) -> Iterator[tuple[Any, ...]]:
     loop = loop_ahead(frame, True)
-    if loop is None or not all(isinstance(each, range | Steps) for each in sequences):
+    if loop is None or not all(isinstance(each, range | LoopItems) for each in sequences):
         return itertools.product(*sequences)
 
     def level(depth: int, outer: tuple[Any, ...]) -> Iterator[tuple[Any, ...]]:
@@ -126,31 +128,31 @@ def _nested(frame: FrameType, sequences: Sequence[Any]) -> Iterator[tuple[Any, .
     return level(0, ())
 
 
-def _steps_of(sequence: range | Steps | Traced) -> Steps:
+def _steps_of(sequence: range | LoopItems | Traced) -> LoopItems:
     if isinstance(sequence, range):
-        return Steps(affine(len(sequence)), lambda n: sequence.start + n * sequence.step)
-    if isinstance(sequence, Steps):
+        return LoopItems(affine(len(sequence)), lambda n: sequence.start + n * sequence.step)
+    if isinstance(sequence, LoopItems):
         return sequence
     if not sequence.ndim:
         raise TypeError("iteration over a 0-d array")
     if sequence.is_constant and sequence.dtype == np.int64 and sequence.ndim == 1 and len(sequence) > 1:
         first, step = (array := concrete(sequence))[0], array[1] - array[0]
         if (np.diff(array) == step).all():
-            return Steps(sequence.extents[0], lambda n: first + n * step if type(n) is int else n * step + first)
-    return Steps(sequence.extents[0], sequence.__getitem__)
+            return LoopItems(sequence.extents[0], lambda n: first + n * step if type(n) is int else n * step + first)
+    return LoopItems(sequence.extents[0], sequence.__getitem__)
 
 
 ITERATORS: dict[Any, Callable[..., Any]] = {
     range: _range,
     zip: _combinator(zip, _zip),
-    enumerate: _combinator(enumerate, lambda x, start=0: Steps(x.count, lambda n: (n + start, x.item(n)))),
-    reversed: _combinator(reversed, lambda x: Steps(x.count, lambda n: x.item(integer(x.count) - 1 - n))),
+    enumerate: _combinator(enumerate, lambda x, start=0: LoopItems(x.count, lambda n: (n + start, x.item(n)))),
+    reversed: _combinator(reversed, lambda x: LoopItems(x.count, lambda n: x.item(integer(x.count) - 1 - n))),
     itertools.product: _product,
     np.ndindex: _ndindex,
 }
 
 
-def _in_segments(frame: FrameType, loop: ForLoop, steps: Steps) -> Iterator[Any]:
+def _in_segments(frame: FrameType, loop: ForLoop, steps: LoopItems) -> Iterator[Any]:
     trace, site = current(), (frame.f_code, loop.offset)
     began, copies, period = trace.clock + 1, trace.copies, trace.hints.periods.get(site, 1)
     if site in trace.hints.unrolled or (steps.count.terms and period > 1):
@@ -413,7 +415,7 @@ def _mutable_state(variables: dict[str, Any]) -> list[tuple[Any, list[Any]]] | N
     for thing in (things := list(variables.values())):  # which grows
         if issubclass(type(thing), Iterator):
             return None
-        if id(thing) not in found and not issubclass(type(thing), Symbolic | StandIn | ModuleType | type | Steps):
+        if id(thing) not in found and not issubclass(type(thing), Symbolic | StandIn | ModuleType | type | LoopItems):
             found[id(thing)] = thing, _contents(thing)
             things += found[id(thing)][1]
             if isinstance(thing, FunctionType):  # a cell that is one of the variables is followed as that

@@ -27,7 +27,7 @@ MOST_TENSORS = 50_000
 _MOST_CUTS = 8  # of one loop, at each of which another copy of its body begins
 _LONGEST_ENUMERATED = 1 << 24
 
-ACTIVE: ContextVar[Trace | None] = ContextVar("trace", default=None)
+ACTIVE: ContextVar[CallTrace | None] = ContextVar("trace", default=None)
 
 
 class TraceError(DefinitionError):
@@ -60,7 +60,7 @@ class OpenLoop:
     saved: dict[Any, Any] = field(default_factory=dict)  # the earlier storages that it has written, as they were
 
 
-class Trace:
+class CallTrace:
     def __init__(self, hints: Hints) -> None:
         self.hints, self.draft, self.checks = hints, Draft(), Checks()
         self.environment: Any = None
@@ -163,7 +163,7 @@ class Trace:
         return operands_first(tensors, lambda x: [*inputs_of(x), *self.from_loops.get(x, (None, ()))[1]])
 
 
-def current() -> Trace:
+def current() -> CallTrace:
     if (trace := ACTIVE.get()) is None:
         raise TraceError("a traced array is used outside the call that made it: return it from the function")
     return trace

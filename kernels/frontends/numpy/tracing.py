@@ -19,7 +19,7 @@ from tilewright.kernels.frontends.numpy.checks import ARGUMENTS, KEYWORDS
 from tilewright.kernels.frontends.numpy.dispatch import StandIn
 from tilewright.kernels.frontends.numpy.environment import Environment, Namespace
 from tilewright.kernels.frontends.numpy.inputs import Geometry, Inputs, Packing, overlaps, packed
-from tilewright.kernels.frontends.numpy.trace import ACTIVE, Hints, Restart, Trace, TraceError
+from tilewright.kernels.frontends.numpy.trace import ACTIVE, CallTrace, Hints, Restart, TraceError
 from tilewright.kernels.frontends.numpy.views import Storage, of_array
 from tilewright.kernels.graph.graph import TensorGraph
 from tilewright.kernels.graph.merging import add_to_graph
@@ -44,7 +44,7 @@ class Interface(NamedTuple):
 class TracedCall:
     """A function as it ran for one call. It holds none of that call's arrays."""
 
-    def __init__(self, name: str, trace: Trace, inputs: Inputs, result: Any) -> None:
+    def __init__(self, name: str, trace: CallTrace, inputs: Inputs, result: Any) -> None:
         self.name, self._draft, self._constants = name, trace.draft, trace.constants
         self._fresh: dict[Storage, int] = {}
         self._results: list[Tensor] = []
@@ -146,7 +146,7 @@ def traced_call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], floa
     """`floats` is the function's own, for its `Environment`."""
     hints, name, first_error = Hints(), getattr(function, "__name__", type(function).__name__), None
     while True:
-        trace = Trace(hints)
+        trace = CallTrace(hints)
         token = ACTIVE.set(trace)
         try:
             return _attempt(function, name, trace, args, kwargs, floats)
@@ -166,7 +166,7 @@ def traced_call(function: Any, args: Sequence[Any], kwargs: dict[str, Any], floa
 
 
 def _attempt(
-    function: Any, name: str, trace: Trace, args: Sequence[Any], kwargs: dict[str, Any], floats: dict[str, Any]
+    function: Any, name: str, trace: CallTrace, args: Sequence[Any], kwargs: dict[str, Any], floats: dict[str, Any]
 ) -> TracedCall:
     environment, checks = Environment(floats), trace.checks
     checks.refuse_if(f"len({ARGUMENTS}) != {len(args)}")

@@ -26,14 +26,14 @@ Content: TypeAlias = Array | Parts
 _LARGEST_EDITED = 1 << 12  # elements of a constant that is filled in while tracing
 
 
-class Window(NamedTuple):
+class ViewWindow(NamedTuple):
     """The element at `axes` is the parent's at the indices `at`: slices, transposes, diagonals and broadcasts."""
 
     axes: tuple[Var, ...]
     at: tuple[Affine, ...]
 
     @classmethod
-    def whole(cls, extents: Extents) -> Window:
+    def whole(cls, extents: Extents) -> ViewWindow:
         axes = new_axes(extents)
         return cls(axes, tuple(map(index_of, axes)))
 
@@ -45,9 +45,9 @@ class Window(NamedTuple):
     def is_fixed(self) -> bool:
         return all(each.variables <= set(self.axes) for each in (*self.at, *self.extents))
 
-    def within(self, parent: Window) -> Window:
+    def within(self, parent: ViewWindow) -> ViewWindow:
         places = dict(zip(parent.axes, self.at, strict=True))
-        return Window(self.axes, tuple(index.substitute(places) for index in parent.at))
+        return ViewWindow(self.axes, tuple(index.substitute(places) for index in parent.at))
 
     def strides(self, parent: Sequence[int]) -> tuple[int, ...]:
         return tuple(sum(x.terms.get(axis, 0) * s for x, s in zip(self.at, parent, strict=True)) for axis in self.axes)
@@ -132,7 +132,7 @@ class Part(NamedTuple):
         return (parts[0], *values) if self.number else (*values, parts[1])
 
 
-Step: TypeAlias = Window | Reshape | Pick | Part
+ViewStep: TypeAlias = ViewWindow | Reshape | Pick | Part
 
 
 class Owner(NamedTuple):
@@ -155,13 +155,13 @@ class Storage:
     source: Owner | None = None
     fragile: Site | None = None  # a loop that has lost track of who else sees this memory
 
-    def read(self, steps: Sequence[Step]) -> Content:
+    def read(self, steps: Sequence[ViewStep]) -> Content:
         content = self.content
         if isinstance(content, np.ndarray) and all(step.is_fixed for step in steps):
             return of_array(content, steps)
         return _read(as_parts(content), steps)
 
-    def write(self, steps: Sequence[Step], value: Content) -> None:
+    def write(self, steps: Sequence[ViewStep], value: Content) -> None:
         """`value` has the view's shape and type."""
         trace, content = current(), self.content
         if self.fragile:
@@ -178,7 +178,7 @@ class Storage:
             self.content = _written(as_parts(content), steps, as_parts(value))
 
 
-def of_array(array: Array, steps: Sequence[Step]) -> Array:
+def of_array(array: Array, steps: Sequence[ViewStep]) -> Array:
     for step in steps:
         array = step.of_array(array)
     return array
@@ -198,20 +198,20 @@ def index_of(axis: Var) -> Affine:
     return ZERO if axis.extent == ONE else affine(axis)
 
 
-def _read(parts: Parts, steps: Sequence[Step]) -> Parts:
+def _read(parts: Parts, steps: Sequence[ViewStep]) -> Parts:
     for step in steps:
         parts = step.read(parts)
     return tuple(map(current().add, parts))
 
 
-def _written(parts: Parts, steps: Sequence[Step], values: Parts) -> Parts:
+def _written(parts: Parts, steps: Sequence[ViewStep], values: Parts) -> Parts:
     first, *rest = steps
     return tuple(
         map(current().add, first.write(parts, _written(_read(parts, [first]), rest, values) if rest else values))
     )
 
 
-def _edited(array: Array, steps: Sequence[Step], value: Array) -> Array:
+def _edited(array: Array, steps: Sequence[ViewStep], value: Array) -> Array:
     first, *rest = steps
     copy = array.copy()
     first.of_array(copy)[...] = _edited(first.of_array(copy), rest, value) if rest else value

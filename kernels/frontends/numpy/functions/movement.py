@@ -35,7 +35,7 @@ from tilewright.kernels.frontends.numpy.dispatch import ATTRIBUTES, METHODS, eva
 from tilewright.kernels.frontends.numpy.functions.creation import array, extents_of
 from tilewright.kernels.frontends.numpy.selections import Positions
 from tilewright.kernels.frontends.numpy.trace import TraceError
-from tilewright.kernels.frontends.numpy.views import Part, Reshape, Window, index_of, new_axes
+from tilewright.kernels.frontends.numpy.views import Part, Reshape, ViewWindow, index_of, new_axes
 from tilewright.kernels.index.affine import ONE, ZERO, affine, product
 from tilewright.kernels.index.polynomials import exact_quotient, identical
 from tilewright.kernels.ops import elementwise, indexing, layout
@@ -78,7 +78,7 @@ def _probed(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> 
         for axis, step in zip(axes, steps, strict=True):
             at = [place + index_of(axis) * weight for place, weight in zip(at, step, strict=True)]
         overlaps = function is stride_tricks.sliding_window_view or function is np.diagonal
-        return x.view_by(Window(axes, tuple(at)), writeable=not overlaps)
+        return x.view_by(ViewWindow(axes, tuple(at)), writeable=not overlaps)
 
     return mapped(view, function(probe, *mapped(concrete, args), **mapped(concrete, kwargs)))
 
@@ -115,7 +115,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: Any = None) -> Traced
     if not copy and [n for n in extents if n != ONE] == [n for n in x.extents if n != ONE]:
         axes = new_axes(extents)
         long = (affine(axis) for axis in axes if axis.extent != ONE)
-        return x.view_by(Window(axes, tuple(ZERO if extent == ONE else next(long) for extent in x.extents)))
+        return x.view_by(ViewWindow(axes, tuple(ZERO if extent == ONE else next(long) for extent in x.extents)))
     try:
         probe = stride_tricks.as_strided(_NOTHING, [int(extent.hi) for extent in x.extents], x.strides)
         strides = probe.reshape([int(extent.hi) for extent in extents], copy=False).strides
@@ -137,7 +137,7 @@ def _ravel(a: Any, order: str = "C") -> Any:
 def _broadcast_to(array: Any, shape: Any, subok: bool = False) -> Any:
     if (x := lift(array)).ndim > len(extents := extents_of(shape)):
         raise ValueError(f"cannot broadcast an array of shape {x.extents} to {extents}")
-    return broadcast(x, extents).view_by(Window.whole(extents), writeable=False)
+    return broadcast(x, extents).view_by(ViewWindow.whole(extents), writeable=False)
 
 
 @translates(np.broadcast_arrays, always=True)
@@ -153,7 +153,7 @@ def _as_strided(x: Any, shape: Any, strides: Any, subok: bool = False, writeable
     whole = x is array(x, copy=None, order="C") and place.lo >= 0 and place.hi < product(x.extents).lo
     if not whole or any(step % x.itemsize for step in steps):
         raise TraceError("as_strided is traced only within a contiguous array: write sliding_window_view, or slices")
-    return reshape(x, -1).view_by(Window(axes, (place,)), writeable=False)
+    return reshape(x, -1).view_by(ViewWindow(axes, (place,)), writeable=False)
 
 
 def _part(number: int, val: Any) -> Any:
@@ -337,7 +337,7 @@ def _fill_diagonal(a: Any, val: Any) -> None:
     value = (
         np.ravel(value)[np.arange(min(a.shape)) % value.size] if value.ndim and value.size != min(a.shape) else value
     )
-    a.view_by(Window((axis,), (index_of(axis),) * a.ndim))[...] = np.ravel(value) if value.ndim else value
+    a.view_by(ViewWindow((axis,), (index_of(axis),) * a.ndim))[...] = np.ravel(value) if value.ndim else value
 
 
 @translates(np.copyto, always=True)
