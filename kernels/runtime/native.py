@@ -8,7 +8,7 @@ from functools import cache
 import llvmlite.binding as llvm
 
 from tilewright.kernels.platform.cores import usable_cores
-from tilewright.kernels.runtime.loader import load_ir
+from tilewright.kernels.runtime.loader import LoadedCode, compile_glue
 from tilewright.kernels.runtime.source import runtime_ir
 
 _SIGNATURES = {
@@ -42,9 +42,13 @@ class KernelRecord(Structure):
 class Runtime:
     """The functions of `ir/`. Each releases the GIL."""
 
+    prebuilt = b""  # from the cache. A process that generates no code at all starts sooner, and in less memory
+
     def __init__(self) -> None:
-        source = runtime_ir(llvm.get_process_triple(), "program", "stopwatch", "meter")
-        self.code = load_ir(source, [*_SIGNATURES, "tw_count"])
+        self.object_code = self.prebuilt or compile_glue(
+            runtime_ir(llvm.get_process_triple(), "program", "stopwatch", "meter")
+        )
+        self.code = LoadedCode(self.object_code, [*_SIGNATURES, "tw_count"])
         keep_forever(self.code)  # workers may still be running it while the interpreter shuts down
         functions = {name: signature(self.code[name]) for name, signature in _SIGNATURES.items()}
         self.call = functions["tw_call"]

@@ -27,6 +27,7 @@ from tilewright.kernels.graph.executable import Executable, Image
 from tilewright.kernels.graph.guards import CallNeeded
 from tilewright.kernels.graph.model import MOST_PLANS, Held, Planning
 from tilewright.kernels.platform.machine import machine_class
+from tilewright.kernels.runtime.native import Runtime, runtime
 from tilewright.kernels.runtime.program import ALIGNMENT, UNCLAIMED, LoadedKernel, claim_kernels
 from tilewright.kernels.runtime.weights import WeightBlock
 from tilewright.kernels.target import host_target
@@ -174,6 +175,7 @@ class _Saved(NamedTuple):
     code: Sequence[Compiled] = ()
     origins: bytes = b""  # the kernels' workloads and origins, which take long to unpickle
     blocks: Sequence[dict[bytes, int]] = ()
+    runtime: bytes = b""
 
 
 class SavedPrograms:
@@ -192,7 +194,7 @@ class SavedPrograms:
             if saved.image is None or saved.planning is None:
                 raise CallNeeded
             if wanted(saved.image) and (blocks := self._mapped(saved.blocks, held)) is not None:
-                code = list(map(LoadedKernel, saved.code))
+                Runtime.prebuilt, code = saved.runtime, list(map(LoadedKernel, saved.code))
                 executable = Executable(saved.image, code, blocks, partial(_kernels, saved.origins, code))
                 self._supply.warn_of_guesses(saved.image.tuned)
                 UNCLAIMED.add(executable)
@@ -212,7 +214,7 @@ class SavedPrograms:
                     return
             origins = pickle.dumps([(kernel.workload, kernel.origin) for kernel in executable.kernels])
             code, blocks = [each.compiled for each in executable.code], [each.offsets for each in executable.blocks]
-            saved = _Saved(self._winners, executable.image, planning, code, origins, blocks)
+            saved = _Saved(self._winners, executable.image, planning, code, origins, blocks, runtime().object_code)
         slots = dict(self._slots(kind))
         free = [
             key
