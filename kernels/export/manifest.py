@@ -115,7 +115,8 @@ class ExportedProgram:
         typed: dict[str, Any] = {name: tuple(fields[name]) for name in ("sizes", "serves")}
         for role in ("inputs", "outputs"):
             typed[role] = tuple(TensorSpec(each["name"], tuple(each["shape"]), each["dtype"]) for each in fields[role])
-        return cls(**fields | typed | {"target": Target.from_json(json.dumps(fields["target"]))})
+        typed["target"] = Target.from_json(json.dumps(fields["target"]))
+        return cls(**fields | typed)
 
 
 @dataclass(frozen=True)

@@ -55,7 +55,7 @@ def export_model(
     plans, sizes = _plans(source, dimensions, calls), dynamic_dimensions(inputs)
     key = hashlib.sha256(repr((inputs, [layer.workload.key for layer in plans[0].layers])).encode()).hexdigest()[:24]
     check_destination(directory, name, target.system, {name: key}, named, weights=True)
-    kernels, cases = dict[tuple[str, ...], ProgramKernel](), []
+    kernels, cases = dict[tuple[str, ...], ProgramKernel](), list[Case]()
     for plan, examples, kept in [*((plan, None, ()) for plan in plans), *steps]:
         callees = {}
         for layer in (layer for layer in plan.layers if layer.workload.key not in callees):

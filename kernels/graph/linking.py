@@ -94,7 +94,7 @@ def program_of(
     where |= {tail: where[whole]._replace(offset=skipped) for tail, (whole, skipped) in plan.tails.items()}
     steps = []
     for layer, callee, (constants, packed) in zip(plan.layers, callees, weights, strict=True):
-        read, written = ([buffer and where[buffer] for buffer in each] for each in (layer.inputs, layer.outputs))
+        read, written = ([where[x] if x else None for x in each] for each in (layer.inputs, layer.outputs))
         steps.append(Step(callee.record, (*read, *constants, *written, *packed), layer.sizes))
     program = Program(
         len(inputs) + len(outputs),

@@ -62,6 +62,8 @@ class Model:
     With `out=` it writes into those arrays. Any number of threads may call one model at once.
     """
 
+    _held: Held
+
     def __init__(
         self, source: Source, supply: KernelSupply, shapes: Shapes | None = None, cache: ProgramCache | None = None
     ) -> None:
@@ -133,7 +135,7 @@ class Model:
 
     def _reset(self, cache: ProgramCache | None) -> None:
         self._lock, self._clock, self._cache = threading.Lock(), count(), cache
-        self._held: Held = WeakValueDictionary()
+        self._held = WeakValueDictionary()
         self._kept: list[_Kept] = []  # replaced and never changed, so that calls need no lock
         self._kinds: dict[tuple[State, ...], int] = {}  # a number is quicker to compare than dozens of states
         self._brought: dict[str, tuple[Kernel, bool]] = {}

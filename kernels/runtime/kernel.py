@@ -30,6 +30,7 @@ class Kernel:
     # `__call__` is a slot that holds a built-in function, so a call passes through no Python frame.
     __slots__ = ("__call__", "__weakref__", "_binding", "origin")
     __call__: Callable[..., Any]
+    _binding: Binding
     origin: Any  # where `tw.load` got it, and those that are bound from it; else None
 
     def __init__(self, workload: Workload, compiled: Compiled | LoadedKernel, threads: int | None = None) -> None:

@@ -4,6 +4,7 @@ import threading
 import weakref
 from collections.abc import Callable, Sequence
 from ctypes import CFUNCTYPE, c_int64, c_void_p
+from functools import partial
 from itertools import accumulate, chain, pairwise
 from typing import Any, TypeAlias
 
@@ -72,7 +73,7 @@ class Session:
         self._buffers = buffers = (c_void_p * (self._arguments + 2 * len(state)))()
         self._extents = (c_int64 * sum(len(spec.shape or ()) for spec in (*inputs, *state)))()
         blocks = (c_void_p * (2 * len(state))).from_buffer(buffers, 8 * self._arguments)
-        self._drop = lambda: runtime().drop_state(blocks, len(blocks))
+        self._drop = partial(runtime().drop_state, blocks, len(blocks))
         weakref.finalize(self, self._drop).atexit = False
         self._lock, self._started, self._appends = threading.Lock(), False, True
 

@@ -140,7 +140,7 @@ def _key_of(disk: CodeCache, path: Path, locations: dict[str, str]) -> str | Non
     for location, file in locations.items():
         if next((str(each.resolve()) for folder in folders if (each := folder / location).is_file()), None) != file:
             return None
-    digests = [disk.digest_of(Path(file)) for file in (path, *locations.values())]
+    digests = [disk.digest_of(file) for file in (path, *map(Path, locations.values()))]
     return cache_key("source", *map(str, digests)) if all(digests) else None
 
 

@@ -65,7 +65,7 @@ def compare_model(
     """All take NumPy arrays and return them."""
     ours = partial(model, **inputs)
     error = difference(ours(), rivals[ORT]()) if ORT in rivals else None
-    teams = {"ours": [ours], **{name: [call] for name, call in rivals.items()}}
+    teams: dict[str, list[Call]] = {"ours": [ours], **{name: [call] for name, call in rivals.items()}}
     with timing_alone(), on_timing_cores(threads):
         profile, laps = model.profile(**inputs), race(teams, seconds, threads, lap=0.1)
     times = {name: lap.seconds for name, lap in laps.items()}

@@ -203,9 +203,9 @@ class DeviceRun(MeasureCallback):
         for position in self._unfinished():  # a subclass may stop sooner
             self._finish(position)
 
-    def _models(self) -> dict[tuple[object, ...], tuple[WholeModel, list[int]]]:
+    def _models(self) -> dict[tuple[str, str, int], tuple[WholeModel, list[int]]]:
         """Those that will be timed whole, with their layers' positions. They must run here, and there must be time."""
-        found: dict[tuple[object, ...], tuple[WholeModel, list[int]]] = {}
+        found: dict[tuple[str, str, int], tuple[WholeModel, list[int]]] = {}
         for position, job in self.jobs.items():
             context = self.whole.contexts.get(position)
             if context and context.device is local_device() and not (job.device or self.whole.settings.device):

@@ -14,6 +14,11 @@ from tests.kernels.export.test_export import STRICT, run
 from tests.kernels.export.test_whole import export
 from tests.kernels.frontends.onnx import test_decoding
 from tests.kernels.frontends.onnx.graphs import GraphWriter, loaded
+from tests.storage.builders import crown
+from tilewright.kernels.backends.derive import default_schedule
+from tilewright.kernels.frontends.onnx.source import OnnxSource
+from tilewright.kernels.graph.steps import examples_for
+from tilewright.kernels.target import host_target
 
 pytestmark = pytest.mark.filterwarnings("ignore::tilewright.UntunedWarning")
 
@@ -91,6 +96,18 @@ def test_a_step_that_fails_changes_nothing(model):
             session(ids[:1])
     with pytest.raises(TypeError, match="make another"):
         copy.copy(session)
+
+
+def test_a_refresh_between_steps_keeps_the_state():
+    session, steps = loaded(decoder()).session(), tokens(1, 2, 1, 1)
+    wanted = list(expected(steps))
+    for ids in steps[:2]:
+        session(ids)
+    _, step, *_ = examples_for(OnnxSource(decoder().SerializeToString()), None)  # that of one token
+    workload = step.plan.layers[-1].workload_at(step.sizes)
+    crown(tw.Store(), workload, default_schedule(workload, host_target(), 1))
+    assert tw.refresh() >= 1
+    assert_allclose(session(steps[2]), wanted[2], atol=1e-5)
 
 
 def test_c_steps_through_a_session(exported, program):
