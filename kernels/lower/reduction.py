@@ -10,7 +10,9 @@ for k.outer:                            # a reduction loop outside the tile goes
 """
 
 from collections.abc import Callable, Sequence
+from functools import cached_property
 
+from tilewright.kernels.expr.bounds import is_always_inside
 from tilewright.kernels.expr.dtypes import BOOL
 from tilewright.kernels.expr.nodes import (
     COMBINER,
@@ -28,7 +30,7 @@ from tilewright.kernels.expr.nodes import (
 )
 from tilewright.kernels.expr.normal import FALSE, all_of, conjuncts, fold, holds, negate, normalize
 from tilewright.kernels.expr.ranged import guards_of, starting_value
-from tilewright.kernels.expr.walk import paths_to_nodes, replace, rewrite
+from tilewright.kernels.expr.walk import paths_to_nodes, postorder, reads, replace, rewrite
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine, ceil_div, maximum, minimum, product
 from tilewright.kernels.instructions import inner_sum, terms_of
 from tilewright.kernels.lower.ir import ACROSS, LAST_LANE, SERIAL, SWAP, Body, For, Let, Tile, when
@@ -53,7 +55,7 @@ class ReductionTile:
         self._leading, self._inside = levels[start:first], levels[first:]
         reducing = {level.var for level in levels if level.reduces}
         self._term_guards, self.element_guards = involving(iteration.guards, reducing)
-        self._term, self._bounds = iteration.term, list[Affine]()
+        self._term, self._bounds, self._wanted = iteration.term, list[Affine](), list[Affine]()
         self._rolled = max((place + 1 for place, level in enumerate(self._inside) if not level.static), default=0)
         if product(axis.extent or ONE for axis in stage.reduce_axes).hi >= _WORTH_SKIPPING:
             self._skip_guarded_terms()
@@ -87,6 +89,10 @@ class ReductionTile:
         body += self._each(spatial, self._iteration.prefetches(of_result=True))
         steps = self._steps(accumulator, lambda term: self._passes(accumulator, term))
         body += in_blocks(self._iteration.nest.stage, self._inside, accumulator, steps)
+        if self._wanted:
+            wanted = Unary("within", all_of(*map(holds, self._wanted)), BOOL)
+            kept = Select(wanted, accumulator, self._identity, self._dtype)
+            body += looped(spatial + partial, assign(accumulator, kept))
         if partial:
             total = self._registers("total", spatial)
             combined = Unary(ACROSS + COMBINER[self._reducer], self._across_vectors(accumulator, partial), self._dtype)
@@ -107,9 +113,22 @@ class ReductionTile:
                 if slanted and steady and spread.hi - spread.lo < 2**62:
                     self._bounds.append(guard)
                     continue
+                if slanted and self._may_overshoot and all(var.kind != "reduce" for var in guard.variables):
+                    self._wanted.append(guard)  # a tile on the diagonal is computed whole, and cut afterwards
+                    moving, rest = guard.partition(level.var for level in self._inside)
+                    self._term_guards.append(rest + int(moving.hi))
+                    continue
                 moving, rest = guard.partition(self._lanes)
                 some_lane = [rest + int(moving.hi)] if moving.terms and moving.hi < 2**62 else []
                 self._term_guards = list(dict.fromkeys([*self._term_guards, guard, *some_lane]))
+
+    @cached_property
+    def _may_overshoot(self) -> bool:
+        """Whether a term may be computed where its tests fail, since it reads nothing that needs them."""
+        nest = self._iteration.nest
+        body = nest.graph.body(nest.stage)
+        checks = any(isinstance(node, Binary) and node.op == "checked" for node in postorder(body))
+        return isinstance(self._reducer, str) and not checks and all(map(is_always_inside, reads(body)))
 
     @property
     def _lanes(self) -> set[Var]:
@@ -141,17 +160,22 @@ class ReductionTile:
         _, of_vectors = involving(self._term_guards, self._lanes)
         rolled, static = self._inside[: self._rolled], self._inside[self._rolled :]
 
-        def tile(term: Expr) -> Body:
-            *bodies, last = passes(term)
+        def tile(steps: list[Body]) -> Body:
+            *bodies, last = steps
             bodies.append(self._iteration.prefetches(of_result=False) + last)
             guards, (above, below) = [*self.element_guards, *of_vectors], self._split_static(accumulator)
             return looped(above, tuple(each for body in bodies for each in looped(below, guarded(guards, body))))
 
-        whole: Body = (Tile(tile(self._term)),)
+        whole: Body = (Tile(tile(passes(self._term))),)
         if not self._bounds:
             return looped(rolled, whole)
         inside = Unary("within", all_of(*map(holds, self._bounds)), BOOL)
-        edge = tile(Select(inside, self._term, normalize(self._identity), self._term.dtype))
+        if self._may_overshoot:  # in a register the test masks no load, and the whole step is one masked instruction
+            flag = self._registers("inside", self._split_static(accumulator)[1], BOOL)
+            taken = Select(flag, self._combine(accumulator, self._term), accumulator, self._dtype)
+            edge = tile([assign(flag, inside) + assign(accumulator, self._in_lanes(taken, accumulator))])
+        else:
+            edge = tile(passes(Select(inside, self._term, normalize(self._identity), self._term.dtype)))
         (first, end), (start, stop) = (_range(rolled[-1], static, self._bounds, every) for every in (False, True))
         pieces = ((first, minimum(start, end), edge), (start, stop, whole), (maximum(start, stop), end, edge))
         loops = tuple(For(rolled[-1].var, a, b, SERIAL, body) for a, b, body in pieces if (b - a).hi > 0)

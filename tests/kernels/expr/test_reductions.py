@@ -225,3 +225,18 @@ def test_a_gpu_refuses_them_by_name():
     for workload, name in ((positions, "tw.argmax"), (sparse_product(2, 4), "bounds from data")):
         with pytest.raises(tw.InputError, match=re.escape(name)):
             default_schedule(workload, resolve_target("cuda:sm_80"), 1)
+
+
+def test_what_lies_beyond_a_diagonal_reaches_no_result():
+    a, b = tw.placeholder((70, 70)), tw.placeholder((70, 70))
+    k = tw.reduce_axis(70)
+
+    def right(i, j):
+        k = tw.reduce_axis((0, j + 1))
+        return tw.sum(a[i, k] * b[k, j], k)
+
+    half = tw.compute((70, 70), lambda i, j: tw.sum(tw.where(j <= i, a[i, k] * b[k, j], 0), k))
+    kernel, ones = tw.build(tw.Workload([a, b], [tw.compute((70, 70), right), half])), np.ones((70, 70), "float32")
+
+    assert (kernel(ones, np.where(np.tri(70, k=-1), np.nan, ones))[0] == np.arange(1, 71)).all()
+    np.testing.assert_array_equal(kernel(ones * np.inf, ones)[1], np.where(np.tri(70), np.inf, 0))
