@@ -25,7 +25,7 @@ from tilewright.kernels.graph.source import (
     plan_for,
     shape_at,
 )
-from tilewright.kernels.graph.steps import Example, paired_by_name, rehearsal, state_of
+from tilewright.kernels.graph.steps import Example, paired_by_name, rehearsal, state_of, with_one_batch
 from tilewright.kernels.runtime.ports import TensorSpec
 from tilewright.kernels.target import Target
 
@@ -51,7 +51,8 @@ def export_model(
     if unranked := [spec.name for spec in inputs if spec.shape is None]:
         raise InputError(f"{source.name} does not say what shape {unranked[0]} has: give one with --shape")
     pairs = state or ({} if dimensions.is_fixed else paired_by_name(source))
-    calls, steps = _steps(source, replace(dimensions, inputs=inputs), pairs) if pairs else ([], [])
+    dimensions = replace(dimensions, inputs=(inputs := with_one_batch(source, inputs, pairs)))
+    calls, steps = _steps(source, dimensions, pairs) if pairs else ([], [])
     plans, sizes = _plans(source, dimensions, calls), dynamic_dimensions(inputs)
     key = hashlib.sha256(repr((inputs, [layer.workload.key for layer in plans[0].layers])).encode()).hexdigest()[:24]
     check_destination(directory, name, target.system, {name: key}, named, weights=True)

@@ -171,7 +171,7 @@ class Model:
         hint = "" if self._dynamic else ": a model that is loaded without shapes= takes any size that it can"
         sizes = dimension_sizes([*inputs, *kept], shapes, hint)
         named = {spec.name: array for spec, array in zip(inputs, arrays, strict=True)}
-        planning = Planning(self.inputs if state else inputs, sizes, True, state, named)
+        planning = Planning([*inputs, *kept], sizes, True, state, named)
         with self._lock:
             if found := self._serving(kind, arrays, extents):
                 return found
@@ -227,7 +227,12 @@ class Model:
 
     def _inputs_with(self, state: Sequence[State]) -> tuple[list[TensorSpec], list[TensorSpec]]:
         """Those that a call brings, and those that the state stands for."""
-        specs = {spec.name: spec for spec in self.inputs}
+        if not state:
+            return list(self.inputs), []
+        from tilewright.kernels.graph.steps import with_one_batch
+
+        pairs = {each.output: each.input for each in state}
+        specs = {spec.name: spec for spec in with_one_batch(self._source, self.inputs, pairs)}
         kept = [specs.pop(each.input) for each in state]
         return list(specs.values()), kept
 

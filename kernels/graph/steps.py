@@ -57,10 +57,26 @@ def state_of(source: Source, inputs: Sequence[TensorSpec], pairs: Mapping[str, s
     if unranked := [spec.name for spec in inputs if spec.shape is None]:
         raise InputError(f"{source.name} does not say what shape {unranked[0]} has: load it with shapes=")
     own = dynamic_dimensions([spec for spec in inputs if spec.name not in pairs.values()])
+    given = {spec.name: spec for spec in with_one_batch(source, inputs, pairs)}
     growing = (
         [a for a, n in enumerate(given[x].shape or ()) if isinstance(n, str) and n not in own] for x in pairs.values()
     )
     return tuple(State(x, y, min(axes, default=None)) for (y, x), axes in zip(pairs.items(), growing, strict=True))
+
+
+def with_one_batch(source: Source, inputs: Sequence[TensorSpec], pairs: Mapping[str, str]) -> tuple[TensorSpec, ...]:
+    """Some exporters name each input's batch anew, or not at all, and a state would then start with a batch of 0.
+
+    If a state shares no dimension with the other inputs, its first dynamic one is the batch, unless only it can grow.
+    """
+    others = [spec for spec in inputs if spec.name not in pairs.values()]
+    batch, own = next((n for x in others[:1] for n in (x.shape or ())[:1]), None), dynamic_dimensions(others)
+    made, names = {pairs[x.name]: x.shape or () for x in source.outputs if x.name in pairs}, dict[int | str, str]()
+    for spec in (spec for spec in inputs if spec.name in made and isinstance(batch, str)):
+        first, *more = dynamic = dynamic_dimensions([spec]) or [""]
+        if first and set(own).isdisjoint(dynamic) and (more or {first, batch} & set(made[spec.name])):
+            names[first] = str(batch)
+    return tuple(x._replace(shape=x.shape and tuple(names.get(n, n) for n in x.shape)) for x in inputs)
 
 
 class Example(NamedTuple):
@@ -114,7 +130,8 @@ def rehearsal(
 
     The first input has the new tokens. Any other input's open length, such as a mask's, covers the cache too.
     """
-    inputs, names = dimensions.inputs, {each.input for each in state}
+    inputs = with_one_batch(source, dimensions.inputs, {each.output: each.input for each in state})
+    names = {each.input for each in state}
     specs, others = {spec.name: spec for spec in inputs}, [spec for spec in inputs if spec.name not in names]
     typical, own = dimensions.typical(), dynamic_dimensions(others)
     lengths = [n for x in others for n in (x.shape or ())[1:] if isinstance(n, str)]

@@ -28,11 +28,11 @@ def named(g, _value, name):
     return name
 
 
-def decoder():
+def decoder(batch="batch"):
     """As PyTorch exports a cache. Each token attends to all so far, and to the others of its step."""
     g = GraphWriter()
     x = g.Unsqueeze(g.Gather(g.weights(11, 8, scale=1), g.input("ids", ["batch", "new"], "int64")), [1])
-    cache = g.Concat(g.input("past_key_values.0.key", ["batch", 1, "past", 8]), g.Tanh(x), axis=2)
+    cache = g.Concat(g.input("past_key_values.0.key", [batch, 1, "past", 8]), g.Tanh(x), axis=2)
     cache = named(g, cache, "present.0.key")
     mixed = g.MatMul(g.Softmax(g.MatMul(x, g.Transpose(cache, perm=[0, 1, 3, 2]))), cache)
     return g.model(g.MatMul(g.Squeeze(mixed, [1]), g.weights(8, 11)), cache)
@@ -96,6 +96,12 @@ def test_a_step_that_fails_changes_nothing(model):
             session(ids[:1])
     with pytest.raises(TypeError, match="make another"):
         copy.copy(session)
+
+
+def test_a_cache_whose_batch_has_no_name_takes_that_of_the_other_inputs():
+    session, steps = loaded(decoder(batch=None)).session(), tokens(2, 2, 1)
+    for ids, logits in zip(steps, expected(steps), strict=True):
+        assert_allclose(session(ids), logits, atol=1e-5)
 
 
 def test_a_refresh_between_steps_keeps_the_state():

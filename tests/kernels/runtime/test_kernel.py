@@ -270,7 +270,7 @@ def test_symbolic_sizes_are_read_from_the_arrays(any_rows):
     assert any_rows(A[:0], B).shape == (0, 13)
 
 
-def test_sizes_are_solved_from_expressions_and_must_leave_no_extent_empty():
+def test_sizes_are_solved_from_expressions_and_must_leave_no_extent_negative():
     n = tw.var("n")
     x = tw.placeholder((2 * n,), "float32", name="x")
     y = tw.compute((n - 1,), lambda i: x[2 * i + 2] - x[2 * i], name="y")
@@ -278,8 +278,9 @@ def test_sizes_are_solved_from_expressions_and_must_leave_no_extent_empty():
     assert_array_equal(kernel(integers(10)), np.diff(integers(10)[::2]))
     with pytest.raises(tw.InputError, match="must have shape"):
         kernel(integers(9))
+    assert kernel(integers(2)).shape == (0,)
     with pytest.raises(tw.InputError, match="too small"):
-        kernel(integers(2))
+        kernel(integers(0))
 
 
 def test_a_bad_gather_index_raises_index_error():
