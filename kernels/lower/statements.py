@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Buffer, Expr, Index, Load, Monoid, Read, Tensor, Var
 from tilewright.kernels.expr.normal import all_of, cast, holds, substitute
-from tilewright.kernels.expr.walk import free_variables, postorder, rewrite
+from tilewright.kernels.expr.walk import free_variables, postorder, reads, rewrite
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine, ceil_div, maximum, minimum, product
 from tilewright.kernels.lower.buffers import BufferLayout
 from tilewright.kernels.lower.ir import LOCAL, REGISTER, Body, BufferStore, Prefetch, when
@@ -44,23 +44,27 @@ class Iteration:
         return self.flattened(substitute(expr, self.nest.axes))
 
     def prefetches(self, of_result: bool) -> Body:
-        """Those for the stage's result, or all the others."""
+        """Those for what the stage touches only once a result is finished, or all the others."""
         nest, prefetches = self.nest, []
+        if not nest.stage.prefetches:
+            return ()
+        at_the_end = {nest.result, *(read.tensor for read in nest.reads)} - {read.tensor for read in reads(nest.body)}
         counters = {**nest.outer, **nest.counters}
         written = Read(nest.result, tuple(map(Index, nest.indices)))
         for tensor, loop, distance in nest.stage.prefetches:
-            if loop not in counters or tensor not in self._layouts or (tensor is nest.result) != of_result:
+            if loop not in counters or tensor not in self._layouts:
                 continue  # moving or inlining a stage can leave a prefetch with nothing to do
             accesses = [read for read in nest.reads if read.tensor is tensor]
             stage = nest.graph.by_tensor[tensor]
-            if not (accesses or of_result or stage.is_output or stage.body is None):
+            if not (accesses or tensor is nest.result or stage.is_output or stage.body is None):
                 continue  # a cache has taken over the reads, and the buffer may not exist at this point
             alike = [access for access in (written, *nest.reads) if access.tensor.extents == tensor.extents]
             ahead, soon = {counters[loop]: affine(counters[loop]) + distance}, loop not in nest.outer
             for load in map(self._layouts[tensor].load, accesses or alike[:1]):
-                if accesses and (spread := self._spread_prefetches(load, counters[loop], distance, stage.role)):
-                    prefetches += spread
-                elif load.gathered is None:
+                own = bool(accesses) or tensor is nest.result
+                if own and distance and (spread := self._spread_prefetches(load, counters[loop], distance, stage.role)):
+                    prefetches += [] if of_result else spread
+                elif load.gathered is None and (tensor in at_the_end) == of_result:
                     index = load.index.substitute(ahead).substitute(self._values)
                     prefetches.append(Prefetch(load.buffer, index, not accesses, soon))
         return tuple(prefetches)

@@ -9,7 +9,7 @@ Nothing is summed across lanes, and no vector ends with a row. That suits short 
 attention too, whose keys and values are then only ever broadcast, so that they need no packing.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.state import Block, Stage
 from tilewright.kernels.schedule.tilings import largest_within
+from tilewright.kernels.schedule.trace import Handle
 from tilewright.kernels.space.costs import operations
 from tilewright.kernels.space.fusion import (
     ProducerGroup,
@@ -74,7 +75,7 @@ def _in_blocks(site: Site, chain: _Chain, products: list[Stage]) -> None:
     while usual > 2 and not is_even(jobs * ceil_div(vectors, usual), threads):
         usual -= 1
     size = lanes * site.choose("rows.vectors", [n for n in _VECTORS if n <= vectors], usual)
-    if copies := _dense_copies(site, chain, products) if len(shared) > 1 else []:
+    if copies := _dense_copies(site, chain, products, members) if len(shared) > 1 else []:
         shared, threads = place_in_jobs(site, shared, size, threads, members + copies), 1
     if place_in_blocks(site, shared, size, threads, members) and not products:
         prefetch_next_block(site, [derivation.graph.by_block[each.block] for each in (site.stage, *members)], 0)
@@ -96,24 +97,23 @@ def _transpose(site: Site, chain: _Chain) -> tuple[Site, list[Stage]]:
     return site, [derivation.graph.by_block[block] for block in (*(stage.block for stage in turned), *copies)]
 
 
-def _dense_copies(site: Site, chain: _Chain, products: Sequence[Stage]) -> list[Stage]:
+def _dense_copies(site: Site, chain: _Chain, products: Sequence[Stage], members: list[Stage]) -> list[Stage]:
     """Of the operands that all rows share, where those lie in narrow strips, as the heads of attention do.
 
     Each block of rows reads all of such an operand, and its pieces would crowd into a few sets of each cache.
     """
     derivation, copies = site.derivation, []
     for product in (derivation.site(stage) for stage in products):
-        row, body = chain.rows[product.identity], product.stage.body
-        for read in (read for read in reads(body) if row not in free_variables(read)) if body else ():
-            if read not in _reads_of(product.stage.body, read.tensor):
-                continue  # its index has been rewritten for an earlier copy
+        row, stage = chain.rows[product.identity], product.stage
+        inner = (*stage.tensor.axes[-2:-1], *stage.reduce_axes)
+        for read in reads(stage.body) if stage.body else ():
             accesses = product.accesses(derivation.graph.expand(read))
-            inner = (product.stage.tensor.axes[-2], *product.stage.reduce_axes)
             widest = max((abs(access.stride(var) or 0) for access in accesses for var in inner), default=0)
             strips = widest >= 2 * derivation.points(v for v in inner if all(a.stride(v) == 1 for a in accesses))
-            if strips and product.choose("copy", (False, True), True):
-                number = _reads_of(product.stage.body, read.tensor).index(read)
-                copies.append(site.sch.get(site.sch.cache_read(product.block, read.tensor, access=number)))
+            outside = not any(each.tensor is other.tensor for each in accesses for other in members)
+            shared = row not in free_variables(read) and walk(read, inner[-1]) is not None
+            if strips and outside and shared and product.choose("copy", (False, True), True):
+                copies.append(site.sch.get(_copy_of(product, read)))
     return copies
 
 
@@ -161,19 +161,14 @@ def _chain_of(site: Site) -> _Chain | None:
 
 def _sources(derivation: Derivation, stages: list[Stage], rows: Mapping[Block, Var]) -> dict[Tensor, int] | None:
     """None if something is read in a way that no transposed copy would make contiguous."""
-    inside, found, shared = {stage.tensor for stage in stages}, dict[Tensor, int](), set[Tensor]()
+    inside, found = {stage.tensor for stage in stages}, dict[Tensor, int]()
     for stage in stages[not stages[0].reducer :]:
         row = rows[stage.block]
         for read in reads(derivation.graph.body(stage)):
-            if read.tensor in inside:
-                continue
-            if row not in free_variables(read):
-                shared.add(read.tensor)
+            if read.tensor in inside or row not in free_variables(read):
                 continue
             if (way := walk(read, row)) is None or way[1] != 1 or found.setdefault(read.tensor, way[0]) != way[0]:
                 return None
-    if not shared.isdisjoint(found):  # a copy would take the place of both kinds of read
-        return None
     return {tensor: dimension for tensor, dimension in found.items() if dimension < tensor.ndim - 1}
 
 
@@ -246,23 +241,31 @@ def _transposed_sources(site: Site, chain: _Chain) -> list[Block]:
         return hosts <= inside and not hosts.isdisjoint(wanted)
 
     for tensor, dimension in chain.sources.items():
-        readers = [stage for stage in sch.stages if tensor in stage.sources and shares_it(stage)]
         ways = [(each, read) for each in chain.stages for read in _reads_of(derivation.graph.body(each), tensor)]
         if all(chain.rows[each.block] in free_variables(read) for each, read in ways):
-            blocks = [derivation.site(stage).block for stage in readers]
-            made = [sch.cache_read(blocks[0], tensor, "global", blocks[1:])] if blocks else []
+            blocks = [derivation.site(s).block for s in sch.stages if tensor in s.sources and shares_it(s)]
+            made = [(sch.cache_read(blocks[0], tensor, "global", blocks[1:]), dimension)] if blocks else []
         else:
-            made = [
-                sch.cache_read(derivation.site(stage).block, tensor, access=number)
-                for stage in readers
-                for number, read in list(enumerate(_reads_of(stage.body, tensor)))[::-1]
-                if chain.rows.get(stage.block) in free_variables(read)
-            ]
-        rows = max(derivation.points(free_variables(read) & _up_to(s, chain.rows[s.block])) for s, read in ways)
-        for copy in (derivation.site(sch.get(handle)) for handle in made):
-            _put_last(copy, dimension)
+            made = [copy for s in chain.stages if s.block in wanted for copy in _own_copies(site, s, chain, tensor)]
+        rows = max((derivation.points(free_variables(r) & _up_to(s, chain.rows[s.block])) for s, r in ways), default=0)
+        for handle, place in made:
+            _put_last(copy := derivation.site(sch.get(handle)), place)
             copies += [copy.identity] if 2 * rows > _row_count(derivation, chain) else []
     return copies
+
+
+def _own_copies(site: Site, stage: Stage, chain: _Chain, tensor: Tensor) -> Iterator[tuple[Handle, int]]:
+    """A copy for each read by row of the tensor or of a view of it, with its dimension of rows."""
+    reader, graph = site.derivation.site(stage), site.derivation.graph
+    for read in reads(reader.stage.body) if reader.stage.body else ():
+        if {each.tensor for each in reads(graph.expand(read))} == {tensor} and (way := walk(read, chain.rows[stage.block])):
+            yield _copy_of(reader, read), way[0]
+
+
+def _copy_of(reader: Site, read: Read) -> Handle:
+    number = _reads_of(reader.stage.body, read.tensor).index(read)
+    copy: Handle = reader.sch.cache_read(reader.block, read.tensor, access=number)
+    return copy
 
 
 def _up_to(stage: Stage, row: Var) -> set[Var]:

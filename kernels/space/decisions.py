@@ -39,6 +39,7 @@ _MEANINGS = {
     "prefetch_block": ("whether the next block of packed weights is fetched while this one is used", ""),
     "prefetch_rows": ("how far ahead the broadcast operand is fetched; 0 is off", "steps"),
     "prefetch_tiles": ("how far ahead the rows of a tall operand are fetched; 0 is off", "tiles"),
+    "prefetch_addend": ("whether what a tile's epilogue reads is fetched while the tile is summed", ""),
     "prefetch_result": ("whether a tile's results are fetched before they are written", ""),
     "stream": ("whether results are written past the caches", ""),
     "lanes": ("whether a scan's lanes run along it, across it on an axis counted from the last, or nowhere", ""),

@@ -79,12 +79,16 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
     transposes = packing == "none" and any(not o.is_contiguous(form.vector.var) for o in form.vector_operands)
     innermost = _unroll_steps(form, reducing, rows, vectors, transposes)
     mark_tile(site, present(unrolled_rows, across), lanes)
+    within_rows = bool(row_loops) and form.row_axes[-1:] == [form.row] and row_loops[-1].var is form.row_axes[-1].var
+    tiles = row_loops[-1] if within_rows and unrolled_rows and not depth_blocks else None
     if innermost and site.stage.at is None:
         _prefetch(form, packed, innermost)
-        if row_tiles in row_loops[-1:] and not depth_blocks:
-            _prefetch_next_rows(form, row_loops[-1], rows)
+        if tiles:
+            _prefetch_next_rows(form, tiles)
     elif innermost and unrolled_rows:
         _prefetch_rows(form, innermost)
+    if innermost:
+        _prefetch_results(form, innermost, None if column_blocks else tiles, not depth_blocks)
     blocks = depth_blocks or (column_blocks if column_blocks and column_blocks.loop in jobs else None)
     if _streams_weights(form, packing) and blocks and row_loops:
         for copy in packed if site.choose("prefetch_block", (False, True), True) else ():
@@ -274,14 +278,36 @@ def _unroll_steps(
     return next(reversed(present(*reducing[:-1], outer)), None)
 
 
-def _prefetch_next_rows(form: OuterForm, tiles: LoopAxis, rows: int) -> None:
+def _prefetch_next_rows(form: OuterForm, tiles: LoopAxis) -> None:
     """The operand that is broadcast, where it comes from afar in more rows at a time than the hardware follows."""
     site, steps = form.site, prod(axis.extent for axis in form.site.reducing)
     accesses = [access for o in form.operands if o not in form.vector_operands for access in o.accesses]
     distant = [a for a in accesses if a.bytes > site.target.l2 / 2 and a.stride(tiles.var) == steps]
-    if rows > 1 and distant and (ahead := site.choose("prefetch_tiles", (0, 1, 2, 4), 2)):
+    if distant and (ahead := site.choose("prefetch_tiles", (0, 1, 2, 4), 2)):
         for tensor in dict.fromkeys(access.tensor for access in distant):
             site.sch.prefetch(site.block, tensor, tiles.loop, ahead)
+
+
+def _prefetch_results(form: OuterForm, innermost: LoopAxis, tiles: LoopAxis | None, in_one_go: bool) -> None:
+    """A large result, and a residual or a mask that the epilogue reads, arrive while a tile is summed.
+
+    If the loop `tiles` goes through whole rows, the next step's come a line at a time, which holds nothing up.
+    """
+    site, graph, row = form.site, form.site.derivation.graph, form.row
+    accesses = site.accesses(site.epilogue) if site.epilogue and row and in_one_go else []
+    addends = [a for a in accesses if a.tensor is not site.stage.tensor and not graph.producer(a.tensor).at]
+    addends = [a for a in addends if a.stride(form.vector.var) == 1 and row and a.uses(row.var)]
+    distant = [access for access in addends if access.bytes > site.target.l2 / 2]
+    chosen = distant if distant and site.choose("prefetch_addend", (False, True), True) else []
+    apart = row is None or (site.output.stride(row.var) or 0) > _NEAR_ROWS  # or else it is one stream
+    large = site.stage.at is None and site.output.bytes > site.target.l2 / 2
+    if large and site.choose("prefetch_result", (False, True), apart):
+        chosen.append(site.output._replace(tensor=graph.result(site.stage).tensor))
+    for access in {access.tensor: access for access in chosen}.values():
+        if tiles and (access.stride(form.vector.var), access.stride(tiles.var)) == (1, form.vector.extent):
+            site.sch.prefetch(site.block, access.tensor, tiles.loop, 1)
+        else:
+            site.sch.prefetch(site.block, access.tensor, innermost.loop, 0)
 
 
 def _prefetch_rows(form: OuterForm, innermost: LoopAxis) -> None:
@@ -296,9 +322,6 @@ def _prefetch_rows(form: OuterForm, innermost: LoopAxis) -> None:
 
 def _prefetch(form: OuterForm, packed: list[Handle], innermost: LoopAxis) -> None:
     site = form.site
-    apart = form.row is None or (site.output.stride(form.row.var) or 0) > _NEAR_ROWS  # or else it is one stream
-    if site.output.bytes > site.target.l2 / 2 and site.choose("prefetch_result", (False, True), apart):
-        site.sch.prefetch(site.block, site.derivation.graph.result(site.stage).tensor, innermost.loop, 0)
     sizes = {access.tensor: access.bytes for operand in form.packable for access in operand.accesses}
     usual = max(8, int(32 / _bytes_per_term(form))) if packed and _only_passes(form) else 0
     if sum(sizes.values()) > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16, 32, 64), usual)):

@@ -55,7 +55,8 @@ def tile_reduction(site: Site) -> None:
         return
     if not contracts and _is_small_window(site):
         return
-    if prod(a.extent if a.exact else inf for a in site.reducing) <= _LARGEST_MIX and channel_axis(site):
+    mixes = prod(axis.extent if axis.exact else inf for axis in site.reducing) <= _LARGEST_MIX
+    if mixes and channel_axis(site) and site.spatial[-2].extent >= site.lanes:
         return
     operands = operands_of(site)
     forms: dict[str, OuterForm | DotForm] = {}
