@@ -80,7 +80,8 @@ class Iteration:
             if counter not in own or index.variables.issuperset(level.var for level in loops):
                 return []
         elif not _crosses_rows(index, block, inside):
-            return []
+            rows = _rows_in_turn(index, block, inside)
+            return [Prefetch(load.buffer, row + block * distance, False, False) for row in rows]
         start, line = index.substitute({level.var: ZERO for level in inside}), CACHE_LINE // DTYPES[load.dtype].bytes
         step, steps = _position(loops), product(level.extent for level in loops)
         apart = {level: stride for level in inside if (stride := index.stride(level.var) or 0) >= block}
@@ -120,6 +121,20 @@ def _position(loops: Sequence[Level]) -> Affine:
     for level in loops:
         position = position * level.extent + affine(level.var)
     return position
+
+
+def _rows_in_turn(index: Affine, block: int, levels: Sequence[Level]) -> list[Affine]:
+    """If the levels pass several times over a tile's rows, which lie `block` from the next tile's: one pass's share."""
+    passes = [level for level in levels if not level.static and level.var not in index.variables]
+    rows = [
+        level for level in levels if level.static and level.extent * (index.stride(level.var) or 0) == affine(block)
+    ]
+    count = product(level.extent for level in passes).constant
+    if not passes or not count or len(rows) != 1:
+        return []
+    height = rows[0].extent.offset
+    first, share = index.substitute({level.var: ZERO for level in levels if level.static}), ceil_div(height, count)
+    return [first + (_position(passes) * share + row) * (block // height) for row in range(share)]
 
 
 def _crosses_rows(index: Affine, block: int, levels: Sequence[Level]) -> bool:

@@ -258,7 +258,9 @@ def _own_copies(site: Site, stage: Stage, chain: _Chain, tensor: Tensor) -> Iter
     """A copy for each read by row of the tensor or of a view of it, with its dimension of rows."""
     reader, graph = site.derivation.site(stage), site.derivation.graph
     for read in reads(reader.stage.body) if reader.stage.body else ():
-        if {each.tensor for each in reads(graph.expand(read))} == {tensor} and (way := walk(read, chain.rows[stage.block])):
+        if {each.tensor for each in reads(graph.expand(read))} == {tensor} and (
+            way := walk(read, chain.rows[stage.block])
+        ):
             yield _copy_of(reader, read), way[0]
 
 

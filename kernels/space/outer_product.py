@@ -19,6 +19,13 @@ from tilewright.kernels.schedule.tilings import divisors, even_blocks, largest_w
 from tilewright.kernels.schedule.trace import Handle
 from tilewright.kernels.space.marks import mark_tile, parallelize, threads_for
 from tilewright.kernels.space.operands import Operand, pack
+from tilewright.kernels.space.prefetching import (
+    TileLoops,
+    bytes_per_term,
+    only_passes,
+    prefetch_for_tiles,
+    streams_weights,
+)
 from tilewright.kernels.space.register_tile import OuterForm
 from tilewright.kernels.space.site import LoopAxis, Site, present
 from tilewright.kernels.target import CACHE_LINE
@@ -27,16 +34,14 @@ _LONGEST_DEPTH = 768  # steps between two visits to a result; more gain nothing,
 _STREAMING_DEPTH = 16  # rows of an operand that the hardware can prefetch at one time
 _STRAGGLING = 0.05  # of a job, by which the last thread is expected to end after the others
 _FEW_TILES = 64  # that share a block of weights, up to which waiting for it shows
-_MOST_PASSING = 4  # rows, up to which weights only pass through
 _SHORTEST_RUN = 512  # bytes
-_NEAR_ROWS = 128  # elements apart
 _STREAMED = 8  # bytes that one core fetches in a cycle, from beyond its own caches
 _MOST_COPIES = 200  # of the body, in the unrolled part
 
 
 def tile_outer_products(form: OuterForm, cycles: float) -> None:
     site, sch = form.site, form.site.sch
-    fetching = _bytes_per_term(form) * site.iterations / form.reuse / _STREAMED if _only_passes(form) else 0
+    fetching = bytes_per_term(form) * site.iterations / form.reuse / _STREAMED if only_passes(form) else 0
     threads = threads_for(site, max(cycles, fetching))
     vectors = site.choose("vectors", range(1, form.most_vectors() + 1), form.best_vectors())
     most = form.most_rows(vectors)
@@ -79,39 +84,14 @@ def tile_outer_products(form: OuterForm, cycles: float) -> None:
     transposes = packing == "none" and any(not o.is_contiguous(form.vector.var) for o in form.vector_operands)
     innermost = _unroll_steps(form, reducing, rows, vectors, transposes)
     mark_tile(site, present(unrolled_rows, across), lanes)
-    within_rows = bool(row_loops) and form.row_axes[-1:] == [form.row] and row_loops[-1].var is form.row_axes[-1].var
-    tiles = row_loops[-1] if within_rows and unrolled_rows and not depth_blocks else None
-    if innermost and site.stage.at is None:
-        _prefetch(form, packed, innermost)
-        if tiles:
-            _prefetch_next_rows(form, tiles)
-    elif innermost and unrolled_rows:
-        _prefetch_rows(form, innermost)
+    within_rows = unrolled_rows and row_loops and form.row_axes[-1].var is row_loops[-1].var is unrolled_rows.var
+    tiles = row_loops[-1] if within_rows else None
     if innermost:
-        _prefetch_results(form, innermost, None if column_blocks else tiles, not depth_blocks)
+        prefetch_for_tiles(form, packed, TileLoops(column_blocks, depth_blocks, tiles, panels, innermost))
     blocks = depth_blocks or (column_blocks if column_blocks and column_blocks.loop in jobs else None)
-    if _streams_weights(form, packing) and blocks and row_loops:
+    if streams_weights(form, packing) and blocks and row_loops:
         for copy in packed if site.choose("prefetch_block", (False, True), True) else ():
             sch.prefetch(site.block, copy, blocks.loop, 1)
-
-
-def _streams_weights(form: OuterForm, packing: str) -> bool:
-    """Whether each call should expect its packed constants from afar, as a model's other layers evict them."""
-    size = sum(access.bytes for operand in form.packable for access in operand.accesses)
-    return packing == "whole" and form.constant and size > form.site.target.l1 and not form.site.outer
-
-
-def _only_passes(form: OuterForm) -> bool:
-    """Whether constant weights are used for so few rows that fetching them takes most of the time."""
-    site, size = form.site, sum(access.bytes for operand in form.packable for access in operand.accesses)
-    cached = size <= (site.target.l2 if site.derivation.graph.steps(site.stage) else site.target.l1)
-    return form.constant and form.reuse <= _MOST_PASSING and not cached
-
-
-def _bytes_per_term(form: OuterForm) -> float:
-    """Of the weights, for one lane in one step."""
-    size = sum({access.tensor: access.bytes for operand in form.packable for access in operand.accesses}.values())
-    return size * form.reuse / form.site.iterations
 
 
 class _SharedPacking(NamedTuple):
@@ -126,7 +106,7 @@ def _pack_for_all_sizes(form: OuterForm) -> _SharedPacking | None:
     They also make weights that only pass through several streams, which memory delivers faster than one.
     """
     site = form.site
-    passing = _only_passes(form) and len(form.packable) == 1 and site.lanes * _bytes_per_term(form) >= CACHE_LINE / 4
+    passing = only_passes(form) and len(form.packable) == 1 and site.lanes * bytes_per_term(form) >= CACHE_LINE / 4
     for_sizes = site.sch.mod.size_vars and not dot_count(site.body)
     if not (form.constant and form.vector.exact and (passing or for_sizes)):
         return None
@@ -220,9 +200,9 @@ def _choose_block(
 
     fitting = [width for width in widths if width == 1 or width * panel_bytes <= target.l2 / 2]
     others = sum(a.bytes for o in form.operands if o not in form.packable for a in o.accesses)
-    if _streams_weights(form, packing) and 1 < down <= _FEW_TILES and site.sch.mod.evicted:
+    if streams_weights(form, packing) and 1 < down <= _FEW_TILES and site.sch.mod.evicted:
         fitting = fitting[:1]  # the cache holds the next block too
-    elif _streams_weights(form, packing) and 1 < down <= _FEW_TILES and others <= target.l2 / 2:
+    elif streams_weights(form, packing) and 1 < down <= _FEW_TILES and others <= target.l2 / 2:
         # Nothing hides the wait for the first block. But a result beyond the cache is best written in long runs.
         run = _SHORTEST_RUN if site.output.bytes > target.l2 else 0
         fitting = [width for width in fitting if width == 1 or width * vectors * target.vector_bytes <= run]
@@ -276,55 +256,3 @@ def _unroll_steps(
     if inner:
         site.sch.unroll(inner.loop)
     return next(reversed(present(*reducing[:-1], outer)), None)
-
-
-def _prefetch_next_rows(form: OuterForm, tiles: LoopAxis) -> None:
-    """The operand that is broadcast, where it comes from afar in more rows at a time than the hardware follows."""
-    site, steps = form.site, prod(axis.extent for axis in form.site.reducing)
-    accesses = [access for o in form.operands if o not in form.vector_operands for access in o.accesses]
-    distant = [a for a in accesses if a.bytes > site.target.l2 / 2 and a.stride(tiles.var) == steps]
-    if distant and (ahead := site.choose("prefetch_tiles", (0, 1, 2, 4), 2)):
-        for tensor in dict.fromkeys(access.tensor for access in distant):
-            site.sch.prefetch(site.block, tensor, tiles.loop, ahead)
-
-
-def _prefetch_results(form: OuterForm, innermost: LoopAxis, tiles: LoopAxis | None, in_one_go: bool) -> None:
-    """A large result, and a residual or a mask that the epilogue reads, arrive while a tile is summed.
-
-    If the loop `tiles` goes through whole rows, the next step's come a line at a time, which holds nothing up.
-    """
-    site, graph, row = form.site, form.site.derivation.graph, form.row
-    accesses = site.accesses(site.epilogue) if site.epilogue and row and in_one_go else []
-    addends = [a for a in accesses if a.tensor is not site.stage.tensor and not graph.producer(a.tensor).at]
-    addends = [a for a in addends if a.stride(form.vector.var) == 1 and row and a.uses(row.var)]
-    distant = [access for access in addends if access.bytes > site.target.l2 / 2]
-    chosen = distant if distant and site.choose("prefetch_addend", (False, True), True) else []
-    apart = row is None or (site.output.stride(row.var) or 0) > _NEAR_ROWS  # or else it is one stream
-    large = site.stage.at is None and site.output.bytes > site.target.l2 / 2
-    if large and site.choose("prefetch_result", (False, True), apart):
-        chosen.append(site.output._replace(tensor=graph.result(site.stage).tensor))
-    for access in {access.tensor: access for access in chosen}.values():
-        if tiles and (access.stride(form.vector.var), access.stride(tiles.var)) == (1, form.vector.extent):
-            site.sch.prefetch(site.block, access.tensor, tiles.loop, 1)
-        else:
-            site.sch.prefetch(site.block, access.tensor, innermost.loop, 0)
-
-
-def _prefetch_rows(form: OuterForm, innermost: LoopAxis) -> None:
-    """The operand that is broadcast, where each step takes the tile's rows from a new cache line."""
-    site, row = form.site, form.row
-    accesses = [access for o in form.operands if o not in form.vector_operands for access in o.accesses]
-    steps = [a for a in accesses if row and a.stride(row.var) == 1 and (a.stride(innermost.var) or 0) >= site.lanes]
-    if steps and (distance := site.choose("prefetch_rows", (0, 4, 8, 16), 8)):
-        for tensor in dict.fromkeys(access.tensor for access in steps):
-            site.sch.prefetch(site.block, tensor, innermost.loop, distance)
-
-
-def _prefetch(form: OuterForm, packed: list[Handle], innermost: LoopAxis) -> None:
-    site = form.site
-    sizes = {access.tensor: access.bytes for operand in form.packable for access in operand.accesses}
-    usual = max(8, int(32 / _bytes_per_term(form))) if packed and _only_passes(form) else 0
-    if sum(sizes.values()) > site.target.l1 and (distance := site.choose("prefetch", (0, 2, 4, 8, 16, 32, 64), usual)):
-        moving = [copy for copy, o in zip(packed, form.packable, strict=False) if innermost.var in o.variables]
-        for source in moving or packed or sizes:
-            site.sch.prefetch(site.block, source, innermost.loop, distance)

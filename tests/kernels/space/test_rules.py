@@ -188,3 +188,12 @@ def test_random_points_of_the_space_match_numpy(spec):
 
         assert [choice.name for choice in derived.choices if not choice.meaning] == []
         assert reference.check(tw.build(sch, threads=2)(*reference.inputs)) is None, seed
+
+
+@pytest.mark.parametrize("target", [AVX2, AVX512], ids=str)
+def test_of_a_fused_projection_only_the_queries_are_transposed(target):
+    fused = tw.placeholder((2, 700, 48))
+    sch = default(tw.Workload([fused], [ops.attention(*(fused[:, :, n : n + 16] for n in (0, 16, 32)))]), target)
+    copies = [nest for nest in loop_nests(sch.stages) if ".global" in nest.stage.name]
+
+    assert sorted(nest.region[-1].extent.constant for nest in copies) == [16, 16, 48 if target is AVX2 else 64]
