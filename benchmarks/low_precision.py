@@ -43,7 +43,7 @@ ROWS = [
     "matmul_4bit:m=1,n=4096,k=4096,activations=int8",
     "matmul_4bit:m=1,n=4096,k=4096",
 ]
-MODELS = {"resnet50-qdq": quantized_networks.picture, "resnet50-qlinear": quantized_networks.picture}
+MODELS = dict.fromkeys(("resnet50-qdq", "resnet50-signed", "resnet50-qlinear"), quantized_networks.picture)
 MODELS["minilm-dynamic"] = networks.sentence
 LLAMA = "llama.cpp"
 TEXT = (
@@ -259,7 +259,7 @@ def decoding(args):
 
     def rows():
         for threads in args.threads:
-            shapes = {"batch_size": 1, "sequence_length": [1, args.prompt]}
+            shapes = {"batch_size": 1}
             steps = {OURS: our_decoder(loaded(path, threads, args, shapes)), ORT: ort_decoder(path, threads, length)}
             if find_spec("llama_cpp") and find_spec("gguf"):
                 steps[LLAMA] = llama_decoder(args.folder, threads, length)

@@ -27,8 +27,8 @@ def picture(seed=0):
     return {"pixel_values": np.float32(planes / planes.std())}
 
 
-def int8(name, form, path):
-    """Weights are int8 with a scale for each channel, and activations uint8."""
+def int8(name, form, path, activations="QUInt8"):
+    """Weights are int8 with a scale for each channel."""
     load_peer(ORT)
     from onnxruntime import quantization as q
     from onnxruntime.quantization.shape_inference import quant_pre_process
@@ -45,7 +45,7 @@ def int8(name, form, path):
         q.quantize_dynamic(path, path, per_channel=True)
     else:
         q.quantize_static(
-            path, path, Reader(), q.QuantFormat[form], per_channel=True, activation_type=q.QuantType.QUInt8
+            path, path, Reader(), q.QuantFormat[form], per_channel=True, activation_type=q.QuantType[activations]
         )
 
 
@@ -96,6 +96,7 @@ def for_llama_cpp(path):
 
 WRITERS = {  # with where the model is, in the folder
     "resnet50-qdq": ("resnet50-qdq.onnx", partial(int8, "resnet50", "QDQ")),
+    "resnet50-signed": ("resnet50-signed.onnx", partial(int8, "resnet50", "QDQ", activations="QInt8")),
     "resnet50-qlinear": ("resnet50-qlinear.onnx", partial(int8, "resnet50", "QOperator")),
     "minilm-dynamic": ("minilm-dynamic.onnx", partial(int8, "minilm", "dynamic")),
     "smollm2-4bit": ("smollm2-4bit/model.onnx", partial(language_model, "int4")),

@@ -72,6 +72,28 @@ def is_calibrated(tensor: Tensor) -> bool:
     )
 
 
+def unsign_levels(graph: TensorGraph) -> None:
+    """Activations that are only widened again are kept as uint8, which is how most instructions take them."""
+
+    def raised(zero: Tensor) -> Tensor:
+        return elementwise.elementwise(lambda level: (level.astype("int32") + 128).astype("uint8"), zero)
+
+    def unsigned(levels: Tensor) -> Tensor:
+        x, scale, zero = inputs_of(levels)
+        graph.add([result := quantization.quantize(x, scale, raised(zero))], graph.origins[levels])
+        return result
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        if not (found := widening(tensor)) or not found.zero or not found.narrow.dtype == found.zero.dtype == "int8":
+            return None
+        match _level_of(levels := found.narrow):
+            case Binary("/", Read(x), Read(scale)), _ if x is not scale and all(map(widening, graph.readers[levels])):
+                return found._replace(zero=raised(found.zero)).of(graph.once(unsigned, levels))
+        return None
+
+    graph.rewrite(rule)
+
+
 def sink_widenings(graph: TensorGraph) -> None:
     """Views, padding, gathers and pooling by maximum work on the narrow tensor, and their result is widened."""
 

@@ -27,6 +27,7 @@ from tilewright.kernels.lower.scratch import lay_out
 from tilewright.kernels.runtime.arrays import Array, aligned_copy
 
 SIMPLIFICATIONS: tuple[Callable[[TensorGraph], None], ...] = (
+    narrow.unsign_levels,
     narrow.sink_widenings,
     narrow.narrow_products,
     narrow.fold_requantizations,
