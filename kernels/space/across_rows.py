@@ -9,7 +9,7 @@ Nothing is summed across lanes, and no vector ends with a row. That suits short 
 attention too, whose keys and values are then only ever broadcast, so that they need no packing.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from math import prod
 from typing import NamedTuple
 
@@ -203,9 +203,17 @@ def _saving_in_products(site: Site, chain: _Chain) -> float:
     """A head that fits the cache is packed only once with the lanes along its rows, and then needs fewer transposes."""
     derivation, root = site.derivation, site.stage
     rows, states = derivation.points([chain.rows[root.block]]), derivation.softmax_states
+    others = [axis for stage in chain.stages for axis in stage.tensor.axes if axis is not chain.rows[stage.block]]
+    if may_be_few(chain.rows[root.block], others):
+        return 0.9
     blocked = any(derivation.points([states[stage.block]]) > 1 for stage in chain.stages if stage.block in states)
     narrow = derivation.points(root.tensor.axes[-1:]) <= 2 * site.target.lanes(root.tensor.dtype)
     return 1.1 if blocked or narrow or rows * _row_bytes(derivation, chain) > 0.75 * site.target.l2 else 0.9
+
+
+def may_be_few(rows: Var, others: Iterable[Var]) -> bool:
+    """Whether a call may bring one row with much else, as a decoder's step does. Lanes across rows would be empty."""
+    return rows.extent is not None and bool(rows.extent.terms) and all(axis.extent != rows.extent for axis in others)
 
 
 def _saving(site: Site, chain: _Chain) -> float:

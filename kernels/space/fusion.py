@@ -342,6 +342,5 @@ def prefetch_next_block(site: Site, stages: list[Stage], usual: int = 1) -> None
         site.sch.prefetch(block, tensor, site.outer[-1], 1)
     alike = any(tensor.extents == result.tensor.extents for tensor in (*sources, fetcher.tensor))
     distant = result.is_output and derivation.bytes(result.tensor) > site.target.l2 / 2
-    claims = fetcher.block is not site.identity and not leaves_the_caches(site)
-    if alike and distant and site.choose("rows.claim", (False, True), claims):
+    if alike and distant and site.choose("rows.claim", (False, True), not leaves_the_caches(site)):
         site.sch.prefetch(block, result.tensor, site.outer[-1], int(fetcher.block is site.identity))

@@ -7,7 +7,7 @@ from tilewright.kernels.schedule.trace import Handle
 from tilewright.kernels.space.register_tile import OuterForm
 from tilewright.kernels.space.site import LoopAxis
 
-_MOST_PASSING = 4  # rows, up to which weights only pass through
+_MOST_PASSING = 8  # rows, up to which weights only pass through
 _NEAR_ROWS = 128  # elements apart
 
 

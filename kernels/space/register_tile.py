@@ -145,6 +145,7 @@ class OuterForm:
         transposable = self.row is not None and site.output.stride(self.row.var) == 1
         stores = self.rows * self.vectors * moves(site.output.stride(self.vector.var), site.lanes, transposable)
         copies = self.vectors * self.rows / self.reuse * self.copy_cycles() * (self.strided or self.reuse > _MOST_ROWS)
+        copies *= 1.6 if self.strided else 1  # a transpose also waits for each of its rows
         return batch * (steps * (self.step_cycles(self.best_rows(vectors), vectors) + copies) + stores)
 
 

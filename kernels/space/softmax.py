@@ -6,6 +6,7 @@ from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.softmax import Softmax, as_softmax
 from tilewright.kernels.schedule.state import Stage
 from tilewright.kernels.schedule.tilings import largest_within
+from tilewright.kernels.space.across_rows import may_be_few
 from tilewright.kernels.space.fusion import group_of, prefetch_next_block
 from tilewright.kernels.space.marks import parallelize, threads_for
 from tilewright.kernels.space.reductions import is_contraction
@@ -49,10 +50,10 @@ def _block_sizes(site: Site, softmax: Softmax) -> tuple[list[int], int]:
         distant = row_bytes > site.target.l2 / 2 or (jobs < site.threads and row_bytes > 4 * site.target.l1)
         sizes = sorted({even(size, site.lanes) for size in _ELEMENTS if 2 * size <= length})
         return sizes, even(site.target.l1 // 16, site.lanes) * distant
-    sharing = derivation.points(var for var in rows if all(var not in free_variables(each) for each in weights))
+    queries = [var for var in rows if all(var not in free_variables(each) for each in weights)]
     sizes = sorted({even(size) for size in _KEYS if size < 2 * length})
-    if sharing < site.lanes / 2:  # a few queries: only threads that would have no rows gain
-        return sizes, even(256) * (jobs < site.threads and length >= 512)
+    if derivation.points(queries) < site.lanes / 2 or may_be_few(queries[-1], [softmax.axis]):
+        return sizes, even(256) * (jobs < site.threads and length >= 512)  # for threads that would have no rows
     if any(softmax.axis in test.variables for test in softmax.unmasked) and length >= 128:
         return sizes, even(64 if length < 1024 else 128)
     size = largest_within(list(_KEYS), site.target.l2 / _BYTES_FOR_A_KEY)

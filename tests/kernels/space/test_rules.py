@@ -197,3 +197,16 @@ def test_of_a_fused_projection_only_the_queries_are_transposed(target):
     copies = [nest for nest in loop_nests(sch.stages) if ".global" in nest.stage.name]
 
     assert sorted(nest.region[-1].extent.constant for nest in copies) == [16, 16, 48 if target is AVX2 else 64]
+
+
+def test_queries_get_the_lanes_unless_a_call_may_bring_one_query_and_many_keys():
+    def is_across(queries, keys):
+        q, k = tw.placeholder((4, queries, 64)), tw.placeholder((4, keys, 64))
+        workload = tw.Workload([q, k], [ops.attention(q, k, k)])
+        return "reorder_storage" in str(
+            default(workload.with_sizes(**{size.name: 2000 for size in workload.size_vars})).trace
+        )
+
+    n = tw.var("n")
+
+    assert [is_across(n, n), is_across(2000, n), is_across(n, tw.var("m"))] == [True, True, False]
