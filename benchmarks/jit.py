@@ -119,10 +119,10 @@ def race(name, args):
 
         if "numba" not in args.without:
             numba_first, *_ = [entered("numba", each) for each in numpy_rivals.numba_version(name, args.threads)]
-        if "jax" not in args.without and (compiled := numpy_rivals.jax_version(name, arguments)):
+        if "jax" not in args.without and (by_jax := numpy_rivals.jax_version(name, arguments)):
             placed = [jax.device_put(x) if isinstance(x, np.ndarray) else x for x in arguments]
             entered(
-                "jax", lambda *x: jax.block_until_ready(compiled(*x)), lambda: placed, lambda x, _: jax.tree.leaves(x)
+                "jax", lambda *x: jax.block_until_ready(by_jax(*x)), lambda: placed, lambda x, _: jax.tree.leaves(x)
             )
     best = {}
     for _ in range(args.rounds):

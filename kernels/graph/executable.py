@@ -101,6 +101,6 @@ class Executable(NativeProgram):
             rows.append(LayerTime(layer.name, workload.name, time, flops, self.image.tuned[layer.kernel]))
         return tuple(rows)
 
-    def __del__(self) -> None:
+    def __del__(self, kept: int = KEPT_SCRATCH) -> None:  # at exit, the module's names may be gone
         if "_runtime" in vars(self):
-            self._runtime.trim_scratch(KEPT_SCRATCH)
+            self._runtime.trim_scratch(kept)

@@ -109,8 +109,8 @@ def fuse(work: Arrangement) -> None:
     for tensor in (tensor for tensor in work.kinds if tensor in group_of):
         for user in users[tensor]:
             sources[group_of[user]].append(group_of[tensor])
-    groups = sorted(set(group_of.values()), key=lambda group: work.position(_result_of(work, group)))
-    for group in operands_first(groups, sources.__getitem__):
+    ordered = sorted(set(group_of.values()), key=lambda group: work.position(_result_of(work, group)))
+    for group in operands_first(ordered, sources.__getitem__):
         group.results = group.results or [_result_of(work, group)]
         if work.layouts[group.results[0]].base is None and work.kinds[group.results[0]] is not Kind.APPENDED:
             work.groups.append(group)

@@ -303,8 +303,9 @@ def _with_patches_dissolved(draft: Draft, roots: Sequence[Tensor]) -> list[Tenso
                 depths[tensor] = depths.get(base, 0) + 1
     new: dict[Tensor, Tensor] = {}
     for tensor in tensors if depths else ():
-        draft.rebuild([plain := replace(tensor, form=None) if tensor in depths else tensor], new)
-        new |= {tensor: new[plain]} if plain in new else {}
+        formless = replace(tensor, form=None) if tensor in depths else tensor
+        draft.rebuild([formless], new)
+        new |= {tensor: new[formless]} if formless in new else {}
     return [new.get(root, root) for root in roots]
 
 

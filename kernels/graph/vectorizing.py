@@ -26,6 +26,7 @@ from tilewright.kernels.expr.nodes import (
     Patch,
     Previous,
     Read,
+    Reducer,
     Scan,
     Scatter,
     Select,
@@ -47,7 +48,7 @@ from tilewright.kernels.index.prove import contradict
 _Lifted: TypeAlias = tuple[Tensor, int]  # a value of every step, and its axis for them
 
 _MOST_BYTES = 32 << 20  # of a tensor that holds a value of every step, unless the loop's own arrays are as large
-_REDUCERS = {"+": "sum", "-": "sum", "*": "prod", "max": "max", "min": "min"}
+_REDUCERS: dict[str, Reducer] = {"+": "sum", "-": "sum", "*": "prod", "max": "max", "min": "min"}
 
 
 class _Sweep(NamedTuple):

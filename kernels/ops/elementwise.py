@@ -124,12 +124,14 @@ def _float_remainder(a: Term, b: Term) -> Term:
 
 
 def _double_remainder(rest: Term, size: Term) -> Term:
-    """Each fused multiply-add takes 52 bits off the quotient exactly. From 2 ** 104 on, the result is NaN."""
-    given = rest
-    for _ in range(2):
-        rest = rest - functions.round(rest / size) * size
+    """26 bits of the quotient at a time, by each half of `size`, so that no product rounds. NaN from 2 ** 104 on."""
+    given, lifted = rest, size * 2.0**27 + size
+    high = lifted - (lifted - size)
+    for step in reversed(range(4)):
+        digit = functions.round(rest / size * 2.0 ** (-26 * step)) * 2.0 ** (26 * step)
+        rest = rest - digit * high - digit * (size - high)
     rest = functions.where(rest < 0, rest + size, rest)
-    return functions.where(given < size, given, functions.where((rest >= 0) & (rest < size), rest, math.nan))
+    return functions.where(given < size, given, functions.where(given / size < 2.0**104, rest, math.nan))
 
 
 @pointwise

@@ -50,8 +50,8 @@ class Binding(Signature):
         if constants:
             self._pack()
 
-    def __del__(self) -> None:
-        self.runtime.trim_scratch(KEPT_SCRATCH)
+    def __del__(self, kept: int = KEPT_SCRATCH) -> None:  # at exit, the module's names may be gone
+        self.runtime.trim_scratch(kept)
 
     def call(self, *arguments: object, out: Any = None, **unknown: object) -> Any:
         self._check_count(len(arguments), unknown)

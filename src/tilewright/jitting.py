@@ -54,7 +54,7 @@ class JitFunction(CompiledFunction):
     def __reduce__(self) -> Any:
         """By name, as a function is, if that name is its own."""
         module, name = sys.modules.get(self.__module__), getattr(self, "__qualname__", "")
-        named = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
+        named: Any = reduce(lambda owner, part: getattr(owner, part, None), name.split("."), module)
         return name if named is self else (JitFunction, (self.__wrapped__, *self._settings))
 
 

@@ -374,7 +374,8 @@ def checked_type(dtype: Any) -> np.dtype[Any]:
     found = np.dtype(dtype)
     if real_type(found).name not in DTYPES:
         raise TraceError(f"arrays of {found} are not traced: use booleans, integers, floats or complex numbers")
-    return np.dtype(found.name)
+    native: np.dtype[Any] = np.dtype(found.name)
+    return native
 
 
 def real_type(dtype: np.dtype[Any]) -> np.dtype[Any]:

@@ -31,8 +31,8 @@ from tilewright.kernels.frontends.numpy.loops import ITERATORS
 from tilewright.kernels.frontends.numpy.trace import TraceError, current
 from tilewright.kernels.frontends.numpy.ufuncs import apply_ufunc
 
-_CONSTANTS = (str, bytes, bool, np.bool_, type(None), type(...), slice, range, frozenset, np.dtype, enum.Enum)
-_CONSTANTS += (Fraction, Decimal, PurePath, np.finfo, np.iinfo)
+_CONSTANTS: tuple[type, ...] = (str, bytes, bool, np.bool_, type(None), type(...), slice, range, frozenset, np.dtype)
+_CONSTANTS += (enum.Enum, Fraction, Decimal, PurePath, np.finfo, np.iinfo)
 _NUMBERS = (int, float, complex, np.number)
 _MOST_NUMBERS = 64  # of one list that are inputs; a longer one is a constant
 _OUTSIDE = {"random", "_random", "secrets", "time", "datetime", "uuid", "os", "posix", "io", "_io", "logging", "socket"}
@@ -304,7 +304,7 @@ class _Unseen:
         raise TraceError(self._refusal)
 
     __getattr__ = __call__ = __getitem__ = __setitem__ = __iter__ = __next__ = __len__ = __bool__ = _refuse
-    __array__ = __eq__ = __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _refuse  # type: ignore[assignment]
+    __array__ = __eq__ = __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _refuse
 
 
 class _Library(StandIn):

@@ -38,13 +38,17 @@ class ExampleCall(NamedTuple):
     kwargs: dict[str, Any]
 
     def traced(self) -> TracedCall:
-        return traced_call(self.function, self.args, self.kwargs, {})
+        """Its inputs are in the order of the arguments."""
+        traced = traced_call(self.function, self.args, self.kwargs, {})
+        traced.inputs = tuple(traced.inputs[n] for n in traced.as_given)
+        return traced
 
     def plan(self) -> tuple[ExecutionPlan, list[Array]]:
         """With the arrays of its inputs."""
         traced = self.traced()
         arrays = traced.interface.read(self.args, self.kwargs) or ()
-        return plan_for(traced, traced.inputs, {}), [_plain(x.view(arrays)) for x in traced.interface.packings]
+        plan = plan_for(traced, traced.inputs, {})
+        return plan, [_plain(traced.interface.packings[n].view(arrays)) for n in traced.as_given]
 
 
 class TracedProgram:
@@ -132,10 +136,10 @@ class CompiledFunction:
             if (result := program.generally(args, kwargs)) is not _DECLINED:
                 return self._used(program, result)
         with self._lock:
-            program = self._compile(args, kwargs) if set(self._programs) <= set(tried) else None
-        if program is None:  # another thread has compiled one meanwhile
+            new = self._compile(args, kwargs) if set(self._programs) <= set(tried) else None
+        if new is None:  # another thread has compiled one meanwhile
             return self._call_slowly(args, kwargs)
-        if (result := program.generally(args, kwargs)) is _DECLINED:
+        if (result := new.generally(args, kwargs)) is _DECLINED:
             raise TraceError(f"what {self!r} reads has changed while it was traced: pass that as an argument")
         return result
 

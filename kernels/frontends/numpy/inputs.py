@@ -177,5 +177,6 @@ def overlaps(arrays: Sequence[Array], written: Sequence[int]) -> list[tuple[int,
 def _span(arrays: Sequence[Array]) -> Array:
     """All the memory from the first of their elements to the last."""
     lowest, end = min(arrays, key=lambda x: byte_bounds(x)[0]), max(byte_bounds(x)[1] for x in arrays)
-    corner = lowest[(*(slice(None, None, -1 if step < 0 else 1) for step in lowest.strides), ...)]
+    forwards: Any = (*(slice(None, None, -1 if step < 0 else 1) for step in lowest.strides), ...)
+    corner = lowest[forwards]
     return as_strided(corner, [(end - address_of(corner)) // corner.itemsize], [corner.itemsize])

@@ -318,7 +318,7 @@ class _Rolling:
                 init = (
                     lift(old).parts
                     if isinstance(old, _NUMBERS) and _Type.of(old) == own
-                    else np.zeros_like(lift(value)).parts
+                    else lift(np.zeros_like(lift(value))).parts
                 )
                 triples.append((self._placeholders(key[0], own.extents, own.dtype, ()), init, lift(value).parts))
         self._leave()

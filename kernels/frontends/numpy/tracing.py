@@ -67,8 +67,10 @@ class TracedCall:
             build,
         )
         del self._inputs, self._fresh
-        self._placeholders, self._results = [each.tensor for each in ports], [*updates, *self._results]
-        self.inputs = tuple(map(_spec, _symbols([x.name for x in self._placeholders]), self._placeholders))
+        tensors, self._results = [each.tensor for each in ports], [*updates, *self._results]
+        self._placeholders = dict(zip(_symbols([x.name for x in tensors]), tensors, strict=True))
+        self.inputs = tuple(map(_spec, self._placeholders, tensors))
+        self.as_given = sorted(range(len(ports)), key=lambda n: ports[n].members[0])  # the inputs in the call's order
         self._overwrites = {f"{spec.name}_after": spec.name for spec in self.inputs[len(ports) - len(changed) :]}
         count = len(self._results) - len(changed)
         names = [*self._overwrites, *(f"result{n if count > 1 else ''}" for n in range(count))]
@@ -77,7 +79,7 @@ class TracedCall:
         self.outputs = tuple(map(_spec, names, self._results))
 
     def translate(self, graph: TensorGraph) -> None:
-        given = dict(zip(self._placeholders, graph.inputs, strict=True))
+        given = {self._placeholders[tensor.name]: tensor for tensor in graph.inputs}
         given |= {tensor: graph.constant(array) for tensor, array in self._constants.items()}
         graph.overwrites = self._overwrites
         add_to_graph(self._draft, [(x.name, y) for x, y in zip(self.outputs, self._results, strict=True)], given, graph)

@@ -1,0 +1,99 @@
+"""Python's loops become loops of the program, whatever they carry from step to step."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from tests.kernels.frontends.numpy import fuzzing
+from tests.kernels.frontends.numpy.comparing import check, stages_of
+
+RNG = np.random.default_rng(0)
+
+
+def relaxed(steps, u):
+    for _ in range(steps):
+        u[1:-1] = 0.5 * (u[2:] + u[:-2])
+
+
+def rebound(steps, u):
+    for t in range(steps):
+        u = np.roll(u, 1) * 0.5 + t
+    return u
+
+
+def swapped(steps, u):
+    v = u.copy()
+    for _ in range(steps):
+        v[1:-1] = 0.5 * (u[2:] + u[:-2])
+        u, v = v, u
+    return u
+
+
+def summed(steps, u):
+    total, place = 0, 0
+    for t in range(steps):
+        total += u[place % 8] * t
+        place += 3
+    return total, place, t
+
+
+def branching(steps, u):
+    for t in range(steps):
+        if t < 10:
+            u += 1
+        else:
+            u *= 0.999
+
+
+@pytest.mark.parametrize("function", [relaxed, rebound, swapped, summed, branching])
+def test_a_thousand_steps_compile_once(function):
+    assert len(stages_of(check(function, 1001, RNG.normal(size=8)))) < 16
+
+
+def triangle(a):
+    for i in range(len(a)):
+        a[i, :i] -= a[:i, i] * a[i, i]
+
+
+def recurrence(a):
+    for i, j in itertools.product(range(1, 7), range(1, 7)):
+        a[i, j] += 0.5 * (a[i - 1, j] + a[i, j - 1])
+
+
+def over_rows(a):
+    out = np.empty(7)
+    for n, (row, column) in enumerate(zip(a, reversed(a.T), strict=True)):
+        out[n] = row @ column
+    return out
+
+
+def collected(a):
+    sums = []
+    for row in a:
+        sums.append(row.sum())
+    return np.array(sums)
+
+
+def ended_early(a):
+    for i in range(7):
+        if i == 5:
+            break
+        a[i] += i
+
+
+def counted_down(a):
+    n = 3
+    while n:
+        a[n] += a[n - 1]
+        n -= 1
+
+
+@pytest.mark.parametrize("function", [triangle, recurrence, over_rows, collected, ended_early, counted_down])
+def test_loops_of_every_form_give_what_numpy_gives(function):
+    check(function, RNG.normal(size=(7, 7)))
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_random_programs_give_what_numpy_gives(seed):
+    fuzzing.check_case(seed)

@@ -1,0 +1,66 @@
+"""A NumPy function with the rest of the product: the tuner, usage records, suites and exports."""
+
+import runpy
+
+import numpy as np
+import pytest
+
+import tilewright as tw
+from tilewright.cli import main
+from tilewright.tasks.suite.suite import read_suite
+
+SOURCE = """
+import numpy as np
+import tilewright as tw
+
+@tw.jit(threads=1)
+def step(u, rate):
+    for _ in range(6):
+        u[1:-1] += rate * (u[2:] - 2 * u[1:-1] + u[:-2])
+    return u.sum()
+
+call = step.example(np.arange(64.0) ** 2, 0.1)
+"""
+
+
+@pytest.fixture
+def step(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "heat.py").write_text(SOURCE)
+    return runpy.run_path("heat.py")["step"]
+
+
+def field():
+    return np.arange(64.0) ** 2
+
+
+@pytest.mark.filterwarnings("ignore:.*noisy machine")
+def test_calls_are_recorded_and_winners_picked_up(step):
+    wanted = step.__wrapped__(field(), 0.1)
+    with tw.record():
+        for _ in range(3):
+            step(field(), 0.1)
+    assert {row["calls"] for row in tw.Store().sql("SELECT calls FROM usage").to_pylist()} == {3}
+
+    other, u = tw.jit(step.__wrapped__, threads=1), field()
+    results = other.tune(u, rate=0.1, trials=2, direct=True, progress=False).results
+    assert (u == field()).all()
+    assert tw.refresh() == len(results)
+    assert [step(field(), 0.1), other(field(), 0.1)] == pytest.approx([wanted] * 2)
+
+
+def test_a_suite_names_a_call(step, tmp_path):
+    (tmp_path / "suite.toml").write_text('[[workloads]]\nspec = "heat.py:call"\n')
+    assert read_suite(tmp_path / "suite.toml").jobs
+
+
+def test_a_call_is_exported_as_one_function(step, capsys):
+    assert main(["export", "heat.py:step", "--untuned", "-o", "out"]) == 2
+    assert "example" in capsys.readouterr().err
+    assert main(["export", "heat.py:call", "--whole", "--untuned", "--threads", "1", "-o", "out"]) == 0
+    u = field()
+    total = step.__wrapped__(u, 0.2)
+    (exported,) = tw.load_library("out").values()
+    got = exported(field(), np.array(0.2))
+    np.testing.assert_allclose(got[0], u)
+    assert got[1] == pytest.approx(total)
