@@ -78,7 +78,8 @@ class Explanation:
     def from_json(cls, fields: Json) -> Self:
         parts = {"advice": Advice, "stages": StageFacts, "decisions": DecisionFacts}
         typed: Json = {name: [kind(**each) for each in fields[name]] for name, kind in parts.items()}
-        return cls(**fields | typed | {"roofline": fields["roofline"] and Roofline(**fields["roofline"])})
+        typed["roofline"] = fields["roofline"] and Roofline(**fields["roofline"])
+        return cls(**fields | typed)
 
     def stage_table(self) -> Cells:
         headings = ["stage", "does", "time", "registers", "lanes used", "extra work", "into L1", "into L2", "into L3"]

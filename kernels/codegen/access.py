@@ -10,7 +10,7 @@ _STREAM_ALIGNMENT = 16
 _ZEROS = "@zeros = private unnamed_addr constant [512 x i8] zeroinitializer, align 64"
 
 
-class Source(NamedTuple):
+class LoadSource(NamedTuple):
     """Memory to read. What is loaded from it stays true while `version` does; see `Builder.read`."""
 
     dtype: str
@@ -25,7 +25,7 @@ def advanced(pointer: Value, dtype: str, elements: Value | int) -> Value:
     return builder.pure(f"{start}, {elements}", "ptr", max(pointer.lanes, elements.lanes), pointer, elements)
 
 
-def load(source: Source, pointer: Value, mask: Mask) -> Value:
+def load(source: LoadSource, pointer: Value, mask: Mask) -> Value:
     """`mask.lanes` consecutive elements, or one at each of a vector of pointers. Lanes that are off hold zero."""
     builder, dtype, lanes = pointer.builder, source.dtype, mask.lanes
     if not mask.bits:
@@ -43,7 +43,7 @@ def load(source: Source, pointer: Value, mask: Mask) -> Value:
     return builder.read(text, dtype, lanes, max(depth, source.outermost), source.version)
 
 
-def look_up_bytes(source: Source, table: Value, size: int, index: Value) -> Value | None:
+def look_up_bytes(source: LoadSource, table: Value, size: int, index: Value) -> Value | None:
     """No instruction gathers bytes, but a table of up to 256 fits in four registers, which two permutations search."""
     builder, dtype = table.builder, source.dtype
     if DTYPES[dtype].bytes > 1 or size > 256 or not 1 < index.lanes <= 64 or not builder.uses("avx512vbmi"):

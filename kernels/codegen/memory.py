@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any, TypeAlias
 
 from tilewright.kernels.codegen import access, arithmetic, strided
-from tilewright.kernels.codegen.access import Source, advanced
+from tilewright.kernels.codegen.access import LoadSource, advanced
 from tilewright.kernels.codegen.builder import Value, llvm_type
 from tilewright.kernels.codegen.frame import Frame, Position, Terms
 from tilewright.kernels.codegen.masks import Mask
@@ -146,7 +146,7 @@ class Memory:
         def combine(pointer: Value, value: Value, mask: Mask) -> None:
             self.changed(buffer)
             if op != "set":
-                old = access.load(Source(dtype, self._versions[buffer], self._builder.depth), pointer, mask)
+                old = access.load(LoadSource(dtype, self._versions[buffer], self._builder.depth), pointer, mask)
                 value = arithmetic.binary(op, old, value)
             access.store(value.broadcast(mask.lanes), pointer, mask)
 
@@ -199,7 +199,7 @@ class Memory:
             pointer = strided.lane_pointers(pointer, source.dtype, stride, mask.lanes)
         return access.load(source, pointer, mask)
 
-    def _read_shifted(self, buffer: Buffer, position: Position, source: Source, mask: Mask) -> Value | None:
+    def _read_shifted(self, buffer: Buffer, position: Position, source: LoadSource, mask: Mask) -> Value | None:
         """From the two lines that a vector lies across, which a stencil's other reads share. A split load is dearer."""
         lanes, (terms, offset, _) = mask.lanes, position
         whole = mask.full and source.dtype == buffer.dtype and lanes * DTYPES[buffer.dtype].bytes == CACHE_LINE
@@ -246,10 +246,10 @@ class Memory:
         places = (position.value.substitute({frame.lane: affine(n)}) for n in range(frame.lanes))
         return [self._address(buffer, frame.locate(place)) for place in places]
 
-    def _source(self, buffer: Buffer, count: int = 1) -> Source:
+    def _source(self, buffer: Buffer, count: int = 1) -> LoadSource:
         depth = self._builder.depth
         invariant = self.innermost is not None and self.innermost[0] == depth and buffer not in self.innermost[1]
-        return Source(buffer.dtype if count == 1 else WORD, self._versions[buffer], depth - invariant)
+        return LoadSource(buffer.dtype if count == 1 else WORD, self._versions[buffer], depth - invariant)
 
     def _address(self, buffer: Buffer, position: Position) -> Value:
         """That of the first lane, or of every lane if they have no stride."""

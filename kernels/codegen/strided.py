@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from tilewright.kernels.codegen.access import Source, advanced, load, store
+from tilewright.kernels.codegen.access import LoadSource, advanced, load, store
 from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.expr.dtypes import DTYPES
@@ -16,7 +16,7 @@ def lane_pointers(pointer: Value, dtype: str, stride: int, lanes: int) -> Value:
 _CHEAP_SHUFFLE_BYTES = 16  # x86 moves elements fastest within each 128 bits
 
 
-def load_short_stride(source: Source, pointer: Value, stride: int, mask: Mask) -> Value:
+def load_short_stride(source: LoadSource, pointer: Value, stride: int, mask: Mask) -> Value:
     """Loads whole vectors from the first element that is wanted to the last, and picks from them."""
     lanes = mask.lanes
     lane_at = {lane * stride: lane for lane in range(lanes)}
@@ -30,7 +30,7 @@ def load_short_stride(source: Source, pointer: Value, stride: int, mask: Mask) -
     return _picked(_concatenated(parts), [n * lanes + at - starts[n] for n, at in zip(homes, lane_at, strict=True)])
 
 
-def load_nearby(source: Source, pointer: Value, offsets: Sequence[int], mask: Mask) -> Value | None:
+def load_nearby(source: LoadSource, pointer: Value, offsets: Sequence[int], mask: Mask) -> Value | None:
     """Lanes at known offsets, by whole loads that lie between the first and the last; None if they are far apart."""
     wanted = [offset for lane, offset in enumerate(offsets) if mask.on(lane)]
     first, last = min(wanted, default=0), max(wanted, default=0)
@@ -49,7 +49,7 @@ def load_nearby(source: Source, pointer: Value, offsets: Sequence[int], mask: Ma
     return _picked(_concatenated(parts), [n * width + at - starts[n] for n, at in zip(homes, inside, strict=True)])
 
 
-def _load_wrapped(source: Source, pointer: Value, offsets: Sequence[int], mask: Mask) -> Value | None:
+def _load_wrapped(source: LoadSource, pointer: Value, offsets: Sequence[int], mask: Mask) -> Value | None:
     """Two runs of neighbours, as at the seam of a periodic index."""
     shifts = [offset - lane if mask.on(lane) else None for lane, offset in enumerate(offsets)]
     if len(starts := sorted({shift for shift in shifts if shift is not None})) != 2:
@@ -59,7 +59,7 @@ def _load_wrapped(source: Source, pointer: Value, offsets: Sequence[int], mask: 
     return low.shuffle([lane + mask.lanes * runs[1].on(lane) for lane in range(mask.lanes)], high)
 
 
-def load_transposed(source: Source, starts: Sequence[Value], masks: Sequence[Mask]) -> list[Value]:
+def load_transposed(source: LoadSource, starts: Sequence[Value], masks: Sequence[Mask]) -> list[Value]:
     """One vector for each mask: of the elements at `starts`, then of the next ones. The masks differ only in bits."""
     count, dynamic = len(masks), next((mask.dynamic for mask in masks if mask.dynamic), None)
     rows = [

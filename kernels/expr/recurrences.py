@@ -8,7 +8,7 @@ from tilewright.kernels.expr.nodes import Binary, Const, Expr, Previous, Select,
 from tilewright.kernels.expr.normal import FALSE, TRUE, negate
 
 
-class Step(NamedTuple):
+class RecurrenceStep(NamedTuple):
     """`op(prev + gain, bound) if keeps else restart`, where no part uses `prev` and any may be missing.
 
     Two of these in a row make another. Edit distance, time warping and segmented sums all have this shape.
@@ -25,13 +25,13 @@ def has_lanes_along(body: Expr | None) -> bool:
     return body is not None and (running_total(body) or composable_step(body)) is not None
 
 
-def composable_step(body: Expr) -> Step | None:
+def composable_step(body: Expr) -> RecurrenceStep | None:
     """None unless `prev` is used once, and meets only additions, one kind of extreme, and choices."""
     if body.dtype == BOOL or computed_in(body.dtype) != body.dtype:
         return None
     match body:
         case Previous():
-            return Step()
+            return RecurrenceStep()
         case Binary(op="+" | "-" | "min" | "max"):
             first, second = body.left, body.right
         case Select() if not previous_in(body.condition):
@@ -51,7 +51,7 @@ def composable_step(body: Expr) -> Step | None:
         zero = Const(0, body.dtype)
         keeps = chosen if step.keeps is TRUE else Select(chosen, step.keeps, FALSE, BOOL)
         gain, bound = (part and Select(chosen, part, zero, body.dtype) for part in (step.gain, step.bound))
-        return Step(gain, step.op, bound, keeps, Select(chosen, step.restart or zero, other, body.dtype))
+        return RecurrenceStep(gain, step.op, bound, keeps, Select(chosen, step.restart or zero, other, body.dtype))
     if body.op in ("min", "max"):
         extreme = step._replace(op=body.op, bound=joined(body.op, step.bound) or other)
         return extreme._replace(restart=joined(body.op, step.restart)) if step.op in (None, body.op) else None

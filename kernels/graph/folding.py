@@ -82,7 +82,7 @@ class Folder:
 
     def numbers(self, array: Array, dtype: str) -> Array:
         """A `value`, with the number that each size in it is then guarded to be."""
-        return _SizeArithmetic(self.guards, True, {}).numbers(array, dtype)
+        return _SizeEvaluator(self.guards, True, {}).numbers(array, dtype)
 
     def _evaluated(self, tensor: Tensor, guarded: bool) -> Array:
         if any(operand not in self.values for operand in inputs_of(tensor)):
@@ -90,7 +90,7 @@ class Folder:
         arrays = {operand: self.values[operand] for operand in inputs_of(tensor)}
         if isinstance(tensor, Alias) and guarded:
             return arrays[inputs_of(tensor)[0]]
-        sizes = _SizeArithmetic(self.guards, guarded, arrays)
+        sizes = _SizeEvaluator(self.guards, guarded, arrays)
         extents = [*tensor.extents, *(axis.extent for axis in tensor.reduce_axes if axis.extent)]
         used = {var for var in free_variables(normal_body(tensor)) if var.kind == "size"}
         used.update(*(n.variables for n in extents), *(n.variables for x in arrays for n in x.extents))
@@ -187,7 +187,7 @@ def _applied(node: Expr, operands: list[Any]) -> Any:
     raise _NotForNumpy
 
 
-class _SizeArithmetic:
+class _SizeEvaluator:
     """Evaluates a small tensor element by element. A value is a NumPy scalar, or an `Affine` of symbolic sizes."""
 
     def __init__(self, guards: Guards, guarded: bool, arrays: Mapping[Tensor, Array]) -> None:

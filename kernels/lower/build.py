@@ -27,9 +27,9 @@ from tilewright.kernels.lower.reduction import MonoidTile, ReductionTile
 from tilewright.kernels.lower.scan import scan_tile
 from tilewright.kernels.lower.scatter import scatter_clear, scatter_step
 from tilewright.kernels.lower.sharing import Sharing
-from tilewright.kernels.lower.skipping import Demand
+from tilewright.kernels.lower.skipping import StageDemand
 from tilewright.kernels.lower.statements import Iteration, guarded
-from tilewright.kernels.lower.step_tiles import Window
+from tilewright.kernels.lower.step_tiles import StepRange
 from tilewright.kernels.lower.time_loops import in_time_loops, top_level
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.iteration import counter_value
@@ -46,14 +46,14 @@ def build_loops(schedule: Schedule, target: Target) -> LoopProgram:
     layouts |= sliding_layouts(nests, layouts)
     groups = {group[0].block: group for group in top_level(graph, [graph.by_block[root] for root in by_root])}
     members = {first: [nest for root in group for nest in by_root[root.block]] for first, group in groups.items()}
-    temporaries, demand, in_place = list[BufferLayout](), Demand(nests), set[Tensor]()
+    temporaries, demand, in_place = list[BufferLayout](), StageDemand(nests), set[Tensor]()
     if any(isinstance(stage.form, Patch | LoopResult) for stage in graph.stages):
         layouts |= carried_layouts(nests, layouts)
         roots = [root for group in groups.values() for root in group]
         prepared = {nest.result for block in _constant_roots(schedule.mod, graph, members) for nest in members[block]}
         in_place = Sharing(nests, roots, layouts, schedule.mod.outputs, prepared).in_place
 
-    def loops_of(stage: Stage, window: Window | None = None) -> Body:
+    def loops_of(stage: Stage, window: StepRange | None = None) -> Body:
         if stage.tensor in in_place and not stage.patch:
             return ()
         body = when(demand.condition(stage.block), _nest_loops(nests, stage, layouts, target, temporaries, loops_of))

@@ -17,7 +17,7 @@ from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.schedule.state import Block
 
 
-class Demand:
+class StageDemand:
     def __init__(self, nests: Nests) -> None:
         self._nests, self._limits = nests, cache(self._find_limits)
 

@@ -23,7 +23,7 @@ from tilewright.kernels.schedule.state import PARALLEL, Stage, StepTiles
 from tilewright.kernels.schedule.step_tiles import reach, row_loop, slopes
 
 
-class Window(NamedTuple):
+class StepRange(NamedTuple):
     """A range of the steps of the stages' outermost loops."""
 
     start: Affine
@@ -40,7 +40,7 @@ class Window(NamedTuple):
 
 
 def tiled_steps(
-    graph: StageGraph, tiles: StepTiles, stages: Sequence[Stage], write: Callable[[Stage, Window], Body]
+    graph: StageGraph, tiles: StepTiles, stages: Sequence[Stage], write: Callable[[Stage, StepRange], Body]
 ) -> Body:
     t, count = tiles.step, tiles.step.extent or ONE
     height = max((found[1] for stage in stages if (found := row_loop(stage))), default=1)
@@ -53,7 +53,7 @@ def tiled_steps(
     for place, stage in enumerate(stages):
         lag = (affine(t) - first) * sum(moves) + sum(moves[:place])
         start, stop = edge + lag - wedge * lag * 2, edge + width - lag + wedge * (lag * 2 - width)
-        body += write(stage, Window(start, stop))
+        body += write(stage, StepRange(start, stop))
     steps = For(t, first, minimum(first + tiles.steps, count), SERIAL, body)
     kinds = {run: SERIAL, phase: SERIAL, band: PARALLEL if tiles.parallel else SERIAL}
     return looped([Level(var, kind, None) for var, kind in kinds.items()], (steps,) if body else ())

@@ -7,7 +7,7 @@ from tilewright.kernels.expr.nodes import LoopResult, LoopState, Var
 from tilewright.kernels.index.affine import ONE, ZERO, Affine
 from tilewright.kernels.lower.ir import SERIAL, Body, For, Tile
 from tilewright.kernels.lower.levels import Level, looped
-from tilewright.kernels.lower.step_tiles import Window, tiled_steps
+from tilewright.kernels.lower.step_tiles import StepRange, tiled_steps
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.state import PARALLEL, Stage
 
@@ -21,7 +21,7 @@ def top_level(graph: StageGraph, roots: Sequence[Stage], depth: int = 0) -> Iter
 def in_time_loops(
     graph: StageGraph,
     group: Sequence[Stage],
-    write: Callable[[Stage, Window | None], Body],
+    write: Callable[[Stage, StepRange | None], Body],
     handovers: Callable[[LoopResult], tuple[Body, Body]],
     depth: int = 0,
 ) -> Body:

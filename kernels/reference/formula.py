@@ -35,7 +35,7 @@ Reader = Callable[[Tensor, Sequence[Any]], Estimate]
 
 
 @dataclass(frozen=True, eq=False)
-class Formula:
+class FactoredBody:
     """A sum's body is split into `factors` where none of them spans all its axes: the sum is then a matrix product."""
 
     body: Expr
@@ -59,7 +59,7 @@ class Formula:
         return [node for node in self.nodes if isinstance(node, Read) and not self.from_data.isdisjoint(node.indices)]
 
 
-def formula_of(tensor: Tensor) -> Formula:
+def formula_of(tensor: Tensor) -> FactoredBody:
     assert tensor.body is not None
     body = Bundle(parts_of(tensor.body)) if isinstance(tensor.reducer, Monoid) else tensor.body
     axes_of: dict[Expr, frozenset[Var]] = {}
@@ -76,7 +76,7 @@ def formula_of(tensor: Tensor) -> Formula:
     factors = body.parts if isinstance(body, Bundle) else factors_of[body]
     nodes = tuple(dict.fromkeys(node for factor in factors for node in postorder(factor)))
     ragged = ragged_bounds(tensor.body, tensor.reducer, tensor.reduce_axes)
-    return Formula(body, factors, nodes, axes_of, nodes_above(body, Read | Previous), ragged)
+    return FactoredBody(body, factors, nodes, axes_of, nodes_above(body, Read | Previous), ragged)
 
 
 def evaluate_nodes(

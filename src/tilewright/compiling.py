@@ -18,19 +18,19 @@ from tilewright.kernels.schedule.variants import Point, Variant
 from tilewright.kernels.target import Target
 from tilewright.storage import cache
 
-Source: TypeAlias = tuple[Sequence[Variant], Target]
+KernelSource: TypeAlias = tuple[Sequence[Variant], Target]
 
 KERNELS_FOR_A_WORKER = 6  # they take about as long as it takes to start
 PATIENCE = 2.0  # seconds, after which a terminal shows the progress
 _LONGEST_BUILD = 600.0
 
 
-def build_all(sources: Sequence[Source], threads: int) -> list[Kernel]:
+def build_all(sources: Sequence[KernelSource], threads: int) -> list[Kernel]:
     loaders = [partial(local_backend(target).load, variants[0].schedule.mod) for variants, target in sources]
     return [load(compiled, threads) for load, compiled in zip(loaders, compile_all(sources), strict=True)]
 
 
-def compile_all(sources: Sequence[Source]) -> list[Compiled]:
+def compile_all(sources: Sequence[KernelSource]) -> list[Compiled]:
     """The machine code of each, in order."""
     disk = cache.CodeCache.configured()
     keys = [cache.cache_key(json.dumps(_as_data(variants)), target.to_json()) for variants, target in sources]
@@ -51,7 +51,7 @@ def _as_data(variants: Sequence[Variant]) -> tuple[str, list[tuple[Any, Point]]]
     return variants[0].schedule.mod.to_json(), traces
 
 
-def _compiled(sources: Sequence[Source]) -> Generator[Compiled, None, None]:
+def _compiled(sources: Sequence[KernelSource]) -> Generator[Compiled, None, None]:
     """Threads would not do: lowering holds the GIL, and llvmlite a lock of its own."""
     count = min(usable_cores(), len(sources), sum(len(variants) for variants, _ in sources) // KERNELS_FOR_A_WORKER)
     if count < 2:
@@ -61,7 +61,7 @@ def _compiled(sources: Sequence[Source]) -> Generator[Compiled, None, None]:
 
     workers: dict[int, Worker] = {}
 
-    def build(source: Source) -> Compiled | None:
+    def build(source: KernelSource) -> Compiled | None:
         with suppress(Exception):  # it is then compiled here, which raises the true error if the fault is the kernel's
             if (thread := threading.get_ident()) not in workers:
                 workers[thread] = Worker("tilewright.tasks.measure.workers.compiling:Compiler")

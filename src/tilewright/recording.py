@@ -94,6 +94,8 @@ class _Journal:
 
 
 class _Recorder:
+    _since: float
+
     def __init__(self) -> None:
         self._watched: dict[Meter, tuple[weakref.ref[LoadedKernel], KernelOrigin]] = {}
         self._stores: list[Path | None] = []  # of the recordings under way; the last one gets the records

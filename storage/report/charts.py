@@ -52,7 +52,7 @@ class _Plot:
         return _LEFT + 6 + (_RIGHT - _LEFT - 12) * (place / (self._places - 1) if self._places > 1 else 0.5)
 
     def _y(self, value: float) -> float:
-        return _BOTTOM - (_BOTTOM - _TOP) * value / self._top
+        return float(_BOTTOM - (_BOTTOM - _TOP) * value / self._top)
 
 
 def curve_chart(winner: Winner) -> str:

@@ -31,7 +31,7 @@ WORTHWHILE = 1.05  # times as fast, beyond the race's own spread
 _MOST_WEIGHTS = 3  # that are tried one by one
 
 
-class Variant(NamedTuple):
+class AdviceTrial(NamedTuple):
     """Kernels that follow a piece of advice. The fastest counts."""
 
     advice: Advice
@@ -41,7 +41,7 @@ class Variant(NamedTuple):
 
 def variants(
     schedule: Schedule, target: Target, threads: int, decisions: Mapping[str, Any], permitted: bool
-) -> Iterator[Variant]:
+) -> Iterator[AdviceTrial]:
     """`permitted` says whether the search has had rewrites to choose from."""
     workload, rewritten = schedule.mod, bool(schedule.trace.rewrites)
 
@@ -56,18 +56,18 @@ def variants(
     for position in _weights(workload)[:_MOST_WEIGHTS]:
         name, marked = workload.inputs[position].name, workload.with_constants(*workload.constants, position)
         text = f"If {name} stays the same from call to call, mark it constant, bind it and tune again"
-        yield Variant(Advice("constants", text), drawn(marked, threads, [decisions, {}], rewritten), threads)
+        yield AdviceTrial(Advice("constants", text), drawn(marked, threads, [decisions, {}], rewritten), threads)
     if not permitted and not rewritten and (names := possible_rewrites(workload)):
         offered = derive(workload, target, threads, following({}), rewrites=True).choices
         wishes = [{each.name: option} for each in offered if _is_rewrite(each, names) for option in each.options[1:]]
         text = f"If the inputs have no NaN or outlier and more rounding is fine, permit {names[0]} with --rewrites"
-        yield Variant(Advice("rewrites", text), drawn(workload, threads, wishes, True), threads)
+        yield AdviceTrial(Advice("rewrites", text), drawn(workload, threads, wishes, True), threads)
     if threads > 1:
         text = "The work is too little to share: tune and load it with one thread"
-        yield Variant(Advice("threads", text), drawn(workload, 1, [decisions, {}], rewritten), 1)
+        yield AdviceTrial(Advice("threads", text), drawn(workload, 1, [decisions, {}], rewritten), 1)
 
 
-def tried(kernel: Kernel, offers: Sequence[Variant], arrays: Sequence[Array], seconds: float) -> list[Advice]:
+def tried(kernel: Kernel, offers: Sequence[AdviceTrial], arrays: Sequence[Array], seconds: float) -> list[Advice]:
     """The advice that proves worthwhile in one race, the best first. `arrays` are the inputs, then the outputs."""
     inputs, outputs = arrays[: len(kernel.workload.inputs)], arrays[len(kernel.workload.inputs) :]
     teams = {}
@@ -117,7 +117,7 @@ def ranges_to_widen(store: Store, task: Task, workload: Workload) -> Iterator[Ad
 
 def _weights(workload: Workload) -> list[int]:
     """Inputs that a reduction reads more than once. The first input is the data, by every convention."""
-    reused = set()
+    reused = set[object]()
     for stage in initial_stages(workload):
         if stage.reducer and len(stage.sources) > 1:
             reused.update(source for source in stage.sources if len(source.extents) > 1)

@@ -22,7 +22,7 @@ from tilewright.tasks.bench.race import race
 
 
 @dataclass(frozen=True)
-class ModelComparison:
+class ModelRace:
     """A figure is None without the rival that it needs."""
 
     profile: Profile
@@ -61,7 +61,7 @@ def rivals_for(path: str | os.PathLike[str], inputs: Mapping[str, Array], thread
 
 def compare_model(
     model: Model, rivals: Mapping[str, Call], inputs: Mapping[str, Array], threads: int, seconds: float
-) -> ModelComparison:
+) -> ModelRace:
     """All take NumPy arrays and return them."""
     ours = partial(model, **inputs)
     error = difference(ours(), rivals[ORT]()) if ORT in rivals else None
@@ -69,7 +69,7 @@ def compare_model(
     with timing_alone(), on_timing_cores(threads):
         profile, laps = model.profile(**inputs), race(teams, seconds, threads, lap=0.1)
     times = {name: lap.seconds for name, lap in laps.items()}
-    return ModelComparison(profile, times["ours"], times.get(ORT), error, times.get(OPENVINO))
+    return ModelRace(profile, times["ours"], times.get(ORT), error, times.get(OPENVINO))
 
 
 def difference(outputs: Array | Sequence[Array], wanted: Sequence[Array]) -> float:

@@ -23,7 +23,7 @@ class KernelCall(NamedTuple):
     buffers: list[int]  # positions among the inputs, the outputs, the prepared buffers and the temporaries
 
 
-class Steps(NamedTuple):
+class CallSequence(NamedTuple):
     calls: list[KernelCall]
     temporaries: list[Formula]  # where each starts in the scratch, in bytes
     scratch: Formula
@@ -32,8 +32,8 @@ class Steps(NamedTuple):
 class Plan(NamedTuple):
     """`prepare` fills the prepared buffers from the constant inputs."""
 
-    prepare: Steps
-    run: Steps
+    prepare: CallSequence
+    run: CallSequence
     gathers: bool  # whether a kernel may set the status, which the host must then wait for
 
     def header(self) -> str:
@@ -42,7 +42,7 @@ class Plan(NamedTuple):
     @staticmethod
     def of(ptx: bytes) -> Plan:
         *routines, gathers = json.loads(ptx.partition(b"\n")[0].decode().removeprefix(_PREFIX))
-        prepare, run = (Steps([KernelCall(*call) for call in calls], *rest) for calls, *rest in routines)
+        prepare, run = (CallSequence([KernelCall(*call) for call in calls], *rest) for calls, *rest in routines)
         return Plan(prepare, run, gathers)
 
 

@@ -105,11 +105,10 @@ def _pin(store: "Store", stored: "Measured", results: Sequence["MeasureResult"])
     task, result = stored.task, results[-1]
     assert result.seconds
     if not isinstance(stored, Champion):  # `best` is made of champions' rows, and a trial has none
-        known = {each.name: getattr(stored, each.name) for each in fields(Measured)}
-        timing = {"seconds": result.seconds, "run_secs": tuple(result.costs), "noisy": result.noisy}
-        store.add_champion(
-            Champion(**known | timing | {"versions": current_versions()}, spread=result.spread, merged="challenger")
-        )
+        known: dict[str, Any] = {each.name: getattr(stored, each.name) for each in fields(Measured)}
+        timing: dict[str, Any] = {"seconds": result.seconds, "run_secs": tuple(result.costs), "noisy": result.noisy}
+        known["versions"] = current_versions()
+        store.add_champion(Champion(**known | timing, spread=result.spread, merged="challenger"))
     store.pin(task, stored.fingerprint)
     for other in store.pinned() - {task}:  # or a pin under the other setting of rewrites might load in its place
         if other.without_rewrites == task.without_rewrites:

@@ -160,7 +160,7 @@ def _task(workload: Workload, target: Target, threads: int) -> str:
 
 def _shares(known: Known) -> Floats:
     speeds = np.array([speed for speed, _ in known.values()])
-    return np.maximum(speeds / (speeds.max() or 1), _FAILED)
+    return np.asarray(np.maximum(speeds / (speeds.max() or 1), _FAILED))
 
 
 def _calibrated(estimates: Floats, known: Known | None) -> Floats:

@@ -7,7 +7,7 @@ import tilewright as tw
 from tilewright import ops
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.expr.nodes import Holds
-from tilewright.kernels.lower.skipping import Demand
+from tilewright.kernels.lower.skipping import StageDemand
 from tilewright.kernels.schedule.graph import StageGraph
 from tilewright.kernels.schedule.regions import Nests
 from tilewright.kernels.target import host_target
@@ -26,7 +26,7 @@ def causal():
 def test_the_scores_that_a_causal_mask_hides_are_not_computed(causal):
     scores = next(stage for stage in causal.stages if stage.name == "scores")
 
-    assert isinstance(Demand(Nests(StageGraph(causal.stages))).condition(scores.block), Holds)
+    assert isinstance(StageDemand(Nests(StageGraph(causal.stages))).condition(scores.block), Holds)
 
 
 def test_an_infinite_value_behind_the_mask_still_gives_nan_as_in_numpy(causal):

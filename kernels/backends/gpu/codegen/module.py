@@ -6,7 +6,7 @@ from tilewright.kernels.backends.gpu.codegen.statements import ThreadWriter
 from tilewright.kernels.backends.gpu.codegen.values import ThreadFrame
 from tilewright.kernels.backends.gpu.hardware import ALIGNMENT
 from tilewright.kernels.backends.gpu.lower.launch import BLOCK_AXES, THREAD_AXES, peel, size_of
-from tilewright.kernels.backends.gpu.plan import KernelCall, Plan, Steps, formula
+from tilewright.kernels.backends.gpu.plan import CallSequence, KernelCall, Plan, formula
 from tilewright.kernels.codegen.builder import Builder, Value, llvm_type
 from tilewright.kernels.codegen.functions import GATHER_OUT_OF_RANGE
 from tilewright.kernels.codegen.llvm import assemble_ir
@@ -33,13 +33,13 @@ class GpuModule:
     def ptx(self) -> str:
         return self.plan.header() + assemble_ir(self.text(), self._target)
 
-    def _steps(self, routine: Routine, symbol: str) -> Steps:
+    def _steps(self, routine: Routine, symbol: str) -> CallSequence:
         program = self.program
         scratch = lay_out([each for each in routine.scratch if each.buffer.scope == GLOBAL])
         buffers = [*program.arguments, *program.prepared, *scratch.offsets]
         calls = [self._kernel(f"{symbol}_{number}", step, buffers) for number, step in enumerate(routine.steps)]
         offsets = [formula(offset, program.sizes) for offset in scratch.offsets.values()]
-        return Steps(calls, offsets, formula(scratch.size, program.sizes))
+        return CallSequence(calls, offsets, formula(scratch.size, program.sizes))
 
     def _kernel(self, name: str, step: Body, known: list[Buffer]) -> KernelCall:
         grid, body = peel(step)

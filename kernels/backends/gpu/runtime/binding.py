@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.kernels.backends.gpu.hardware import ALIGNMENT
-from tilewright.kernels.backends.gpu.plan import Steps
+from tilewright.kernels.backends.gpu.plan import CallSequence
 from tilewright.kernels.backends.gpu.runtime.arrays import DeviceArray, device_array, download, empty_like, upload
 from tilewright.kernels.backends.gpu.runtime.context import DEFAULT_STREAM, PER_THREAD_STREAM, DeviceMemory, current
 from tilewright.kernels.backends.gpu.runtime.program import GpuProgram
@@ -100,7 +100,7 @@ class GpuBinding(Signature):
         if waits:
             call("cuStreamSynchronize", stream)
 
-    def _launch(self, routines: Sequence[Steps], arguments: list[int], sizes: Sizes, stream: int) -> None:
+    def _launch(self, routines: Sequence[CallSequence], arguments: list[int], sizes: Sizes, stream: int) -> None:
         program, words = self.program, [sizes.get(size, 1) for size in self.workload.size_vars]
         unbound = program.compiled.prepared if self._prepared is None else ()
         *offsets, end = block_offsets([4, program.scratch_bytes(words), *unbound])

@@ -13,7 +13,7 @@ from tilewright.kernels.platform.cuda import ORDINAL, CudaError, api, call
 DEFAULT_STREAM, PER_THREAD_STREAM = 1, 2  # the handles CU_STREAM_LEGACY and CU_STREAM_PER_THREAD
 
 
-class _Hold:
+class _ContextCount:
     """One count of the driver's on the context."""
 
     def __init__(self) -> None:
@@ -22,12 +22,12 @@ class _Hold:
         weakref.finalize(self, _let_go, device, self.process).atexit = False
 
 
-_holds: weakref.WeakValueDictionary[int, _Hold] = weakref.WeakValueDictionary()
+_holds: weakref.WeakValueDictionary[int, _ContextCount] = weakref.WeakValueDictionary()
 
 
-def hold() -> _Hold:
+def hold() -> _ContextCount:
     """The context lasts at least as long as the result."""
-    return _holds.get(ORDINAL) or _holds.setdefault(ORDINAL, _Hold())
+    return _holds.get(ORDINAL) or _holds.setdefault(ORDINAL, _ContextCount())
 
 
 @contextmanager
@@ -54,7 +54,7 @@ class DeviceMemory:
         release_with(self, "cuMemFree", self.address)
 
 
-def _release(function: str, handle: object, held: _Hold) -> None:
+def _release(function: str, handle: object, held: _ContextCount) -> None:
     if held.process == os.getpid():  # a forked child has no use of its parent's context
         with suppress(CudaError), current():
             call("cuCtxSynchronize")

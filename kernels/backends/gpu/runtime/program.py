@@ -6,7 +6,7 @@ from typing import Any
 
 from tilewright.kernels.backends.gpu.hardware import MOST_PER_AXIS
 from tilewright.kernels.backends.gpu.lower.launch import BLOCK_AXES
-from tilewright.kernels.backends.gpu.plan import KernelCall, Plan, Steps, evaluate
+from tilewright.kernels.backends.gpu.plan import CallSequence, KernelCall, Plan, evaluate
 from tilewright.kernels.backends.gpu.runtime.context import release_with
 from tilewright.kernels.codegen.compiled import Compiled
 from tilewright.kernels.platform.cuda import call
@@ -15,7 +15,7 @@ from tilewright.kernels.runtime.program import check_runs_on
 from tilewright.kernels.target import host_gpu
 
 
-class Launch:
+class BoundLaunch:
     """One kernel with its arguments."""
 
     def __init__(self, function: Any, kernel: KernelCall, sizes: Sequence[int], words: Sequence[int]) -> None:
@@ -47,12 +47,12 @@ class GpuProgram:
         return max(evaluate(steps.scratch, sizes) for steps in (self.plan.prepare, self.plan.run))
 
     def launches(
-        self, steps: Steps, buffers: Sequence[int], sizes: Sequence[int], scratch: int, status: int
-    ) -> list[Launch]:
+        self, steps: CallSequence, buffers: Sequence[int], sizes: Sequence[int], scratch: int, status: int
+    ) -> list[BoundLaunch]:
         """`buffers` are the addresses of the inputs, the outputs and the prepared buffers."""
         addresses = [*buffers, *(scratch + evaluate(offset, sizes) for offset in steps.temporaries)]
         launches = []
         for kernel in steps.calls:
             words = [*(addresses[position] for position in kernel.buffers), *sizes, status]
-            launches.append(Launch(self._functions[kernel.name], kernel, sizes, words))
+            launches.append(BoundLaunch(self._functions[kernel.name], kernel, sizes, words))
         return launches

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from tilewright.kernels.backends.gpu.runtime.context import release_with
-from tilewright.kernels.backends.gpu.runtime.program import Launch
+from tilewright.kernels.backends.gpu.runtime.program import BoundLaunch
 from tilewright.kernels.platform.cuda import OLDEST_DRIVER, api, call, check
 
 _CALLS_PER_GRAPH = 128
@@ -23,7 +23,7 @@ class GpuStopwatch:
         for event in self._events:
             release_with(self, "cuEventDestroy", event)
 
-    def time(self, launches: Sequence[Launch], number: int) -> float:
+    def time(self, launches: Sequence[BoundLaunch], number: int) -> float:
         """The seconds that `number` calls take."""
         replays = -(-number // _CALLS_PER_GRAPH)
         calls = -(-number // replays)
@@ -39,7 +39,7 @@ class GpuStopwatch:
             api().cuGraphExecDestroy(graph)
         return _milliseconds(start, end) / 1e3 * number / (replays * calls)
 
-    def _recorded(self, launches: Sequence[Launch]) -> Any:
+    def _recorded(self, launches: Sequence[BoundLaunch]) -> Any:
         collecting = gc.isenabled()
         gc.disable()  # freeing the GPU's memory waits for it, which would spoil the recording
         try:
