@@ -16,7 +16,7 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.graph.executable import Executable, Image
 from tilewright.kernels.graph.guards import CallNeeded
 from tilewright.kernels.graph.profile import Profile
-from tilewright.kernels.graph.source import Shapes, Source, dimensions_of, plan_for, shape_at, unnamed_dimension
+from tilewright.kernels.graph.source import Shapes, Source, dimensions_of, plan_for, shape_at, told_apart, unnamed_dimension
 from tilewright.kernels.runtime.arrays import Array, aligned_empty
 from tilewright.kernels.runtime.native_program import Session, Shape, extents_of
 from tilewright.kernels.runtime.ports import TensorSpec, dimension_sizes, model_arguments, model_results
@@ -169,13 +169,18 @@ class Model:
         rest = iter(extents[sum(map(len, shapes)) :])
         shapes += [tuple(islice(rest, len(spec.shape or ()))) for spec in kept]
         hint = "" if self._dynamic else ": a model that is loaded without shapes= takes any size that it can"
+        declared, inputs = inputs, inputs if state else told_apart(inputs, shapes)
         sizes = dimension_sizes([*inputs, *kept], shapes, hint)
         named = {spec.name: array for spec, array in zip(inputs, arrays, strict=True)}
         planning = Planning([*inputs, *kept], sizes, True, state, named)
         with self._lock:
             if found := self._serving(kind, arrays, extents):
                 return found
-            executable = self._add(kind, repr(state), planning, lambda image: image.serves(arrays, extents))
+            try:
+                executable = self._add(kind, repr(state), planning, lambda image: image.serves(arrays, extents))
+            except InputError:
+                dimension_sizes([*declared, *kept], shapes)  # whose error is the clearer, if it has one
+                raise
         results = executable.output_shapes(extents)
         assert results is not None
         self.memory = executable.memory

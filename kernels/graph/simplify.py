@@ -62,7 +62,7 @@ def inline_scalars(graph: TensorGraph) -> None:
 
     def rule(tensor: Tensor) -> Tensor | None:
         if tensor in graph.constants and _is_uniform(array := graph.constants[tensor]):
-            fills[tensor] = Const(array.flat[0].item(), tensor.dtype)
+            fills[tensor] = Const(array.item(0), tensor.dtype)
         if tensor.body is None or isinstance(tensor, Alias) or is_calibrated(tensor):
             return None
         alone = kind_of(tensor) not in (Kind.MAP, Kind.VIEW)  # a product keeps its weights, and a loop its state

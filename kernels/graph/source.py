@@ -95,6 +95,18 @@ def unnamed_dimension(name: str, axis: int) -> str:
     return f"{name}[{axis}]"
 
 
+def told_apart(inputs: Sequence[TensorSpec], shapes: Sequence[tuple[int, ...]]) -> list[TensorSpec]:
+    """Exporters give one name to dimensions that need not be equal. Where they are not, the later ones lose it."""
+    sizes, results = dict[str, int](), []
+    for spec, shape in zip(inputs, shapes, strict=True):
+        declared = list(spec.shape or ())
+        for axis, (name, size) in enumerate(zip(declared, shape, strict=False)):
+            if isinstance(name, str) and sizes.setdefault(name, size) != size:
+                declared[axis] = unnamed_dimension(spec.name, axis)
+        results.append(spec._replace(shape=tuple(declared)))
+    return results
+
+
 def dynamic_dimensions(inputs: Sequence[TensorSpec]) -> list[str]:
     return list(dict.fromkeys(each for spec in inputs for each in spec.shape or () if isinstance(each, str)))
 

@@ -20,11 +20,13 @@ class Halves:
         self._graph = graph
         self._unrounded: dict[Tensor, Tensor] = {}
 
-    def operands(self, operator: str, inputs: Sequence[Value | None]) -> tuple[str, list[Value | None]]:
+    def operands(self, operator: str, inputs: Sequence[Value | None], result: str) -> tuple[str, list[Value | None]]:
         """The 16-bit type for which the operator is to compute in float32, if any; and its inputs."""
         halves = [x for x in inputs if isinstance(x, Tensor) and computed_in(x.dtype) != x.dtype]
         stored = any(x not in self._unrounded for x in halves)
         casts = operator in ("Cast", "CastLike")
+        if casts and halves and halves[0] is inputs[0] and halves[0].dtype == result:
+            casts, operator = False, "Identity"
         if not halves or operator in _AS_GIVEN.split() or (stored and (casts or operator in _MOVING.split())):
             return "", list(inputs)
         wide = {x: self._unrounded.get(x) or self._graph.once(as_type, x, "float32") for x in halves}

@@ -154,7 +154,7 @@ class _Translator:
             raise Unsupported(f"{strange[0].replace('object', 'string')} tensors")
         defaults = [each.default_value for each in (schema.attributes.values() if schema else ())]
         attributes = {each.name: each for each in (*defaults, *node.attribute) if each.name}
-        widens, inputs = self.halves.operands(node.op_type, inputs)
+        widens, inputs = self.halves.operands(node.op_type, inputs, dtypes[0])
         self.graph.add((x for x in inputs if isinstance(x, Tensor)), body.origin)
 
         def typed(outputs: Sequence[Value | None]) -> list[Any]:

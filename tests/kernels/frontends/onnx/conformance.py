@@ -17,10 +17,11 @@ from onnx import numpy_helper
 import tilewright as tw
 from tilewright import onnx_backend
 
-# These hold ONNX's evaluator to be right where the specification and ONNX Runtime say otherwise.
-DISPUTED = {
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True",  # counts a window's overhang
-}
+# These expect what neither the specification nor ONNX Runtime gives.
+DISPUTED = re.compile(
+    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"  # counts a window's overhang
+    "|test_logsoftmax_small_log_probability_float(32|64)_axis_-?.*_expanded(_ver18)?"  # its nodes round 1 + ε to 1
+)
 
 
 def all_cases():
@@ -76,8 +77,8 @@ def main():
             except tw.InputError as error:
                 refused[cause_of(error)].append(case.name)
             except Exception as error:
-                wrong += [] if case.name in DISPUTED else [case.name]
-                verdict = "disputed" if case.name in DISPUTED else "WRONG"
+                verdict = "disputed" if DISPUTED.fullmatch(case.name) else "WRONG"
+                wrong += [case.name] * (verdict == "WRONG")
                 print(f"{verdict} {case.name}: {type(error).__name__} {' '.join(str(error).split())[:200]}", flush=True)
     for cause, names in sorted(refused.items(), key=lambda each: -len(each[1])):
         print(f"{len(names):4} refused for {cause}, such as {names[0]}")

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from onnx import helper
 
+import tilewright as tw
 from tests.kernels.frontends.onnx.graphs import GraphWriter, assert_matches_onnx_runtime, bert, loaded
 from tilewright.kernels.graph import model as models
 
@@ -85,6 +86,14 @@ def test_dimensions_with_other_names_may_be_equal_or_broadcast(plans):
     model = g.model(g.Reshape(total, g.Concat(extent(g, "y", 0), [-1], axis=0)))
     run_at(model, [(2, 6), (2, 6)], [(5, 6), (5, 6)], [(1, 6), (3, 6)], [(1, 6), (4, 6)])
     assert len(plans) == 2
+
+
+def test_dimensions_of_one_name_may_differ_where_no_node_minds():
+    g = GraphWriter()
+    images, texts = g.input("images", ["batch", 3]), g.input("texts", ["batch", 3])
+    run_at(g.model(g.Gemm(images, texts, transB=1)), [(2, 3), (5, 3)])
+    with pytest.raises(tw.InputError, match="batch is 2 in images and 5 in texts"):
+        run_at(g.model(g.Add(images, texts)), [(2, 3), (5, 3)])
 
 
 def test_a_cache_may_be_empty(plans):
