@@ -1,6 +1,8 @@
 """Decides which tensors share a kernel. Only its results are seen from outside."""
 
 from collections import defaultdict
+from dataclasses import replace
+from math import prod
 from typing import TypeAlias
 
 from tilewright.kernels.expr.dtypes import is_float
@@ -11,8 +13,10 @@ from tilewright.kernels.expr.walk import inputs_of, operands_first, postorder
 from tilewright.kernels.graph.layouts import Arrangement, FusionGroup
 from tilewright.kernels.graph.narrow import widening
 from tilewright.kernels.graph.structure import Kind, Merged, elements, factors, gathered, steps, window_axes
+from tilewright.kernels.index.affine import ONE
 
 MOST_FUSED = 48  # tensors in a kernel; keeps expressions shallow
+_LARGE_IMAGE = 2**17  # elements of one sample, which with their padded copy fill a second-level cache
 
 Users: TypeAlias = dict[Tensor, set[Tensor]]  # a tensor's readers, with each view among them replaced by its own
 
@@ -105,6 +109,7 @@ def fuse(work: Arrangement) -> None:
     for group in set(group_of.values()):
         group.stages = _stages(work, group, users)
     _join_attention(work, users, group_of)
+    _join_light_windows(work, users, group_of)
     sources: dict[FusionGroup, list[FusionGroup]] = defaultdict(list)
     for tensor in (tensor for tensor in work.kinds if tensor in group_of):
         for user in users[tensor]:
@@ -203,6 +208,39 @@ def _join_attention(work: Arrangement, users: Users, group_of: dict[Tensor, Fusi
                 mixing.members |= part.members
                 mixing.stages |= part.stages
                 group_of |= dict.fromkeys(part.members, mixing)
+
+
+def _join_light_windows(work: Arrangement, users: Users, group_of: dict[Tensor, FusionGroup]) -> None:
+    """A pool or a depthwise convolution of a large image waits for memory.
+
+    It joins the convolution before it and a pointwise one after it, so that a few rows at a time pass through all.
+    """
+    for anchor, (*_, image) in work.epilogues.items():
+        groups = {group_of[user] for user in users[image]}
+        if len(groups) != 1 or not _is_float_window(anchor) or not factors(anchor) or not _is_large(image):
+            continue
+        maker, group = group_of[anchor], groups.pop()
+        if len(found := _anchors(work, group)) != 1 or not _is_float_window(reader := found[0]):
+            continue
+        pointwise = all(axis.extent == ONE for axis in window_axes(reader).intersection(reader.reduce_axes))
+        if (_is_light(reader) and len(_anchors(work, maker)) == 1) or (_is_light(anchor) and pointwise):
+            group.members |= maker.members
+            group.stages |= maker.stages
+            group_of |= dict.fromkeys(maker.members, group)
+            work.layouts |= {x: replace(work.layouts[x], rows=0) for x in group.members}  # each row stays an axis
+
+
+def _is_float_window(anchor: Tensor) -> bool:
+    return all(x.dtype == "float32" for x in inputs_of(anchor)) and bool(window_axes(anchor))
+
+
+def _is_light(anchor: Tensor) -> bool:
+    return window_axes(anchor).issuperset(anchor.reduce_axes)
+
+
+def _is_large(image: Tensor) -> bool:
+    """A symbolic side does not count: the blocks of such a kernel take ten times as long to compile."""
+    return image.ndim > 3 and prod(extent.constant or 0 for extent in image.extents[1:]) >= _LARGE_IMAGE
 
 
 def _has_softmax(tensors: set[Tensor]) -> bool:

@@ -16,7 +16,15 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.graph.executable import Executable, Image
 from tilewright.kernels.graph.guards import CallNeeded
 from tilewright.kernels.graph.profile import Profile
-from tilewright.kernels.graph.source import Shapes, Source, dimensions_of, plan_for, shape_at, told_apart, unnamed_dimension
+from tilewright.kernels.graph.source import (
+    Shapes,
+    Source,
+    dimensions_of,
+    plan_for,
+    shape_at,
+    told_apart,
+    unnamed_dimension,
+)
 from tilewright.kernels.runtime.arrays import Array, aligned_empty
 from tilewright.kernels.runtime.native_program import Session, Shape, extents_of
 from tilewright.kernels.runtime.ports import TensorSpec, dimension_sizes, model_arguments, model_results

@@ -65,6 +65,17 @@ def test_a_mobilenet_fuses_its_activations():
     ]
 
 
+def test_a_large_image_passes_through_an_inverted_residual_in_one_kernel():
+    g = GraphWriter()
+    x = conv_bn(g, g.input("image", ["batch", 2, 67, 61]), 2, 3, 1)
+    y = g.Relu(conv_bn(g, g.Relu(conv_bn(g, x, 3, 33, 1)), 33, 33, 3, group=33))
+    model, image = g.model(g.Add(x, conv_bn(g, y, 33, 3, 1))), g.weights(2, 2, 67, 61)
+
+    assert_matches_onnx_runtime(model, loaded(model, threads=2)(image), {"image": image})
+    names = [title for title, _ in titles(planned(model, {"batch": [1, 2]}))]
+    assert names == ["Conv", "Conv+Relu+Conv+Relu+Conv+Add", "Copy"]
+
+
 def test_an_encoder_runs_no_kernel_for_shapes_or_heads():
     ids, mask = np.arange(-3, 19).reshape(2, 11), np.int64(np.arange(11) < [[11], [6]])
 
