@@ -77,7 +77,7 @@ def main():
             except tw.InputError as error:
                 refused[cause_of(error)].append(case.name)
             except Exception as error:
-                verdict = "disputed" if DISPUTED.fullmatch(case.name) else "WRONG"
+                verdict = "disputed" if isinstance(error, AssertionError) and DISPUTED.fullmatch(case.name) else "WRONG"
                 wrong += [case.name] * (verdict == "WRONG")
                 print(f"{verdict} {case.name}: {type(error).__name__} {' '.join(str(error).split())[:200]}", flush=True)
     for cause, names in sorted(refused.items(), key=lambda each: -len(each[1])):
