@@ -168,9 +168,16 @@ def cache_key(*parts: str) -> str:
 def _compiler() -> str:
     """Its source, since a version number would miss a checkout that was changed."""
     package = Path(kernels.__file__).parent
-    files = sorted(path for path in package.rglob("*") if path.suffix in (".py", ".ll"))
-    files += sorted(package.parent.glob("*.py"))  # which choose the winners of a model, and write its entries
-    return f"{llvm_version()} {_digest(path.read_bytes() for path in files).hex()}"
+    files = sorted(map(str, package.parent.glob("*.py")))  # which choose the winners of a model, and write its entries
+    for folder, inner, names in os.walk(package):  # `rglob` would take longer than all the rest of a load
+        inner[:] = sorted(name for name in inner if name != "__pycache__")
+        files += sorted(f"{folder}/{name}" for name in names if name.endswith((".py", ".ll")))
+    return f"{llvm_version()} {_digest(map(_content, files)).hex()}"
+
+
+def _content(path: str) -> bytes:
+    with open(path, "rb", buffering=0) as file:
+        return file.readall()
 
 
 def _seal(key: str, content: bytes) -> bytes:

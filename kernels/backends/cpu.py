@@ -7,10 +7,8 @@ from typing import TYPE_CHECKING
 
 from tilewright.kernels.backends import Backend
 from tilewright.kernels.codegen.compiled import Compiled
-from tilewright.kernels.codegen.dispatch import LoweredKernel
-from tilewright.kernels.codegen.functions import Module
 from tilewright.kernels.codegen.llvm import assemble_ir, compile_ir
-from tilewright.kernels.lower.passes import lower
+from tilewright.kernels.platform.forking import no_fork
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.runtime.kernel import Kernel
 from tilewright.kernels.schedule.schedule import Schedule
@@ -20,6 +18,7 @@ from tilewright.kernels.schedule.winograd import added_error
 from tilewright.kernels.target import Target, host_target
 
 if TYPE_CHECKING:
+    from tilewright.kernels.codegen.dispatch import KernelModule
     from tilewright.kernels.space.order import Rule
 
 
@@ -29,12 +28,19 @@ def _rules() -> tuple[Rule, ...]:
     return RULES
 
 
+def _module(variants: Sequence[Variant], target: Target, symbol: str) -> KernelModule:
+    with no_fork:
+        from tilewright.kernels.codegen.dispatch import LoweredKernel  # code from the cache needs no code generator
+
+    return LoweredKernel.of(variants, target).module(target, symbol)
+
+
 def _llvm(schedule: Schedule, target: Target, symbol: str) -> str:
-    return Module(lower(schedule, target), target, symbol).text()
+    return _module([Variant(schedule)], target, symbol).text()
 
 
 def _compile(variants: Sequence[Variant], target: Target, symbol: str) -> Compiled:
-    module = LoweredKernel.of(variants, target).module(target, symbol)
+    module = _module(variants, target, symbol)
     code, error = compile_ir(module.text(), module.target), max(added_error(each.schedule.stages) for each in variants)
     return Compiled(code, symbol, module.target, module.prepared_bytes, module.tasks > 0, error, module.unread)
 

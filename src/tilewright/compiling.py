@@ -5,7 +5,6 @@ import sys
 import threading
 import time
 from collections.abc import Generator, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
 from functools import partial
 from typing import Any, TypeAlias
@@ -57,6 +56,8 @@ def _compiled(sources: Sequence[KernelSource]) -> Generator[Compiled, None, None
     if count < 2:
         yield from (compile_variants(*source) for source in sources)
         return
+    from concurrent.futures import ThreadPoolExecutor
+
     from tilewright.tasks.measure.workers.process import Worker
 
     workers: dict[int, Worker] = {}

@@ -4,6 +4,7 @@ import gc
 import pickle
 import sys
 from collections.abc import Callable, Sequence
+from importlib import import_module
 from typing import Any
 
 from tilewright.kernels.backends.compile import compile_schedule, compile_variants
@@ -21,6 +22,7 @@ from tilewright.tasks.measure.records import CandidateError, blamed_on, workload
 class Compiler:
     def __init__(self) -> None:
         self._build_func: Callable[[Schedule, Target], Compiled] = compile_schedule
+        import_module("tilewright.kernels.codegen.dispatch")  # now, so that no candidate's time limit pays for it
         gc.freeze()  # a build makes many objects and few cycles
         gc.set_threshold(50_000)
 
