@@ -39,7 +39,7 @@ def tile_elementwise(site: Site) -> None:
         planar = max(apart, default=0) > 1 or mixes_four
         usual = "unrolled" if planar or channels.var in tested_variables(site.body) else "fused"
         if site.choose("channels", ("fused", "unrolled"), usual) == "unrolled":
-            channels, cases = None, [channels]
+            cases, channels = present(channels), None
     if site.label is None and site.inputs:  # a copy reads in order; what it writes stays in the cache
         outer.sort(key=lambda axis: -abs(site.inputs[0].stride(axis.var) or 0))
     steps = lanes = rows = None

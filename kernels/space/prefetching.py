@@ -66,7 +66,8 @@ def _prefetch_next_rows(form: OuterForm, loops: TileLoops) -> None:
     accesses = [access for o in form.operands if o not in form.vector_operands for access in o.accesses]
     if (tiles := loops.row_tiles) is None or (loops.depth_blocks and (not loops.panels or len(site.reducing) > 1)):
         return
-    distant = [a for a in accesses if a.bytes > site.target.l2 / 2 and a.stride(tiles.var) == steps]
+    unpacked = [access for access in accesses if access.tensor in site.derivation.graph.sources(site.stage)]
+    distant = [a for a in unpacked if a.bytes > site.target.l2 / 2 and a.stride(tiles.var) == steps]
     if distant and (ahead := site.choose("prefetch_tiles", (0, 1, 2, 4), 1 if loops.depth_blocks else 2)):
         for tensor in dict.fromkeys(access.tensor for access in distant):
             site.sch.prefetch(site.block, tensor, tiles.loop, ahead)

@@ -6,6 +6,7 @@ import pytest
 import tilewright as tw
 from tilewright import ops
 from tilewright.kernels.backends.derive import default_schedule, derive
+from tilewright.kernels.lower.passes import lower
 from tilewright.kernels.reference.reference import Reference
 from tilewright.kernels.schedule.choice import following
 from tilewright.kernels.schedule.regions import loop_nests
@@ -210,3 +211,22 @@ def test_queries_get_the_lanes_unless_a_call_may_bring_one_query_and_many_keys()
     n = tw.var("n")
 
     assert [is_across(n, n), is_across(2000, n), is_across(n, tw.var("m"))] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        "matmul:m=20000,n=200,k=33",
+        "dense:m=3000,n=700,k=2000,activation=relu",
+        "conv2d:n=1,c=256,h=56,w=56,f=96,kernel=1",
+        "attention:heads=3,seq=3001,dim=40",
+        "softmax:rows=3,cols=3000000",
+        "layer_norm:rows=900000,cols=11",
+        "transpose:rows=4096,cols=3000",
+    ],
+)
+def test_every_point_is_legal_at_sizes_beyond_the_caches(spec):
+    workload = tw.workload(spec)
+    for seed in range(12):
+        target = (AVX2, AVX512)[seed % 2]
+        assert lower(derive(workload, target, (1, 2, 48)[seed % 3], seed=seed), target).run.steps
