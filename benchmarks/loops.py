@@ -226,8 +226,8 @@ def prepared(name):
     """Numba compiles each way when it is first called, which then serves every number of threads."""
     workload, inputs, loops = PROGRAMS[name]()
     ways = {
-        parallel: [numba.njit(f, fastmath=fast, parallel=parallel, error_model="numpy") for f in loops for fast in BOTH]
-        for parallel in BOTH
+        parallel: [numba.njit(f, fastmath=fast, parallel=parallel, error_model="numpy") for f in each for fast in BOTH]
+        for parallel, each in ((False, loops), (True, [f for f in loops if "prange" in f.__code__.co_names]))
     }
     return workload, inputs, ways, Reference(workload, inputs)
 

@@ -258,9 +258,9 @@ class Evaluation:
         return evaluate_nodes(nodes, axes | steps, rank, self.plan.workload, self._read, previous)
 
     def _check_gathers(self, tensor: Tensor, root: Expr, known: dict[Expr, Estimate]) -> None:
-        for node in (node for node in known if isinstance(node, Binary) and node.op == "checked"):
-            values, end = known[node].value, known[node.right].value
-            if (outside := ((values < 0) | (values >= end)) & _where_evaluated(root, known)[node]).any():
+        for bound in (node for node in known if isinstance(node, Binary) and node.op == "checked"):
+            values, end = known[bound].value, known[bound.right].value
+            if (outside := ((values < 0) | (values >= end)) & _where_evaluated(root, known)[bound]).any():
                 raise GatherError(
                     f"a reduction of stage {tensor.name} has the bound "
                     f"{np.broadcast_to(values, outside.shape)[outside][0]}, outside 0 to {end.max() - 1}: "

@@ -8,7 +8,20 @@ import numpy as np
 
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.forms import RunningTotal, previous_in, running_total, scatter_fill
-from tilewright.kernels.expr.nodes import COMPARISONS, ROUNDINGS, Binary, Cast, Expr, Read, Scan, Scatter, Tensor, Unary
+from tilewright.kernels.expr.nodes import (
+    COMPARISONS,
+    ROUNDINGS,
+    Binary,
+    Cast,
+    Const,
+    Expr,
+    Read,
+    Scan,
+    Scatter,
+    Select,
+    Tensor,
+    Unary,
+)
 from tilewright.kernels.expr.recurrences import composable_step
 from tilewright.kernels.expr.walk import children, postorder
 from tilewright.kernels.reference import estimate
@@ -42,7 +55,8 @@ def scanned(tensor: Tensor, grid: Sequence[Any], evaluate: Evaluate, block: int)
     if running := running_total(tensor.body):
         result = joined(list(_accumulated(running, length, at, max(1, block // prod(shape)))))
     else:
-        result = _recurrence(tensor.body, length, at, prod(shape))
+        narrow = length > _MOST_LANES and prod(shape) < _WIDE_STEP and length * prod(shape) <= block
+        result = (narrow and _composed(tensor.body, length, at)) or _recurrence(tensor.body, length, at, prod(shape))
     return result.mapped(lambda x: np.moveaxis(x[steps], 0, form.axis).copy())
 
 
@@ -69,6 +83,49 @@ def _accumulated(running: RunningTotal, length: int, at: Callable[..., Estimate]
             result = Estimate(value, None if both.error is None else np.maximum.accumulate(both.error))
         last = result.mapped(lambda x: x[-1:])
         yield result.mapped(lambda x: x[1:])
+
+
+def _composed(body: Expr, length: int, at: Callable[..., Estimate]) -> Estimate | None:
+    """All steps at once, by doubling, and then each from the one before to confirm it. None if that does not."""
+    additions = [x for x in postorder(body) if isinstance(x, Binary) and x.op in ("+", "-") and previous_in(x)]
+    if (step := composable_step(body)) is None or len(additions) > 1:
+        return None
+    positions, zero, dtype = np.arange(length), Const(0, body.dtype), body.dtype
+    keeps, gain = at(step.keeps, positions), at(step.gain or zero, positions)
+    bound = at(Select(step.keeps, step.bound or zero, step.restart or zero, dtype), positions)
+    initial = at(previous_in(body)[0].initial, [0])
+    guess = _doubled(step.op, initial.value, keeps.value, gain.value, bound.value)
+    before = np.concatenate([initial.value, guess[:-1]])
+    own = at(body, positions, Estimate(before))
+    if not is_float(dtype):
+        exact = not any(np.any(each.bound) for each in (own, initial, gain, keeps))
+        return own if exact and np.array_equal(own.value, guess) else None
+    sizes = [np.where(np.isfinite(x), np.abs(x), 0.0) for x in (before, gain.value)]
+    if np.any(keeps.bound) or not np.all(_equal(own.value, guess) | (np.abs(own.value - guess) <= 1e-15 * sum(sizes))):
+        return None
+    rounds = bool(additions) and not (estimate.is_whole(gain) and estimate.is_whole(Estimate(before)))
+    growth = gain.bound + rounds * rounding_unit(dtype) * (sizes[0] + _REGROUPED_ROUNDINGS * sizes[1])
+    start, local = initial.bound + np.zeros(initial.value.shape), own.bound + np.zeros(guess.shape)
+    error = _doubled("max", start, keeps.value, growth, local)
+    if step.op:  # where `prev` loses by more than any error, its own goes no further
+        loses = np.abs(before + gain.value - own.value) > 2 * error
+        error = _doubled("max", start, keeps.value & ~loses, growth, local)
+    return Estimate(own.value, error if error.any() else None)
+
+
+def _doubled(op: str | None, initial: Any, keeps: Any, gain: Any, bound: Any) -> Any:
+    """Each `op(prev + gain, bound) if keeps else bound`, down the first dimension."""
+
+    def applied(previous: Any, rows: slice) -> Any:
+        moved = previous + gain[rows]
+        return np.where(keeps[rows], _UFUNCS[op](moved, bound[rows]) if op else moved, bound[rows])
+
+    keeps, gain, bound = (np.array(np.broadcast_to(x, bound.shape)) for x in (keeps, gain, bound))
+    for distance in (1 << level for level in range((len(bound) - 1).bit_length())):
+        later, earlier = slice(distance, None), slice(-distance)
+        bound[later] = applied(bound[earlier], later)
+        gain[later], keeps[later] = gain[later] + gain[earlier], keeps[later] & keeps[earlier]
+    return applied(initial, slice(None))
 
 
 def _recurrence(body: Expr, length: int, at: Callable[..., Estimate], width: int) -> Estimate:

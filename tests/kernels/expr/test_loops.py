@@ -89,6 +89,21 @@ def test_lanes_along_a_shortest_path_give_what_single_steps_do(dtype, extremes):
         assert_array_equal(tw.build(schedule)(cost, other), tw.build(in_steps)(cost, other))
 
 
+@pytest.mark.parametrize("dtype", ["int32", "float32"])
+def test_a_table_of_shortest_paths_is_checked_a_row_at_a_time(dtype, monkeypatch):
+    monkeypatch.delattr("tilewright.kernels.reference.loops._recurrence")  # which would go cell by cell
+
+    def row(above, cost):
+        return tw.scan(200, lambda left, j: tw.where(j > 0, cost[j] + tw.minimum(left, above[j - 1]), above[j])), None
+
+    costs = tw.placeholder((9, 200), dtype)
+    workload = tw.Workload([costs], [tw.iterate(9, row, costs[0, :], over=costs)[0]])
+    reference = Reference(workload, [RANDOM.uniform(1, 9, costs.shape).astype(dtype)])
+    result = tw.build(workload)(*reference.inputs)
+
+    assert reference.check(result) is None and reference.check((result * 0.9999).astype(dtype)) is not None
+
+
 def test_a_long_recurrence_is_checked_to_its_end():
     x = tw.placeholder(30_000)
     workload = tw.Workload([x], [tw.scan(x.shape, lambda prev, i: 0.9 * prev + x[i])])
