@@ -21,6 +21,7 @@ from tilewright.storage.location import file_stamp
 
 VARIABLE = "TILEWRIGHT_CACHE"
 LIMIT = 8 << 30  # bytes; a kernel takes some tens of kilobytes, and a model twice its weights
+MOST_ENTRIES = 10_000  # since each write lists them all
 _ENTRY = re.compile(r"[0-9a-f]{64}\.code(\.\w+\.tmp)?")  # the folder may hold other files, which are never touched
 _SEAL_BYTES = hashlib.sha256().digest_size
 _LARGE_SEAL_BYTES = 64  # which leaves the content aligned
@@ -112,8 +113,8 @@ class CodeCache:
     def trim(self, limit: int) -> None:
         entries = self.entries()
         total = sum(entries.values())
-        for path, size in entries.items():
-            if total <= limit and limit:
+        for gone, (path, size) in enumerate(entries.items()):
+            if total <= limit and limit and len(entries) - gone <= MOST_ENTRIES:
                 return
             with suppress(OSError):
                 path.unlink(missing_ok=True)

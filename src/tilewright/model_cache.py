@@ -123,7 +123,7 @@ class ShelvedModel:
         if self._path and self.key and disk:
             disk.remove(self.key)
             if (again := self.of(self._path, disk)).key == self.key:
-                self._file = again._file and open(os.dup(again._file.fileno()), "rb")  # noqa: SIM115
+                self._keep(again._file and os.fdopen(os.dup(again._file.fileno()), "rb"))
                 return again._thawed()
         raise InputError(f"{self.name} has changed since it was loaded, and its copy is damaged: load it again")
 

@@ -1,6 +1,8 @@
 """The end of a model's tuning: it runs whole on its old kernels and on the new, and only what helps it is promoted."""
 
+import statistics
 import time
+from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from ctypes import c_int64, c_void_p
 from dataclasses import fields, replace
@@ -27,21 +29,25 @@ from tilewright.storage.store import example_sizes
 from tilewright.tasks.measure.files import remove_file
 from tilewright.tasks.measure.measurer import ProgramBuilder
 from tilewright.tasks.measure.records import MeasureInput, MeasureTask
-from tilewright.tasks.tuning.job import Job
+from tilewright.tasks.search.context import TuneContext
 from tilewright.tasks.tuning.result import ModelTiming, TuneResult
 
 Key: TypeAlias = tuple[str, str]  # a workload's key and sizes
 
 ROUNDS = range(5, 41)
 RACE_SECONDS = 1.0  # for all rounds, if the fewest allow
-SLOWER = 1.005  # in three rounds of four, a kernel or a whole model that is held back takes at least so much longer
-_BUILD_SECONDS, _LINK_SECONDS, _FLOPS = 0.12, 1.5, 6e10  # what is expected of a kernel, of a model, and of a core
+SLOWER = 1.005  # times its old time, beyond which a kernel or a whole model is held back
+_TRIAL_SECONDS, _FLOPS = 0.12, 6e10  # what is expected of a trial and of a core, until a layer has been timed
+_LINKING = 12  # trials take as long as it takes to plan a model and pack its weights
 
 
-def expected_seconds(jobs: Collection[Job]) -> float:
-    """About how long comparing one model takes, given its layers' jobs."""
-    run = sum(job.weight * job.workload.flops for job in jobs) / min(job.weight for job in jobs) / _FLOPS
-    return 2 * _BUILD_SECONDS * len(jobs) + _LINK_SECONDS + max(RACE_SECONDS, 2 * (ROUNDS[0] + 1) * run)
+def expected_seconds(layers: Collection[TuneContext]) -> float:
+    """About how long comparing their model takes."""
+    trial = statistics.fmean(each.seconds_per_trial or _TRIAL_SECONDS for each in layers)
+    run = sum(each.weight * (each.best_seconds or each.workload.flops / _FLOPS) for each in layers)
+    race = 2 * (ROUNDS[0] + 1) * run / min(each.weight for each in layers)
+    sizes = max(Counter(each.workload.key for each in layers).values())  # at which the model is tuned
+    return (len(layers) + sizes * _LINKING) * trial + 2 * max(sizes * RACE_SECONDS, race)
 
 
 class ModelComparison:
@@ -65,16 +71,15 @@ class ModelComparison:
         runner = _Runner(example, threads)
         before, after = runner.race(*([kernels[key] for key in keys] for kernels in (self._old, self._new)))
         own = {key: [position for position, each in enumerate(keys) if each == key] for key in changed}
-        held = {key for key in changed if _is_slower(after[:, own[key]], before[:, own[key]])}
+        held = {key for key in changed if after[own[key]].sum() > SLOWER * before[own[key]].sum()}
         if held:
             mixed = [(self._old if key in held else self._new)[key] for key in keys]
             before, after = runner.race([self._old[key] for key in keys], mixed)
-        if _is_slower(after, before):
+        if after.sum() > SLOWER * before.sum():
             held = changed
         for key in held:
             self._hold_back(key)
-        old = float(np.median(before.sum(1)))
-        new = old if held == changed else old * float(np.median(after.sum(1) / before.sum(1)))
+        old, new = float(before.sum()), float((before if held == changed else after).sum())
         sizes = {size.name: value for size, value in example.sizes.items()}
         return ModelTiming(name, sizes, threads, old, new, len(changed) - len(held), len(held))
 
@@ -115,11 +120,6 @@ def _former_winner(result: TuneResult) -> Champion | None:
     return replace(result.champion, **facts, spread=former.spread or 0.0)
 
 
-def _is_slower(ours: np.ndarray, theirs: np.ndarray) -> bool:
-    """Each has a row of layers' times for each round."""
-    return bool(np.quantile(ours.sum(1) / theirs.sum(1), 0.25) > SLOWER)
-
-
 class _Runner:
     """Runs a plan on random floats, and on integers of 1 or else of 0, which suit any indices and masks."""
 
@@ -138,7 +138,7 @@ class _Runner:
         self._outputs = [aligned_empty(shape_at(x, sizes), x.dtype) for x, _ in plan.outputs if x.name not in kept]
 
     def race(self, *rivals: Sequence[Kernel]) -> list[np.ndarray]:
-        """For each list of the layers' kernels, a row of the layers' seconds for each round."""
+        """For each list of the layers' kernels, the layers' seconds. A low quantile counts, as noise only adds."""
         plan, _, state = self.example
         programs = [link(plan, [(kernel, True) for kernel in kernels], (), state) for kernels in rivals]
         addresses = list(map(address_of, (*self._inputs, *self._outputs)))
@@ -158,7 +158,7 @@ class _Runner:
                         array[...] = 0
                 rounds = int(np.clip(RACE_SECONDS / (len(rivals) * run(-1).sum()), ROUNDS[0], ROUNDS[-1]))
                 laps = np.array([[run(number) for number in range(len(rivals))] for _ in range(rounds)])
-                return list(laps.swapaxes(0, 1))
+                return list(np.quantile(laps, 0.25, axis=0))
         finally:
             if state:
                 runtime().drop_state((c_void_p * 1).from_buffer(buffers, 8 * (len(addresses) + 1)), 2 * len(state))

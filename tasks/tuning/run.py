@@ -149,9 +149,9 @@ class DeviceRun(MeasureCallback):
                     self._fail(position, error, TuningStage("plan", self.jobs[position].workload.name))
                 return
             try:
-                models = self._models()
+                self._whole_models = self._models()
                 self._search()
-                for key, (model, positions) in models.items():
+                for key, (model, positions) in self._whole_models.items():
                     stage = TuningStage("confirm", model.path.name)
                     self._staged(stage, partial(self._compare_model, model, positions))
                     self.budget.release(key)
@@ -216,7 +216,7 @@ class DeviceRun(MeasureCallback):
         for key, (model, positions) in list(found.items()):
             from tilewright.tasks.tuning import models
 
-            if (seconds := models.expected_seconds([self.jobs[position] for position in positions])) <= left:
+            if (seconds := models.expected_seconds([self.whole.contexts[position] for position in positions])) <= left:
                 self.budget.reserve(key, seconds)
                 left -= seconds
             else:
@@ -248,6 +248,11 @@ class DeviceRun(MeasureCallback):
         self.run.phases["timing_seconds"] += timing
         self.run.phases["waiting_seconds"] -= timing
         self.budget.reserve(context, expected_seconds(context, self._crowded))
+        for key, (_, positions) in self._whole_models.items():
+            from tilewright.tasks.tuning import models
+
+            seconds = models.expected_seconds([self.whole.contexts[position] for position in positions])
+            self.budget.reserve(key, min(seconds, _MODELS_SHARE * (self.whole.settings.time or math.inf)))
         self.whole.reporter.progress(self.positions[task_id], context, len(runner_results))
         if context.best_seconds is None:
             require_success(_new_results(context), patient=True)

@@ -71,12 +71,13 @@ def test_an_entry_that_cannot_be_trusted_is_rebuilt(folder, builds, harm):
     assert len(builds) == 3 and entry.read_bytes() == content
 
 
-def test_the_least_recently_used_entries_go_first(folder, builds, monkeypatch):
+@pytest.mark.parametrize("limit", ["LIMIT", "MOST_ENTRIES"])
+def test_the_least_recently_used_entries_go_first(folder, builds, monkeypatch, limit):
     for factor in (2, 3):
         tw.load(scaling(factor=factor), threads=1)
     for entry in folder.iterdir():
         os.utime(entry, (1, 1))
-    monkeypatch.setattr(cache, "LIMIT", int(2.5 * entry.stat().st_size))
+    monkeypatch.setattr(cache, limit, int(2.5 * entry.stat().st_size) if limit == "LIMIT" else 2)
     for factor in (2, 5, 2):
         tw.load(scaling(factor=factor), threads=1)
     assert len(builds) == 3 and len(list(folder.iterdir())) == 2
