@@ -3,7 +3,7 @@
 products   `qmatmul` against the peak of the best exact instruction, and the fastest rival whose result is exact
 rows       products of one row, on more weights than the caches hold, against the memory's bandwidth
 models     int8 ResNet-50 and MiniLM against ONNX Runtime and OpenVINO
-decoding   SmolLM2-135M in 4 bits against ONNX Runtime, and llama.cpp where `llama-cpp-python` and `gguf` are installed
+decoding   SmolLM2-135M in 4 bits against ONNX Runtime
 """
 
 import argparse
@@ -12,7 +12,6 @@ import tempfile
 import time
 import warnings
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 
 import networks
@@ -45,7 +44,6 @@ ROWS = [
 ]
 MODELS = dict.fromkeys(("resnet50-qdq", "resnet50-signed", "resnet50-qlinear"), quantized_networks.picture)
 MODELS["minilm-dynamic"] = networks.sentence
-LLAMA = "llama.cpp"
 TEXT = (
     "A cache keeps recently used data close to the processor, because main memory is far slower than arithmetic. "
     "When a program reads an address, the hardware fetches a whole line of neighbouring bytes, in the hope that they "
@@ -222,23 +220,6 @@ def ort_decoder(path, threads, length):
     return step
 
 
-def llama_decoder(folder, threads, length):
-    """Its weights are Q4_0. It works out the logits of the last token only, which spares it a fifth of a prompt."""
-    import llama_cpp
-
-    if not any(f"{name} = 1" in llama_cpp.llama_print_system_info().decode() for name in ("AVX2", "NEON")):
-        raise SystemExit("this build of llama.cpp uses no vector instructions: build it from its source")
-    path, options = quantized_networks.file_of("smollm2-gguf", folder), {"n_threads": threads, "verbose": False}
-    model = llama_cpp.Llama(str(path), n_ctx=length, n_threads_batch=threads, flash_attn=True, **options)
-
-    def step(tokens, total):
-        model.n_tokens = total - len(tokens)
-        model.eval(tokens.tolist())
-        return np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(model.ctx, -1), (1, model.n_vocab())).copy()
-
-    return step
-
-
 def generation(step, tokens, prompt):
     """The seconds of the prompt, the mean of the later steps, and their logits. All are fed the same tokens."""
     started = time.perf_counter()
@@ -261,8 +242,6 @@ def decoding(args):
         for threads in args.threads:
             shapes = {"batch_size": 1}
             steps = {OURS: our_decoder(loaded(path, threads, args, shapes)), ORT: ort_decoder(path, threads, length)}
-            if find_spec("llama_cpp") and find_spec("gguf"):
-                steps[LLAMA] = llama_decoder(args.folder, threads, length)
             runs = {name: [] for name in steps}
             with timing_alone(), on_timing_cores(threads):
                 for _ in range(args.rounds + 1):

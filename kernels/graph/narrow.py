@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from tilewright.kernels.expr.define import compute
 from tilewright.kernels.expr.dtypes import DTYPES, INDEX, computed_in, is_float
 from tilewright.kernels.expr.nodes import Binary, Cast, Const, Expr, Read, Select, Tensor, Unary, Var
 from tilewright.kernels.expr.normal import normalize
@@ -76,7 +77,7 @@ def unsign_levels(graph: TensorGraph) -> None:
     """Activations that are only widened again are kept as uint8, which is how most instructions take them."""
 
     def raised(zero: Tensor) -> Tensor:
-        return elementwise.elementwise(lambda level: (level.astype("int32") + 128).astype("uint8"), zero)
+        return compute(zero.shape, lambda *at: (zero[at].astype("int32") + 128).astype("uint8"), "zero")
 
     def unsigned(levels: Tensor) -> Tensor:
         x, scale, zero = inputs_of(levels)
@@ -190,7 +191,7 @@ def narrow_block_scales(graph: TensorGraph) -> None:
 
     def rule(tensor: Tensor) -> Tensor | None:
         match tensor.reducer == "sum" and tensor.body:
-            case Binary("*", _, Binary("*", _, Read(scales, indices) as read)) if scales in graph.constants:
+            case Binary("*", _, Binary("*", _, Read(scales, indices) as read)) as term if scales in graph.constants:
                 array = graph.constants[scales]
             case _:
                 return None
@@ -199,7 +200,7 @@ def narrow_block_scales(graph: TensorGraph) -> None:
             if (dtype := next(fitting, None)) is None:
                 return None
         narrow = Cast(Read(graph.constant(array, dtype), indices), "float32")
-        return replace(tensor, body=substituted(tensor.body, {read: narrow}))
+        return replace(tensor, body=substituted(term, {read: narrow}))
 
     graph.rewrite(rule)
 
@@ -335,7 +336,7 @@ def _over(axes: Sequence[Var], body: Expr) -> Tensor:
         return body.tensor
     own = {axis: Var(axis.name, axis.extent if axis in used else 1) for axis in axes if used}
     gone = {var: Const(0, INDEX) for var in free_variables(body) - used if var.kind != "size"}
-    body = substituted(body, {**own, **gone})
+    body = substituted(body, dict[Expr, Expr]([*own.items(), *gone.items()]))
     return Tensor("scale", tuple(axis.extent or ONE for axis in own.values()), body.dtype, tuple(own.values()), body)
 
 

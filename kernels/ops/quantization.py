@@ -3,11 +3,12 @@
 from typing import Any
 
 from tilewright.kernels.expr import functions as f
+from tilewright.kernels.expr.define import elementwise
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.ranges import type_range
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.ops import reductions
-from tilewright.kernels.ops.elementwise import elementwise, pointwise
+from tilewright.kernels.ops.elementwise import pointwise
 
 
 @pointwise

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from tilewright.kernels.expr import functions as f
-from tilewright.kernels.expr.define import compute
+from tilewright.kernels.expr.define import compute, elementwise
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.terms import Term, extent_term
@@ -169,9 +169,8 @@ def _following(first: Tensor, count: Affine) -> Tensor:
 def _rotated(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
     if cos.ndim != 2 or cos.extents != sin.extents or (x.extents[-1] - cos.extents[1] * 2).lo < 0:
         raise ValueError(f"the tables {list(cos.shape)} and {list(sin.shape)} do not fit heads of {x.shape[-1]}")
-    return decoding.rotate(
-        x, *(node.graph.once(indexing.take, table, positions) for table in (cos, sin)), bool(interleaved)
-    )
+    cos, sin = (node.graph.once(indexing.take, table, positions) for table in (cos, sin))
+    return decoding.rotate(x, cos, sin, bool(interleaved))
 
 
 @converts("com.microsoft.GroupQueryAttention")
@@ -204,8 +203,8 @@ def group_query_attention(node: Node) -> tuple[Tensor, ...]:
     positions = graph.once(_from_starts, starts, count)
     if given.get("do_rotary"):
         positions = _shaped(node, node[9], "positions", batch, count) if node.optional(9) else positions
-        tables = [graph.once(e.as_type, node[place], "float32") for place in (7, 8)]
-        q, k = (_rotated(node, x, positions, *tables, given.get("rotary_interleaved", 0)) for x in (q, k))
+        cos, sin = (graph.once(e.as_type, node[place], "float32") for place in (7, 8))
+        q, k = (_rotated(node, x, positions, cos, sin, given.get("rotary_interleaved", 0)) for x in (q, k))
     caches = []
     for past, x in zip(pasts, (k, v), strict=True):
         new = e.as_type(layout.transpose(x, _HEADS_FIRST), past.dtype if past else node[0].dtype)
@@ -239,7 +238,8 @@ def group_query_attention(node: Node) -> tuple[Tensor, ...]:
         return f.where((place <= own) & (place > own - window) if window > 0 else place <= own, score, -float("inf"))
 
     q = layout.regroup(q, (*q.shape[:2], groups, heads // groups, q.shape[3]))
-    mixed = decoding.grouped_attention(q, *(e.as_type(cache, "float32") for cache in caches), adjust)
+    keys, values = (e.as_type(cache, "float32") for cache in caches)
+    mixed = decoding.grouped_attention(q, keys, values, adjust)
     return e.as_type(layout.regroup(mixed, (*q.shape[:2], heads * size.offset)), node[0].dtype), *caches
 
 
@@ -264,7 +264,7 @@ def _starts(graph: TensorGraph, last: Tensor, count: Affine, least: Affine, most
     """Where each row's new tokens go. A look-up, so that a place beyond the limits fails the call."""
     choices = ONE if least != ZERO else graph.guards.derive(most - least + 1)
     places = compute((extent_term(choices),), lambda at: (at + extent_term(least)).astype("int64"), "places")
-    return indexing.take(places, e.elementwise(lambda at: at.astype("int64") + 1 - extent_term(count + least), last))
+    return indexing.take(places, elementwise(lambda at: at.astype("int64") + 1 - extent_term(count + least), last))
 
 
 def _zeros(count: Affine) -> Tensor:

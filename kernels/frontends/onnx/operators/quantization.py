@@ -63,8 +63,10 @@ def _bias(node: Node, position: int, scale: Tensor, weight_scale: Tensor) -> Ten
     """Its steps are those of the products."""
     if (bias := node.optional(position)) is None:
         return None
-    steps = (layout.regroup(each, () if elements(each) == 1 else each.shape) for each in (scale, weight_scale))
-    return node.apply(quantization.rescale, bias, e.multiply(*steps))
+    step, weight_step = (
+        layout.regroup(each, () if elements(each) == 1 else each.shape) for each in (scale, weight_scale)
+    )
+    return node.apply(quantization.rescale, bias, e.multiply(step, weight_step))
 
 
 @converts("QuantizeLinear", "com.microsoft.QuantizeLinear")
