@@ -37,6 +37,7 @@ def main():
     parser.add_argument("--trials", type=int, default=64, help="for each kernel; 0 leaves tuning out")
     parser.add_argument("--rounds", type=int, default=7, help="calls of each")
     parser.add_argument("--without", nargs="+", choices=("numba", "jax"), default=[], help="rivals to leave out")
+    parser.add_argument("--cpu-time", action="store_true", help="in place of wall time: one thread on a busy machine")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
     parser.add_argument("--costs", action="store_true", help="only what a warm call and a cached first call cost")
     args = parser.parse_args()
@@ -80,7 +81,7 @@ def race(name, args):
     import tilewright as tw
 
     function, arguments = PROGRAMS[name][0], arguments_of(name, args.small)
-    after = copy.deepcopy(arguments)
+    after, clock = copy.deepcopy(arguments), time.process_time if args.cpu_time else time.perf_counter
     returned = function(*after)
     changed = [n for n, pair in enumerate(zip(arguments, after, strict=True)) if not np.array_equal(*pair)]
 
@@ -92,9 +93,9 @@ def race(name, args):
 
     def entered(label, compiled, given=lambda: copy.deepcopy(arguments), outcome_of=outcome):
         """The seconds of its first call, whose result must be right."""
-        used, began = given(), time.perf_counter()
+        used, began = given(), clock()
         result = compiled(*used)
-        seconds = time.perf_counter() - began
+        seconds = clock() - began
         for got, wanted in zip(outcome_of(result, used), outcome(returned, after), strict=True):
             tolerance = 1e-3 if wanted.dtype == np.float32 else 1e-7
             wrong = np.abs(np.asarray(got, float) - wanted) > tolerance * np.abs(wanted).max()
@@ -127,9 +128,9 @@ def race(name, args):
     best = {}
     for _ in range(args.rounds):
         for label, compiled, given in runners:
-            used, began = given(), time.perf_counter()
+            used, began = given(), clock()
             compiled(*used)
-            best[label] = min(time.perf_counter() - began, best.get(label, float("inf")))
+            best[label] = min(clock() - began, best.get(label, float("inf")))
             time.sleep(0.002 * (args.threads > 1))  # so that one pool's spinning threads do not slow the next
     return [*map(best.get, ("numpy", "numba", "jax", "untuned", "tuned")), first, numba_first]
 

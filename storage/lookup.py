@@ -52,24 +52,23 @@ def histories(directory: Directory, workload_key: str) -> list[TaskHistory]:
     return [TaskHistory(rows, pins.get(task)) for task, rows in tasks.items()]
 
 
-def scan(directory: Directory, table: Table[Any], workload_key: str | None = None) -> list[Row]:
-    """A table's rows, or those of one workload. During a compaction some may come twice."""
+def scan(directory: Directory, table: Table[Any], key: str | None = None, column: str = "workload_key") -> list[Row]:
+    """A table's rows, or those with `key` in `column`. During a compaction some may come twice."""
     rows: list[Row] = []
     for path in directory.each_file(table):
         try:
-            rows += list(_read(table, path, workload_key))
+            rows += list(_read(path, table.identity if key is None else column, key))
         except READ_ERRORS:
             directory.check(table, path, thoroughly=True)  # or else it was compacted, as the next listing shows
     return rows
 
 
-def _read(table: Table[Any], path: Path, workload_key: str | None) -> Iterator[Row]:
+def _read(path: Path, column: str, key: str | None) -> Iterator[Row]:
     with path.open("rb") as file:
         parquet = pq.ParquetFile(file, page_checksum_verification=True)
-        column = table.identity if workload_key is None else "workload_key"
         for group in range(parquet.num_row_groups):
             keys = parquet.read_row_group(group, [column], use_threads=False)[column].to_pylist()
-            if wanted := [position for position, key in enumerate(keys) if workload_key in (None, key)]:
+            if wanted := [position for position, found in enumerate(keys) if key in (None, found)]:
                 rows = parquet.read_row_group(group, use_threads=False)
                 span = rows.slice(wanted[0], wanted[-1] + 1 - wanted[0]).to_pylist()  # compaction has put them together
                 yield from (span[position - wanted[0]] for position in wanted)

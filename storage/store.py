@@ -315,9 +315,8 @@ class Store:
 
     def alike(self, structure_key: str, space: str) -> dict[Task, tuple[Champion, Sequence[int]]]:
         """The champions of one computation in any shape, each with its tensors' extents."""
-        known = lookup.scan(self.directory, tables.WORKLOADS)
-        if all(row["structure_key"] != structure_key for row in known):  # starting DuckDB takes longer than compiling
-            return {}
+        if not lookup.scan(self.directory, tables.WORKLOADS, structure_key, "structure_key"):
+            return {}  # without starting DuckDB, which takes longer than compiling
         query = """
             SELECT best.*, extents FROM best JOIN workloads USING (workload_key, sizes)
             WHERE structure_key = ? AND space = ?
