@@ -112,7 +112,10 @@ def race(name, args):
     )
     if args.trials:
         tuned = tw.jit(function, threads=args.threads)
-        tuned.tune(*arguments, trials=args.trials, progress=False, direct=True)
+        try:
+            tuned.tune(*arguments, trials=args.trials, progress=False, direct=True)
+        except tw.TuningError as error:  # its other kernels have their winners
+            print(f"{name}: {error}", file=sys.stderr)
         entered("tuned", tuned)
     if set(args.without) != {"numba", "jax"}:
         import jax

@@ -10,7 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.kernels.expr.nodes import Expr, Holds, Index, LoopResult, Read, Tensor, TimeForm, Var
-from tilewright.kernels.expr.normal import fold, holds, normal_body
+from tilewright.kernels.expr.normal import denormalize, fold, holds, normal_body
 from tilewright.kernels.expr.walk import free_variables, inputs_of, operands_first, rewrite
 from tilewright.kernels.graph.graph import redirected
 from tilewright.kernels.graph.indices import with_states
@@ -39,6 +39,10 @@ class Draft:
                 if known is new:
                     self.note(new)
         return same.get(result, result)
+
+    def first_like(self, tensor: Tensor) -> Tensor:
+        """Of the noted tensors that this was asked about, the first that computes the same."""
+        return self._made.setdefault(signature(replace(tensor, body=denormalize(normal_body(tensor)))), tensor)
 
     def note(self, tensor: Tensor, *counters: Var) -> Tensor:
         """For one whose operands are noted. It depends on the `counters`, whatever its body says."""

@@ -328,7 +328,8 @@ class _Solver:
             elif isinstance(form, Scan):
                 form = replace(form, axis=form.axis + (place <= form.axis))
             axes = (*tensor.axes[:place], step, *tensor.axes[place:])
-            lifted[tensor] = draft.remade(tensor, {}, body, axes=axes, form=None if form == Patch() else form), place
+            made = draft.remade(tensor, {}, body, axes=axes, form=None if form == Patch() else form)
+            lifted[tensor] = draft.first_like(made) if made.reducer else made, place  # two states may need one sum
         return lifted
 
     def _fits(self, size: float, readers: Sequence[Tensor]) -> bool:

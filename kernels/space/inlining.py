@@ -12,6 +12,7 @@ from tilewright.kernels.space.site import Derivation, Site, Use
 
 _MOST_USES = 32  # beyond which inlining only bloats the code
 _COST_OF_STORING = 4  # in operations
+_COST_OF_MEMORY = 24  # of storing a stage that is far larger than the inputs
 _HEAVY_REUSE = 100
 
 
@@ -39,7 +40,7 @@ def inline_cheap_stages(site: Site) -> None:
         fuses = work == 1 and isinstance(stage.body, Binary) and stage.body.op == "*"  # mostly into an addition
         cheap = (repeats - 1) * work / (1 + fuses) <= _COST_OF_STORING
         cheap = cheap and not any(_shares_reads(derivation, use) for use in uses)
-        inline = site.choose("inline", (False, True), cheap or (swollen and repeats <= 4))
+        inline = site.choose("inline", (False, True), cheap or (swollen and repeats <= 4 and work <= _COST_OF_MEMORY))
     if inline:
         site.sch.compute_inline(site.block)
 
