@@ -131,6 +131,8 @@ def _choose_packing(form: OuterForm, rows: int) -> str:
     usual = "whole" if form.constant else "local" if form.strided or (pays and size > form.site.target.l1) else "none"
     copied = form.site.iterations / form.reuse * DTYPES[form.packable[0].tensor.dtype].bytes
     options = ["none", "local", *(["whole"] if copied <= 4 * size + form.site.target.l2 else [])]
+    if form.strided and form.site.sch.mod.size_vars and form.reuse > 4 * rows:
+        options.remove("none")  # it cannot win, and gathers along symbolic strides take seconds to build
     choice: str = form.site.choose("pack", options, usual if usual in options else "local")
     return choice
 

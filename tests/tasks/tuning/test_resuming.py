@@ -143,6 +143,15 @@ def test_a_new_shape_starts_from_its_neighbours_winner_and_timings(device, trans
     assert len(taught) == 17 * transfer
 
 
+def test_a_run_reads_its_neighbours_once_and_learns_from_its_own_winners(device, monkeypatch):
+    asked, alike = [], tw.Store.alike
+    monkeypatch.setattr(tw.Store, "alike", lambda *arguments: asked.append(arguments) or alike(*arguments))
+    first, *_ = device.tune([Job(matmul(size), space=branching) for size in (32, 40, 48)], trials=6).results
+
+    later = device.rows("decisions::VARCHAR AS decisions", "origin = 'transfer'")
+    assert len(asked) == 1 and json.loads(later[0]["decisions"]) == first.decisions
+
+
 def test_a_champion_is_replaced_only_by_a_faster_kernel_and_never_while_pinned(device):
     (first,) = device.tune(trials=1).results
     device.store.pin(first.champion.task, first.champion.fingerprint)
