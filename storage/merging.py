@@ -20,7 +20,7 @@ Row = dict[str, Any]
 
 
 @dataclass
-class Merged:
+class MergeSummary:
     added: Counter[str] = field(default_factory=Counter)  # rows, by table
     notes: list[str] = field(default_factory=list)  # a line for each task on which the two stores disagree
 
@@ -43,10 +43,10 @@ class _Contest:
             row["merged"] = "leader" if is_winner and self.takes_over else "challenger"
 
 
-def merge(store: Store, source: Store) -> Merged:
+def merge(store: Store, source: Store) -> MergeSummary:
     """Copies what `source` has and `store` lacks. `source` is only read; its `directory.skipped` says what was not."""
     source.directory.require_store()
-    merged = Merged()
+    merged = MergeSummary()
     renamed, contests = _clashing_runs(store, source), _contests(store, source, merged.notes)
     revision = max(store.next_revision(CHAMPIONS), source.next_revision(CHAMPIONS))
     for table in TABLES:
