@@ -242,7 +242,8 @@ def _outweighs(site: Site, group: ProducerGroup) -> bool:
 def _is_reduced_from_afar(site: Site, group: ProducerGroup) -> bool:
     """Then blocks so small that one's arithmetic overlaps with the next one's loads do best."""
     distant = site.stage.at is None and site.derivation.bytes(site.stage.tensor) > site.target.l2 / 2
-    return distant and not group.overlap and any(member.reducer for member in group.members)
+    waits = distant and group.row_bytes >= _OVERLAPPING_BYTES / 8  # shorter rows wait for their own sums
+    return waits and not group.overlap and any(member.reducer for member in group.members)
 
 
 def _is_faster_alone(site: Site, group: ProducerGroup, threads: int) -> bool:
