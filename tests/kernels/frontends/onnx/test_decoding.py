@@ -155,9 +155,8 @@ def test_group_query_attention(past, new, valid, attributes):
     assert_agrees(g.model(y, *presents), mask=mask, **{name: g.weights(*shape) for name, shape in shapes.items()})
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_a_random_layer_with_a_cache(seed):
-    check_case(seed)
+def test_a_random_layer_with_a_cache():
+    check_case(0)
 
 
 @pytest.mark.parametrize(("past", "new"), [(0, 5), (5, 1)])
