@@ -176,7 +176,7 @@ def ranking(plan):
         run(plan, kind, "replay-func-0", trials=plan.trials, strategy="replay-func", seed=0)
         programs = read_programs(plan.file(kind, "programs.jsonl"))
         marks = dict.fromkeys(mark for mark, _ in json.loads(plan.file(kind, "replay-func-0.json").read_text()))
-        taught[kind] = lessons(workload_of(kind), map(programs.get, marks))
+        taught[kind] = training_set(workload_of(kind), map(programs.get, marks))
     print("\n| Workload | Rank correlation: untaught | taught the other kinds |\n|---|--:|--:|")
     rows = []
     for kind, (context, candidates, results) in taught.items():
@@ -261,7 +261,7 @@ class Outcomes:
         ]
 
 
-def lessons(workload, programs):
+def training_set(workload, programs):
     """The arguments of a cost model's `update`."""
     timed = [program for program in programs if program["seconds"]]
     candidates = [MeasureCandidate(tw.Schedule(workload)) for _ in timed]
@@ -274,15 +274,15 @@ def rank_correlations(plan, outcomes):
     """Spearman's on each workload's random programs: of a model taught the other kinds, then the neighbour as well."""
     from scipy.stats import spearmanr
 
-    taught = {each.kind: lessons(workload_of(each.kind), map(each.programs.get, each.random)) for each in outcomes}
+    taught = {each.kind: training_set(workload_of(each.kind), map(each.programs.get, each.random)) for each in outcomes}
     for kind, (context, candidates, results) in taught.items():
-        others = [lesson for other, lesson in taught.items() if other != kind]
-        neighbour = lessons(workload_of(kind, True), read_programs(plan.file(kind, "neighbour.jsonl")).values())
+        others = [samples for other, samples in taught.items() if other != kind]
+        neighbour = training_set(workload_of(kind, True), read_programs(plan.file(kind, "neighbour.jsonl")).values())
         correlations = []
         for known in (others, [*others, neighbour]):
             model = BoostedModel()
-            for lesson in known:
-                model.update(*lesson)
+            for samples in known:
+                model.update(*samples)
             speeds = [1 / result.seconds for result in results]
             correlations.append(spearmanr(model.predict(context, candidates), speeds).statistic)
         yield correlations

@@ -6,7 +6,7 @@ import re
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import crown, trial
+from tests.storage.builders import add_winner, trial
 from tests.storage.test_loading import scaling, split_by
 from tilewright.cli import main
 from tilewright.kernels.backends.derive import derive
@@ -24,7 +24,7 @@ def runs():
     store = tw.Store()
     schedules = {"old": tw.Schedule(WORKLOAD), "new": derive(WORKLOAD, host_target(), 1)}
     for run, sch in schedules.items():
-        task = crown(store, WORKLOAD, sch, run=run).task
+        task = add_winner(store, WORKLOAD, sch, run=run).task
     schedules["trial"] = tried = derive(WORKLOAD, host_target(), 1, seed=3)
     program = {"trace": json.dumps(tried.trace.as_json()), "fingerprint": tried.fingerprint()}
     store.add_trials([trial(task, 7, run="new", **program)])
@@ -89,7 +89,7 @@ def test_a_winner_that_fails_its_check_is_not_pinned(runs, command, monkeypatch)
 def test_sizes_pick_among_the_winners_of_one_symbolic_workload(command):
     for size, factor in ((8, 2), (4096, 16)):
         workload = scaling(extent=tw.var("n"), sizes={"n": size})
-        listed = crown(tw.Store(), workload, split_by(workload, factor)).task.workload
+        listed = add_winner(tw.Store(), workload, split_by(workload, factor)).task.workload
     assert "range(16)" in command("show", listed, "--threads", "1")[1]
     assert "range(2)" in command("show", listed, "--run", "first", "--sizes", "8")[1]
     assert command("best", listed, "--sizes", "8", "--pin")[1].count("pinned") == 1

@@ -31,7 +31,7 @@ from tests.flows.processes import (
     tilewright,
     trials_of,
 )
-from tests.storage.builders import crown
+from tests.storage.builders import add_winner
 from tests.tasks.measure.specimens import children
 from tilewright.cli import main
 from tilewright.kernels.platform.timing_lock import timing_alone
@@ -122,7 +122,7 @@ def served(tmp_path_factory, environment):
         def message_on(run):
             return [json.loads(body) for _, _, body in inbox.requests if run["name"] in body][-1]
 
-        crown(
+        add_winner(
             tw.Store(store), tw.workload(HEAVY), tw.Schedule(tw.workload(HEAVY))
         )  # plain loops, which are easy to beat
         application = stack.enter_context(started("-c", APPLICATION, env=env, stdin=subprocess.PIPE))

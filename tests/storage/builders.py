@@ -66,7 +66,7 @@ def add_rounds(store, of, rounds, run="first"):
         store.add_trials([trial(of, number, 1 / (1 + number), run) for number in range(first, first + 4)])
 
 
-def crown(
+def add_winner(
     store, workload, sch, seconds=1.0, *, target=None, machine=None, threads=1, cold=False, rewrites=(), **changes
 ):
     """Stores a real schedule as a winner, with an invented time."""

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import VERSIONS, crown
+from tests.storage.builders import VERSIONS, add_winner
 from tilewright import loading
 from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.platform.machine import MachineClass
@@ -38,7 +38,7 @@ def assert_doubles(kernel, extent=24):
 
 
 def test_a_handmade_winner_is_rebuilt_from_its_trace_even_under_other_names(store):
-    winner = crown(store, scaling(), split_by(scaling(), 4), space="my_template")
+    winner = add_winner(store, scaling(), split_by(scaling(), 4), space="my_template")
     for workload in (scaling(), scaling("renamed")):
         assert choose_schedule(workload, 1, store=store).schedule.fingerprint() == winner.fingerprint
         assert_doubles(tw.load(workload, threads=1, store=store.path))
@@ -56,7 +56,7 @@ def scaled_sum(first, second, weights):
 def test_a_handmade_winner_keeps_its_stages_and_takes_the_callers_names(store, names, primitive):
     sch = tw.Schedule(tuned := scaled_sum("A", "B", "W"))
     getattr(sch, primitive)(sch.get_block("B"))
-    winner = crown(store, tuned, sch, space="my_template")
+    winner = add_winner(store, tuned, sch, space="my_template")
     workload = scaled_sum(*names, "weights")
 
     assert choose_schedule(workload, 1, store=store).schedule.fingerprint() == winner.fingerprint
@@ -67,7 +67,7 @@ def test_a_handmade_winner_keeps_its_stages_and_takes_the_callers_names(store, n
 
 def test_a_symbolic_workload_loads_without_example_sizes(store):
     tuned = scaling(extent=tw.var("n"), sizes={"n": 64})
-    crown(store, tuned, split_by(tuned, 8), versions=OUTDATED)
+    add_winner(store, tuned, split_by(tuned, 8), versions=OUTDATED)
     assert_doubles(tw.load(scaling(extent=tw.var("length")), threads=1, store=store), 13)
 
 
@@ -76,7 +76,7 @@ def test_from_a_merged_store_each_machine_takes_only_what_it_can_run_and_prefers
     for target in ("x86-64-v4", "x86-64-v3", "x86-64-v2", "neoverse-n1"):
         theirs = tw.Store(tmp_path / target)
         for threads in (1, 8):
-            crown(theirs, workload, split_by(workload, 2), target=target, machine=ELSEWHERE, threads=threads)
+            add_winner(theirs, workload, split_by(workload, 2), target=target, machine=ELSEWHERE, threads=threads)
         merge(store, theirs)
 
     def chosen(target, threads):
@@ -96,7 +96,7 @@ def test_a_winner_from_a_mac_is_compiled_for_the_system_that_asks(store, monkeyp
     on_linux = mac.for_system_of(resolve_target("native:linux"))
     with monkeypatch.context() as patch:
         patch.setattr(type(mac), "key", on_linux.key)
-        winner = crown(store, scaling(), split_by(scaling(), 4), target=mac, machine=ELSEWHERE)
+        winner = add_winner(store, scaling(), split_by(scaling(), 4), target=mac, machine=ELSEWHERE)
 
     assert_doubles(tw.load(scaling(), threads=1, store=store))
     for system in ("linux", "macos"):
@@ -105,8 +105,8 @@ def test_a_winner_from_a_mac_is_compiled_for_the_system_that_asks(store, monkeyp
 
 
 def test_this_machine_class_beats_a_faster_and_later_one(store):
-    own = crown(store, scaling(), split_by(scaling(), 2), 1.0)
-    crown(store, scaling(), split_by(scaling(), 3), 0.1, machine=ELSEWHERE)
+    own = add_winner(store, scaling(), split_by(scaling(), 2), 1.0)
+    add_winner(store, scaling(), split_by(scaling(), 3), 0.1, machine=ELSEWHERE)
     assert choose_schedule(scaling(), 1, store=store).champion.fingerprint == own.fingerprint
 
 
@@ -126,30 +126,30 @@ def served(store, workload=CONV, **options):
 
 def test_a_winner_loads_by_default_unless_its_trace_has_a_rewrite(store):
     plain, _, rewritten = convolutions()
-    fast = crown(store, CONV, rewritten, 1.0, rewrites=["winograd"])
+    fast = add_winner(store, CONV, rewritten, 1.0, rewrites=["winograd"])
     assert (served(store), served(store, rewrites=True)) == (None, fast.fingerprint)
     assert "needs rewrites=True" in choose_schedule(CONV, 1, store=store).note
-    slow = crown(store, CONV, plain, 2.0, rewrites=["winograd"])
+    slow = add_winner(store, CONV, plain, 2.0, rewrites=["winograd"])
     assert served(store) == served(store, rewrites=True) == slow.fingerprint
-    crown(store, CONV, rewritten, 1.0, rewrites=["winograd"])
+    add_winner(store, CONV, rewritten, 1.0, rewrites=["winograd"])
     assert (served(store), served(store, rewrites=True)) == (slow.fingerprint, fast.fingerprint)
     assert [each.fingerprint for each in store.rivals(slow.task.without_rewrites)] == [slow.fingerprint]
 
 
 def test_a_merged_winner_does_not_displace_a_faster_one_of_the_other_setting(store, tmp_path):
     first, second, _ = convolutions()
-    ours = crown(store, CONV, first, 1.0, rewrites=["winograd"])
-    crown(other := tw.Store(tmp_path / "other"), CONV, second, 9.0)
+    ours = add_winner(store, CONV, first, 1.0, rewrites=["winograd"])
+    add_winner(other := tw.Store(tmp_path / "other"), CONV, second, 9.0)
     merge(store, other)
     assert served(store) == served(store, rewrites=True) == ours.fingerprint
 
 
 def test_a_pin_holds_against_later_winners_of_any_setting(store):
     first, second, rewritten = convolutions()
-    pinned = crown(store, CONV, first, 2.0, target="x86-64-v2")
+    pinned = add_winner(store, CONV, first, 2.0, target="x86-64-v2")
     store.pin(pinned.task, pinned.fingerprint)
-    crown(store, CONV, second, 1.0)
-    fast = crown(store, CONV, rewritten, 0.5, rewrites=["winograd"])
+    add_winner(store, CONV, second, 1.0)
+    fast = add_winner(store, CONV, rewritten, 0.5, rewrites=["winograd"])
     assert served(store) == served(store, rewrites=True) == pinned.fingerprint
     store.pin(fast.task, fast.fingerprint)
     with pytest.warns(tw.StoreWarning, match="pinned, but uses a rewrite"):
@@ -158,7 +158,7 @@ def test_a_pin_holds_against_later_winners_of_any_setting(store):
 
 def test_an_old_winner_of_a_users_space_loads_only_if_it_keeps_up_with_the_default_or_is_pinned(store):
     workload = tw.workload("matmul:m=64,n=64,k=64")
-    slow = crown(store, workload, tw.Schedule(workload), space="plain_loops", versions=OUTDATED)
+    slow = add_winner(store, workload, tw.Schedule(workload), space="plain_loops", versions=OUTDATED)
     with pytest.warns(tw.StoreWarning, match="times as long as the default"):
         assert served(store, workload) is None
     store.pin(slow.task, slow.fingerprint)
@@ -166,7 +166,7 @@ def test_an_old_winner_of_a_users_space_loads_only_if_it_keeps_up_with_the_defau
 
 
 def test_cold_and_warm_winners_are_kept_apart(store):
-    crown(store, scaling(), split_by(scaling(), 2), cold=True)
+    add_winner(store, scaling(), split_by(scaling(), 2), cold=True)
     assert choose_schedule(scaling(), 1, store=store, cold=True).champion is not None
     assert choose_schedule(scaling(), 1, store=store).champion is None
 
@@ -179,8 +179,10 @@ def test_with_no_winner_it_warns_builds_the_default_and_writes_nothing(store):
 
 def test_an_untuned_shape_follows_the_nearest_tuned_one(store):
     near, far, wanted = (tw.workload(f"matmul:m={m},n=96,k=96") for m in (96, 1536, 120))
-    winners = [crown(store, each, derive(each, host_target(), 1, seed=seed)) for seed, each in enumerate((near, far))]
-    crown(store, scaling(), split_by(scaling(), 2))
+    winners = [
+        add_winner(store, each, derive(each, host_target(), 1, seed=seed)) for seed, each in enumerate((near, far))
+    ]
+    add_winner(store, scaling(), split_by(scaling(), 2))
     assert [each.task for each in store.nearest(wanted, replace(winners[0].task, workload_key=wanted.key))] == [
         each.task for each in winners
     ]
@@ -192,18 +194,18 @@ def test_an_untuned_shape_follows_the_nearest_tuned_one(store):
 
 
 def test_a_gpu_does_not_follow_a_cpus_winner(store):
-    crown(store, scaling(), derive(scaling(), host_target(), 1, seed=0))
+    add_winner(store, scaling(), derive(scaling(), host_target(), 1, seed=0))
     assert choose_schedule(scaling(), target="cuda:sm_90", store=store).guess == "the default schedule"
 
 
 def test_a_winner_for_other_threads_is_mentioned(store):
-    crown(store, scaling(), split_by(scaling(), 2), threads=8)
+    add_winner(store, scaling(), split_by(scaling(), 2), threads=8)
     with pytest.warns(tw.UntunedWarning, match="has one for threads=8"):
         tw.load(scaling(), threads=1, store=store)
 
 
 def test_a_winner_from_another_version_is_trusted_only_if_it_gives_the_right_answer(store, monkeypatch):
-    crown(store, scaling(), split_by(scaling(), 4), versions=OUTDATED)
+    add_winner(store, scaling(), split_by(scaling(), 4), versions=OUTDATED)
     assert choose_schedule(scaling(), 1, store=store).champion is not None
     monkeypatch.setattr(loading, "build", lambda *_: tw.build(scaling(factor=3)))  # a miscompilation
     with pytest.warns(tw.StoreWarning, match="passing over the winner"):
@@ -211,7 +213,7 @@ def test_a_winner_from_another_version_is_trusted_only_if_it_gives_the_right_ans
 
 
 def test_a_trace_that_does_not_replay_is_passed_over_and_reported_by_check(store, command):
-    crown(store, scaling(), split_by(scaling(), 4), trace="{")
+    add_winner(store, scaling(), split_by(scaling(), 4), trace="{")
     with pytest.warns(tw.StoreWarning) as warned:
         assert_doubles(tw.load(scaling(), threads=1, store=store))
     assert "not a trace" in str(warned[0].message)
@@ -219,9 +221,9 @@ def test_a_trace_that_does_not_replay_is_passed_over_and_reported_by_check(store
 
 
 def test_a_damaged_file_costs_only_its_own_winner(store):
-    first = crown(store, scaling(), split_by(scaling(), 2))
+    first = add_winner(store, scaling(), split_by(scaling(), 2))
     before = set((store.path / "champions").iterdir())
-    crown(store, scaling(), split_by(scaling(), 3))
+    add_winner(store, scaling(), split_by(scaling(), 3))
     (latest,) = set((store.path / "champions").iterdir()) - before
     latest.write_bytes(latest.read_bytes()[:100])
     with pytest.warns(tw.StoreWarning, match=latest.name):
@@ -230,7 +232,7 @@ def test_a_damaged_file_costs_only_its_own_winner(store):
 
 def test_a_winner_gives_the_same_bits_in_another_process(store):
     workload = tw.workload("matmul:m=40,n=40,k=40")
-    crown(store, workload, derive(workload, host_target(), 2, seed=1), threads=2)
+    add_winner(store, workload, derive(workload, host_target(), 2, seed=1), threads=2)
     a = np.random.default_rng(0).random((40, 40), np.float32)
     script = (
         "import sys, numpy, tilewright as tw; a = numpy.random.default_rng(0).random((40, 40), 'float32');"

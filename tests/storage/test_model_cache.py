@@ -14,7 +14,7 @@ from numpy.testing import assert_allclose
 import tilewright as tw
 from tests.kernels.frontends.onnx.graphs import loaded, planned
 from tests.kernels.runtime.test_programs import chain
-from tests.storage.builders import crown
+from tests.storage.builders import add_winner
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.graph import linking
 from tilewright.kernels.target import host_target
@@ -65,7 +65,7 @@ np.testing.assert_allclose(model(x), {wanted.tolist()}, atol=1e-5)
     with subprocess.Popen([sys.executable, "-P", "-c", script], stdin=pipe, stdout=pipe) as process:
         process.stdout.readline()
         ((workload, _),) = planned(path, {"rows": [4, 5]}).workloads()
-        crown(tw.Store(), workload, default_schedule(workload, host_target(), 1))
+        add_winner(tw.Store(), workload, default_schedule(workload, host_target(), 1))
         path.unlink()
         process.communicate(b"\n")
     assert process.returncode == 0
@@ -92,7 +92,7 @@ def test_new_winners_other_settings_and_later_plans_each_get_a_program(tmp_path,
         assert loaded(path)(X[:0]).shape == (0, 32)
     assert len(links) == 4
     ((workload, _),) = planned(path, {"rows": 5}).workloads()
-    crown(tw.Store(), workload, default_schedule(workload, host_target(), 1))
+    add_winner(tw.Store(), workload, default_schedule(workload, host_target(), 1))
     assert all(loaded(path, {"rows": 5})._kept[0].executable.image.tuned)
 
 

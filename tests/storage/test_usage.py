@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import champion, crown, task, usage
+from tests.storage.builders import add_winner, champion, task, usage
 from tests.storage.test_loading import assert_doubles, scaling, split_by
 from tilewright import loading
 from tilewright.kernels.backends.derive import derive
@@ -158,7 +158,7 @@ def test_refresh_moves_kernels_and_bound_ones_to_the_winner_under_calls_in_fligh
     try:
         assert tw.refresh() == 0
         for seed in range(3):
-            crown(store, workload, schedule := derive(workload, host_target(), 1, seed=seed))
+            add_winner(store, workload, schedule := derive(workload, host_target(), 1, seed=seed))
             assert (tw.refresh(), tw.refresh()) == (1, 0)
             assert (
                 bound.compiled.object_code == kernel.compiled.object_code == tw.build(schedule, 1).compiled.object_code
@@ -172,9 +172,9 @@ def test_refresh_moves_kernels_and_bound_ones_to_the_winner_under_calls_in_fligh
 
 
 def test_a_refresh_that_fails_leaves_the_kernel_in_place(store, monkeypatch):
-    crown(store, scaling(), split_by(scaling(), 2))
+    add_winner(store, scaling(), split_by(scaling(), 2))
     first = set((store.path / "champions").iterdir())
-    crown(store, scaling(), split_by(scaling(), 3))
+    add_winner(store, scaling(), split_by(scaling(), 3))
     kernel = tw.load(scaling(), 1, store)
     code = kernel.compiled
     (latest,) = set((store.path / "champions").iterdir()) - first
@@ -192,6 +192,6 @@ def test_a_refresh_that_fails_leaves_the_kernel_in_place(store, monkeypatch):
 def test_the_winner_of_the_nearest_example_size_loads(store):
     for size in (8, 64, 4096):
         tuned = scaling(extent=tw.var("n"), sizes={"n": size})
-        crown(store, tuned, split_by(tuned, 4))
+        add_winner(store, tuned, split_by(tuned, 4))
     chosen = loading.choose_schedule(scaling(extent=tw.var("n"), sizes={"n": 100}), 1, store=store)
     assert chosen.champion.task.sizes == "64"

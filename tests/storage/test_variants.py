@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import crown
+from tests.storage.builders import add_winner
 from tilewright.cli import main
 from tilewright.kernels.backends.compile import compile_schedule, compile_variants
 from tilewright.kernels.backends.derive import derive
@@ -57,7 +57,7 @@ def test_winners_at_several_sizes_load_export_and_refresh_as_one_kernel(store, w
     for rows, decisions in choices.items():
         at = job.workload.with_sizes(rows=rows)
         schedules[rows] = tiled(at if rows == 1 else at.with_sizes(rows=8), **decisions)
-        crown(store, at, schedules[rows])
+        add_winner(store, at, schedules[rows])
     kernel, w = tw.load(job.workload, 1, store), np.arange(320, dtype="float32").reshape(8, 40)
     assert kernel.compiled.prepared == compile_schedule(schedules[8], host_target()).prepared != ()  # one copy
     export = ["export", word, "--shape", "rows=1..64", "--threads", "1", "--store", str(store.path), "-o"]
@@ -77,14 +77,14 @@ def test_winners_at_several_sizes_load_export_and_refresh_as_one_kernel(store, w
     assert len(set(used.values())) == 3 and tw.refresh() == 0
 
     far = job.workload.with_sizes(rows=512)
-    crown(store, far, tiled(far, vectors=1, pack="whole"))
+    add_winner(store, far, tiled(far, vectors=1, pack="whole"))
     assert (tw.refresh(), tw.refresh()) == (1, 0)
     check(1, 3, 64, 700)
 
 
 def test_example_sizes_far_from_every_winner_get_a_guess_of_their_own(store, word):
     one = resolve_jobs([f"{word}:rows=1"])[0].workload
-    crown(store, one, tiled(one))
+    add_winner(store, one, tiled(one))
     sizes = [[v.sizes for v in choose_schedule(one.with_sizes(rows=n), 1, store=store).variants] for n in (1, 128)]
     assert sizes == [[(1,)], [(1,), (128,)]]
 

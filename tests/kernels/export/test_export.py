@@ -15,7 +15,7 @@ from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tests.kernels.targets.workloads import winograd_schedule
-from tests.storage.builders import crown
+from tests.storage.builders import add_winner
 from tilewright.cli import main
 from tilewright.kernels.backends.compile import emit_assembly
 from tilewright.kernels.backends.derive import default_schedule
@@ -194,7 +194,7 @@ def test_users_names_stay_text(tmp_path, program):
 def test_the_command_exports_the_stored_winner_with_its_time(tmp_path, capsys, program):
     program("cc")
     workload = tw.workload(SPEC)
-    crown(tw.Store(), workload, default_schedule(workload, host_target(), 1), seconds=2e-6)
+    add_winner(tw.Store(), workload, default_schedule(workload, host_target(), 1), seconds=2e-6)
     assert main(["export", SPEC, "-o", str(tmp_path), "--name", "product", "--threads", "1"]) == 0
     files = ["product.h", "product.o", f"libproduct{SHARED}", "product.manifest.json"]
     assert capsys.readouterr().out.split() == [str(tmp_path / name) for name in files]
@@ -211,7 +211,7 @@ def test_a_rewritten_winner_is_exported_with_its_transformed_weights_only_when_a
     row = f'[[workloads]]\nspec = "{spec}"\nconstants = ["W"]\n'
     suite.write_text(row)
     workload, command = tw.workload(spec, constants=["W"]), ["export", str(suite), "-o", str(tmp_path), "--threads=1"]
-    crown(tw.Store(), workload, winner := winograd_schedule(workload, host_target(), 1))
+    add_winner(tw.Store(), workload, winner := winograd_schedule(workload, host_target(), 1))
 
     assert main(command) == 2 and "--rewrites" in capsys.readouterr().err
     assert main([*command, "--rewrites"]) == 0

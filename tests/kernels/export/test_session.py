@@ -14,7 +14,7 @@ from tests.kernels.export.test_export import STRICT, run
 from tests.kernels.export.test_whole import export
 from tests.kernels.frontends.onnx import test_decoding
 from tests.kernels.frontends.onnx.graphs import GraphWriter, loaded
-from tests.storage.builders import crown
+from tests.storage.builders import add_winner
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.frontends.onnx.source import OnnxSource
 from tilewright.kernels.graph.steps import examples_for
@@ -111,7 +111,7 @@ def test_a_refresh_between_steps_keeps_the_state():
         session(ids)
     _, step, *_ = examples_for(OnnxSource(decoder().SerializeToString()), None)  # that of one token
     workload = step.plan.layers[-1].workload_at(step.sizes)
-    crown(tw.Store(), workload, default_schedule(workload, host_target(), 1))
+    add_winner(tw.Store(), workload, default_schedule(workload, host_target(), 1))
     assert tw.refresh() >= 1
     assert_allclose(session(steps[2]), wanted[2], atol=1e-5)
 

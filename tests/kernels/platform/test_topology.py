@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.kernels.platform.test_cores import system
-from tests.storage.builders import crown
+from tests.storage.builders import add_winner
 from tilewright.kernels.platform import host, topology
 from tilewright.kernels.platform.machine import MachineClass, cache_sizes, machine_class
 from tilewright.kernels.platform.noise import noise_sources
@@ -94,7 +94,7 @@ def test_a_race_moves_to_its_cores_and_back(monkeypatch):
 def test_a_run_says_which_cores_timed_it(monkeypatch):
     monkeypatch.setattr(result, "timing_cores", lambda threads: TimingCores(frozenset(), "the 8 performance cores"))
     workload = tw.workload("row_sum:rows=2,cols=3")
-    winner = crown(tw.Store(), workload, tw.Schedule(workload))
+    winner = add_winner(tw.Store(), workload, tw.Schedule(workload))
     facts = {"workload": workload, "target": host_target(), "threads": 1, "run": "", "store": None, "ending": "trials"}
     assert "timed on the 8 performance cores" in repr(result.TuneResult(champion=winner, **facts))
     assert "timed on" not in repr(result.TuneResult(champion=replace(winner, host="elsewhere"), **facts))

@@ -10,7 +10,7 @@ import pytest
 
 import tilewright as tw
 from tests.kernels.frontends.onnx.graphs import GraphWriter, loaded, planned
-from tests.storage.builders import crown
+from tests.storage.builders import add_winner
 from tilewright.kernels.backends.derive import derive
 from tilewright.kernels.schedule.choice import following
 from tilewright.kernels.target import host_target
@@ -73,7 +73,7 @@ def test_a_refresh_packs_the_weights_again_for_the_new_winner(rows):
     running, x = loaded(model), np.ones((24, 96), "float32")
     ((workload, _),) = planned(model, {"rows": [23, 24]} if rows == "rows" else None).workloads()
     narrow = derive(workload, host_target(), 1, lambda c: 1 if c.name.endswith("vectors") else following({})(c))
-    crown(tw.Store(), workload, narrow)
+    add_winner(tw.Store(), workload, narrow)
     before = running._kept[0].executable
 
     assert tw.refresh() >= 1

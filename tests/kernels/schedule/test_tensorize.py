@@ -7,7 +7,7 @@ import pytest
 
 import tilewright as tw
 from tests.kernels.targets.test_targets import call, link
-from tests.storage.builders import crown
+from tests.storage.builders import add_winner
 from tilewright.kernels.backends.compile import compile_schedule, emit_assembly
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.instructions import DOT_INSTRUCTIONS, DOTS, forms_of
@@ -95,7 +95,7 @@ def test_a_kernel_needs_only_the_extensions_that_it_uses():
 
 def test_a_winner_is_passed_over_where_its_instruction_is_missing(tmp_path):
     store = tw.Store(tmp_path)
-    crown(store, QMATMUL, default_schedule(QMATMUL, resolve_target("neoverse-v1"), 1), target="neoverse-v1")
+    add_winner(store, QMATMUL, default_schedule(QMATMUL, resolve_target("neoverse-v1"), 1), target="neoverse-v1")
 
     assert choose_schedule(QMATMUL, 1, "neoverse-v2", store).champion is not None
     assert choose_schedule(QMATMUL, 1, "neoverse-n1", store).champion is None

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import crown
+from tests.storage.builders import add_winner
 from tilewright.cli import main
 from tilewright.kernels.backends.derive import default_schedule
 from tilewright.kernels.ops.catalog import OPERATORS
@@ -132,7 +132,7 @@ def test_peers_get_the_constants_that_the_kernel_has_bound():
 
 def test_the_command_races_winners_and_gives_own_expressions_the_roofline(tmp_path, capsys):
     workload, store = tw.workload(SPECS[0]), tw.Store()
-    crown(store, workload, default_schedule(workload, host_target(), 1))
+    add_winner(store, workload, default_schedule(workload, host_target(), 1))
     (tmp_path / "mine.py").write_text("import tilewright as tw\nw = tw.einsum('i,j->ij', (5,), (7,))\n")
     assert main(["bench", SPECS[0], f"{tmp_path}/mine.py:w", "--threads", "1", "--time", "0.01s", "--json"]) == 0
     printed = capsys.readouterr()
@@ -145,7 +145,7 @@ def test_the_command_races_winners_and_gives_own_expressions_the_roofline(tmp_pa
 
 def test_the_command_follows_a_suite_and_names_what_it_cannot_race_as_the_suite_says(tmp_path, capsys):
     workload, store = tw.workload(SPECS[0]), tw.Store()
-    crown(store, workload, default_schedule(workload, host_target(), 1), cold=True)
+    add_winner(store, workload, default_schedule(workload, host_target(), 1), cold=True)
     rows = [f'{{spec = "{SPECS[0]}", {key}}}' for key in ("cold = true", 'device = "arm"', 'target = "cuda:sm_90"')]
     (tmp_path / "all.toml").write_text(f"threads = 1\nworkloads = [{', '.join(rows)}]")
     (tmp_path / "remote.toml").write_text(f"workloads = [{rows[1]}]")
@@ -160,7 +160,7 @@ def test_the_command_follows_a_suite_and_names_what_it_cannot_race_as_the_suite_
 def test_a_baseline_times_the_winner_in_the_same_race_whatever_its_stored_time():
     workload, store = tw.workload(SPECS[0]), tw.Store()
     schedule = default_schedule(workload, host_target(), 1)
-    warm, cold = (crown(store, workload, schedule, seconds=1e-12, cold=cold) for cold in (False, True))
+    warm, cold = (add_winner(store, workload, schedule, seconds=1e-12, cold=cold) for cold in (False, True))
     baseline = measure_baseline(store, warm)
     assert baseline.fingerprint == warm.fingerprint and min(baseline.seconds, baseline.numpy_seconds) > 1e-9
     assert workload.flops / baseline.seconds / 1e9 < baseline.peak_gflops and baseline.peak_gbps > 0

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import crown, trial
+from tests.storage.builders import add_winner, trial
 from tilewright.cli import main
 from tilewright.kernels.backends.derive import default_schedule, derive
 from tilewright.kernels.reference.reference import Reference
@@ -56,7 +56,7 @@ def explained(monkeypatch, spec, share=0.5, gain=1.0, threads=1, gbps=1.0):
     """With a real winner, and races whose outcome is given."""
     workload, store = tw.workload(spec), tw.Store()
     schedule = default_schedule(workload, host_target(), threads)
-    subject = Subject(schedule, host_target(), threads, crown(store, workload, schedule, threads=threads))
+    subject = Subject(schedule, host_target(), threads, add_winner(store, workload, schedule, threads=threads))
 
     def race(teams, *_):
         for calls in teams.values():
@@ -106,7 +106,7 @@ def test_the_lower_roof_is_the_bound(monkeypatch, gbps, words):
 )
 def test_a_knob_that_wins_at_an_end_that_can_move_is_named(options, seconds, words):
     workload, store, best = tw.workload(DENSE), tw.Store(), options[seconds.index(1)]
-    winner = crown(store, workload, sch := tw.Schedule(workload), space="mine", decisions={"rows": best})
+    winner = add_winner(store, workload, sch := tw.Schedule(workload), space="mine", decisions={"rows": best})
     store.add_choices(winner.task, "mine", [Choice("rows", options, options[0], meaning="the height", unit="rows")])
     pairs = enumerate(zip(options, seconds, strict=True))
     store.add_trials([trial(winner.task, n, time, space="mine", decisions={"rows": each}) for n, (each, time) in pairs])
@@ -140,7 +140,7 @@ def test_the_steps_of_a_time_loop_are_not_extra_work():
 def test_the_command_explains_the_winner_here_and_what_it_can_of_one_from_elsewhere(capsys, monkeypatch):
     monkeypatch.setattr("tilewright.cli.explain._RACE_SECONDS", 0.02)
     workload = tw.workload("softmax:rows=64,cols=256")
-    crown(tw.Store(), workload, default_schedule(workload, host_target(), 1))
+    add_winner(tw.Store(), workload, default_schedule(workload, host_target(), 1))
     assert main(["explain", workload.name, "--threads=1", "--json"]) == 0
     found = json.loads(capsys.readouterr().out)
     assert found["tuned"] and found["seconds"] > 0 and found["roofline"]["flops"] == workload.flops

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import crown, usage
+from tests.storage.builders import add_winner, usage
 from tilewright.cli import main
 from tilewright.kernels.target import resolve_target
 from tilewright.storage.tables import USAGE
@@ -44,7 +44,7 @@ def test_sizes_that_vary_are_tuned_at_the_heaviest_of_each_band_and_lose_no_weig
 def test_a_band_goes_on_at_the_size_that_has_a_winner_unless_that_is_at_its_edge(tuned, stays):
     store, x = tw.Store(), tw.placeholder((tw.var("n"),), name="x")
     workload = tw.Workload([x], [tw.ops.relu(x)]).with_sizes(n=tuned)
-    task = crown(store, workload, tw.Schedule(workload)).task
+    task = add_winner(store, workload, tw.Schedule(workload)).task
     records = [usage(replace(task, sizes=str(n)), 1, 10, 1 + n % 7 / 10) for n in range(1, 257)]
     store.directory.write_joined(USAGE, USAGE.encode(records))
 
