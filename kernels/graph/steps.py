@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 from typing import NamedTuple
@@ -160,5 +161,17 @@ def examples_for(source: Source, shapes: Shapes | None) -> list[Example]:
     if pairs := paired_by_name(source):
         state, specs = state_of(source, dimensions.inputs, pairs), {spec.name: spec for spec in dimensions.inputs}
         if any(x.axis is not None and (specs[x.input].shape or ())[x.axis] in dimensions.open for x in state):
-            return [step for _, step in rehearsal(source, dimensions, state) if step]
+            steps = [step for _, step in rehearsal(source, dimensions, state) if step]
+            return [*_plain_call(source, dimensions, steps), *steps]
     return [Example(*point) for point in plans_for(source, shapes)]
+
+
+def _plain_call(source: Source, dimensions: Dimensions, steps: Sequence[Example]) -> list[Example]:
+    """The plan that loading makes, at the sizes of the first step that it serves. It would warn if it were untuned."""
+    with suppress(CallNeeded):
+        plan = plan_for(source, dimensions.inputs, dimensions.typical(), actual=False)
+        for named in ({size.name: value for size, value in step.sizes.items()} for step in steps):
+            example = Example(plan, {size: named[size.name] for size in plan.sizes if size.name in named})
+            if len(example.sizes) == len(plan.sizes) and example.is_served and not plan.postponed:
+                return [example]
+    return []

@@ -109,7 +109,7 @@ def test_a_refresh_between_steps_keeps_the_state():
     wanted = list(expected(steps))
     for ids in steps[:2]:
         session(ids)
-    _, step, *_ = examples_for(OnnxSource(decoder().SerializeToString()), None)  # that of one token
+    _, _, step, *_ = examples_for(OnnxSource(decoder().SerializeToString()), None)  # that of one token
     workload = step.plan.layers[-1].workload_at(step.sizes)
     add_winner(tw.Store(), workload, default_schedule(workload, host_target(), 1))
     assert tw.refresh() >= 1

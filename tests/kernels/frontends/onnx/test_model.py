@@ -131,7 +131,9 @@ def test_a_winner_that_slows_the_whole_model_is_not_promoted(tmp_path, monkeypat
 
 def test_a_decoder_is_tuned_for_the_steps_of_a_session(tmp_path):
     onnx.save(decoder(), path := tmp_path / "decoder.onnx")
-    last = [job.workload for job in resolve_jobs([str(path)]) if job.workload.name.endswith("x11")]
+    workloads = [job.workload for job in resolve_jobs([str(path)])]
+    assert {each.workload.key for each in loaded(path)._kept[0].executable.kernels} <= {each.key for each in workloads}
+    last = [workload for workload in workloads if workload.name.endswith("x11")]
     assert sorted(workload.shape_of(workload.outputs[0]) for workload in last) == [(1, 11), (130, 11)]
 
 
