@@ -207,7 +207,7 @@ class _SizeEvaluator:
         for index in np.ndindex(*tensor.shape):
             points = (zip((*tensor.axes, *tensor.reduce_axes), map(affine, index + k), strict=True) for k in terms)
             values = [self._value(body, dict(point)) for point in points]
-            if tensor.reducer:
+            if isinstance(tensor.reducer, str):
                 start, op = np.asarray(identity(tensor.reducer, tensor.dtype), tensor.dtype), COMBINER[tensor.reducer]
                 values = [reduce(lambda a, b: self._binary(op, a, b), values or [start])]
             result[index] = values[0]

@@ -54,9 +54,9 @@ def hoist_maps(graph: TensorGraph) -> None:
         elif kind is Kind.MAP and (found := [x for x in alike if x in shuffled and only_mapped(x)]):
             steps = shuffled[found[-1]][1]
             known = {x: shuffled[x][0] for x in alike if x in shuffled and shuffled[x][1] == steps}
-            if tail := _before(tensor, steps, known):
-                result = reduce(lambda x, step: step.applied(x), steps, tail)
-                shuffled[result] = tail, steps
+            if moved := _before(tensor, steps, known):
+                result = reduce(lambda x, step: step.applied(x), steps, moved)
+                shuffled[result] = moved, steps
                 return result
         return None
 
