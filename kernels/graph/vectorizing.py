@@ -275,7 +275,8 @@ class _Solver:
         axes, places, back = self._in_box(layer)
         k = Var(self.t.name, self.count, "reduce")
         body = self._at(term, lifted, affine(k), places)
-        total = Tensor(reducer, tuple(axis.extent or ONE for axis in axes), dtype, axes, body, reducer, (k, *inner))
+        extents = tuple(axis.extent or ONE for axis in axes)
+        total = Tensor(str(reducer), extents, dtype, axes, body, reducer, (k, *inner))
         value = Binary(op, element(self.init, *self.axes), element(self.draft.note(total), *back), dtype)
         return self._patched(self.init, [test for test in layer.tests if self.t not in test.variables], value)
 

@@ -26,7 +26,7 @@ def _axes(x: Traced, axis: Any) -> tuple[int, ...]:
 
 
 def _summed_type(x: Traced, dtype: Any) -> np.dtype[Any]:
-    return np.zeros(1, x.dtype).sum(dtype=dtype).dtype  # type: ignore[no-any-return]
+    return np.zeros(1, x.dtype).sum(dtype=dtype).dtype
 
 
 def _reduced(name: str, x: Traced, axis: Any, keepdims: bool, initial: Any, where: Any) -> Any:
