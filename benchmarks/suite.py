@@ -8,7 +8,7 @@ python benchmarks/suite.py --set products       one kind of kernel
 python benchmarks/suite.py --only conv2d        part of the suite
 python benchmarks/suite.py SPEC...
 
-Results are kept in --dir, so a repeated command does only what is missing and then writes the tables and the chart.
+Results are kept in --dir, so a repeated command does only what is missing and then prints the tables.
 Each case has a store of its own there: none learns from another, and their order does not matter.
 """
 
@@ -23,6 +23,7 @@ from dataclasses import asdict
 from pathlib import Path
 from statistics import geometric_mean
 
+from charts import draw_speedups
 from shapes import SETS, SUITE, random_specs
 from tables import markdown
 
@@ -37,7 +38,6 @@ from tilewright.tasks.bench.table import label, tabulate, verdict
 
 WITH_WEIGHTS = ("matmul", "dense", "conv2d", "conv2d_bn_relu", "layer_norm")  # every input but the first
 ROOT = Path(__file__).parent.parent
-CHART = ROOT / "docs" / "images" / "suite.svg"
 
 
 def workloads_of(specs, constants):
@@ -51,34 +51,10 @@ def workloads_of(specs, constants):
 
 
 def draw(comparisons, path):
-    """A bar for each workload and thread count, from 1x: to the right for a win, to the left for a loss."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-    from matplotlib.ticker import FixedLocator
-
-    names = list(dict.fromkeys(map(label, comparisons)))
-    counts = sorted({each.threads for each in comparisons})
-    figure = Figure(figsize=(10, 1.3 + 0.2 * len(names) * len(counts)), layout="constrained")
-    axes, height = figure.subplots(), 0.8 / len(counts)
-    for index, threads in enumerate(counts):
-        group = [each for each in comparisons if each.threads == threads and each.speedup]
-        places = [names.index(label(each)) + (index + 0.5) * height - 0.4 for each in group]
-        bars = axes.barh(places, [each.speedup - 1 for each in group], height, left=1, label=f"threads={threads}")
-        axes.bar_label(bars, [f"{each.speedup:.2f}× {each.best_peer}" for each in group], padding=3, fontsize=7)
-    axes.set_xscale("log")  # so that a large win does not dwarf a small loss
-    axes.xaxis.set_major_locator(FixedLocator([0.25, 0.5, 0.8, 1, 1.25, 1.5, 2, 3, 5, 10, 20]))
-    axes.xaxis.set_major_formatter("{x:g}×")
-    axes.minorticks_off()
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(names)), names, fontsize=8)
-    axes.set(xlabel=f"speed relative to the best library, on {machine_class().cpu}", ylim=(len(names) - 0.5, -0.5))
-    axes.use_sticky_edges = False
-    axes.margins(x=0.2)
-    axes.spines[["top", "right"]].set_visible(False)
-    figure.legend(loc="outside upper right", ncols=len(counts), frameon=False)
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with rc_context({"svg.hashsalt": "suite", "svg.fonttype": "none"}):
-        figure.savefig(path, metadata={"Date": None})
+    series = {}
+    for each in filter(lambda each: each.speedup, comparisons):
+        series.setdefault(f"threads={each.threads}", {})[label(each)] = each.speedup
+    draw_speedups(series, "the best library", path)
 
 
 def run_case(workload, threads, args):
@@ -108,17 +84,16 @@ def run_case(workload, threads, args):
     return Comparison(**fields | {"ours": RaceTime(**fields["ours"]), "peers": peers}), first_guess
 
 
-def tables(comparisons):
+def tables(comparisons, brief):
     """One for each thread count."""
     for threads in sorted({each.threads for each in comparisons}):
         group = [each for each in comparisons if each.threads == threads]
         headings, rows = tabulate(group)
         title = f"**{threads} thread{'s' * (threads > 1)}**"
         yield f"{title}: {summary}." if (summary := verdict(group)) else title
-        yield markdown(
-            [headings[0], *headings[2:]],
-            [[f"`{each.workload}`", *row[2:]] for each, row in zip(group, rows, strict=True)],
-        )
+        if not brief:
+            named = [[f"`{each.workload}`", *row[2:]] for each, row in zip(group, rows, strict=True)]
+            yield markdown([headings[0], *headings[2:]], named)
 
 
 def about_defaults(first_guesses):
@@ -149,7 +124,8 @@ def parse_arguments():
     parser.add_argument("--seconds", type=float, default=1.0, help="of racing; twice that on several threads")
     parser.add_argument("--dir", type=Path, default=ROOT / "build" / "suite", help="default: build/suite")
     parser.add_argument("--again", choices=("tune", "race"), help="repeats finished cases, from this step on")
-    parser.add_argument("--chart", type=Path, help=f"default for the whole suite: docs/images/{CHART.name}")
+    parser.add_argument("--chart", type=Path, help="draws the speedups there")
+    parser.add_argument("--brief", action="store_true", help="the summaries, without a row for each workload")
     parser.add_argument("--quick", action="store_true", help="a smoke run: one workload, four trials, nothing kept")
     return parser.parse_args()
 
@@ -177,12 +153,11 @@ def run(args):
                 print(failures[-1], file=sys.stderr)
     drawn = f"; shapes drawn with `--seed {seed}`" if args.random else ""
     conditions = f"{machine_class().cpu}, {usable_cores()} cores; {args.trials} trials a workload{drawn}."
-    report = "\n\n".join([conditions, *tables(comparisons), *about_defaults(first_guesses), *failures])
+    report = "\n\n".join([conditions, *tables(comparisons, args.brief), *about_defaults(first_guesses), *failures])
     print(report)
     (args.dir / f"{'-'.join(args.set) or ('random' if args.random else 'suite')}.md").write_text(report + "\n")
-    standard = not (args.variable_weights or args.rewrites)
-    if comparisons and (chart := args.chart or (tuple(specs) == SUITE and standard and CHART)):
-        draw(comparisons, chart)
+    if comparisons and args.chart:
+        draw(comparisons, args.chart)
     return bool(failures)
 
 
