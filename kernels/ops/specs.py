@@ -6,6 +6,7 @@ import math
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.expr.dtypes import NUMBERS
@@ -52,7 +53,8 @@ def spec_of(workload: Workload) -> Spec | None:
         return None
 
 
-def parameters_of(operator: str) -> dict[str, Value | None]:
+@cache
+def parameters_of(operator: str) -> Mapping[str, Value | None]:
     """The operator's parameters, in order, each with its default, or None where it is required."""
     parameters = inspect.signature(OPERATORS[operator]).parameters.values()
     return {each.name: None if each.default is each.empty else each.default for each in parameters}

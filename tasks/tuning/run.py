@@ -149,6 +149,7 @@ class DeviceRun(MeasureCallback):
                     self._fail(position, error, TuningStage("plan", self.jobs[position].workload.name))
                 return
             try:
+                self.whole.leave_time_to_search()
                 self._whole_models = self._models()
                 self._search()
                 for key, (model, positions) in self._whole_models.items():

@@ -10,6 +10,7 @@ from tilewright.kernels.platform.timing_lock import between_timings
 from tilewright.kernels.target import resolve_target
 from tilewright.storage.maintenance import compact
 from tilewright.storage.records import TASK_SQL, Failure, Task, task_identity
+from tilewright.storage.wording import duration
 from tilewright.tasks.measure.device import local_device
 from tilewright.tasks.search.budget import Budget
 from tilewright.tasks.search.context import TuneContext
@@ -22,6 +23,7 @@ from tilewright.tasks.tuning.result import ModelTiming, RunResult, TuneResult
 from tilewright.tasks.tuning.status import ActiveRun
 
 _LIMITS = ("total_trials", "time", "early_stopping", "strategy", "space", "rewrites", "limits")  # reopen a finished run
+_LEAST_SEARCH = 0.25  # of the time
 UNTIDY = 64  # files, from which a run compacts the store
 
 
@@ -52,6 +54,13 @@ class TuningRun:
         names = tuple(job.workload.title for job in self.jobs)
         self.reporter.send(RunStarted(self.run.name, names, self.limits, left, self.run.earlier is not None))
 
+    def leave_time_to_search(self) -> None:
+        """Or a suite that is slow to read, on a machine that is busy, would get no trial night after night."""
+        if self._least_seconds > 0 and (lack := self._least_seconds - self.budget.seconds_left) > 0:
+            self.budget.deadline += lack
+            if lack > self.budget.overtime:
+                self.reporter.send(Notice(f"starting was slow, so the run takes {duration(lack)} more than its time"))
+
     def _resume(self, started_at: float) -> Budget:
         """Records the settings, and takes up the time that an earlier attempt has left and the tasks that it ended."""
         settings, run, earlier = self.settings, self.run, self.run.settings
@@ -76,6 +85,7 @@ class TuningRun:
         run.settings = recorded | {"endings": self.endings, "edited": edited, "unconfirmed": not recorded["checks"]}
         run.save("running")
         overtime = 0.0 if run.earlier and run.earlier.status == "completed" else max(0.0, 3 - 0.1 * (seconds or 0))
+        self._least_seconds = _LEAST_SEARCH * ((seconds or 0) - spent)
         return Budget(started_at - spent, seconds, settings.total_trials, settings.early_stopping, overtime)
 
     def _provenance(self) -> dict[str, Any]:

@@ -116,8 +116,20 @@ def test_the_time_is_kept_with_a_winner_for_every_workload(device, monkeypatch):
     assert [(result.ending, result.seconds is not None) for result in run.results] == [("time", True)] * 3
 
 
-def test_a_run_that_the_time_never_let_start_fails_and_keeps_the_default(device):
-    run = device.tune(time=1, run="r", hooks={"started_at": time.time() - 60})
+def test_a_start_that_takes_all_the_time_still_leaves_some_for_trials(device):
+    events = []
+
+    run = device.tune(time=600, trials=3, hooks={"started_at": time.time() - 900, "listener": events.append})
+
+    assert (run.status, run.results[0].trials) == ("completed", 3)
+    assert any("more than its time" in getattr(event, "message", "") for event in events)
+
+
+def test_a_run_that_has_used_its_time_up_fails_and_keeps_the_default(device):
+    device.tune([Job(matmul(3))], time=60, trials=1, run="r", hooks={"started_at": time.time() - 90})
+    device.timed.clear()
+
+    run = device.tune(time=60, trials=1, run="r")
     (result,) = run.results
 
     assert (result.ending, result.seconds, device.timed) == ("unreached", None, [])
