@@ -55,10 +55,11 @@ def tune(
         TuningError: A workload could not be tuned. The others' winners are in the store, as is the best kernel so
             far after a `KeyboardInterrupt`.
     """
-    calls = {}
+    calls: dict[str, dict[str, Any]] = {}
     if is_example(workload):
-        calls = {job.workload.to_json(): job for job in merged(jobs_of_example(workload))}
-        workload = [job.workload for job in calls.values()]
+        layers = merged(jobs_of_example(workload))
+        calls = {job.workload.to_json(): {"weight": job.weight, "inputs": job.inputs} for job in layers}
+        workload = [job.workload for job in layers]
     given: list[Any] = list(workload) if isinstance(workload, list | tuple) else [workload]
     words = list(map(_word, given))
     if shapes:
@@ -73,13 +74,10 @@ def tune(
     request = Request.of(words, options)
     # The words name the workloads well enough for a retry; the caller's own objects come back in the result.
     own = {each.to_json(): each for each in given if isinstance(each, Workload)}
-    jobs = [replace(job, workload=own.get(job.workload.to_json(), job.workload), **of_jobs) for job in request.jobs]
-    if calls:
-        jobs = [
-            replace(job, weight=x.weight, inputs=x.inputs)
-            for job in jobs
-            for x in [calls.get(job.workload.to_json(), job)]
-        ]
+    jobs = [
+        replace(job, workload=own.get(text := job.workload.to_json(), job.workload), **of_jobs | calls.get(text, {}))
+        for job in request.jobs
+    ]
     request = replace(request, jobs=jobs, objects=objects, bound=bool(objects or of_jobs or calls))
     with open_display(progress) as display:
         result = launch(request, display, direct=direct)

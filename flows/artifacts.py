@@ -89,11 +89,10 @@ class Publisher:
 
     def flush(self, client: SyncPrefectClient) -> None:
         """What an error keeps from being sent waits for the next call."""
-        if self._unsent and self._sent is None:
+        if self._sent is None:
             earlier = client.read_artifacts(flow_run_filter=FlowRunFilter(id=FlowRunFilterId(any_=[self.flow_run])))
             self._sent = {artifact.key: artifact.id for artifact in earlier}
         for key, fields in list(self._unsent.items()):
-            assert self._sent is not None
             if key in self._sent:
                 changed = {name: fields[name] for name in ("data", "description") if fields[name] is not None}
                 client.update_artifact(self._sent[key], ArtifactUpdate(**changed))

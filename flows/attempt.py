@@ -69,17 +69,26 @@ class Attempt:
         self._polling = threading.Lock()
         self._stages: set[str] = set()
 
-    def conduct(self, store: Store, work: Callable[[ActiveRun], object], suite: Path | None = None) -> Run:
+    def conduct(
+        self, store: Store, work: Callable[[ActiveRun], object], suite: Path | None = None, *, night: bool = False
+    ) -> Run:
         """Does the work as a run of the store, then all that follows it. Returns the run's last row.
 
-        With the path of a `suite` it is a night, which also writes the report and tells people.
+        The people whom `suite` names hear of its end. A `night` becomes that suite's latest, and writes its report.
         """
-        attempt, prefix = (str(self.flow_run.id), self.flow_run.run_count), self.publisher.prefix
-        receipt = Receipt(*attempt, str(store.path), self.name, prefix, str(suite) if suite else None)
+        flow_run, prefix = self.flow_run, self.publisher.prefix
+        receipt = Receipt(
+            flow_run=flow_run.id,
+            attempt=flow_run.run_count,
+            store=store.path,
+            run=self.name,
+            prefix=prefix,
+            suite=suite,
+        )
         self.publisher.show_start()
         with self._watching(), ExitStack() as stack:
             try:
-                with ActiveRun(store, self.name, suite=prefix if suite else "") as self._run:
+                with ActiveRun(store, self.name, suite=prefix if night else "") as self._run:
                     stack.enter_context(receipt.held())
                     try:
                         with self._interrupts(allowed=True):

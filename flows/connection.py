@@ -87,6 +87,8 @@ def write_private(path: Path, text: str) -> None:
     """Whole or not at all, and readable by its owner alone."""
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=path.parent, suffix=".tmp", delete=False) as file:
         file.write(text)
+        file.flush()
+        os.fsync(file)
     os.replace(file.name, path)
 
 

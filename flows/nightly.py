@@ -79,13 +79,12 @@ def nightly(suite: str) -> State[Any]:
 
     with ExitStack() as stack:
         # Prefect's own limit is a lease, which lapses while its server is away.
+        slot = FileLock(store.path / "running" / f"{digest(['night', settings.name])}.lock", blocking=False)
         try:
-            stack.enter_context(
-                FileLock(store.path / "running" / f"{digest(['night', settings.name])}.lock", timeout=0)
-            )
+            stack.enter_context(slot)
         except Timeout:
-            return attempt.final_state(attempt.conduct(store, skip))
+            return attempt.final_state(attempt.conduct(store, skip, path))
         except OSError:  # the run cannot write to its store either, and says so
             pass
-        outcome = attempt.conduct(store, night.work, path)
+        outcome = attempt.conduct(store, night.work, path, night=True)
     return attempt.final_state(outcome, night.result and night.result.as_json())

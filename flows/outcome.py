@@ -4,11 +4,10 @@ A run that ends does this itself. For one that is killed, or finds the server aw
 `serve` calls that every few seconds, and so does each run as it begins.
 """
 
-import json
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import asdict, dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -28,6 +27,7 @@ from prefect.client.schemas.objects import FlowRun, State, StateType
 from prefect.exceptions import ObjectNotFound
 from prefect.logging.loggers import flow_run_logger
 from prefect.states import Cancelled, Completed, Crashed, Failed
+from pydantic import BaseModel, ValidationError
 
 from tilewright.flows.artifacts import Publisher
 from tilewright.flows.connection import impatient_client, private_file, write_private
@@ -46,16 +46,15 @@ _MESSAGE_LINES = 20
 _STATES = {"completed": Completed, "failed": Failed, "crashed": Crashed}
 
 
-@dataclass
-class Receipt:
+class Receipt(BaseModel):
     """A file for each attempt at a flow run on this machine. It is locked while the attempt lives."""
 
-    flow_run: str
+    flow_run: UUID
     attempt: int
-    store: str
+    store: Path
     run: str
     prefix: str
-    suite: str | None  # the path, for a night
+    suite: Path | None  # of a night
     status: RunStatus = "running"  # until it has concluded
     message: str = ""
 
@@ -67,7 +66,7 @@ class Receipt:
 
     def save(self) -> None:
         with suppress(OSError):  # on a full disk, the run must still get to say so
-            write_private(private_file(f"{self.flow_run}.receipt"), json.dumps(asdict(self)))
+            write_private(private_file(f"{self.flow_run}.receipt"), self.model_dump_json())
 
 
 def remember(suite: Path, settings: SuiteSettings) -> None:
@@ -94,8 +93,8 @@ def state_of(status: RunStatus, message: str, data: object = None) -> State[Any]
 
 def conclude(store: Store, run: Run, receipt: Receipt, publisher: Publisher, *, recorded: bool = True) -> Run:
     """Returns the run's last row, which is another if the report failed. `recorded`: the store has heard of `run`."""
-    settings = remembered(Path(receipt.suite)) if receipt.suite else None
-    if settings is not None and recorded:
+    settings = remembered(receipt.suite) if receipt.suite else None
+    if settings is not None and recorded and run.suite:
         run = _reported(store, run, settings, publisher)
     found = Changes(None, [f"The run {run.run} {run.status}: {run.message}"], [], 0, 0)
     try:
@@ -109,9 +108,7 @@ def conclude(store: Store, run: Run, receipt: Receipt, publisher: Publisher, *, 
         from tilewright.tasks.nightly.notify import notify
 
         title = f"Tilewright: {settings.name}: night {run.status}. {found.headline}"
-        kind: Any = (
-            "failure" if run.status in ("failed", "crashed") else "warning" if found.needs_attention else "success"
-        )
+        kind = "failure" if run.status in ("failed", "crashed") else "warning" if found.needs_attention else "success"
         body = f"{found.text()}\nRun {run.run} on {run.host}" + f": {run.message}" * (run.status == "completed")
         for trouble in notify(settings.notify, title, body, kind):
             publisher.log.warning("%s", trouble)
@@ -130,15 +127,15 @@ def _reported(store: Store, run: Run, settings: SuiteSettings, publisher: Publis
             write_report(store, path)
     except Exception as error:
         failure = Failure("", f"report at {path}: {error}", stage="report")
-        status, earlier = ("failed", []) if run.status == "completed" else (run.status, run.message.splitlines())
-        run = replace(run, failures=[*run.failures, failure])
-        return _restated(store, run, status, "\n".join([*earlier, failure.message]))
+        if run.status == "completed":
+            return _restated(store, run, "failed", failure.message, [failure])
+        return _restated(store, run, run.status, f"{run.message}\n{failure.message}", [*run.failures, failure])
     publisher.log.info("The report is at %s", path)
     return run
 
 
-def _restated(store: Store, run: Run, status: Any, message: str) -> Run:
-    run = replace(run, status=status, message=message, updated_at=time.time())
+def _restated(store: Store, run: Run, status: RunStatus, message: str, failures: Sequence[Failure] = ()) -> Run:
+    run = replace(run, status=status, message=message, failures=failures, updated_at=time.time())
     with suppress(OSError, InputError):
         store.add_run(run)
     return run
@@ -148,12 +145,13 @@ def settle(client: SyncPrefectClient, exited: Collection[UUID] = ()) -> None:
     """Makes the store and the UI agree on each attempt that is over, and concludes any that did not get to."""
     for path in private_file("").glob("*.receipt"):
         with suppress(Timeout, FileNotFoundError), FileLock(path.with_suffix(".lock"), blocking=False):
-            receipt, age = Receipt(**json.loads(path.read_bytes())), time.time() - path.stat().st_mtime
-            if receipt.status != "running" and age < _OWN_WORD_SECONDS and UUID(receipt.flow_run) not in exited:
-                continue
+            age = time.time() - path.stat().st_mtime
             try:
+                receipt = Receipt.model_validate_json(path.read_bytes())
+                if receipt.status != "running" and age < _OWN_WORD_SECONDS and receipt.flow_run not in exited:
+                    continue
                 _settle(client, receipt)
-            except ObjectNotFound:  # deleted, or on another server
+            except (ObjectNotFound, ValidationError):  # deleted or on another server; damaged or another release's
                 if age < _FORGOTTEN_SECONDS:
                     continue
             path.unlink()
@@ -167,26 +165,26 @@ def settle_after(flow: Flow[..., Any], flow_run: FlowRun, state: State[Any]) -> 
 
 
 def _settle(client: SyncPrefectClient, receipt: Receipt) -> None:
-    flow_run, store = client.read_flow_run(UUID(receipt.flow_run)), Store(receipt.store)
+    flow_run, store = client.read_flow_run(receipt.flow_run), Store(receipt.store)
     shown = flow_run.state
     if shown is None or flow_run.run_count != receipt.attempt or shown.is_scheduled() or shown.is_pending():
         return  # it is being retried
-    if receipt.status != "running" and shown.type == state_of(receipt.status, "").type:
-        if (run := _stored(store, receipt)) and run.status == "crashed":  # its disk was full
-            _restated(store, replace(run, failures=()), receipt.status, receipt.message)
-        return
     run = _stored(store, receipt)
+    if receipt.status != "running" and shown.type == state_of(receipt.status, "").type:
+        if run and run.status == "crashed":  # its disk was full
+            _restated(store, run, receipt.status, receipt.message)
+        return
     recorded = run is not None and run.status != "running"  # or else another process has resumed it
     if run is None or not recorded:
         run = Run(run=receipt.run, status="crashed", message="its process ended without a word")
     publisher = Publisher(flow_run.id, receipt.prefix, flow_run_logger(flow_run))
     if receipt.status != "running":
         run = replace(run, status=receipt.status, message=receipt.message)
-        receipt = replace(receipt, suite=None)  # people have been told; only the UI has not
+        receipt.suite = None  # people have been told; only the UI has not
     elif recorded and run.status == "crashed" and (shown.is_cancelling() or shown.is_cancelled()):
-        run = _restated(store, replace(run, failures=()), "cancelled", "it was killed before it had wound down")
+        run = _restated(store, run, "cancelled", "it was killed before it had wound down")
     elif recorded and run.status == "crashed" and shown.is_crashed() and shown.message:  # a pool saw its exit status
-        run = _restated(store, replace(run, failures=()), "crashed", shown.message)
+        run = _restated(store, run, "crashed", shown.message)
     run = conclude(store, run, receipt, publisher, recorded=recorded)
     publisher.flush(client)
     state = state_of(run.status, run.message)

@@ -4,6 +4,7 @@ import math
 import sys
 import time
 import warnings
+from datetime import timedelta
 from typing import Self
 
 from rich.console import Console, Group, RenderableType
@@ -125,7 +126,4 @@ def _failed(standing: Progress) -> str:
 
 
 def _left(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    minutes, seconds = divmod(max(0, round(seconds)), 60)
-    return f"{minutes // 60}:{minutes % 60:02}:{seconds:02} left".removeprefix("0:")
+    return "" if seconds is None else f"{timedelta(seconds=max(0, round(seconds)))} left".removeprefix("0:")

@@ -54,15 +54,14 @@ class LocalServer:
     """Starts in the background when made, and stops when its `with` block or this process ends.
 
     With a `port` it is a full server: UI, scheduler and automations. Without, it only records one command's run. The
-    port stays ours for as long as the password counts, even while the server restarts, and the password dies with it.
+    port stays ours for as long as the password counts, even while the server restarts. A run or a browser that
+    outlives it goes on sending the password there, so that is never one of the user's, and dies with the server.
     """
 
     def __init__(self, port: int | None = None) -> None:
         self._embedded = port is None
         self._listener = _listen(port or 0)
-        chosen = prefect_settings().server.api.auth_string
-        password = chosen.get_secret_value() if chosen else f"admin:{secrets.token_urlsafe(24)}"
-        self.login = Login(self._listener.getsockname()[1], password)
+        self.login = Login(self._listener.getsockname()[1], f"admin:{secrets.token_urlsafe(24)}")
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 (closed in __exit__)
         self._start()
 

@@ -5,26 +5,34 @@ import os
 import socket
 import sys
 import threading
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, nullcontext
 from typing import Any
 
 import uvicorn
 from filelock import FileLock
 from prefect.server.api.server import create_app
 from prefect.server.database import provide_database_interface
-from prefect.server.database.configurations import AioSqliteConfiguration
+from prefect.server.database.configurations import SQLITE_BEGIN_MODE, AioSqliteConfiguration
 from prefect.server.database.dependencies import set_database_config
 
 from tilewright.flows.connection import private_file
 
 
 class _WritersQueue(AioSqliteConfiguration):
-    """Every transaction takes SQLite's write lock as it begins, and so waits for its turn.
+    """Every transaction waits for its turn, and takes SQLite's write lock as it begins.
 
-    One that reads first fails at once if another has written meanwhile, and the UI shows that as an error.
+    One that reads first fails at once if another has written meanwhile, and the UI shows that as an error. So does
+    one that waits for SQLite alone, which lets later writers pass until its patience ends.
     """
 
-    def begin_transaction(self, session: Any, with_for_update: bool = False) -> Any:
-        return super().begin_transaction(session, with_for_update=True)
+    _turn = asyncio.Lock()
+
+    @asynccontextmanager
+    async def begin_transaction(self, session: Any, with_for_update: bool = False) -> AsyncIterator[Any]:
+        nested = SQLITE_BEGIN_MODE.get() is not None
+        async with nullcontext() if nested else self._turn, super().begin_transaction(session, True) as transaction:
+            yield transaction
 
 
 class _ChildServer(uvicorn.Server):

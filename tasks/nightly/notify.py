@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Literal
 
 from apprise import Apprise, NotifyFormat, NotifyType
 
@@ -18,8 +17,8 @@ def check_urls(urls: Sequence[str]) -> None:
             _service(place, url)
 
 
-def notify(urls: Sequence[str], title: str, body: str, kind: Literal["success", "warning", "failure"]) -> list[str]:
-    """Sends to each, and returns a line for each that it could not send to."""
+def notify(urls: Sequence[str], title: str, body: str, kind: str) -> list[str]:
+    """Sends to each, and returns a line for each that it could not send to. `kind` is a `NotifyType`."""
     troubles = []
     with _unlogged():
         for place, url in enumerate(urls, 1):
