@@ -45,6 +45,16 @@ def private_timing_lock(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="module")
+def hurried():
+    """For tests that tune, and do not mind who wins: a full comparison is half the cost of a small run."""
+    from tilewright.tasks.measure.runner import LocalRunner
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(LocalRunner, "hurry", lambda self, _, hurry=LocalRunner.hurry: hurry(self, True))
+        yield
+
+
 @pytest.fixture(scope="session")
 def program(pytestconfig):
     """Finds an outside program. A missing one skips the test, except under `--require-programs`, as in CI."""

@@ -37,8 +37,22 @@ def tiles(sch):
     _, j, _ = sch.get_loops(sch.get_block(sch.mod.outputs[0].name))
     sch.split(j, [None, sch.choose("width", widths)])
 """
-NO_NETWORK = """
-import pathlib, socket
+_THRIFT = """
+import atexit, gc
+
+gc.set_threshold(100_000)  # collecting is a third of what importing Prefect costs
+atexit.register(gc.freeze)
+"""
+_HURRIED = """
+from tilewright.tasks.measure.runner import LocalRunner
+
+LocalRunner.hurry = lambda self, _, hurry=LocalRunner.hurry: hurry(self, True)  # as the fixture `hurried` does
+"""
+_SITE = f"""{_THRIFT}
+import pathlib, socket, sys
+
+if "prefect.engine" in sys.orig_argv:
+    exec({_HURRIED!r})
 
 
 def look_up(host, *arguments, really=socket.getaddrinfo, **options):
@@ -51,7 +65,7 @@ def look_up(host, *arguments, really=socket.getaddrinfo, **options):
 socket.getaddrinfo = look_up
 """
 
-_COMMAND = """
+_COMMAND = f"""{_THRIFT}{_HURRIED}
 import signal, sys
 from tilewright.cli import main
 from tilewright.flows import progress, server
@@ -120,7 +134,7 @@ def trials_of(store, run):
 
 def offline_environment(folder):
     """Processes reach only loopback, and note in `asked` a host that they ask for. The product sets DO_NOT_TRACK."""
-    (folder / "sitecustomize.py").write_text(NO_NETWORK)
+    (folder / "sitecustomize.py").write_text(_SITE)
     kept = {name: value for name, value in os.environ.items() if not name.upper().endswith("_PROXY")}
     kept = {name: value for name, value in kept.items() if name != "DO_NOT_TRACK" and not name.startswith("PREFECT_")}
     path = os.pathsep.join(filter(None, [str(folder), os.environ.get("PYTHONPATH")]))
@@ -186,8 +200,8 @@ class Api:
         found = self("GET", f"/deployments/name/{deployment}")
         return self("POST", f"/deployments/{found['id']}/create_flow_run", parameters=parameters)
 
-    def propose(self, run, state):
-        self("POST", f"/flow_runs/{run['id']}/set_state", state={"type": state})
+    def propose(self, run, state, **details):
+        self("POST", f"/flow_runs/{run['id']}/set_state", state={"type": state, "state_details": details})
 
     def flow_runs(self, **filters):
         return self("POST", "/flow_runs/filter", sort="EXPECTED_START_TIME_ASC", **filters)

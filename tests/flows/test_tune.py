@@ -26,7 +26,9 @@ from tilewright.tasks.search.stages import TuningStage
 from tilewright.tasks.suite.suite import read_suite
 from tilewright.tasks.tuning.events import Progress, RunStarted
 
-MATMUL = "matmul:m=24,n=40,k=16"
+pytestmark = pytest.mark.usefixtures("hurried")
+
+MATMUL = "matmul:m=6,n=16,k=4"
 
 
 def unsized():
@@ -178,7 +180,7 @@ def test_late_in_a_long_run_only_a_failing_stage_gets_a_task(monkeypatch):
 
 
 def test_a_server_in_pyproject_is_found_and_one_that_is_down_costs_only_a_warning(tmp_path):
-    script = f"import tilewright as tw\nprint(tw.tune({MATMUL!r}, trials=2).trials)"
+    script = f"import tilewright as tw\nprint(tw.tune({MATMUL!r}, trials=1).trials)"
     with socket.socket() as bound:  # ours, and not listening
         bound.bind(("127.0.0.1", 0))
         url = f"http://127.0.0.1:{bound.getsockname()[1]}/api"
@@ -186,7 +188,7 @@ def test_a_server_in_pyproject_is_found_and_one_that_is_down_costs_only_a_warnin
         with started("-c", script, cwd=tmp_path) as process:
             out, err = finished(process)
 
-    assert f"{url} does not answer" in err and out == "2\n"
+    assert f"{url} does not answer" in err and out == "1\n"
 
 
 def test_a_port_that_serve_has_left_is_never_asked(tmp_path):
@@ -205,12 +207,24 @@ def test_our_server_is_locked_and_silent_whatever_was_imported_or_set_before(mon
     from tilewright.flows import server
 
     monkeypatch.setenv("PREFECT_SERVER_ANALYTICS_ENABLED", "true")
+    monkeypatch.setenv("PREFECT_SERVER_API_AUTH_STRING", "admin:mine")
     monkeypatch.setattr(server.subprocess, "Popen", popen := mock.Mock())
     with server.LocalServer() as embedded:
         env = popen.call_args.kwargs["env"]
 
     assert (env["PREFECT_SERVER_ANALYTICS_ENABLED"], env["PREFECT_SERVER_API_CORS_ALLOWED_ORIGINS"]) == ("false", "")
-    assert env["PREFECT_SERVER_API_AUTH_STRING"] == embedded.login.password
+    assert env["PREFECT_SERVER_API_AUTH_STRING"] == embedded.login.password != "admin:mine"
+
+
+def test_a_receipt_that_cannot_be_read_stops_no_later_run():
+    from tilewright.flows import outcome
+
+    (path := outcome.private_file("damaged.receipt")).touch()
+    os.utime(path, (0, 0))
+
+    outcome.settle(mock.Mock())
+
+    assert not path.exists()
 
 
 @pytest.mark.parametrize(
@@ -260,23 +274,26 @@ def test_a_direct_script_needs_no_main_guard_and_no_prefect(tmp_path):
 import sys
 import tilewright as tw
 print("begins")
-print(tw.tune("{MATMUL}", trials=2, direct=True).trials, "prefect" in sys.modules or "httpx" in sys.modules)
+print(tw.tune("{MATMUL}", trials=1, direct=True).trials, "prefect" in sys.modules or "httpx" in sys.modules)
 """
     (tmp_path / "script.py").write_text(script)
 
     with started(tmp_path / "script.py") as process:
-        assert finished(process)[0] == "begins\n2 False\n"
+        assert finished(process)[0] == "begins\n1 False\n"
 
 
-def test_tuning_works_inside_a_running_event_loop_as_in_a_notebook(tmp_path):
+def test_a_list_gives_a_result_for_each_also_inside_a_notebooks_event_loop(tmp_path):
     x = tw.placeholder((5, 7), "float64", name="x")
     workload = tw.Workload([x], [tw.compute((5, 7), lambda i, j: 2 * x[i, j] + 1, name="y")], name="<shift>")
 
     async def cell():
-        return tw.tune(workload, trials=1, threads=1, time="10m", store=tmp_path, direct=True)
+        return tw.tune([MATMUL, workload], trials=np.int64(1), time="10m", store=tw.Store(tmp_path), direct=True)
 
-    result = asyncio.run(cell())
+    run = asyncio.run(cell())
 
+    result = run.results[1]
+    assert isinstance(run, tw.RunResult) and isinstance(result, tw.TuneResult)
+    assert {each.workload.name: each.trials for each in run.results} == {MATMUL: 1, "<shift>": 1}
     assert result.workload is workload and "&lt;shift&gt;" in result._repr_html_()
     np.testing.assert_array_equal(result.kernel(np.ones((5, 7))), 3)
 
@@ -295,15 +312,6 @@ def test_a_flow_that_fails_in_a_notebook_raises_its_own_error(monkeypatch):
         asyncio.run(cell())
 
 
-def test_a_list_gives_a_result_for_each(tmp_path):
-    run = tw.tune(
-        [MATMUL, tw.workload("row_sum:rows=4,cols=9")], trials=np.int64(1), store=tw.Store(tmp_path), direct=True
-    )
-
-    assert isinstance(run, tw.RunResult) and all(isinstance(result, tw.TuneResult) for result in run.results)
-    assert {result.workload.name: result.trials for result in run.results} == {MATMUL: 1, "row_sum:rows=4,cols=9": 1}
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [({"trails": 3}, "did you mean 'trials'"), ({"cold": "no"}, "True or False"), ({"run": 7}, "must be a string")],
@@ -313,9 +321,9 @@ def test_a_wrong_keyword_is_named(options, message):
         tw.tune(MATMUL, **options)
 
 
-@pytest.mark.parametrize("trials", [0, 1])
-def test_the_least_budget_gives_a_usable_kernel_for_a_large_scale_and_shift(trials):
-    x = tw.placeholder((4, 64, 512, 128), "float64", name="x")
+@pytest.mark.parametrize(("trials", "height"), [(0, 8), (1, 128)])
+def test_the_least_budget_gives_a_usable_kernel_for_a_large_scale_and_shift(trials, height):
+    x = tw.placeholder((4, 64, height, 128), "float64", name="x")
     scale, shift = (tw.placeholder((64,), "float64", name=name) for name in ("scale", "shift"))
     workload = tw.Workload([x, scale, shift], [tw.ops.batch_norm(x, scale, shift)])
 

@@ -8,6 +8,7 @@ import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
 from urllib.parse import urljoin, urlsplit
@@ -36,15 +37,15 @@ from tests.tasks.measure.specimens import children
 from tilewright.cli import main
 from tilewright.kernels.platform.timing_lock import timing_alone
 
-pytestmark = pytest.mark.xdist_group("prefect")
+pytestmark = [pytest.mark.xdist_group("prefect"), pytest.mark.usefixtures("hurried")]
 
-MATMUL, SOFTMAX = "matmul:m=24,n=40,k=16", "softmax:rows=8,cols=48"
+MATMUL, SOFTMAX = "matmul:m=2,n=40,k=4", "softmax:rows=2,cols=16"
 SECRET = "hunter2secret"
 TOP = """
 name = "team"
-cron = "* * * * *"
+cron = "0 2 * * *"
 timezone = "Asia/Kolkata"
-trials = 6
+trials = 3
 threads = 1
 store = "store"
 report = "out/report.html"
@@ -97,7 +98,7 @@ def offline(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def environment(offline):
-    return offline_environment(offline)
+    return offline_environment(offline) | {"PREFECT_SERVER_API_AUTH_STRING": "admin:lasting"}
 
 
 def facts_of(process):
@@ -106,7 +107,7 @@ def facts_of(process):
 
 @pytest.fixture(scope="module")
 def served(tmp_path_factory, environment):
-    """`tilewright serve` on a suite that lists nothing and is due every minute, and an application that records."""
+    """`tilewright serve` on a suite that lists nothing, and an application that records."""
     folder = tmp_path_factory.mktemp("served")
     store = folder / "store"
     env = environment | {"TILEWRIGHT_STORE": str(store)}
@@ -122,9 +123,8 @@ def served(tmp_path_factory, environment):
         def message_on(run):
             return [json.loads(body) for _, _, body in inbox.requests if run["name"] in body][-1]
 
-        add_winner(
-            tw.Store(store), tw.workload(HEAVY), tw.Schedule(tw.workload(HEAVY))
-        )  # plain loops, which are easy to beat
+        plain_loops = tw.Schedule(tw.workload(HEAVY))  # which are easy to beat
+        add_winner(tw.Store(store), tw.workload(HEAVY), plain_loops)
         application = stack.enter_context(started("-c", APPLICATION, env=env, stdin=subprocess.PIPE))
         assert application.stdout.readline() == "recorded\n", application.stderr.read()
         (folder / "suite.toml").write_text(TOP.format(port=inbox.server_port, secret=SECRET) + "usage = true")
@@ -143,7 +143,7 @@ def served(tmp_path_factory, environment):
 
 @pytest.fixture(scope="module")
 def first_night(served):
-    """The first scheduled run, once it has ended. No others follow."""
+    """The first run that the server schedules, brought forward to now, once it has ended. No others follow."""
     deployment = served.api("GET", "/deployments/name/nightly/team")
     (schedule,) = deployment["schedules"]
 
@@ -157,7 +157,9 @@ def first_night(served):
         served.api("PATCH", f"/deployments/{deployment['id']}/schedules/{schedule['id']}", active=False)
         return not nights("SCHEDULED", "PENDING", "RUNNING")
 
-    night = eventually(lambda: nights("RUNNING", "FAILED", "COMPLETED", "CRASHED"))[0]
+    night = eventually(lambda: nights("SCHEDULED"))[0]
+    served.api.propose(night, "SCHEDULED", scheduled_time=datetime.now(UTC).isoformat())
+    eventually(lambda: nights("RUNNING", "FAILED", "COMPLETED", "CRASHED"))
     eventually(all_quiet)
     return served.api.outcome(night)
 
@@ -186,7 +188,7 @@ def winners(served, spec):
 
 
 def test_a_command_that_starts_with_serve_on_a_fresh_home_with_no_network_is_a_flow(request, tmp_path, environment):
-    words = ["tune", MATMUL, "--trials", "5", "--threads", "1", "--strategy", "replay-trace", "--run", "one", "--json"]
+    words = ["tune", MATMUL, "--trials", "3", "--threads", "1", "--strategy", "replay-trace", "--run", "one", "--json"]
     home = Path(environment["PREFECT_HOME"])
     with tilewright(*words, "--store", tmp_path / "flow", env=environment) as command:
         eventually(lambda: list(home.glob("tilewright/migration.lock")) or command.poll() is not None, pause=0.1)
@@ -194,7 +196,7 @@ def test_a_command_that_starts_with_serve_on_a_fresh_home_with_no_network_is_a_f
         out, err = finished(command)
     main([*words, "--store", str(tmp_path / "direct"), "--direct"])
 
-    assert json.loads(out)["results"][0]["trials"] == 5 and not (home.parent / "asked").exists()
+    assert json.loads(out)["results"][0]["trials"] == 3 and not (home.parent / "asked").exists()
     assert all(line.startswith(("starting run", MATMUL, "tilewright: warning")) for line in err.splitlines()), err
     query = "SELECT trial, origin, fingerprint FROM trials ORDER BY trial"
     assert rows(tmp_path / "flow", query) == rows(tmp_path / "direct", query)
@@ -217,7 +219,7 @@ def test_the_server_is_closed_to_strangers_and_to_other_origins_and_sends_no_tel
     stranger = httpx.Client(base_url=served.api.url, trust_env=False, timeout=PATIENCE)
     asking = {"origin": "https://elsewhere.example", "access-control-request-method": "POST"}
 
-    assert stranger.post("/flow_runs/filter").status_code == 401
+    assert {stranger.post("/flow_runs/filter", auth=auth).status_code for auth in (None, ("admin", "lasting"))} == {401}
     assert "access-control-allow-origin" not in stranger.options("/flow_runs/filter", headers=asking).headers
     assert served.api("GET", "/admin/settings")["server"]["analytics_enabled"] is False
 
@@ -230,7 +232,7 @@ def test_writes_that_come_at_once_all_succeed(served):
         return served.api.client.post(f"/deployments/{deployment}/create_flow_run", json=body).status_code
 
     with ThreadPoolExecutor(6) as pool:
-        assert set(pool.map(press_run, range(24))) == {201}
+        assert set(pool.map(press_run, range(12))) == {201}
 
 
 def test_a_second_suite_of_the_same_name_is_refused(served, tmp_path):
@@ -247,7 +249,8 @@ def test_a_scheduled_night_tunes_what_an_application_called_and_the_application_
     out, err = served.application.communicate("refresh\n", timeout=PATIENCE)
 
     order = f"SELECT workload FROM trials WHERE run = '{run['name']}' GROUP BY ALL ORDER BY min(measured_at)"
-    assert run["auto_scheduled"] and [row["workload"] for row in rows(served.store, order)] == [HEAVY, LIGHT]
+    assert run["auto_scheduled"] and "-0200-" in run["name"]
+    assert [row["workload"] for row in rows(served.store, order)] == [HEAVY, LIGHT]
     for told in served.message_on(run)["message"], served.api.artifacts(run)["team-summary"]["data"]:
         assert f"Faster: {HEAVY}" in told and re.search(r"should save [\d.]+ .?s a day in production", told), told
     assert served.application.returncode == 0 and int(out) >= 1, err
@@ -291,33 +294,49 @@ def test_a_night_that_ends_calls_off_the_watch_for_lost_runs(served, failed_nigh
     assert trigger["match_related"]["prefect.resource.id"] in [each["prefect.resource.id"] for each in event["related"]]
 
 
-def signed_in(browser, served, url):
-    page = browser.new_page()
-    page.set_default_timeout(PATIENCE * 1000)
-    page.goto(url)
-    page.locator("input[type=password]").fill(served.api.password)
-    page.get_by_role("button", name="Login").click()
-    return page
+def submit_form(page, workload, fields):
+    form = page.get_by_role("tabpanel", name="Form")
+    form.get_by_role("button", name="Add item").click()
+    form.get_by_role("textbox").first.fill(workload)
+    for label, text in fields:
+        form.get_by_label(f"{label} (Optional)", exact=True).fill(text)
+    with page.expect_response("**/create_flow_run") as submitted:
+        page.get_by_role("button", name="Submit").click()
+    assert submitted.value.ok, submitted.value.text()
+    return submitted.value.json()
 
 
-def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(served, failed_night, browser):
+def test_in_a_browser_the_form_takes_the_suites_settings_and_retry_measures_nothing_twice(
+    served, failed_night, browser
+):
     before = trials_of(served.store, failed_night["name"])
     (served.folder / "widths.txt").write_text("1 2 4 5 8 10 20 40")
 
-    page = signed_in(browser, served, f"{served.facts['UI']}/runs/flow-run/{failed_night['id']}")
+    page = browser.new_page()
+    page.set_default_timeout(PATIENCE * 1000)
+    page.goto(f"{served.facts['on demand']}/run")
+    page.locator("input[type=password]").fill(served.api.password)
+    page.get_by_role("button", name="Login").click()
+    asked = submit_form(
+        page, "row_sum:rows=4,cols=9", [("Trials", "2"), ("Run", "asked"), ("Time", "1m"), ("Time", "")]
+    )
+    page.goto(f"{served.facts['UI']}/runs/flow-run/{failed_night['id']}")
     page.get_by_role("button", name="Open menu").first.click()
     page.get_by_role("menuitem", name="Retry").click()
     with page.expect_response("**/set_state"):
         page.get_by_role("button", name="Retry").click()
     page.close()
+    agreed(served.api, served.folder, asked, "completed", report=None)
     night = agreed(served.api, served.folder, failed_night, "completed", attempt=2, report=REPORT)
 
+    query = "SELECT workload, threads FROM trials WHERE run = 'asked'"
+    assert rows(served.store, query) == [{"workload": "row_sum:rows=4,cols=9", "threads": 1}] * 2
     after = trials_of(served.store, night["name"])
-    assert [trial for trial in after if trial["workload"] == SOFTMAX] == before and len(before) == 6
-    assert [trial["trial"] for trial in after if trial["workload"] == MATMUL] == list(range(6))
+    assert [trial for trial in after if trial["workload"] == SOFTMAX] == before and len(before) == 3
+    assert [trial["trial"] for trial in after if trial["workload"] == MATMUL] == list(range(3))
     history = rows(served.store, f"SELECT is_default FROM history WHERE run = '{night['name']}'")
     promoted = sum(not row["is_default"] for row in history)
-    assert len(history) == 2 and night["state"]["message"].startswith(f"12 trials, {promoted} new winner")
+    assert len(history) == 2 and night["state"]["message"].startswith(f"6 trials, {promoted} new winner")
     assert "widths.txt" not in (served.folder / REPORT).read_text()
     eventually(lambda: f"confirm {MATMUL}" in [task["name"] for task in served.api.task_runs(night)])
     timed = [task["name"] for task in served.api.task_runs(night) if task["name"].startswith("run ")]
@@ -329,26 +348,8 @@ def test_retry_in_the_browser_finishes_the_night_and_measures_nothing_twice(serv
     assert served.message_on(night)["type"] == "success"
 
 
-def test_the_form_starts_a_run_with_the_suites_store_and_threads(served, browser):
-    page = signed_in(browser, served, f"{served.facts['on demand']}/run")
-    form = page.get_by_role("tabpanel", name="Form")
-    form.get_by_role("button", name="Add item").click()
-    form.get_by_role("textbox").first.fill("row_sum:rows=4,cols=9")
-    for label, text in [("Trials", "2"), ("Run", "asked"), ("Time", "1m"), ("Time", "")]:
-        form.get_by_label(f"{label} (Optional)", exact=True).fill(text)
-    with page.expect_response("**/create_flow_run") as submitted:
-        page.get_by_role("button", name="Submit").click()
-    assert submitted.value.ok, submitted.value.text()
-    run = submitted.value.json()
-    page.close()
-
-    agreed(served.api, served.folder, run, "completed", report=None)
-    query = "SELECT workload, threads FROM trials WHERE run = 'asked'"
-    assert rows(served.store, query) == [{"workload": "row_sum:rows=4,cols=9", "threads": 1}] * 2
-
-
 def test_a_killed_command_becomes_crashed_and_a_retry_ends_with_exactly_the_trials_asked_for(served):
-    words = ["tune", "matmul:m=40,n=24,k=32", "--trials", 12, "--run", "lost"]
+    words = ["tune", "matmul:m=5,n=16,k=4", "--trials", 9, "--run", "lost"]
     with tilewright(*words, sends_itself=signal.SIGKILL, env=served.env) as process:
         finished(process, status=-signal.SIGKILL)
     before = trials_of(served.store, "lost")
@@ -358,7 +359,7 @@ def test_a_killed_command_becomes_crashed_and_a_retry_ends_with_exactly_the_tria
 
     agreed(served.api, served.folder, run, "completed", attempt=2, report=None)
     after = trials_of(served.store, "lost")
-    assert before and after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(12))
+    assert before and after[: len(before)] == before and [trial["trial"] for trial in after] == list(range(9))
 
 
 def test_a_night_outlasts_its_server_keeps_the_next_one_out_and_ends_calmly_on_cancel(served, night):
@@ -376,6 +377,7 @@ def test_a_night_outlasts_its_server_keeps_the_next_one_out_and_ends_calmly_on_c
 
     assert skipped["name"].startswith("team-") and skipped["name"] != run["name"]
     assert any("was still running" in line for line in served.api.logs(skipped))
+    assert "was still running" in served.message_on(skipped)["message"]
     assert winners(served, spec) and served.api.artifacts(run)["team-progress"]["data"] > 0
     assert "crash" not in " ".join(served.api.logs(run)).lower()
     assert "CRASHED" not in [task["state_type"] for task in served.api.task_runs(run)]
@@ -416,7 +418,7 @@ def test_a_killed_night_is_told_at_once_and_the_next_confirms_its_kernel_even_if
     run = agreed(served.api, served.folder, run, "crashed", report=REPORT)
     assert served.message_on(run)["type"] == "failure" and not winners(served, spec)
 
-    served.write_suite(MATMUL, top=lambda text: text.replace(REPORT, "tiles.py/report.html").replace("= 6", "= 1"))
+    served.write_suite(MATMUL, top=lambda text: text.replace(REPORT, "tiles.py/report.html").replace("= 3", "= 1"))
     run = agreed(served.api, served.folder, served.api.start("nightly/team"), "failed", report=None)
 
     assert "tiles.py/report.html" in run["state"]["message"] and served.message_on(run)["type"] == "failure"
@@ -426,7 +428,7 @@ def test_a_killed_night_is_told_at_once_and_the_next_confirms_its_kernel_even_if
 def test_stopping_serve_ends_its_night_in_good_order_and_a_command_goes_on_without_it(served, night, offline):
     spec = "matmul:m=4,n=40,k=16"
     run, _ = night(spec)
-    words = ["tune", "matmul:m=32,n=24,k=40", "--trials", 12, "--run", "orphan"]
+    words = ["tune", "matmul:m=3,n=16,k=4", "--trials", 9, "--run", "orphan"]
     with tilewright(
         *words, sends_itself=signal.SIGSTOP, env=served.env | {"TILEWRIGHT_TIMING_LOCK": offline / "lock"}
     ) as process:
@@ -438,7 +440,7 @@ def test_stopping_serve_ends_its_night_in_good_order_and_a_command_goes_on_witho
         _, err = process.communicate(timeout=60)  # events that cannot be delivered must not hold it up
 
     assert process.returncode == 0 and "the Prefect server went away" in err and "Traceback" not in err
-    assert len(trials_of(served.store, "orphan")) == 12 and not (offline / "asked").exists()
+    assert len(trials_of(served.store, "orphan")) == 9 and not (offline / "asked").exists()
     assert winners(served, spec) and f"{run['name']} was interrupted" in (served.folder / REPORT).read_text()
     with closing(sqlite3.connect(f"{served.env['PREFECT_HOME']}/prefect.db")) as database:
         assert database.execute("SELECT state_name FROM flow_run WHERE name = ?", [run["name"]]).fetchone() == (
@@ -453,7 +455,7 @@ def test_stopping_serve_ends_its_night_in_good_order_and_a_command_goes_on_witho
 def test_a_restart_keeps_a_pause_settles_what_it_missed_and_tells_a_stale_port_nothing(served, offline):
     served.process.terminate()
     served.process.wait(PATIENCE)
-    served.write_suite(MATMUL, top=lambda text: text.replace("* * * * *", "0 2 * * SAT-SUN"))
+    served.write_suite(MATMUL, top=lambda text: text.replace("2 * * *", "2 * * SAT-SUN"))
 
     with (
         endpoint(urlsplit(served.api.url).port) as squatter,

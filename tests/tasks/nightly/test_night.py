@@ -24,7 +24,7 @@ NO_TIME, AGES = 1e-15, 1e3  # stored times that every real timing exceeds, and b
 
 
 @pytest.fixture(scope="module")
-def tuned(tmp_path_factory):
+def tuned(tmp_path_factory, hurried):
     path = tmp_path_factory.mktemp("tuned") / "store"
     tw.tune([FIRST, SECOND], trials=2, threads=1, store=path, direct=True)
     return path

@@ -72,7 +72,7 @@ def test_another_cpu_goes_to_its_device_and_what_none_can_time_is_named(monkeypa
     assert f"1 kernel that production runs on {FOREIGN.name} with 8 threads" in line
 
 
-def test_tune_takes_the_recorded_kernels_and_says_when_there_are_none(capsys):
+def test_tune_takes_the_recorded_kernels_and_says_when_there_are_none(capsys, hurried):
     words = ["tune", "--usage", "--trials", "1", "--direct"]
     assert main(words) == 2 and "TILEWRIGHT_RECORD" in capsys.readouterr().err
     with pytest.warns(tw.UntunedWarning):
