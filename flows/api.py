@@ -75,8 +75,8 @@ def tune(
     # The words name the workloads well enough for a retry; the caller's own objects come back in the result.
     own = {each.to_json(): each for each in given if isinstance(each, Workload)}
     jobs = [
-        replace(job, workload=own.get(text := job.workload.to_json(), job.workload), **of_jobs | calls.get(text, {}))
-        for job in request.jobs
+        replace(job, workload=own.get(text, job.workload), **of_jobs | calls.get(text, {}))
+        for job, text in ((job, job.workload.to_json()) for job in request.jobs)
     ]
     request = replace(request, jobs=jobs, objects=objects, bound=bool(objects or of_jobs or calls))
     with open_display(progress) as display:

@@ -97,8 +97,9 @@ class Publisher:
                 changed = {name: fields[name] for name in ("data", "description") if fields[name] is not None}
                 client.update_artifact(self._sent[key], ArtifactUpdate(**changed))
             else:
-                whole = fields | {"key": key, "flow_run_id": self.flow_run, "data": fields["data"] or 0}
-                self._sent[key] = client.create_artifact(ArtifactCreate(**whole)).id
+                whole: dict[str, Any] = fields | {"data": fields["data"] or 0}
+                new = ArtifactCreate(key=key, flow_run_id=self.flow_run, **whole)
+                self._sent[key] = client.create_artifact(new).id
             if self._unsent[key] is fields:
                 del self._unsent[key]
 

@@ -59,7 +59,7 @@ def _in_ranges(demands: Sequence[Demand]) -> list[Demand]:
     kernels: dict[tuple[object, ...], list[Demand]] = defaultdict(list)
     for each in sorted((each for each in demands if each.calls and each.seconds), key=_scale):
         kernels[each.workload.key, each.target.key, each.machine, each.threads, each.cold, each.rewrites].append(each)
-    chosen = []
+    chosen: list[Demand] = []
     for sizes in kernels.values():
         low, width = _scale(sizes[0]), (_scale(sizes[-1]) - _scale(sizes[0])) / MOST_VARIANTS or 1
         bands: dict[int, list[Demand]] = defaultdict(list)

@@ -205,8 +205,9 @@ class Fleet:
 def devices_at(address: str) -> dict[str, Device]:
     """A usable worker of each key."""
     client, clock_offset = _connect(address, None, DEFAULT_WAIT)
+    scheduler: Any = client.scheduler
     try:
-        workers = client.sync(client.scheduler.identity, callback_timeout=SILENCE, n_workers=-1)["workers"]
+        workers = client.sync(scheduler.identity, callback_timeout=SILENCE, n_workers=-1)["workers"]
     except _BROKEN:
         raise MeasurementError(f"lost the Dask scheduler at {address}") from None
     finally:
