@@ -4,6 +4,8 @@ from enum import IntEnum
 
 
 class MeasureErrorNo(IntEnum):
+    """How a measurement ended."""
+
     NO_ERROR = 0
     INSTANTIATION_ERROR = 1  # the schedule or config cannot be applied
     COMPILE_HOST = 2  # lowering or compiling failed, or the build worker died

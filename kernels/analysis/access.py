@@ -28,7 +28,15 @@ class ReadPattern:
 
 
 class AccessAnalyzer:
-    """Answers questions about the graph beneath `outputs`. An op is a tensor: a placeholder, or a computed stage."""
+    """Answers questions about the graph beneath `outputs`. An op is a tensor: a placeholder, or a computed stage.
+
+    The examples are for a stage over `i, j` that reduces over `k`.
+
+    - An index is *plain* if it is a spatial axis, give or take a constant: `j - 3`, but not `k`, `2 * i` or `i + j`.
+    - A read is *simple* if each index is plain or constant: `A[j, 0]`.
+    - It is *ordered* if its axes appear once each, in the reader's order: `A[i, j]` and `A[j]`, but not `A[j, i]`.
+    - It is *complete* if it uses every spatial axis: `A[j, i]`, but not `A[j]`.
+    """
 
     def __init__(self, outputs: Iterable[Tensor]) -> None:
         self.ops = tuple(tensors_in_order(outputs))
@@ -41,7 +49,7 @@ class AccessAnalyzer:
                 self._readers[producer].append(op)
 
     def accesses(self, op: Tensor) -> dict[Tensor, list[ReadPattern]]:
-        """The reads that `op` makes of each producer, in order of first read."""
+        """The reads that `op` makes of each producer, in order, each with `simple`, `ordered` and `complete`."""
         return self._accesses[self._known(op)]
 
     def readers(self, op: Tensor) -> list[Tensor]:
@@ -49,10 +57,14 @@ class AccessAnalyzer:
         return self._readers[self._known(op)]
 
     def is_simple_access(self, op: Tensor) -> bool:
+        """Whether `op` is a placeholder, or all its reads are simple."""
         return all(access.simple for access in self._all_accesses(op))
 
     def is_strictly_inlineable(self, op: Tensor) -> bool:
-        """Whether recomputing `op` wherever it is read costs next to nothing."""
+        """Whether recomputing `op` wherever it is read costs next to nothing.
+
+        It is computed, does not reduce, and reads nothing or has only simple, ordered reads, no `where` and no `exp`.
+        """
         if self._known(op).reduce_axes or op.body is None or op.form:
             return False
         if not self.accesses(op):
@@ -63,7 +75,10 @@ class AccessAnalyzer:
         return all(access.simple and access.ordered for access in self._all_accesses(op)) and not any(dear)
 
     def needs_multi_level_tiling(self, op: Tensor) -> bool:
-        """Whether `op` reads its producers' elements often enough for tiles to pay."""
+        """Whether `op` reuses two producers, or reuses one and reduces, so that tiles pay.
+
+        A producer is reused if some spatial axis longer than 1 occurs in none of the indices that it is read with.
+        """
         axes = {axis for axis in op.axes if axis.hi > 0}
         unused = (axes.difference(*(access.variables for access in each)) for each in self.accesses(op).values())
         return sum(map(bool, unused)) >= (1 if op.reduce_axes else 2)
@@ -73,6 +88,7 @@ class AccessAnalyzer:
         return not self.readers(op) and op.body is not None
 
     def get_direct_producers(self, op: Tensor) -> set[Tensor]:
+        """The ops that `op` reads."""
         return set(self.accesses(op))
 
     def get_producers(self, state: Inlining, op: Tensor) -> set[Tensor]:
@@ -84,7 +100,10 @@ class AccessAnalyzer:
         return _past_inlined(state, op, self.readers)
 
     def get_num_common_outer_iterator(self, op: Tensor, target: Tensor) -> int:
-        """How many leading loops every stage on the way from `op` to `target` could share; 0 if there is no way."""
+        """How many leading loops every stage on the way from `op` to `target` could share; 0 if there is no way.
+
+        Those dimensions have equal extents, and are read plainly on every edge of every path.
+        """
         least = {self._known(op): op.ndim}
         for reader in self.ops[self.ops.index(op) + 1 : self.ops.index(self._known(target)) + 1]:
             counts = [
@@ -97,7 +116,10 @@ class AccessAnalyzer:
         return least.get(target, 0)
 
     def element_wise_match(self, op: Tensor, target: Tensor) -> bool:
-        """Whether an unbranched chain of element-by-element stages leads from `op` to `target`."""
+        """Whether `op` is `target`, or an unbranched chain of element-by-element stages leads there.
+
+        Each link is computed and has one reader, of its shape, whose reads of it are simple, ordered and complete.
+        """
         while op is not self._known(target):
             if len(self.readers(op)) != 1 or op.body is None:
                 return False

@@ -11,7 +11,11 @@ from tilewright.kernels.schedule.schedule import Schedule
 
 
 class ComputeDAG:
-    """Takes a workload, or a list of tensors whose computed members are the outputs."""
+    """Takes a workload, or a list of tensors whose computed members are the outputs. It prints each op's definition.
+
+    Attributes:
+        ops: Every tensor, producers first: a depth-first walk from the outputs, with inputs in order of first read.
+    """
 
     def __init__(self, tensors: Workload | Sequence[Tensor]) -> None:
         self.workload = tensors if isinstance(tensors, Workload) else _workload(tensors)
@@ -20,11 +24,12 @@ class ComputeDAG:
 
     @property
     def init_state(self) -> Schedule:
-        """A new schedule with one untouched stage for each op."""
+        """A new schedule with one untouched stage for each op. Its `compute_inline` takes a position in `ops`."""
         return Schedule(self.workload)
 
     @property
     def flop_ct(self) -> int:
+        """The same as `workload.flops`."""
         return self.workload.flops
 
     def __str__(self) -> str:

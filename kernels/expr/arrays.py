@@ -22,6 +22,7 @@ def apply(name: str, *operands: Any) -> Any:
 
 
 def astype(x: Tensor, dtype: Any, name: str = "cast") -> Tensor:
+    """Converts each element. Floats are truncated to integers."""
     return elementwise(lambda value: value.astype(dtype), x, name=name)
 
 

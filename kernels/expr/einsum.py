@@ -34,7 +34,11 @@ def einsum(
     name: str | None = None,
     sizes: Mapping[Any, int] | None = None,
 ) -> Workload:
-    """The workload that `numpy.einsum(subscripts, ...)` computes on inputs A, B, ... of these shapes."""
+    """The workload that `numpy.einsum(subscripts, ...)` computes on inputs A, B, ... of these shapes.
+
+    It takes implicit results, repeated labels, `...` and broadcasting. Operands are contracted in pairs, in the order
+    that takes the fewest multiplications, with a symbolic size counted as 128. Of over eight, only neighbours pair.
+    """
     _check_count(shapes)
     if any(isinstance(shape, Tensor) or hasattr(shape, "dtype") for shape in shapes):
         raise DefinitionError("tw.einsum takes shapes, such as (8, 64); for tensors, use tilewright.ops.einsum")

@@ -69,6 +69,7 @@ def minimum(left: Any, right: Any) -> Term:
 
 @_on_tensors_too
 def abs(x: Any) -> Term:
+    """The absolute value."""
     return as_number(x).__abs__()
 
 
@@ -81,17 +82,20 @@ def sign(x: Any) -> Term:
 
 @_on_tensors_too
 def isnan(x: Any) -> Term:
+    """Whether `x` is NaN."""
     term = as_number(x)
     return binary("!=", term, term)
 
 
 @_on_tensors_too
 def floor(x: Any) -> Term:
+    """Rounds down."""
     return _rounding("floor", x)
 
 
 @_on_tensors_too
 def ceil(x: Any) -> Term:
+    """Rounds up."""
     return _rounding("ceil", x)
 
 
@@ -103,46 +107,55 @@ def round(x: Any) -> Term:
 
 @_on_tensors_too
 def sqrt(x: Any) -> Term:
+    """The square root."""
     return _float_function("sqrt", x)
 
 
 @_on_tensors_too
 def exp(x: Any) -> Term:
+    """e to the power of `x`."""
     return _float_function("exp", x)
 
 
 @_on_tensors_too
 def expm1(x: Any) -> Term:
+    """`exp(x) - 1`, accurate near 0."""
     return _float_function("expm1", x)
 
 
 @_on_tensors_too
 def log1p(x: Any) -> Term:
+    """`log(1 + x)`, accurate near 0."""
     return _float_function("log1p", x)
 
 
 @_on_tensors_too
 def log(x: Any) -> Term:
+    """The natural logarithm."""
     return _float_function("log", x)
 
 
 @_on_tensors_too
 def tanh(x: Any) -> Term:
+    """The hyperbolic tangent."""
     return _float_function("tanh", x)
 
 
 @_on_tensors_too
 def erf(x: Any) -> Term:
+    """The error function."""
     return _float_function("erf", x)
 
 
 @_on_tensors_too
 def sin(x: Any) -> Term:
+    """The sine of an angle in radians."""
     return _float_function("sin", x)
 
 
 @_on_tensors_too
 def cos(x: Any) -> Term:
+    """The cosine of an angle in radians."""
     return _float_function("cos", x)
 
 
@@ -185,7 +198,8 @@ def argmin(value: Any, axis: Any = None) -> Term:
 def reducer(combine: Callable[[Any, Any], Any], identity: Any, *, commutative: bool = False) -> Callable[..., Any]:
     """A reduction like `tw.sum` by an associative `combine(earlier, later)`, of values or of tuples of them.
 
-    Combining with `identity` must change nothing. Terms are combined in order, unless it is `commutative`.
+    Combining with `identity` must change nothing. Terms are combined one by one in order, so give a long sum `float64`.
+    `commutative` frees vector lanes to run along the axis. Each part of a tuple that is used costs a pass.
     """
     return reductions.user_defined(combine, identity, commutative)
 

@@ -64,7 +64,12 @@ class Workload:
 
     @cached_property
     def flops(self) -> int:
-        """The arithmetic operations of one call, at the example sizes."""
+        """The arithmetic operations of one call as it is written, at the example sizes: what GFLOP/s count.
+
+        Each operation, function, extreme and comparison on values counts one, as does each step of a reduction. Index
+        arithmetic, conversions and operations on constants count nothing. A conditional counts its dearer arm, and
+        equal subexpressions of a stage count once.
+        """
         return sum(count_flops(tensor, self.time_loops[tensor], self.value_of) for tensor in self.tensors)
 
     @property
@@ -128,10 +133,12 @@ class Workload:
         return Workload(inputs, outputs, self.name, constants=self.constants)
 
     def to_json(self) -> str:
+        """The whole workload as text."""
         return json.dumps(self.describe(), separators=(",", ":"))
 
     @staticmethod
     def from_json(text: str) -> Workload:
+        """Restores what `to_json` wrote, and repeats every check of the definition."""
         try:
             data = json.loads(text)
             if data["version"] != FORMAT_VERSION:

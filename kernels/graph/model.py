@@ -68,6 +68,9 @@ class Model:
 
     `model(a, b)` takes the inputs in order or by name, and returns a new array, or a tuple of them for several outputs.
     With `out=` it writes into those arrays. Any number of threads may call one model at once.
+
+    Each of `inputs` and `outputs` has a `name`, `shape` and `dtype`, and a dynamic dimension is a string. `memory` is
+    the size in bytes of the block that held the latest call's activations. Concurrent calls get a block each.
     """
 
     _held: Held
@@ -110,7 +113,11 @@ class Model:
         return Session(inputs, outputs, kept, dispatch)
 
     def profile(self, /, *inputs: object, **named: object) -> Profile:
-        """Each layer's median time over a second of whole runs, so that it meets the caches as it does in use."""
+        """Each layer's median time over a second of whole runs, so that it meets the caches as it does in use.
+
+        The result prints as a table. Its `layers` have a `name`, `workload`, `seconds`, `flops` and `tuned`, and its
+        `seconds` is their sum.
+        """
         arrays, runs = model_arguments(self.inputs, inputs, named)[0], list[list[float]]()
         executable, shapes = self._dispatch((), arrays, extents_of(arrays))
         results = [aligned_empty(shape, x.dtype) for shape, x in zip(shapes, executable.outputs, strict=True)]

@@ -19,6 +19,7 @@ floor, ceil, rint, sign = map(pointwise, (f.floor, f.ceil, f.round, f.sign))
 
 
 def relu(x: Tensor, name: str = "relu") -> Tensor:
+    """`maximum(x, 0)`."""
     return elementwise(lambda value: f.maximum(value, 0), x, name=name)
 
 
@@ -29,10 +30,12 @@ def gelu(x: Tensor, name: str = "gelu") -> Tensor:
 
 
 def sigmoid(x: Tensor, name: str = "sigmoid") -> Tensor:
+    """`1 / (1 + exp(-x))`."""
     return elementwise(lambda value: 1 / (1 + f.exp(-value)), x, name=name)
 
 
 def silu(x: Tensor, name: str = "silu") -> Tensor:
+    """`x * sigmoid(x)`."""
     return elementwise(lambda value: value / (1 + f.exp(-value)), x, name=name)
 
 

@@ -34,14 +34,17 @@ def along(function: Callable[[Term, Term], Term], x: Tensor, vector: Tensor, axi
 
 
 def bias_add(x: Tensor, bias: Tensor, axis: int = -1, name: str = "bias_add") -> Tensor:
+    """Adds the vector `bias` along `axis`."""
     return along(lambda value, entry: value + entry, x, bias, axis, name)
 
 
 def add(a: Tensor, b: Tensor, name: str = "add") -> Tensor:
+    """Broadcasts as in NumPy."""
     return elementwise(lambda left, right: left + right, a, b, name=name)
 
 
 def multiply(a: Tensor, b: Tensor, name: str = "multiply") -> Tensor:
+    """Broadcasts as in NumPy."""
     return elementwise(lambda left, right: left * right, a, b, name=name)
 
 

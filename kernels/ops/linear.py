@@ -9,6 +9,7 @@ from tilewright.kernels.ops.normalization import softmax, softmax_parts
 
 
 def batch_matmul(a: Tensor, b: Tensor, name: str = "batch_matmul") -> Tensor:
+    """`a[..., m, k] @ b[..., k, n]`. Leading dimensions broadcast."""
     check_rank("batch_matmul", 3, a, b)
     return matmul(a, b, name=name)
 

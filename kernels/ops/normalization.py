@@ -13,6 +13,7 @@ from tilewright.kernels.ops.elementwise import along, bias_add, multiply, pointw
 
 
 def softmax(x: Tensor, axis: Ints = -1, name: str = "softmax") -> Tensor:
+    """`exp(x) / sum(exp(x))` along `axis`, without overflow."""
     powers, scale = softmax_parts(x, axis, name)
     return compute(x.shape, lambda *index: powers[index] * scale(index), name)
 

@@ -16,7 +16,7 @@ from tilewright.kernels.ops.elementwise import absolute, add, as_type, square, s
 
 
 def sum(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str = "sum") -> Tensor:
-    """Integers are summed in 64 bits, as NumPy sums them."""
+    """Over one axis, several, or with None all. Integers are summed in 64 bits, as NumPy sums them."""
     return reduce(lambda term, over: functions.sum(_widened(term), over), x, axis, keepdims, name)
 
 
@@ -25,15 +25,17 @@ def prod(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str 
 
 
 def max(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str = "max") -> Tensor:
+    """Over one axis, several, or with None all."""
     return reduce(functions.max, x, axis, keepdims, name)
 
 
 def min(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str = "min") -> Tensor:
+    """Over one axis, several, or with None all."""
     return reduce(functions.min, x, axis, keepdims, name)
 
 
 def mean(x: Tensor, axis: Ints | None = None, keepdims: bool = False, name: str = "mean") -> Tensor:
-    """That of integers is a float64, as in NumPy."""
+    """Over one axis, several, or with None all. That of integers is a float64, as in NumPy."""
     total = sum(x if is_float(x.dtype) else as_type(x, "float64"), axis, keepdims, f"{name}_sum")
     return elementwise(lambda value: value / count_of(x, axis), total, name=name)
 

@@ -62,7 +62,10 @@ def conv2d(
     groups: int = 1,
     name: str = "conv",
 ) -> Tensor:
-    """The cross-correlation of `x[n, c, h, w]`, padded with zeros, with `weights[f, c / groups, kh, kw]`."""
+    """The cross-correlation of `x[n, c, h, w]`, padded with zeros, with `weights[f, c / groups, kh, kw]`.
+
+    `stride`, `pad` and `dilation` may be pairs.
+    """
     check_rank("conv2d", 4, x, weights)
     return conv(x, weights, plane_windows(weights.shape[2:], stride, pad, dilation), groups, name)
 

@@ -32,9 +32,11 @@ class Schedule(ScheduleSampler):
     def split(self, loop: Handle, factors: Sequence[Handle | int | None]) -> list[Any]:
         """One loop for each factor, outermost first. One factor may be None; a remainder is guarded.
 
+        ```
         for i in range(10):        for i.outer in range(3):
           ...                 ->     for i.inner in range(4):
                                        if i.outer * 4 + i.inner < 10: ...
+        ```
         """
         found = self._loop(loop)
         if not isinstance(factors, list | tuple):
@@ -49,8 +51,10 @@ class Schedule(ScheduleSampler):
     def fuse(self, *handles: Handle) -> Any:
         """Merges neighbouring loops.
 
+        ```
         for i in range(3):         for i.j.fused in range(12):
           for j in range(4):  ->     i, j = divmod(i.j.fused, 4)
+        ```
         """
         if not handles:
             raise ScheduleError("fuse needs at least one loop.")
@@ -89,9 +93,11 @@ class Schedule(ScheduleSampler):
     def compute_at(self, block: Handle, loop: Handle) -> None:
         """Computes a producer at the start of each iteration of `loop`: only the part that the iteration needs.
 
+        ```
         for i: B[i] = ...                   for i.outer:
         for i.outer:                   ->     for i in range(4): B[i] = ...
           for i.inner: C[...] = B[...]        for i.inner: C[...] = B[...]
+        ```
         """
         if not (isinstance(loop, Handle) and loop.kind == "v"):  # sample_compute_location has already moved it
             self.stages = placement.compute_at(self.stages, self._block(block), self._loop(loop))
@@ -100,9 +106,11 @@ class Schedule(ScheduleSampler):
     def slide(self, block: Handle) -> None:
         """Has a placed block keep what the last iteration of its loop computed, in a ring, and add only the rest.
 
+        ```
         for y:                                for y:
           for r in y..y+2: B[r] = ...    ->     for r in (y..y+2 if y == 0 else y+2): B[r % 3] = ...
           C[y] = B[y] + B[y+1] + B[y+2]         C[y] = B[y % 3] + B[(y+1) % 3] + B[(y+2) % 3]
+        ```
 
         On a GPU, and if a later call leaves no such window, the block computes all of its region as before.
         """
@@ -129,9 +137,11 @@ class Schedule(ScheduleSampler):
     def reverse_compute_inline(self, block: Handle, producer: Handle | None = None) -> None:
         """Makes an elementwise stage its producer's epilogue, applied to each value while that is in a register.
 
+        ```
         for i: for k: C[i] += ...           for i:
         for i: D[i] = max(C[i], 0)     ->     for k: c += ...
                                               D[i] = max(c, 0)
+        ```
         """
         found, host = self._block(block), self._block(producer) if producer else None
         self._commit(placement.reverse_compute_inline(self.stages, found, host), "fuse", found)
@@ -158,9 +168,11 @@ class Schedule(ScheduleSampler):
         edge. `access` picks one of several different reads of the source: by default the first to pack, and otherwise
         all. The blocks `others` share the copy.
 
+        ```
         for j.outer:                            for j.outer, k, j.inner: P[j.outer, k, j.inner] = B[k, j]
           for k:                           ->   for j.outer:
             for j.inner: ... B[k, j]              for k: for j.inner: ... P[j.outer, k, j.inner]
+        ```
         """
         found = self._block(block)
         sources = stage_of(self.stages, found).sources or computed_stage(self.stages, found, "cache for").sources
@@ -189,8 +201,10 @@ class Schedule(ScheduleSampler):
     def reorder_storage(self, block: Handle, order: Sequence[int]) -> None:
         """Stores the block's dimensions in this order. It starts unscheduled, with its loops in that order too.
 
+        ```
         for i, j: B[i, j] = ...            for j, i: B[j, i] = ...
         for i, j: C[i] += B[i, j]     ->   for i, j: C[i] += B[j, i]
+        ```
         """
         found, dimensions = self._block(block), list(map(self._integer, order))
         self._commit(caches.reorder_storage(self.stages, found, dimensions), "reorder the storage of", found)
@@ -199,11 +213,13 @@ class Schedule(ScheduleSampler):
     def online_softmax(self, block: Handle, size: Handle | int) -> list[Any]:
         """Takes a maximum and the sums of `exp(x - maximum)` beside it in one pass, `size` elements at a time.
 
+        ```
         for k: M = max(M, x[k])                 for b:
         for k: S += exp(x[k] - M)          ->     for k in block b: m[b] = max(m[b], x[k])
         for k: O += exp(x[k] - M) * v[k]          for k in block b: s[b] += exp(x[k] - m[b]); o[b] += ...
                                                 for b: M = max(M, m[b])
                                                 for b: S += exp(m[b] - M) * s[b]; O += ...
+        ```
 
         Returns the stages that this adds. The first holds all of `m`, `s` and `o`: compute the others at its loop `b`.
         """
@@ -222,8 +238,10 @@ class Schedule(ScheduleSampler):
     def rfactor(self, loop: Handle, factor_axis: int = 0) -> Any:
         """Returns a new stage with one partial result for each iteration of `loop`. Both stages start unscheduled.
 
+        ```
         for k.outer:                      for k.inner: for k.outer: S.rf[k.inner] += ...
           for k.inner: S += ...      ->   for k.inner: S += S.rf[k.inner]
+        ```
         """
         stages, partial = caches.rfactor(self.stages, self._loop(loop), self._integer(factor_axis))
         self._commit(stages, "factor", self._loop(loop))
@@ -249,9 +267,11 @@ class Schedule(ScheduleSampler):
     def tensorize(self, block: Handle, instruction: str, *, inline: bool = False) -> list[Any]:
         """Has a dot-product instruction sum the block's narrow products, and returns the stages that this adds.
 
+        ```
         for i, j, k: C[i, j] += A[i, k] * B[k, j]  ->   for i, k: A.words[i, k] = join(A[i, 4 * k : 4 * k + 4])
                                                         for k, j: B.words[k, j] = ...
                                                         for i, j, k: C[i, j] += vpdpbusd(A.words[i, k], B.words[k, j])
+        ```
 
         The block starts unscheduled. With `inline`, a short sum is written out wherever the block is read.
         """
@@ -283,9 +303,11 @@ class Schedule(ScheduleSampler):
 
         The parts have these `sizes` in the state's leading dimensions, and must not read each other.
 
+        ```
         for t:                                     for batch in range(25):
           for i in range(100): next[i] = ...  ->     for t:
                                                        for i in range(4): next[batch * 4 + i] = ...
+        ```
         """
         stage, form = self._whole_time_loop(found := self._block(block), "batch")
         numbers = list(map(self._integer, sizes)) if isinstance(sizes, list | tuple) else []
@@ -301,9 +323,11 @@ class Schedule(ScheduleSampler):
 
         Each stage of a step must read rows near its own, and keep a loop over them outermost.
 
+        ```
         for t:                                       for run, phase, band:
           for i: next[i] = f(state[i - 1], ...)  ->    for t in the run:
                                                          for i in what the band can do at t: next[i] = ...
+        ```
         """
         stage, form = self._whole_time_loop(found := self._block(block), "tile the steps of")
         numbers, extents = (self._integer(steps), self._integer(rows)), batch_extents(form)
@@ -317,9 +341,11 @@ class Schedule(ScheduleSampler):
     def hoist(self, block: Handle) -> Any:
         """Returns a new stage that computes the block for all the steps of its time loop, before they begin.
 
+        ```
         for t:                                    for t, j, k: Z.steps[t, j] += X[t, k] * W[k, j]
           for j, k: Z[j] += X[t, k] * W[k, j] ->  for t:
                                                     for j: Z[j] = Z.steps[t, j]
+        ```
         """
         stages, whole = caches.hoist(self.stages, self._block(block))
         self._commit(stages, "hoist", self._block(block))
@@ -358,7 +384,12 @@ class Schedule(ScheduleSampler):
         self._record("prefetch", [block, position, loop, _logged(distance)], {}, [])
 
     def annotate(self, block: Handle, key: str, value: Handle | int) -> None:
-        """Gives lowering a hint about the block: see `HINTS`."""
+        """Gives lowering a hint about the block.
+
+        `unroll` is the most copies to unroll the innermost loops to, and `stream` writes the result past the caches.
+        On a GPU, `pad` lengthens a shared cache's rows, against bank conflicts. `double_buffer` fetches one a step
+        ahead, if it is at a sequential loop and its sources come from outside its kernel.
+        """
         stage = computed_stage(self.stages, self._block(block), "annotate")
         if key not in HINTS:
             remedy = "The hints are " + "; ".join(f"{name}: {meaning}" for name, meaning in HINTS.items()) + "."

@@ -47,6 +47,8 @@ class _Replayer(Protocol):
 
 
 class Trace:
+    """The calls that made a schedule, with the decisions that they drew. It prints as Python that runs."""
+
     def __init__(self, insts: Iterable[Instruction] = (), decisions: Mapping[Instruction, Any] | None = None) -> None:
         self.insts = list(insts)
         self.decisions = dict(decisions or {})
@@ -75,6 +77,7 @@ class Trace:
             replayed.update(zip(inst.outputs, outputs, strict=True))
 
     def with_decision(self, inst: Instruction, decision: Any, remove_postproc: bool = False) -> Trace:
+        """A copy in which `inst` has this decision."""
         return self._subset(self._instructions(remove_postproc), {**self.decisions, inst: decision})
 
     def simplified(self, remove_postproc: bool = False) -> Trace:
@@ -114,6 +117,7 @@ class Trace:
 
     @staticmethod
     def apply_json_to_schedule(json: Any, sch: _Replayer) -> None:
+        """Replays the result of `as_json` on `sch`."""
         trace = Trace.from_json(json)
         try:
             trace.apply_to_schedule(sch)

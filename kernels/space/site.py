@@ -41,7 +41,10 @@ class LoopAxis(NamedTuple):
 
 
 class Site:
-    """A rule sets `finished` once it has arranged the stage's loops; later rules then leave the stage alone."""
+    """One stage of the schedule `sch`, as a rule sees it, with the `target` and `threads` that it is scheduled for.
+
+    A rule sets `finished` once it has arranged the stage's loops; later rules then leave the stage alone.
+    """
 
     def __init__(self, derivation: Derivation, identity: Block, label: str | None) -> None:
         self.derivation, self.identity, self.label = derivation, identity, label
@@ -56,6 +59,7 @@ class Site:
 
     @property
     def stage(self) -> Stage:
+        """Its record, with a `name` and a `tensor`."""
         return stage_of(self.sch.stages, self.identity)
 
     @cached_property
@@ -80,7 +84,7 @@ class Site:
 
     @cached_property
     def axes(self) -> list[LoopAxis]:
-        """The free loops that run more than once, spatial ones first."""
+        """The free loops that run more than once, spatial ones first, each with `loop`, `extent` and `reduces`."""
         stage, axes = self.stage, []
         extents = extents_of(self.sch.stages, stage)
         for loop, root, var in zip(self.sch.get_loops(self.block), stage.loops, stage.looped_axes, strict=True):
@@ -121,6 +125,7 @@ class Site:
 
     @cached_property
     def lanes(self) -> int:
+        """The stage's elements in one vector."""
         return self.target.lanes(self.stage.tensor.dtype, (read.dtype for read in reads(self.body)))
 
     def accesses(self, expr: Expr) -> list[StridedAccess]:

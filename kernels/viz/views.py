@@ -39,21 +39,33 @@ _SCOPE_COLOURS = {"global": "#DDE3EA", "shared": "#FCE8D5", "local": "#E1F0DA"}
 def viz_dataflow_graph(
     sch: Schedule, show_svg: bool = False, dot_file_path: _Path = "", output_dot_string: bool = False
 ) -> str | None:
-    """Which stage reads which tensor. Shows it in a notebook, writes its DOT text, or returns that, as asked."""
+    """Which stage reads which tensor. Shows it in a notebook, writes its DOT text, or returns that, as asked.
+
+    Boxes are stages and ovals tensors. An output has a double outline, and a tensor that is never stored is dashed.
+    """
     return _deliver(dataflow_dot, sch, show_svg, dot_file_path, output_dot_string)
 
 
 def viz_itervar_relationship_graph(
     sch: Schedule, show_svg: bool = False, dot_file_path: _Path = "", output_dot_string: bool = False
 ) -> str | None:
-    """How splits and fuses made each stage's loops. The arguments are those of `viz_dataflow_graph`."""
+    """How splits and fuses made each stage's loops. The arguments are those of `viz_dataflow_graph`.
+
+    The number beside a variable is its position in the final nest, or -1 once it has been split or fused away. Those
+    of a stage that is inlined, or fused into a store, have no range.
+    """
     return _deliver(itervars_dot, sch, show_svg, dot_file_path, output_dot_string)
 
 
 def viz_schedule_tree(
     sch: Schedule, show_svg: bool = False, dot_file_path: _Path = "", output_dot_string: bool = False
 ) -> str | None:
-    """Each stage's loops, and where it is computed. The arguments are those of `viz_dataflow_graph`."""
+    """Each stage's loops, and where it is computed. The arguments are those of `viz_dataflow_graph`.
+
+    A stage lists its loops from the outermost down, and then its expression. A black arrow to `ROOT` means that it is
+    computed whole, and a coloured one points at the loop in which it is computed a tile at a time. A loop's colour
+    gives its kind, which an annotation replaces: an unrolled reduction loop is `kUnrolled`.
+    """
     return _deliver(tree_dot, sch, show_svg, dot_file_path, output_dot_string)
 
 

@@ -33,6 +33,7 @@ class PreparedModel(base.BackendRep):
 
 
 def supports_device(device: str) -> bool:
+    """True for the CPU only."""
     return device.partition(":")[0] == "CPU"
 
 
@@ -47,6 +48,7 @@ def prepare(model: onnx.ModelProto, device: str = "CPU", **options: Any) -> Prep
 
 
 def run_model(model: onnx.ModelProto, inputs: Any, device: str = "CPU", **options: Any) -> tuple[Any, ...]:
+    """Prepares the model, and runs it once."""
     return prepare(model, device, **options).run(inputs)
 
 

@@ -1,4 +1,4 @@
-"""Design spaces, search strategies, cost models and task schedulers. See docs/search.md."""
+"""Design spaces, search strategies, cost models and task schedulers. See docs/extending.md."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING

@@ -36,6 +36,8 @@ class Closing:
 
 
 class ProgramBuilder(Closing, ABC):
+    """The base of builders. As a context manager, it closes itself."""
+
     n_parallel: int = 1
 
     @abstractmethod
@@ -44,6 +46,8 @@ class ProgramBuilder(Closing, ABC):
 
 
 class ProgramRunner(Closing, ABC):
+    """The base of runners. As a context manager, it closes itself."""
+
     @property
     def device(self) -> Device:
         """Where kernels run, and so what to compile them for."""
@@ -151,6 +155,10 @@ class ProgramMeasurer(Closing):
     def measure(
         self, task: MeasureTask, policy: Any, inputs: Sequence[MeasureInput], batch_size: int = -1
     ) -> list[MeasureResult]:
+        """Builds and runs the inputs in batches, and calls each callback after a batch.
+
+        It keeps `best_flops`, `best_state`, `best_ct` and `has_valid` by workload key.
+        """
         if batch_size == -1:
             batch_size = 2 * self.builder.n_parallel
         if batch_size < 1:

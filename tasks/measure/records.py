@@ -46,8 +46,8 @@ class TensorInfo(NamedTuple):
 class MeasureTask:
     """A workload, the conditions to time it under, and what counts as its right answer.
 
-    By default the inputs are random, and NumPy derives the answer and its tolerance from the expression. `reference`
-    is the expected outputs, or a function from the inputs to them.
+    `target` and `threads` default to the host's. By default the inputs are random, and NumPy derives the answer and its
+    tolerance from the expression. `reference` is the expected outputs, or a function from the inputs to them.
     """
 
     workload: Workload

@@ -215,6 +215,8 @@ def pick_design(designs: Sequence[Schedule], chooser: Chooser) -> Schedule:
 
 
 class Postproc(ABC):
+    """Finishes or rejects each schedule that a space makes."""
+
     def initialize_with_tune_context(self, context: TuneContext) -> None:
         self.context = context
 
@@ -225,6 +227,9 @@ class Postproc(ABC):
 
 class SearchStrategy(ABC):
     """Keeps the protocol's order and counts. A subclass implements `propose`, and may use `start` and `observe`.
+
+    Any object with the protocol's five methods also serves: `initialize_with_tune_context` and `pre_tuning`, then
+    `generate_measure_candidates` and `notify_runner_results` in turn until the first gives None, and `post_tuning`.
 
     With `num_trials_per_iter` None, batches grow with the trials done; with `num_trials_total` None, there is no limit.
     """
@@ -300,6 +305,8 @@ class SearchStrategy(ABC):
 
 
 class CostModel(ABC):
+    """Ranks candidates before they are built. The built-in ones `save` and `load` JSON."""
+
     @abstractmethod
     def update(
         self, context: TuneContext, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]
@@ -327,6 +334,8 @@ def is_trained(model: CostModel | None) -> bool:
 
 
 class Database(ABC):
+    """Keeps tuning records by workload."""
+
     @abstractmethod
     def commit_workload(self, mod: Workload) -> Workload:
         """The database's own object for the workload, the same for all of equal structure and example sizes."""

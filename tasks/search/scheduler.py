@@ -23,7 +23,10 @@ _INVALID = MeasureErrorNo.INSTANTIATION_ERROR
 
 
 class TaskScheduler:
-    """Owns its tasks, and measures one batch of one of them at a time. A subclass decides whose turn it is."""
+    """Owns its tasks, and measures one batch of one of them at a time. A subclass decides whose turn it is.
+
+    `max_trials` bounds all tasks together.
+    """
 
     def __init__(
         self,
@@ -54,6 +57,7 @@ class TaskScheduler:
         return self.active[0]
 
     def tune(self) -> None:
+        """Runs the tuning loop until every task has ended."""
         self.start()
         while self.active and (self.max_trials is None or sum(task.trials for task in self.tasks) < self.max_trials):
             for task_id in self._next_turns():

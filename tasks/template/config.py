@@ -25,7 +25,11 @@ from tilewright.tasks.template.policies import (
 
 
 class ConfigSpace:
-    """Collects the knobs that a template defines. `cfg[name]` is the knob's first entity."""
+    """Collects the knobs that a template defines. `cfg[name]` is the knob's first entity.
+
+    An axis is a loop, a tensor's axis, an integer extent, or a handle from `axis` or from a `define_*` call. In an
+    entity's `apply(sch, op, ...)`, `op` is the stage: a block, a tensor or a name.
+    """
 
     is_fallback = False
 
@@ -56,9 +60,15 @@ class ConfigSpace:
         filter: Filter | None = None,
         candidate: Iterable[Sequence[int]] | None = None,
     ) -> list[Axis]:
-        """Offers tile sizes for `axis`: its divisors (`factors`), `power2`, both (`verbose`) or a `candidate` list.
+        """Offers `num_outputs` tile sizes for `axis`, and returns a handle per new loop.
 
-        `cfg[name].size` lists them outermost first, with -1 for what is left. Returns a handle per new loop.
+        `cfg[name].size` lists them outermost first, with -1 for what is left. `policy` is one of:
+
+        - `factors`: divisors of the extent; `power2`: powers of two; `verbose`: both.
+        - `candidate`: exactly those listed. Only this serves a symbolic extent, or a handle that `define_*` returned.
+
+        `max_factor` is the largest inner size. With `no_tail`, the default for `factors` only, the product must divide
+        the extent. `filter` keeps the entities for which it is true.
         """
         listed = list(candidate) if policy == "candidate" and candidate is not None else None
         outputs = count_outputs(name, num_outputs, listed)
@@ -78,14 +88,30 @@ class ConfigSpace:
         spatial: Chains | None = None,
         reduce: Chains | None = None,
     ) -> list[Axis]:
-        """Offers orders of `axes`: new position `i` holds `axes[cfg[name].perm[i]]`. Returns a handle per position."""
+        """Offers orders of `axes`: new position `i` holds `axes[cfg[name].perm[i]]`. Returns a handle per position.
+
+        `policy` is one of:
+
+        - `identity`: the given order; `all`: every order; `candidate`: exactly those listed.
+        - `interval_all`: with `interval=(b, e)`, every order of positions `b` to `e - 1`.
+        - `interleave`: one order. `spatial` and `reduce` list chains of axes, outermost first, to merge level by level.
+        - `interleave_cuda`: the same, with every reduction axis outside the innermost spatial ones.
+        """
         self._define(name, lambda: reorder_knob(name, axes, policy, interval, candidate, spatial, reduce))
         return [Axis() for _ in axes]
 
     def define_annotate(
         self, name: str, axes: Sequence[AxisLike], policy: str, *, num_anchor: int | None = None
     ) -> list[Axis]:
-        """Offers ways to unroll, vectorize or bind `axes`, as `cfg[name].anns`. Returns a handle per axis."""
+        """Offers ways to unroll, vectorize or bind `axes`, as `cfg[name].anns`. Returns a handle per axis.
+
+        `policy` is one of:
+
+        - `try_unroll`, `try_vec`, `try_unroll_vec`, `unroll` and so on: each axis takes one of the words, where `try`
+          means `none`. At most one axis is `vec`.
+        - `bind_gpu`, `bind_gpu_virtual`: one entity, which binds the last axes to the GPU's, and fuses the rest.
+        - `locate_cache`: each rising list of `num_anchor` positions.
+        """
         self._define(name, lambda: annotate_knob(name, len(axes), policy, num_anchor))
         return [Axis() for _ in axes]
 
@@ -184,7 +210,10 @@ class ConfigEntity(ConfigSpace):
 
 
 class FallbackConfigEntity(ConfigSpace):
-    """Every knob starts at its first entity. A template sees `cfg.is_fallback`, and may set better ones."""
+    """Every knob starts at its first entity. A template sees `cfg.is_fallback`, and may set better ones.
+
+    `cfg[name] = SplitEntity([-1, 6])` sets any entity, unchecked, so the result need not lie inside the knobs.
+    """
 
     is_fallback = True
 
@@ -196,7 +225,10 @@ class FallbackConfigEntity(ConfigSpace):
         self[name] = self._largest_sizes(name, constraints)
 
     def fallback_with_reference_log(self, ref_log: Iterable[tuple[Any, Any]]) -> None:
-        """Copies the logged configuration whose tile sizes suit our extents best, refitting its splits."""
+        """Of `(input, result)` pairs, copies the `input.config` whose tile sizes suit our extents best.
+
+        Its splits are refitted to these extents.
+        """
         extents = {name: knob.extent for name, knob in self.space_map.items() if knob.extent is not None}
         configs = [entry.config for entry, _ in ref_log if self._has_our_knobs(entry.config)]
         if not extents or not configs:

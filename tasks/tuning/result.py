@@ -30,7 +30,15 @@ class TuningError(RuntimeError):
 
 @dataclass(frozen=True, repr=False, eq=False, kw_only=True)
 class TuneResult:
-    """The outcome for one workload. Times are seconds per call, from the final comparison."""
+    """The outcome for one workload. Times are seconds per call, from the final comparison.
+
+    Attributes:
+        ending: Why the search stopped: `trials`, `time`, `early stopping`, `exhausted` (no untried program was left),
+            `unreached` (the time ran out before its turn), `interrupted` or `failed`.
+        pinned: Whether a pin held the stored winner in place.
+        failures: The number of failed trials, by error name.
+        curve: `(trials, elapsed, seconds)` at each gain.
+    """
 
     workload: Workload
     target: Target
@@ -69,6 +77,7 @@ class TuneResult:
 
     @cached_property
     def kernel(self) -> Kernel:
+        """The winner, compiled."""
         from tilewright.kernels.backends.compile import build
 
         if self.schedule is None:
@@ -192,7 +201,12 @@ class ModelTiming:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class RunResult:
-    """The outcome of a run: one result for each job, in order."""
+    """The outcome of a run.
+
+    Attributes:
+        results: One for each kernel, in order. Workloads that differ only in names are tuned once, and share one.
+        models: Each whole model's time `before` and `after`.
+    """
 
     run: str
     status: RunStatus

@@ -18,9 +18,10 @@ from tilewright.tasks.measure.sampling import Timing
 class RPCRunner(JobRunner):
     """Times as `LocalRunner` does, on the workers of `key` at the Dask scheduler that `host` and `port` name.
 
-    `host` may be a whole address, such as `tls://tuning.example:8786`. At most `n_parallel` devices are in use at once
-    (None: all). A device serves waiting tuners by higher `priority`, then by arrival. Raises `RuntimeError` if no
-    worker turns up within `timeout`.
+    `host` may be a whole address, such as `tls://tuning.example:8786`, and `security` is a `distributed.Security`.
+    At most `n_parallel` devices are in use at once (None: all). A device serves waiting tuners by higher `priority`,
+    then by arrival. Raises `RuntimeError` if no worker turns up within `timeout`. Make tasks for its `device.target`
+    and `device.cores`.
     """
 
     def __init__(

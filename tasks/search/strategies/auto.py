@@ -46,7 +46,8 @@ class AutoSearch(LocalSearch):
 
     It first tries each structural alternative to the fastest. Then a pool holds changes to one decision or a few, and
     crosses between parents. A surrogate on decisions picks from it what is promising or untried, and the cost model, on
-    the schedules' features, drops those that it expects to be slow.
+    the schedules' features, drops those that it expects to be slow. Other structures within 25% of the best get a
+    quarter of the trials. A change is tried with the decisions that follow from it reset, and with them kept.
     """
 
     def start(self) -> None:

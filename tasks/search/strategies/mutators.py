@@ -19,6 +19,8 @@ from tilewright.tasks.search.records import MeasureCandidate
 
 
 class Mutator(ABC):
+    """Changes a trace, for `EvolutionarySearch`. A context's `mutator_probs` weights them."""
+
     def initialize_with_tune_context(self, context: TuneContext) -> None:
         self.context = context
 

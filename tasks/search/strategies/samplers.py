@@ -45,7 +45,8 @@ class OptunaSearch(SearchStrategy):
 
     A decision's options depend on earlier decisions, so the sampler picks a position in [0, 1] along whichever options
     are on offer: its range is fixed, and near positions give near schedules. TPE, which models conditional and
-    categorical parameters, gets those as they are, and so do the grid and brute-force samplers.
+    categorical parameters, gets those as they are, and so do the grid and brute-force samplers. A `GridSampler` lists
+    options under their decision's name. "cmaes" starts round the best stored trials, and "nsga2" breeds from them.
     """
 
     reads_design_spaces = reads_cost_model = False
