@@ -3,7 +3,8 @@
 
   python3 scripts/run.py COMMAND ...    any command of `tilewright`, such as tune or sql
   python3 scripts/run.py test [...]     the tests, in parallel; further arguments go to pytest
-  python3 scripts/run.py lint           the linter, the format check, the type check and the layer check
+  python3 scripts/run.py lint           the linter, the format, type and layer checks, and the manual's links
+  python3 scripts/run.py docs [...]     serves the manual as a site; further arguments go to `mkdocs serve`
 
 The environment is .venv in the checkout, or the folder that TILEWRIGHT_VENV names.
 """
@@ -20,7 +21,7 @@ VENV = Path(os.environ.get("TILEWRIGHT_VENV") or ROOT / ".venv").resolve()
 PYTHON = str(VENV / "bin" / "python")
 OLDEST_PYTHON = (3, 11)
 EXTRAS = ("all", "test", "dev")  # each includes those before it
-LINTERS = ("ruff check", "ruff format --check", "mypy", "lint-imports")
+LINTERS = ("ruff check", "ruff format --check", "mypy", "lint-imports", "mkdocs build --strict")
 
 
 def install(extra):
@@ -63,10 +64,13 @@ def main(words):
         return 0
     if sys.platform == "win32":
         return "Tilewright does not run on Windows itself: use it inside WSL (wsl --install)"
-    install({"test": "test", "lint": "dev"}.get(words[0], "all"))
+    install({"test": "test", "lint": "dev", "docs": "dev"}.get(words[0], "all"))
     os.environ["PATH"] = os.pathsep.join([str(VENV / "bin"), *os.get_exec_path()])
     if words[0] == "lint":
         return lint()
+    if words[0] == "docs":
+        os.chdir(ROOT)
+        os.execv(PYTHON, [PYTHON, "-P", "-m", "mkdocs", "serve", *words[1:]])
     if words[0] == "test":
         os.chdir(ROOT)
         os.execv(PYTHON, [PYTHON, "-P", "-m", "pytest", "-n", "auto", "--dist", "loadgroup", *words[1:]])

@@ -1,7 +1,8 @@
-"""The manual stays true: its examples run, and its links lead somewhere."""
+"""The manual stays true: its examples run, its commands parse, and its links lead somewhere."""
 
 import os
 import re
+import shlex
 import subprocess
 import sys
 from pathlib import Path
@@ -9,8 +10,10 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from tilewright.cli import build_parser
+
 ROOT = Path(__file__).parent.parent
-PAGES = [*sorted(ROOT.glob("*.md")), *sorted((ROOT / "docs").rglob("*.md"))]
+PAGES = [page for folder in (".", "docs", "deploy", "examples") for page in sorted((ROOT / folder).glob("*.md"))]
 FENCE = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
@@ -21,6 +24,13 @@ def script_of(page):
         if block[1] == "python":
             lines += [""] * (text.count("\n", 0, block.start(2)) - len(lines)) + block[2].splitlines()
     return "\n".join(lines)
+
+
+def commands_of(page):
+    """The words of each `tilewright` command in the page's ```sh blocks, up to a redirection or a comment."""
+    shell = "".join(block[2] for block in FENCE.finditer(page.read_text()) if block[1] == "sh")
+    lines = re.findall(r'^tilewright ((?:"[^"]*"|[^"<>&#\n])*)', shell, re.MULTILINE)
+    return list(map(shlex.split, lines))
 
 
 def prose_of(page):
@@ -46,6 +56,12 @@ def test_the_examples_run(page, tmp_path):
     run = subprocess.run([sys.executable, script], cwd=tmp_path, env=environment, capture_output=True, text=True)
 
     assert run.returncode == 0, run.stderr
+
+
+@pytest.mark.parametrize("page", named(filter(commands_of, PAGES)))
+def test_the_commands_parse(page):
+    for command, *words in commands_of(page):
+        assert build_parser(command).parse_known_args(words)[1] == []
 
 
 @pytest.mark.parametrize("page", named(PAGES))

@@ -1,4 +1,4 @@
-"""The public interface, line by line, against its record in interface.txt. docs/README.md says what is public."""
+"""The public interface, line by line, against its record in interface.txt. docs/api.md says what is public."""
 
 import argparse
 import enum
@@ -15,7 +15,7 @@ RECORD = Path(__file__).with_name("interface.txt")
 MODULES = ["tilewright", *(f"tilewright.{name}" for name in tw._SUBMODULES)]
 FLOWS = ("nightly", "tune")
 SPECIAL = ("__call__", "__enter__", "__getitem__", "__iter__", "__len__", "__setitem__")
-REFERENCE = (RECORD.parents[1] / "docs" / "README.md").read_text()
+REFERENCE = (RECORD.parents[1] / "docs" / "api.md").read_text()
 MANUAL = "".join(page.read_text() for page in (RECORD.parents[1] / "docs").glob("*.md"))
 
 
@@ -39,11 +39,11 @@ def signature_of(function, members=None):
 
 
 def listed_in(module):
-    """{name: (whether users call it, its class's public members)}, from the module's table in the manual."""
-    table = REFERENCE.split(f"\n### `{module}`\n")[1].split("\n#")[0]
+    """{name: (whether users call it, its class's public members)}, from the module's list in the manual."""
+    section = REFERENCE.split(f"\n## `{module}`\n")[1].split("\n#")[0]
     return {
-        name: (bool(call), re.findall(r"`(\w+)`", members))
-        for names, members in re.findall(r"^\|([^|]*)\|([^|]*)\|", table, re.MULTILINE)
+        name: (bool(call), re.findall(r"\w+", members))
+        for names, members in re.findall(r"^- ([^:\n]*):?(.*)", section, re.MULTILINE)
         for name, call in re.findall(r"`(\w+)(\(\))?`", names)
     }
 

@@ -1,4 +1,4 @@
-"""docs/sql.md names every column, and its recipes answer rightly."""
+"""The manual names every column, and its recipes answer rightly."""
 
 import re
 from collections import Counter
@@ -17,9 +17,9 @@ from tilewright.storage.records import Baseline, Phases, Regression, Retiming
 from tilewright.storage.store import Store
 from tilewright.storage.tables import USAGE
 
-MANUAL = (Path(__file__).parents[2] / "docs" / "sql.md").read_text()
-SHARED = MANUAL.split("\n## Shared columns\n")[1].split("\n## ")[0]
-SECTIONS = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^##)", MANUAL, re.MULTILINE | re.DOTALL))
+COLUMNS, MANUAL = ((Path(__file__).parents[2] / "docs" / page).read_text() for page in ("columns.md", "sql.md"))
+SHARED = COLUMNS.split("\n## Shared columns\n")[1].split("\n## ")[0]
+SECTIONS = dict(re.findall(r"^### `(\w+)`\n(.*?)(?=^##|\Z)", COLUMNS, re.MULTILINE | re.DOTALL))
 RECIPES = dict(re.findall(r"^(.+)\n\n```sql\n((?s:.*?))```", MANUAL, re.MULTILINE))
 
 
@@ -32,7 +32,7 @@ def test_every_view_has_a_section(store):
 @pytest.mark.parametrize("view", SECTIONS)
 def test_a_section_names_the_columns_of_its_view_and_no_others(store, view):
     columns = set(store.sql(f"FROM {view}").column_names)
-    tabled = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| ([^|]*)", SECTIONS[view], re.MULTILINE)))
+    tabled = re.findall(r"`(\w+)`", " ".join(re.findall(r"^- ([^:]*)", SECTIONS[view], re.MULTILINE)))
 
     assert set(tabled) <= columns <= set(re.findall(r"`(\w+)`", SHARED + SECTIONS[view]))
 

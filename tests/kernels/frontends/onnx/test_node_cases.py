@@ -61,6 +61,7 @@ def test_the_back_end_runs_a_node_on_the_cpu_only():
 
 
 def test_the_manual_lists_exactly_the_operators_that_have_converters():
-    manual = (Path(__file__).parents[4] / "docs" / "models.md").read_text()
+    manual = (Path(__file__).parents[4] / "docs" / "operators.md").read_text()
     table = manual.split("| Kind | Operators |")[1].split("\n\n")[0]
-    assert sorted(re.findall(r"`([A-Z]\w+)`", table)) == OPERATORS
+    rows = re.findall(r"^\| .* \| (.*) \|$", table, re.MULTILINE)
+    assert sorted(", ".join(rows).split(", ")) == OPERATORS
