@@ -60,6 +60,7 @@ class AutoSearch(LocalSearch):
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
         super().observe(candidates, results)
+        self._rivals.keep(candidates)
         for candidate in candidates:
             self._note(candidate.fingerprint, candidate)
 

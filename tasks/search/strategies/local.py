@@ -52,6 +52,9 @@ class CandidateCache:
         self.context = context
         self._remade: dict[str, MeasureCandidate | None] = {}
 
+    def keep(self, candidates: Iterable[MeasureCandidate]) -> None:
+        self._remade |= {each.fingerprint: each for each in candidates}
+
     def __call__(self, records: Iterable[TuningRecord]) -> Iterator[MeasureCandidate]:
         earlier, self._remade = self._remade, {}
         for record in records:
@@ -74,6 +77,7 @@ class LocalSearch(SearchStrategy):
 
     def observe(self, candidates: Sequence[MeasureCandidate], results: Sequence[RunnerResult]) -> None:
         self.history += [record_of(self.context, *pair) for pair in zip(candidates, results, strict=True)]
+        self.remake.keep(candidates)  # the next parents are among them
 
     def batch_size(self) -> int:
         return max(super().batch_size(), min(len(self.history) // 12, 32))

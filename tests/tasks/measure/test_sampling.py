@@ -73,7 +73,8 @@ def test_cold_timing_evicts_before_every_single_call(adaptive):
 
 
 @pytest.mark.parametrize(
-    ("slowdown", "groups"), [(0.9, 7), (1.005, 7), (1.03, 4), (1.06, 3), (1.1, 2), (1.2, 2), (2.02, 2), (3, 0)]
+    ("slowdown", "groups"),
+    [(0.9, 7), (1.005, 7), (1.03, 4), (1.06, 3), (1.1, 2), (1.2, 2), (1.3, 1), (2.02, 1), (3, 0)],
 )
 def test_only_contenders_get_every_repeat(slowdown, groups):
     kernel = Scripted(slowdown * 0.01)
