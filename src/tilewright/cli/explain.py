@@ -47,19 +47,19 @@ def run(args: argparse.Namespace) -> int:
     if args.json:
         print(json.dumps(explanation.as_json(), indent=2))
     else:
-        _print(explanation)
+        _print(chosen.schedule.mod.title, explanation)
     return 0
 
 
-def _print(explanation: "Explanation") -> None:
+def _print(title: str, explanation: "Explanation") -> None:
     from tilewright.cli.output import print_table, printable
     from tilewright.storage.wording import count
 
-    print(printable(f"{explanation.workload} on {explanation.target}, {count(explanation.threads, 'thread')}"))
+    print(printable(f"{title} on {explanation.target}, {count(explanation.threads, 'thread')}"))
     advice = [each.text for each in explanation.advice]
-    for title, sentences in (("What bounds it", explanation.findings), ("What to try", advice)):
+    for heading, sentences in (("What bounds it", explanation.findings), ("What to try", advice)):
         if sentences:
-            print(f"\n{title}")
+            print(f"\n{heading}")
         for sentence in map(printable, sentences):
             print(textwrap.fill(sentence, 100, initial_indent="  - ", subsequent_indent="    ", break_on_hyphens=False))
     for headings, rows in (explanation.stage_table(), explanation.decision_table()):
