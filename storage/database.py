@@ -150,7 +150,9 @@ def _views() -> dict[str, str]:
     """Each view's definition, by name, in the order of creation."""
     codes = ", ".join(f"({code.value}, {_literal(code.name)})" for code in MeasureErrorNo)
     text = f"CREATE VIEW errors AS\nSELECT * FROM (VALUES {codes}) codes(error_no, error);\n"
+    cases = " ".join(f"WHEN {code.value} THEN {_literal(code.name)}" for code in MeasureErrorNo)
     text += Path(__file__).with_name("views.sql").read_text(encoding="utf-8")
+    text = text.replace("$error_name", f"CASE error_no {cases} END")
     return {match[1]: match[0] for match in re.finditer(r"^CREATE VIEW (\w+) AS.*?;$", text, re.MULTILINE | re.DOTALL)}
 
 

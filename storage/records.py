@@ -31,7 +31,7 @@ MIN_REGRESSION = 0.05  # a quiet machine reproduces a time to about this share, 
 class Task:
     """What is tuned, where, and under which conditions. Timings compare only within one task, which has one champion.
 
-    `Store.register` makes one. The name and the operation count come along for people and are no part of its identity.
+    The name and the operation count come along for people and are no part of its identity.
     """
 
     workload: str = field(compare=False)

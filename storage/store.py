@@ -6,7 +6,7 @@ import math
 import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from functools import cache
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any
@@ -31,12 +31,12 @@ from tilewright.storage.records import (
     Regression,
     Retiming,
     Run,
-    RunStatus,
     StoredChoice,
     StoredWorkload,
     Task,
     Trial,
     current_versions,
+    task_identity,
 )
 from tilewright.storage.tables import R, Table
 
@@ -78,21 +78,6 @@ class Store:
         from tilewright.storage.database import fetch
 
         return fetch(self.directory, query, parameters)
-
-    def register(
-        self,
-        workload: "Workload",
-        target: "Target",
-        machine: "MachineClass",
-        threads: int,
-        *,
-        cold: bool = False,
-        rewrites: Iterable[str] = (),
-    ) -> Task:
-        """Stores the workload's expression and the machine's description, and returns the task to record under."""
-        task = task_of(workload, target, machine, threads, cold=cold, rewrites=rewrites)
-        self.register_all([(workload, target, machine)])
-        return task
 
     def register_all(self, items: Iterable[tuple["Workload", "Target", "MachineClass"]]) -> None:
         """Stores any number of expressions and machines in two files."""
@@ -155,23 +140,6 @@ class Store:
         """
         return [*self._select(tables.CHAMPIONS, query, workload_key, run)]
 
-    def start_run(self, name: str, settings: Json, suite: str = "") -> Run:
-        """Marks a run as running. A resumed one keeps its starting time, its suite and its phases."""
-        earlier = self.run(name) or Run(run=name)
-        run = Run(
-            run=name,
-            settings=settings,
-            suite=suite or earlier.suite,
-            started_at=earlier.started_at,
-            phases=earlier.phases,
-        )
-        self._add(tables.RUNS, [run])
-        return run
-
-    def finish_run(self, run: Run, status: RunStatus, message: str = "") -> None:
-        now = time.time()
-        self._add(tables.RUNS, [replace(run, status=status, message=message, finished_at=now, updated_at=now)])
-
     def add_run(self, run: Run) -> None:
         self._add(tables.RUNS, [run])
 
@@ -188,15 +156,10 @@ class Store:
         """The tasks' trials, oldest first: all of `run`, and for each up to `earlier` others, fastest and latest."""
         if not tasks:
             return []
-        keys, conditions = (
-            ", ".join("?" * len(tasks)),
-            ", ".join([f"({', '.join('?' * len(TASK_COLUMNS))})"] * len(tasks)),
-        )
+        source, values = _trials_of(tasks)
         query = f"""
             WITH ours AS MATERIALIZED (
-                SELECT *, run IS NOT DISTINCT FROM ? AS wanted
-                FROM trials SEMI JOIN (VALUES {conditions}) tasks({TASK_SQL}) USING ({TASK_SQL})
-                WHERE workload_key IN ({keys}) AND (wanted OR ? > 0)
+                SELECT *, run IS NOT DISTINCT FROM ? AS wanted {source} WHERE wanted OR ? > 0
             ), ranked AS (
                 SELECT {TASK_SQL}, run, trial, wanted,
                     row_number() OVER (PARTITION BY {TASK_SQL}, wanted ORDER BY seconds, run, trial) AS by_speed,
@@ -208,8 +171,7 @@ class Store:
             )
             FROM ours SEMI JOIN chosen USING ({TASK_SQL}, run, trial) ORDER BY measured_at, run, trial
         """
-        identities = (value for task in tasks for value in task.identity)
-        return self._select(tables.TRIALS, query, run, *identities, *(t.workload_key for t in tasks), earlier, earlier)
+        return self._select(tables.TRIALS, query, run, *values, earlier, earlier)
 
     def fastest(self, task: Task, limit: int) -> list[Trial]:
         """A task's successful trials, with rewrites permitted or not, by rising mean time, ties oldest first."""
@@ -217,15 +179,14 @@ class Store:
         query = f"FROM trials WHERE error_no = 0 AND {where} ORDER BY {order} LIMIT ?"
         return self._select(tables.TRIALS, query, *task.identity[:-1], limit)
 
-    def fingerprints(self, task: Task) -> list[tuple[str, int, float | None]]:
-        """(fingerprint, error code, seconds) of every program that the present versions have tried for a task."""
-        versions = current_versions()
+    def programs_tried(self, *tasks: Task) -> list[dict[str, Any]]:
+        """The task, `fingerprint`, `error_no` and `seconds` of every program that the present versions have tried."""
+        versions, (source, values) = current_versions(), _trials_of(tasks)
         query = f"""
-            SELECT fingerprint, error_no, min(seconds) FROM trials
-            WHERE {IS_TASK_SQL} AND codegen_version = ? AND llvm_version = ? GROUP BY ALL ORDER BY ALL
+            SELECT {TASK_SQL}, fingerprint, error_no, min(seconds) AS seconds {source}
+            WHERE codegen_version = ? AND llvm_version = ? GROUP BY ALL ORDER BY ALL
         """
-        rows = self.rows(query, *task.identity, versions.codegen_version, versions.llvm_version)
-        return [tuple(row.values()) for row in rows]
+        return self.rows(query, *values, versions.codegen_version, versions.llvm_version)
 
     def raced_twice(self, task: Task) -> set[str]:
         """The fingerprints of the programs that two runs or more have re-timed."""
@@ -284,7 +245,13 @@ class Store:
         return lookup.histories(self.directory, workload_key)
 
     def champion(self, task: Task) -> Champion | None:
-        return next((each for each in self.champions(task.workload_key) if each.task == task), None)
+        return next(self.winners(task), None)
+
+    def winners(self, task: Task) -> Iterator[Champion]:
+        """Each program that has won, as last timed: the champion first."""
+        for history in self.histories(task.workload_key):
+            if task_identity(history.rows[0]) == task.identity:
+                yield from history.winners()
 
     def champions(self, workload_key: str) -> list[Champion]:
         """The champions of one workload's tasks, on any machine, the latest first."""
@@ -362,6 +329,16 @@ class Store:
             self.directory.write(table, table.encode(items, self.next_revision(table) if table.revised else None), slot)
 
 
+def _trials_of(tasks: Sequence[Task]) -> tuple[str, list[object]]:
+    """A FROM clause and its parameters. The test of the keys comes first, so that it skips most of each file."""
+    keys, identity = ", ".join("?" * len(tasks)), f"({', '.join('?' * len(TASK_COLUMNS))})"
+    source = f"""
+        FROM (FROM trials WHERE workload_key IN ({keys}))
+        SEMI JOIN (VALUES {", ".join([identity] * len(tasks))}) tasks({TASK_SQL}) USING ({TASK_SQL})
+    """
+    return source, [*(task.workload_key for task in tasks), *(value for task in tasks for value in task.identity)]
+
+
 def nearest_of(
     alike: Mapping[Task, tuple[Champion, Sequence[int]]], extents: Sequence[int], task: Task, limit: int
 ) -> list[Champion]:
@@ -388,7 +365,7 @@ def task_of(
     cold: bool = False,
     rewrites: Iterable[str] = (),
 ) -> Task:
-    """The task that `Store.register` returns, for look-ups that must not write."""
+    """The task that a workload's records are kept under."""
     return Task(
         workload=workload.name,
         workload_key=workload.key,
@@ -403,7 +380,6 @@ def task_of(
 
 
 def describe(workload: "Workload") -> StoredWorkload:
-
     from tilewright.kernels.expr.keys import structure_key
 
     arguments = (*workload.inputs, *workload.outputs)

@@ -1,11 +1,11 @@
 -- The public views. Each `stored_<table>` holds the rows of that folder, once each; `errors` names the error codes.
--- A view may use only those above it.
+-- A view may use only those above it. `$error_name` spells out an `error_no`: a join would keep filters from the files.
 
 CREATE VIEW trials AS
 SELECT
     run, workload, target, threads, strategy, seed, round, trial, elapsed, origin,
     measured AS seconds, flops / nullif(measured, 0) / 1e9 AS gflops, run_secs,
-    error_no, (SELECT error FROM errors WHERE errors.error_no = t.error_no) AS error, error_msg,
+    error_no, $error_name AS error, error_msg,
     space, decisions, trace, fingerprint, drift, coalesce(corrected_seconds, t.seconds) AS corrected_seconds,
     noisy, cost, inherited, measured_at,
     workload_key, machine, sizes, cold, rewrites, flops, host, tilewright_version, codegen_version, llvm_version
@@ -134,7 +134,7 @@ SELECT
     tuner, name, workload, target, cores, seconds, run_secs,
     coalesce(workload_key, (SELECT min(w.workload_key) FROM stored_workloads w WHERE w.workload = i.workload))
         AS workload_key,  -- a row that was imported without one gets that of the tuned workload of its name
-    error_no, (SELECT error FROM errors WHERE errors.error_no = i.error_no) AS error,
+    error_no, $error_name AS error,
     arguments::JSON AS arguments, config::JSON AS config, measured_at, format_version, source, line, record_key
 FROM stored_imported i;
 

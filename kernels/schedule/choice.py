@@ -30,11 +30,17 @@ def following(decisions: Mapping[str, Any]) -> Chooser:
 
     def choose(choice: Choice) -> Any:
         wanted = decisions.get(choice.name, choice.default)
+        if isinstance(wanted, list) and wanted not in choice.options:  # a tuple that has been stored as JSON
+            wanted = _as_tuple(wanted)
         if wanted in choice.options:
             return choice.options[choice.options.index(wanted)]
         return nearest(choice.options, wanted) if choice.ordered and isinstance(wanted, int | float) else choice.default
 
     return choose
+
+
+def _as_tuple(value: Any) -> Any:
+    return tuple(map(_as_tuple, value)) if isinstance(value, list) else value
 
 
 def nearest(options: tuple[Any, ...], wanted: float) -> Any:

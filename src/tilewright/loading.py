@@ -6,11 +6,11 @@ import threading
 import timeit
 import warnings
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import takewhile, zip_longest
+from itertools import islice, takewhile, zip_longest
 from typing import NamedTuple, TypeVar
 
 from tilewright.compiling import build_all
@@ -30,6 +30,7 @@ from tilewright.kernels.schedule.variants import Point, Variant, remoteness
 from tilewright.kernels.target import Target, host_target, resolve_target
 from tilewright.recording import KernelOrigin, KernelRequest, watch
 from tilewright.storage.location import StoreWarning, UntunedWarning
+from tilewright.storage.lookup import TaskHistory
 from tilewright.storage.records import AUTOMATIC_SPACE, Champion
 from tilewright.storage.replay import replay
 from tilewright.storage.store import Store, at_sizes, example_sizes, task_of
@@ -144,6 +145,15 @@ def refresh() -> int:
         return changed
 
 
+def _forget_refresh() -> None:
+    """A forked child lacks the thread that may have held the lock."""
+    global _refreshing
+    _refreshing = threading.Lock()
+
+
+os.register_at_fork(after_in_child=_forget_refresh)
+
+
 def _successor(origin: KernelOrigin) -> Kernel | None:
     """Never a guess, nor what is left when a file of winners cannot be read."""
     workload, threads, target, path, cold, rewrites = origin.request
@@ -240,19 +250,14 @@ def _fitting(winners: Sequence[_Runnable], threads: int, cold: bool) -> list[_Ru
 
 
 def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) -> list[_Runnable]:
-    """The workload's champions that use no instruction that `target` lacks, the most fitting first.
-
-    Behind one that uses a rewrite stands its task's last winner without any.
-    """
+    """The workload's champions that use no instruction that `target` lacks, the most fitting first."""
     targets = {key: each.for_system_of(target) for key, each in store.targets().items()}
     found = []
     for history in store.histories(workload.key):
-        for champion in history.winners():
+        for champion in _candidates(history, rewrites):
             timed_on = targets.get(champion.task.target)
             if timed_on and timed_on.runs_on(target) and all(forms_of(n, timed_on) for n in champion.dot_instructions):
                 found.append(_Runnable(champion, timed_on, champion.fingerprint == history.pin))
-            if not champion.is_rewritten:
-                break
     (host, machine), sizes = _here(target), example_sizes(workload)
 
     def rank(winner: _Runnable) -> tuple[float, ...]:
@@ -277,6 +282,17 @@ def _runnable(store: Store, workload: Workload, target: Target, rewrites: bool) 
         return *place, not gains, -champion.measured_at if is_here and champion.is_current else champion.seconds
 
     return sorted(found, key=rank)
+
+
+def _candidates(history: TaskHistory, rewrites: bool) -> Iterator[Champion]:
+    """The champion. Behind one that uses a rewrite stands the task's last winner without any."""
+    winners = history.winners()
+    for champion in winners:
+        yield champion
+        if not champion.is_rewritten:
+            if rewrites and not champion.task.rewrites:  # it has not raced a rewrite that a user's own space made
+                yield from islice((each for each in winners if each.is_rewritten), 1)
+            return
 
 
 def _distance(sizes: str, others: str) -> float:

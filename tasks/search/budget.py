@@ -22,6 +22,7 @@ class Budget:
         self.overtime = overtime  # seconds past the deadline in which a task may still get its first trial
         self.is_shared = seconds is not None or trials is not None
         self.trials_left, self.early_stopping = math.inf if trials is None else trials, early_stopping or math.inf
+        self._had_trials = self.trials_left > 0  # a run that asks for none wants only its final comparisons
         self.stopping = threading.Event()
         self._reserved: dict[object, float] = {}
         self._lock = threading.Lock()
@@ -62,9 +63,11 @@ class Budget:
     def room(self, task: TuneContext) -> int:
         """How many trials the task's next round may hold. When none, its `ending` says why."""
         affordable = self._affordable(task)
+        wants_a_turn = self._had_trials and task.max_trials != 0
+        first_round = min(affordable, self.trials_left) if wants_a_turn else affordable
         limits: dict[Ending, float] = {
             "interrupted": 0 if self.stopping.is_set() else math.inf,
-            "unreached": math.inf if task.trials else affordable,
+            "unreached": math.inf if task.trials else first_round,
             "trials": min(math.inf if task.max_trials is None else task.max_trials - task.trials, self.trials_left),
             "early stopping": self.early_stopping - task.trials_without_gain,
             "time": affordable,

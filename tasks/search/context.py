@@ -83,6 +83,7 @@ class TuneContext:
 
     def _forget_progress(self) -> None:
         self.trials = self.resumed_trials = self.rounds = self.trials_without_gain = 0
+        self.borrowed = 0  # other tasks' trials that its cost model has learnt from
         self.curve: list[float] = []  # the best time after each trial since the first success, stored ones too
         self.best_seconds: float | None = None  # of this run's trials, as measured
         self.setup_seconds = self.seconds_per_trial = 0.0  # wall times: of the first trial, and in the latest rounds

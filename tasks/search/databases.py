@@ -6,17 +6,17 @@ import secrets
 import statistics
 import time
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, groupby, islice
 
 from tilewright.kernels.expr.workload import Workload
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.cores import usable_cores
 from tilewright.kernels.schedule.schedule import Schedule
 from tilewright.kernels.target import Target, resolve_target
-from tilewright.storage.records import Champion, Run, Task, Trial
+from tilewright.storage.records import Champion, Run, Task, Trial, task_identity
 from tilewright.storage.replay import replay
 from tilewright.storage.store import Store, describe, example_sizes, nearest_of
 from tilewright.tasks.measure.device import local_device
@@ -25,7 +25,8 @@ from tilewright.tasks.search.context import Database, TuneContext, suits
 from tilewright.tasks.search.records import MeasureCandidate, TuningRecord
 
 _EARLIER = 512  # other runs' trials that are read in full, so that a night costs the same however old the store is
-_READ_AHEAD = 32  # tasks whose trials one query reads
+_EARLIER_IN_ALL, _LEAST_EARLIER = 1 << 18, 64  # the tasks of a long suite share those, for each takes kilobytes
+_READ_AHEAD, _MOST_AHEAD = 32, 256  # tasks whose trials one query reads: more as a run goes on, since it scans them all
 _LASTING = (MeasureErrorNo.NO_ERROR, MeasureErrorNo.INSTANTIATION_ERROR)  # outcomes that would come again
 
 
@@ -86,6 +87,7 @@ class StoreDatabase(Database):
         self._alike: dict[tuple[str, str], dict[Task, tuple[Champion, Sequence[int]]]] = {}
         self._others: dict[str, list[Trial]] = {}  # by target
         self._expected: dict[Task, TuneContext] = {}
+        self._earlier, self._tasks_read = _EARLIER, 0
         self._registered: set[Task] = set()
 
     def commit_workload(self, mod: Workload) -> Workload:
@@ -143,7 +145,7 @@ class StoreDatabase(Database):
                 drift=result.drift,
                 noisy=result.noisy,
                 cost=result.all_cost,
-                inherited=inherited + sum(each.origin == "transfer" for each in candidates),
+                inherited=inherited + context.borrowed + sum(each.origin == "transfer" for each in candidates),
                 host=(result.device or context.device).host,
                 measured_at=at,
             )
@@ -159,12 +161,14 @@ class StoreDatabase(Database):
     def history(self, context: TuneContext) -> list[TuningRecord]:
         """This run's trials, and the others' unless it is `fresh`. It is read once, and then kept up to date."""
         if context.task not in self._histories:
-            self._read({**dict(islice(self._expected.items(), _READ_AHEAD)), context.task: context})
+            ahead = min(max(_READ_AHEAD, self._tasks_read // 4), _MOST_AHEAD)
+            self._read({**dict(islice(self._expected.items(), ahead)), context.task: context})
         return self._histories[context.task]
 
     def expect(self, contexts: Sequence[TuneContext]) -> None:
         """Has their histories read many at a time, in this order."""
         self._expected |= {context.task: context for context in contexts}
+        self._earlier = min(_EARLIER, max(_LEAST_EARLIER, _EARLIER_IN_ALL // (len(self._expected) or 1)))
 
     def nearest(self, context: TuneContext, limit: int) -> list[Champion]:
         """As `Store.nearest`, with one query for each kind of computation in a run."""
@@ -221,29 +225,37 @@ class StoreDatabase(Database):
         return record
 
     def _read(self, contexts: dict[Task, TuneContext]) -> None:
-        earlier = 0 if self.run.settings.get("fresh") else _EARLIER
+        earlier = 0 if self.run.settings.get("fresh") else self._earlier
         histories: dict[Task, list[TuningRecord]] = {task: [] for task in contexts}
         for row in self.store.trials(*contexts, run=self.run.run, earlier=earlier):
             histories[row.task].append(record := self.record(contexts[row.task], row))
             record.resumed = record.ours
             if row.run == self.run.run and row.trial >= self._latest.get(row.task, row).trial:
                 self._latest[row.task] = row
-        for task, history in histories.items():
-            if earlier and sum(not record.ours for record in history) >= earlier:
-                history[:0] = self._unread(contexts[task], {record.fingerprint for record in history})
+        long = [task for task, history in histories.items() if 0 < earlier <= sum(not each.ours for each in history)]
+        for task, records in self._unread({task: contexts[task] for task in long}, histories):
+            histories[task][:0] = records
+        for task in contexts:
             self._expected.pop(task, None)
         self._histories |= histories
+        self._tasks_read += len(contexts)
 
-    def _unread(self, context: TuneContext, read: set[str]) -> list[TuningRecord]:
-        """The rest of a long history, with just enough to answer a repeat."""
-        records = []
-        for mark, error_no, seconds in self.store.fingerprints(context.task):
-            if mark not in read and _lasts(error_no, context):
-                result = MeasureResult([seconds or FAILED_COST], error_no, "it failed in an earlier run", 0.0, 0.0)
-                records.append(
-                    TuningRecord(_not_read, result.run_secs, context.workload, result=result, fingerprint=mark)
-                )
-        return records
+    def _unread(
+        self, contexts: Mapping[Task, TuneContext], histories: Mapping[Task, list[TuningRecord]]
+    ) -> Iterator[tuple[Task, list[TuningRecord]]]:
+        """The rest of each long history, with just enough to answer a repeat."""
+        tasks = {task.identity: task for task in contexts}
+        for identity, rows in groupby(self.store.programs_tried(*contexts) if contexts else (), task_identity):
+            context, records = contexts[task := tasks[identity]], []
+            read = {record.fingerprint for record in histories[task]}
+            for row in rows:
+                if (mark := row["fingerprint"]) not in read and _lasts(row["error_no"], context):
+                    costs = [row["seconds"] or FAILED_COST]
+                    result = MeasureResult(costs, row["error_no"], "it failed in an earlier run", 0.0, 0.0)
+                    records.append(
+                        TuningRecord(_not_read, result.run_secs, context.workload, result=result, fingerprint=mark)
+                    )
+            yield task, records
 
     def _context(self, mod: Workload, target: Target | str | None = None, threads: int | None = None) -> TuneContext:
         return TuneContext(mod, target=target or self.target, num_threads=threads or self.threads)

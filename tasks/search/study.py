@@ -51,7 +51,7 @@ def open_study(
         raise InputError(f"these runs tuned several tasks, so name a workload and threads, such as: {listed}")
     rows = [row for row in rows if (task_identity(row), row["space"]) == (task_identity(rows[-1]), rows[-1]["space"])]
 
-    points = [json.loads(row["decisions"]) for row in rows]
+    points = [{name: _scalar(value) for name, value in json.loads(row["decisions"]).items()} for row in rows]
     values = defaultdict(list)
     for point in points:
         for name, value in point.items():
@@ -71,6 +71,10 @@ def open_study(
             trial.datetime_start = datetime.fromtimestamp(row["ended"] - row["cost"])
             study.add_trial(trial)
     return study
+
+
+def _scalar(option: Any) -> Any:
+    return json.dumps(option) if isinstance(option, list | dict) else option
 
 
 def _distribution(values: Collection[Any]) -> BaseDistribution:

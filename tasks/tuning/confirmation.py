@@ -40,7 +40,7 @@ class FinalComparison:
 
     def decide(self, pinned: bool, most_nominees: int) -> tuple[Champion, Champion | None]:
         """Stores and returns the winner. Where that is not from the user's own space, that space's best comes too."""
-        context, holder = self.context, self.store.champion(self.context.task)
+        context, holder = self.context, self._holder(pinned)
         champion = self._stored("champion", [holder] if holder else [])
         plain = automatic_default(context)
         default = [self._entry("default", plain.sch, AUTOMATIC_SPACE, plain.decisions)] if plain else []
@@ -83,6 +83,15 @@ class FinalComparison:
         if searched and searched not in default and (point := follow(context, searched.decisions)):
             self.store.add_choices(context.task, searched.space, point.choices)
         return winner, as_champion(best) if best and entry.space != context.space.name else None
+
+    def _holder(self, pinned: bool) -> Champion | None:
+        """A champion with a rewrite that this run does not permit gives way to the last one without."""
+        winners = self.store.winners(self.context.task)
+        return next((each for each in winners if pinned or not each.is_rewritten or self._may_rewrite(each)), None)
+
+    def _may_rewrite(self, program: Measured) -> bool:
+        """A rewrite comes only from a task that permits it, or from this run's own space."""
+        return bool(program.task.rewrites) or program.space == self.context.space.name
 
     def _nominees(self, holder: Champion | None) -> list[TuningRecord]:
         """This run's fastest trials, and those of any run that ended before its own comparison."""
@@ -162,8 +171,7 @@ class FinalComparison:
         for record in records:
             with suppress(ValueError):  # this release refuses the trace
                 sch, row = record.schedule(), record.row
-                # A rewrite comes only from a task that permits it, or from this run's own space.
-                if row and (row.task.rewrites or record.ours or not sch.trace.rewrites):
+                if row and (self._may_rewrite(row) or not sch.trace.rewrites):
                     entries.append(self._entry("finalist", sch, row.space, row.decisions))
         return entries
 

@@ -146,6 +146,7 @@ def _training_records(context: TuneContext, database: StoreDatabase, transfer: b
         store, nearest = database.store, [each.task for each in database.nearest(context, 1)]
         rows = [row for row in store.trials(*nearest, earlier=_NEIGHBOUR_RECORDS) if row.seconds]
         rows += database.other_trials(context, tasks=2, each=_OTHER_RECORDS)
+        context.borrowed = len(rows)
         for task, trials in groupby(rows, key=lambda row: row.task):
             with suppress(InputError):
                 there = TuneContext(store.workload(task), target=context.target, num_threads=task.threads)

@@ -44,7 +44,7 @@ class TuneResult:
     target: Target
     threads: int
     run: str
-    ending: Ending  # why the search stopped; "unreached" if the time ran out before its turn
+    ending: Ending  # why the search stopped; "unreached" if the budget ran out before its turn
     store: Store
     champion: Champion | None = None  # the winner's stored record, if it was timed
     previous: Champion | None = None  # the task's champion before this run
@@ -271,6 +271,6 @@ _ENDINGS = {
     "time": ", until the time ran out",
     "early stopping": ", stopped early",
     "exhausted": ", space exhausted",
-    "unreached": ", the time ran out before its turn",
+    "unreached": ", the budget ran out before its turn",
     "interrupted": ", interrupted",
 }

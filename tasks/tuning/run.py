@@ -9,14 +9,14 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeAlias
 
 from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.timing_lock import seconds_waited
 from tilewright.kernels.target import resolve_target
-from tilewright.storage.records import Failure, Task
+from tilewright.storage.records import AUTOMATIC_SPACE, Failure, Task
 from tilewright.storage.store import Store
 from tilewright.tasks.measure.device import local_device
 from tilewright.tasks.measure.health import MeasurementError, require_success
@@ -43,6 +43,7 @@ Connect: TypeAlias = Callable[[], ProgramMeasurer]
 _MEASURER = ("scheduler", "build_device", "priority", "insecure", "build_timeout", "run_timeout")
 _CROWDED = 3.0  # seconds of the budget for each workload, below which the final comparisons are hurried
 _MODELS_SHARE = 0.4  # of the time, at most, for timing models whole
+_FEW = 8  # final comparisons, which a run makes however late it is
 _RECOVERY_SHARE = 0.25  # of the time, for what dead runs have left
 _PHASES = {"build": "build_seconds", "run": "waiting_seconds", "confirm": "confirmation_seconds"}
 
@@ -248,7 +249,7 @@ class DeviceRun(MeasureCallback):
         timing = min(timing, self._run_seconds)  # remote devices may time several at once
         self.run.phases["timing_seconds"] += timing
         self.run.phases["waiting_seconds"] -= timing
-        self.budget.reserve(context, expected_seconds(context, self._crowded))
+        self.budget.reserve(context, expected_seconds(context, self._crowded) + self._store_seconds)
         for key, (_, positions) in self._whole_models.items():
             from tilewright.tasks.tuning import models
 
@@ -257,6 +258,13 @@ class DeviceRun(MeasureCallback):
         self.whole.reporter.progress(self.positions[task_id], context, len(runner_results))
         if context.best_seconds is None:
             require_success(_new_results(context), patient=True)
+
+    @cached_property
+    def _store_seconds(self) -> float:
+        """A final comparison looks up the task's winners twice, which on an old store takes longer than a race."""
+        began = time.thread_time()
+        self.whole.store.histories(self.jobs[self.positions[0]].workload.key)
+        return 2 * (time.thread_time() - began)
 
     def _keep_the_best(self) -> None:
         self._interrupts.forget()
@@ -297,6 +305,8 @@ class DeviceRun(MeasureCallback):
 
     def _needs_confirming(self, context: TuneContext) -> bool:
         if context.ending == "unreached" or (context.ending == "interrupted" and context.best_seconds is None):
+            return False
+        if self._confirmed >= _FEW and self.budget.seconds_left < 0 and _timed_only_the_default(context):
             return False
         held = self.champions.get(context.task)
         if not (self.run.earlier and held and held.is_current and held.measured_at >= self.run.started_at):
@@ -376,6 +386,10 @@ class DeviceRun(MeasureCallback):
             self.run.phases[_PHASES.get(stage.name, "search_seconds")] += seconds
             self.run.beat()
             self._interrupts.raise_if_lost()
+
+
+def _timed_only_the_default(context: TuneContext) -> bool:
+    return context.ending == "time" and context.trials == 1 and context.space.name == AUTOMATIC_SPACE
 
 
 def _new_results(context: TuneContext) -> Runs:

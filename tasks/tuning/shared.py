@@ -77,9 +77,8 @@ class TuningRun:
         self.begun = {task_identity(row) for row in rows}
         spent, seconds = max([earlier.get("elapsed", 0.0), *(row["spent"] for row in rows)]), settings.time
         if seconds and run.earlier and (changed or run.earlier.status == "failed"):
-            seconds = max(
-                seconds, spent + seconds * (1 - len(self.endings) / len(self.jobs))
-            )  # others took their share
+            unfinished = 1 - len(self.endings) / len(self.jobs)  # the others have taken their share
+            seconds = max(seconds, spent + seconds * unfinished)
         edited = earlier.get("edited", {}) | dict.fromkeys(changed, time.time())  # trials from before do not count
         # The next run confirms what this one leaves, unless only the user's own check can tell what is right.
         run.settings = recorded | {"endings": self.endings, "edited": edited, "unconfirmed": not recorded["checks"]}
@@ -117,10 +116,8 @@ class TuningRun:
             results[0] = replace(results[0], error=f"the time ran out before the first trial: {advice}")
             run.failures.append(Failure("", results[0].error or ""))
         outcome = RunResult(run.name, run.status_after(error), self.budget.elapsed, results, self.models)
-        if (
-            not any(each.trials and not (each.champion and each.champion.run == run.name) for each in results)
-            and not error
-        ):
+        searched = (each for each in results if each.trials and (each.trials, each.ending) != (1, "time"))
+        if not error and all(each.champion and each.champion.run == run.name for each in searched):
             run.settings["unconfirmed"] = False
         run.message, run.settings["elapsed"] = outcome.message, outcome.elapsed
         run.phases["waiting_seconds"] += max(0.0, time.time() - self._phases_began - sum(run.phases.values()))

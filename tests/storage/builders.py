@@ -2,10 +2,12 @@
 
 import json
 import time
+from dataclasses import replace
 
 from tilewright.kernels.platform.machine import machine_class
 from tilewright.kernels.target import resolve_target
-from tilewright.storage.records import Champion, Task, Trial, Usage, Versions, current_versions
+from tilewright.storage.records import Champion, Run, Task, Trial, Usage, Versions, current_versions
+from tilewright.storage.store import task_of
 
 VERSIONS = Versions("0.1.0", "1", "20.1.0")
 
@@ -66,12 +68,27 @@ def add_rounds(store, of, rounds, run="first"):
         store.add_trials([trial(of, number, 1 / (1 + number), run) for number in range(first, first + 4)])
 
 
+def register(store, workload, target, machine, threads, **conditions):
+    store.register_all([(workload, target, machine)])
+    return task_of(workload, target, machine, threads, **conditions)
+
+
+def start_run(store, name, settings, suite=""):
+    store.add_run(run := Run(run=name, settings=settings, suite=suite))
+    return run
+
+
+def finish_run(store, run, status, message=""):
+    now = time.time()
+    store.add_run(replace(run, status=status, message=message, finished_at=now, updated_at=now))
+
+
 def add_winner(
     store, workload, sch, seconds=1.0, *, target=None, machine=None, threads=1, cold=False, rewrites=(), **changes
 ):
     """Stores a real schedule as a winner, with an invented time."""
-    of = store.register(
-        workload, resolve_target(target), machine or machine_class(), threads, cold=cold, rewrites=rewrites
+    of = register(
+        store, workload, resolve_target(target), machine or machine_class(), threads, cold=cold, rewrites=rewrites
     )
     program = {"trace": json.dumps(sch.trace.as_json()), "decisions": sch.decisions, "versions": current_versions()}
     record = champion(of, sch.fingerprint(), seconds, **program | changes)

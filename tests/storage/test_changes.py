@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.storage.builders import VERSIONS, champion, task
+from tests.storage.builders import VERSIONS, champion, finish_run, start_run, task
 from tilewright.storage.changes import changes
 from tilewright.storage.records import Failure, Regression
 
@@ -17,11 +17,11 @@ def night(store):
     """Stores a run with these winners, each a task, a fingerprint, a time and other fields."""
 
     def run(name, *winners, suite="suite", status="completed", message="", failures=()):
-        started = store.start_run(name, {}, suite)
+        started = start_run(store, name, {}, suite)
         for of, fingerprint, seconds, fields in winners:
             store.add_champion(champion(of, fingerprint, seconds, name, **fields))
         if status != "running":
-            store.finish_run(replace(started, failures=failures), status, message)
+            finish_run(store, replace(started, failures=failures), status, message)
 
     return run
 

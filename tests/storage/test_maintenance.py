@@ -8,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import VERSIONS, add_rounds, champion, task, trial
+from tests.storage.builders import VERSIONS, add_rounds, champion, finish_run, start_run, task, trial
 from tilewright.storage import files
 from tilewright.storage.maintenance import compact
 from tilewright.storage.merging import merge
@@ -26,7 +26,7 @@ def numbers(store):
 
 def test_compaction_changes_no_view(store, command):
     add_rounds(store, MATMUL, 5)
-    store.finish_run(store.start_run("first", {}), "completed")
+    finish_run(store, start_run(store, "first", {}), "completed")
     for seconds in (1.0, 2.0):
         store.add_champion(champion(MATMUL, "a", seconds))
     views = [f"FROM {view} ORDER BY ALL" for view in ("trials", "best", "history", "runs")]
@@ -110,7 +110,7 @@ def test_check_reports_winners_that_cannot_be_rebuilt_and_repeated_trials(store,
 def test_merging_joins_stores_and_doing_it_again_or_back_adds_nothing_twice(store, tmp_path, command):
     other = tw.Store(tmp_path / "other")
     for each, machine in ((store, "here"), (other, "there")):
-        each.start_run("first", {})
+        start_run(each, "first", {})
         add_rounds(each, task(machine=machine), 2)
         each.add_champion(champion(task(machine=machine), "a", 1.0))
     assert "trials 8" in command("store", "merge", other.path)[1]

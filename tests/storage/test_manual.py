@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.storage import logs
-from tests.storage.builders import champion, task, trial, usage
+from tests.storage.builders import champion, finish_run, register, start_run, task, trial, usage
 from tilewright.kernels.ops.specs import workload
 from tilewright.kernels.platform.machine import MachineClass
 from tilewright.kernels.target import host_target
@@ -59,7 +59,7 @@ def known(tmp_path_factory):
             ]
         )
     slow, fast = (
-        replace(store.register(PRODUCT, host_target(), MachineClass(cpu, 1, 0, 0, 0), 1), flops=2e9)
+        replace(register(store, PRODUCT, host_target(), MachineClass(cpu, 1, 0, 0, 0), 1), flops=2e9)
         for cpu in ("slow", "fast")
     )
     store.add_champion(champion(slow, "x", 2.0, "a"))
@@ -73,10 +73,10 @@ def known(tmp_path_factory):
     store.add_retimings(
         [Retiming(**timed | {"seconds": time}, role=role) for role, time in (("finalist", 1), ("default", 3))]
     )
-    store.finish_run(
-        replace(store.start_run("a", {}), phases=Phases(build_seconds=3.0, timing_seconds=1.0)), "completed"
+    finish_run(
+        store, replace(start_run(store, "a", {}), phases=Phases(build_seconds=3.0, timing_seconds=1.0)), "completed"
     )
-    store.finish_run(store.start_run("b", {}, "suite"), "completed")
+    finish_run(store, start_run(store, "b", {}, "suite"), "completed")
     rows = [usage(fast, 1, 100, 200.0, "x"), usage(fast, 0, 50, 75.0, "y"), usage(small, 0, 5, 725.0, "")]
     store.directory.write_joined(USAGE, USAGE.encode(rows))
     (log := store.path / "log").write_text(logs.ansor() + "\n" + logs.ansor(times=[0.04]).replace("[4, 64", "[1, 64"))

@@ -3,7 +3,7 @@ from dataclasses import replace
 
 import pytest
 
-from tests.storage.builders import champion, task
+from tests.storage.builders import champion, finish_run, start_run, task
 from tests.storage.write_fixture import MATMUL, ODD_NAME
 from tilewright.storage.records import Baseline, Failure
 from tilewright.storage.report import data
@@ -22,12 +22,12 @@ def test_the_page_opens_with_what_changed_on_a_phone_too_and_fetches_nothing(
     softmax, transpose = (
         CHAMPIONS.decode(row) for row in tuned.rows("FROM best WHERE workload ~ '(softmax|transpose).*' ORDER BY 1")
     )
-    night = tuned.start_run("night", {}, "suite")
+    night = start_run(tuned, "night", {}, "suite")
     gain = {"fingerprint": "new", "seconds": 433e-9, "previous_seconds": 14.2e-6, "default_seconds": 433e-9 * 1.001}
     tuned.add_champion(replace(softmax, run="night", measured_at=night.started_at + 1, **gain))
     failure = Failure(transpose.task.workload, "no <b>luck</b>", transpose.task.workload_key, 1)
-    tuned.finish_run(replace(night, failures=[failure, Failure("", "disk full")]), "failed")
-    tuned.finish_run(tuned.start_run("by hand", {}), "completed")
+    finish_run(tuned, replace(night, failures=[failure, Failure("", "disk full")]), "failed")
+    finish_run(tuned, start_run(tuned, "by hand", {}), "completed")
     path = tmp_path / "new folder" / "report.html"
     assert command("report", "-o", path, "--no-measure")[:2] == (0, f"{path}\n")
 
@@ -88,7 +88,7 @@ def test_an_empty_store_gets_a_page_that_says_what_to_do(store, command, tmp_pat
 def test_damage_a_failed_run_and_a_lost_winner_are_named_and_the_rest_is_shown(tuned, command, tmp_path, monkeypatch):
     monkeypatch.setenv("PATH", "")  # no Graphviz
     (tuned.path / "trials" / "cut.parquet").write_bytes(b"PAR1")
-    tuned.finish_run(tuned.start_run("last", {}), "failed", "build of <b>: no luck")
+    finish_run(tuned, start_run(tuned, "last", {}), "failed", "build of <b>: no luck")
     (row,) = tuned.rows("FROM best WHERE pinned")
     tuned.add_champion(replace(CHAMPIONS.decode(row), trace="{"))
 

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import VERSIONS, add_rounds, champion, task, trial
+from tests.storage.builders import VERSIONS, add_rounds, champion, finish_run, start_run, task, trial
 from tilewright.storage import files
 from tilewright.storage.maintenance import compact
 from tilewright.storage.records import Baseline, Failure, Regression
@@ -100,17 +100,6 @@ def test_the_quick_look_up_agrees_with_the_best_view(store):
     assert {pinned for _, pinned in viewed.values()} == {True, False}
 
 
-def test_a_resumed_run_is_one_row_that_keeps_its_start(store):
-    first = store.start_run("night", {"trials": 8})
-    store.finish_run(first, "failed", "disk full")
-    assert (store.run("night").status, store.run("night").message) == ("failed", "disk full")
-    store.start_run("night", {"trials": 16})
-    resumed = store.run("night")
-    assert (resumed.status, resumed.finished_at, resumed.settings) == ("running", None, {"trials": 16})
-    assert resumed.started_at == pytest.approx(first.started_at, abs=2e-6, rel=0)
-    assert count(store, "runs") == 1
-
-
 def test_a_trials_time_is_the_measured_one_also_where_the_file_holds_the_corrected_one(store):
     old = trial(MATMUL, 0, 1.0, run_secs=(1.9, 2.0, 5.0), drift=2.0)
     store.add_trials(
@@ -130,12 +119,13 @@ def test_a_doubt_is_no_regression_and_stays_open_until_it_is_settled(store):
 
 def test_a_runs_failures_are_those_of_its_last_attempt(store):
     failures = (Failure("matmul", "no luck", "key", 2, "build"), Failure("", "disk full"))
-    store.finish_run(replace(store.start_run("night", {}, "suite"), failures=failures), "failed")
+    finish_run(store, replace(start_run(store, "night", {}, "suite"), failures=failures), "failed")
     assert store.run("night").failures == failures
     assert store.rows("SELECT threads, message FROM failures WHERE workload <> ''") == [
         {"threads": 2, "message": "no luck"}
     ]
-    assert store.start_run("night", {}).suite == "suite" and count(store, "failures") == 0
+    start_run(store, "night", {})
+    assert (count(store, "runs"), count(store, "failures")) == (1, 0)
 
 
 def test_a_baseline_is_one_whole_race(store):

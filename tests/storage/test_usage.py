@@ -1,6 +1,7 @@
 """Recording what a process calls, keeping those records, and picking up new winners."""
 
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -11,7 +12,7 @@ import numpy as np
 import pytest
 
 import tilewright as tw
-from tests.storage.builders import add_winner, champion, task, usage
+from tests.storage.builders import add_winner, champion, register, start_run, task, usage
 from tests.storage.test_loading import assert_doubles, scaling, split_by
 from tilewright import loading
 from tilewright.kernels.backends.derive import derive
@@ -123,7 +124,10 @@ def test_what_is_no_longer_called_fades_out(store):
         add(
             store,
             usage(
-                store.register(scaling(factor=factor), host_target(), machine_class(), 1), days_ago, 9, 100.0 * days_ago
+                register(store, scaling(factor=factor), host_target(), machine_class(), 1),
+                days_ago,
+                9,
+                100.0 * days_ago,
             ),
         )
     assert [each.workload.key for each in demand(store)] == [scaling(factor=factor).key for factor in (3, 2)]
@@ -133,7 +137,7 @@ def test_the_summary_and_the_report_say_what_winners_should_save_and_then_what_t
     small, large = task(sizes="8"), task(sizes="1000")
     for days_ago in (1, 2, 3):
         add(store, usage(task(sizes="700"), days_ago, 1000, 100.0), usage(task(sizes="9"), days_ago, 1000, 7.0))
-    store.start_run("night", {}, "suite")
+    start_run(store, "night", {}, "suite")
     store.add_champion(champion(small, "default", 1.0, "night", default_seconds=1.0))
     store.add_champion(champion(large, "a", 1.0, "night", default_seconds=4.0))
     days = 2 + 1 / 24
@@ -195,3 +199,12 @@ def test_the_winner_of_the_nearest_example_size_loads(store):
         add_winner(store, tuned, split_by(tuned, 4))
     chosen = loading.choose_schedule(scaling(extent=tw.var("n"), sizes={"n": 100}), 1, store=store)
     assert chosen.champion.task.sizes == "64"
+
+
+def test_a_child_that_is_forked_during_a_refresh_can_refresh():
+    with loading._refreshing:
+        if (child := os.fork()) == 0:
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(20)
+            os._exit(tw.refresh())
+    assert os.waitpid(child, 0)[1] == 0

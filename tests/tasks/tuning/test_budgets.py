@@ -186,3 +186,27 @@ def test_a_workload_listed_twice_is_tuned_once(device):
 def test_bad_settings_are_refused_by_name(wrong):
     with pytest.raises(tw.InputError, match=next(iter(wrong))):
         TuneSettings(**wrong)
+
+
+def test_workloads_that_the_shared_trials_do_not_reach_are_not_compared(device):
+    run = device.tune([Job(matmul(n)) for n in range(16, 36)], total_trials=3, strategy="replay-func")
+
+    reached = len(set(device.column("workload_key")))
+    assert [each.ending for each in run.results] == ["trials"] * reached + ["unreached"] * (20 - reached)
+    assert len(device.compared) == len(device.store.best()) == reached and "workloads not reached" in run.message
+    assert device.tune(total_trials=0).message.startswith("nothing to do")
+
+
+def test_past_its_time_a_run_compares_only_the_workloads_that_it_has_searched(device, monkeypatch):
+    def time_runs_out(stage, work):
+        if stage.name == "record" and len(device.timed) == len(jobs):
+            monkeypatch.setattr(Budget, "seconds_left", -4.0)
+        return work()
+
+    monkeypatch.setattr("tilewright.tasks.tuning.run._FEW", 1)
+    jobs = [Job(matmul(16)), Job(matmul(24)), Job(matmul(32), space=branching)]
+
+    run = device.tune(jobs, time=600, run="r", hooks={"stage": time_runs_out})
+
+    assert [(each.trials, each.champion is not None) for each in run.results] == [(1, True), (1, False), (1, True)]
+    assert not device.store.run("r").settings["unconfirmed"]

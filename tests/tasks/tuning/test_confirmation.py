@@ -102,3 +102,20 @@ def test_a_split_is_stored_one_way(device):
     device.tune([Job(matmul(), space=template)], trials=3)
 
     assert [json.loads(size)[0] for size in device.column("decisions ->> 'tile'")] == [-1] * 3
+
+
+def test_a_rewrite_from_a_users_space_serves_only_those_who_permit_it(device):
+    def winograd(sch):
+        sch.rewrite(sch.get_block(conv.outputs[0]), "winograd", 2)
+
+    def served(**options):
+        return choose_schedule(conv, 1, store=device.store, **options).champion.seconds
+
+    conv = tw.workload("conv2d:n=1,c=8,h=6,w=6,f=8,kernel=3")
+    device.formula = lambda sch: 1.0 if sch.trace.rewrites else 2.0
+
+    (own,) = device.tune([Job(conv, space=winograd)], trials=1).results
+    (plain,) = device.tune([Job(conv)], trials=1).results
+
+    assert own.schedule.trace.rewrites and not plain.schedule.trace.rewrites
+    assert (served(), served(rewrites=True)) == (2.0, 1.0)

@@ -9,6 +9,7 @@ import pytest
 import tilewright as tw
 from tests.tasks.search.spaces import branching, matmul
 from tilewright.kernels.outcomes import MeasureErrorNo
+from tilewright.kernels.schedule.choice import following
 from tilewright.storage import records
 from tilewright.tasks.tuning import status
 from tilewright.tasks.tuning.events import RunFinished
@@ -254,3 +255,45 @@ def test_a_run_accounts_for_its_wall_time(device):
 
     phases = asdict(device.store.run("r").phases)
     assert phases["build_seconds"] >= 0.2 and sum(phases.values()) == pytest.approx(run.elapsed, abs=0.1)
+
+
+def test_long_histories_are_read_together_and_none_of_their_programs_is_repeated(device, monkeypatch):
+    jobs = [Job(matmul(n), space=branching) for n in (16, 32)]
+    device.tune(jobs, trials=8, strategy="grid", run="monday")
+    asked, programs_tried = [], tw.Store.programs_tried
+    monkeypatch.setattr("tilewright.tasks.search.databases._EARLIER", 3)
+    monkeypatch.setattr(tw.Store, "programs_tried", lambda *tasks: asked.append(tasks) or programs_tried(*tasks))
+
+    device.tune(jobs, trials=4, strategy="grid", run="tuesday")
+
+    programs = device.column("workload_key || fingerprint", "trial > 0")
+    assert len(programs) == len(set(programs)) == 20 and len(asked) == 1
+
+
+def test_what_the_cost_model_learns_from_other_kinds_of_workload_counts_as_inherited(device):
+    device.tune([Job(tw.workload("softmax:rows=16,cols=32"))], trials=2, run="other")
+    device.tune(trials=20, run="next")
+    assert max(device.column("inherited", "run = 'next'")) == 2
+
+
+def test_decisions_that_are_tuples_are_studied_and_followed_from_the_store(device):
+    def tiles(sch):
+        rows, _ = sch.choose("tile", [(2, 4), (4, 2), (8, 1)])
+        sch.split(sch.get_loops(sch.get_block("matmul"))[0], [None, rows])
+
+    device.tune([Job(matmul(), space=tiles)], trials=3)
+
+    study = tw.search.open_study(store=device.store)
+    assert {trial.params["tile"] for trial in study.trials} == {"[2, 4]", "[4, 2]", "[8, 1]"}
+    (stored,) = device.column("decisions", "trial = 2")
+    tiles(again := tw.Schedule(matmul(), chooser=following(json.loads(stored))))
+    assert again.fingerprint() == device.timed[2]
+
+
+def test_a_resumed_run_keeps_its_start_and_its_suite(device):
+    with ActiveRun(device.store, "night", "suite") as first:
+        pass
+    with ActiveRun(device.store, "night"):
+        resumed = device.store.run("night")
+    assert (resumed.status, resumed.finished_at, resumed.suite) == ("running", None, "suite")
+    assert resumed.started_at == pytest.approx(first.started_at, abs=2e-6, rel=0)
