@@ -1,13 +1,15 @@
 """Between floats and the integers that stand for them: a level `q` means `(q - zero) * scale`."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright.kernels.expr import functions as f
-from tilewright.kernels.expr.define import elementwise
+from tilewright.kernels.expr.define import compute, elementwise
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.expr.ranges import type_range
 from tilewright.kernels.expr.terms import Term
 from tilewright.kernels.ops import reductions
+from tilewright.kernels.ops.arguments import replaced
 from tilewright.kernels.ops.elementwise import pointwise
 
 
@@ -43,6 +45,11 @@ def centre(x: Term, zero: Term) -> Any:
 @pointwise
 def rescale(sums: Term, scale: Term) -> Any:
     return sums.astype("float32") * scale
+
+
+def by_blocks(parameter: Tensor, shape: Sequence[Any], axis: int, block: int) -> Tensor:
+    """For each element of `shape`, the scale or zero point of its block along `axis`."""
+    return compute(shape, lambda *index: parameter[replaced(index, axis, index[axis] // block)], "spread")
 
 
 def calibrate(x: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,15 +1,12 @@
 """ONNX Runtime's operators for language models, as its model builder writes them."""
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.expr import functions as f
-from tilewright.kernels.expr.define import compute, elementwise
 from tilewright.kernels.expr.dtypes import is_float
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.expr.terms import Term, extent_term
+from tilewright.kernels.expr.terms import extent_term
 from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, axis_in, converts, twin_of
 from tilewright.kernels.graph import shaping
 from tilewright.kernels.graph.graph import TensorGraph
@@ -137,7 +134,7 @@ def rotary(node: Node) -> Tensor:
         size = x.shape[2] // given["num_heads"] if given.get("num_heads") else 2 * node[2].shape[1]
         heads = layout.regroup(x, (*x.shape[:2], x.shape[2] // size, size))
     if positions.ndim < 2:  # the first of consecutive ones
-        positions = node.graph.once(_following, positions, heads.extents[1])
+        positions = node.graph.once(_following, positions, ONE, heads.extents[1])
     else:
         positions = _shaped(node, positions, "positions", *heads.extents[:2])
     turned = _rotated(node, heads, positions, node[2], node[3], given.get("interleaved", 0))
@@ -161,9 +158,8 @@ def standard_rotary(node: Node) -> Tensor:
     return layout.transpose(turned, _HEADS_FIRST) if x.ndim == 4 else layout.regroup(turned, x.shape)
 
 
-def _following(first: Tensor, count: Affine) -> Tensor:
-    start = layout.regroup(first, ())
-    return compute((1, extent_term(count)), lambda _, s: start[()] + s, "positions")
+def _following(starts: Tensor, batch: Affine, count: Affine) -> Tensor:
+    return decoding.positions(layout.regroup(starts, (extent_term(batch),)), extent_term(count))
 
 
 def _rotated(node: Node, x: Tensor, positions: Tensor, cos: Tensor, sin: Tensor, interleaved: int) -> Tensor:
@@ -200,7 +196,7 @@ def group_query_attention(node: Node) -> tuple[Tensor, ...]:
         graph.may_refuse |= appends
         # A mask by indices alone is cheaper, but something must read the starts, for that is what checks them.
         first = kept if appends and given.get("do_rotary") and not node.optional(9) else None
-    positions = graph.once(_from_starts, starts, count)
+    positions = graph.once(_following, starts, batch, count)
     if given.get("do_rotary"):
         positions = _shaped(node, node[9], "positions", batch, count) if node.optional(9) else positions
         cos, sin = (graph.once(e.as_type, node[place], "float32") for place in (7, 8))
@@ -217,29 +213,16 @@ def group_query_attention(node: Node) -> tuple[Tensor, ...]:
     if bias and (bias.ndim != 4 or not graph.guards.assume_equal(caches[0].extents[2], total)):
         raise Unsupported("a bias that is shorter than the cache")
     bias = bias and _shaped(node, bias, "bias", *bias.extents[:2], count, caches[0].extents[2])
-    scale, cap, window = (
+    scoring = decoding.Scoring(
         given.get("scale") or size.offset**-0.5,
         given.get("softcap", 0),
+        bias,
+        starts if first is None else extent_term(first),
         given.get("local_window_size", -1),
     )
-
-    def adjust(score: Term, b: Term, group: Term, s: Term, head: Term, t: Term) -> Any:
-        score = f.tanh(score * scale / cap) * cap if cap > 0 else score * scale
-        if bias:
-            row = (
-                b if bias.extents[0] != ONE else 0,
-                group * (heads // groups) + head if bias.extents[1] != ONE else 0,
-            )
-            score += bias[(*row, s, t)].astype("float32")
-        if first is None:
-            place, own = t.astype("int32"), (s + starts[b]).astype("int32")  # as wide as a score, and as the lengths
-        else:
-            place, own = t, s + extent_term(first)
-        return f.where((place <= own) & (place > own - window) if window > 0 else place <= own, score, -float("inf"))
-
     q = layout.regroup(q, (*q.shape[:2], groups, heads // groups, q.shape[3]))
     keys, values = (e.as_type(cache, "float32") for cache in caches)
-    mixed = decoding.grouped_attention(q, keys, values, adjust)
+    mixed = decoding.grouped_attention(q, keys, values, scoring)
     return e.as_type(layout.regroup(mixed, (*q.shape[:2], heads * size.offset)), node[0].dtype), *caches
 
 
@@ -261,15 +244,9 @@ def _projections(node: Node, heads: int, groups: int) -> list[Tensor]:
 
 
 def _starts(graph: TensorGraph, last: Tensor, count: Affine, least: Affine, most: Affine) -> Tensor:
-    """Where each row's new tokens go. A look-up, so that a place beyond the limits fails the call."""
     choices = ONE if least != ZERO else graph.guards.derive(most - least + 1)
-    places = compute((extent_term(choices),), lambda at: (at + extent_term(least)).astype("int64"), "places")
-    return indexing.take(places, elementwise(lambda at: at.astype("int64") + 1 - extent_term(count + least), last))
+    return decoding.starts_of(last, *map(extent_term, (count, least, choices)))
 
 
 def _zeros(count: Affine) -> Tensor:
     return layout.full((extent_term(count),), 0, "int64")
-
-
-def _from_starts(starts: Tensor, count: Affine) -> Tensor:
-    return compute((*starts.shape, extent_term(count)), lambda b, s: starts[b] + s, "positions")

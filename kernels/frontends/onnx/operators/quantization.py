@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any
 
-from tilewright.kernels.expr.define import compute
 from tilewright.kernels.expr.dtypes import DTYPES, is_float
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.frontends.onnx.operators.node import Node, Unsupported, axis_in, converts, twin_of
@@ -34,7 +33,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block: int = 0) -> Tensor:
     if block:
         if parameter.extents != replaced(x.extents, axis, ceil_div(x.extents[axis], block)):
             raise ValueError(f"scales of shape {list(parameter.shape)} do not fit {list(x.shape)} in blocks of {block}")
-        return compute(x.shape, lambda *index: parameter[replaced(index, axis, index[axis] // block)], "spread")
+        return quantization.by_blocks(parameter, x.shape, axis, block)
     return layout.expand_dims(parameter, range(1, x.ndim - axis)) if parameter.ndim == 1 else parameter
 
 
