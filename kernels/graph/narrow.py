@@ -18,7 +18,7 @@ from tilewright.kernels.expr.ranges import type_range
 from tilewright.kernels.expr.walk import free_variables, inputs_of, postorder, rewrite
 from tilewright.kernels.expr.walk import replace as substituted
 from tilewright.kernels.graph.graph import TensorGraph, redirected
-from tilewright.kernels.graph.structure import Kind, elements, gathered, kind_of
+from tilewright.kernels.graph.structure import Kind, Merged, elements, gathered, kind_of, reads_in_place
 from tilewright.kernels.index.affine import ONE, product
 from tilewright.kernels.ops import elementwise, quantization
 
@@ -59,7 +59,9 @@ def widening(tensor: Tensor) -> Widening | None:
             found = Widening(x)
         case _:
             return None
-    plain = not tensor.reducer and not tensor.form and x.extents == tensor.extents and kind_of(tensor) is Kind.MAP
+    if found.zero and isinstance(tensor, Merged):  # whose parameters need not broadcast from the last axis
+        return None
+    plain = kind_of(tensor) is Kind.MAP and reads_in_place(tensor, x)
     return found if plain and DTYPES[x.dtype].bits <= 16 and (found.zero is None) == is_float(x.dtype) else None
 
 
@@ -139,7 +141,10 @@ def narrow_products(graph: TensorGraph) -> None:
 
 
 def fold_requantizations(graph: TensorGraph) -> None:
-    """Where levels become levels again, the scale that divides goes into those that multiply."""
+    """Where levels become levels again, the scale that divides goes into those that multiply.
+
+    That takes a sum on the way, whose rounding is open anyway. Levels that only change their scale are divided.
+    """
 
     def requantized(x: Tensor, scale: Tensor, zero: Tensor) -> Tensor | None:
         step, found = _number(graph, scale), widening(x)
@@ -152,7 +157,7 @@ def fold_requantizations(graph: TensorGraph) -> None:
         if _is_concatenation(x) and len(graph.readers[x]) == 1:
             parts = {p: requantized(p, scale, zero) or quantization.quantize(p, scale, zero) for p in inputs_of(x)}
             return _retyped(redirected(x, parts), zero.dtype)
-        steps = _divided(graph, x, np.float32(step))
+        steps = _divided(graph, x, np.float32(step)) if _is_summed(x) else None
         return steps and quantization.nearest_level(steps, zero)
 
     def rule(tensor: Tensor) -> Tensor | None:
@@ -206,8 +211,8 @@ def narrow_block_scales(graph: TensorGraph) -> None:
 
 
 def _level_of(tensor: Tensor) -> tuple[Expr, Tensor] | None:
-    """The steps and the zero point, if the tensor is the level nearest to those."""
-    match tensor.body:
+    """The steps and the zero point, if the library has written the tensor as the level nearest to those."""
+    match not isinstance(tensor, Merged) and tensor.body:
         case Cast(Binary("+", Cast(Unary("round", Select(then=Select(then=steps)))), Cast(Read(zero)))):
             return steps, zero
     return None
@@ -245,6 +250,15 @@ def _pooled(graph: TensorGraph, tensor: Tensor, x: Tensor) -> Tensor | None:
         return None
     lowest = Const(int(type_range(found.narrow.dtype).lo), found.narrow.dtype)
     return found.of(_on(tensor, x, found.narrow if inner is x else _padded(x, found.narrow, lowest)))
+
+
+def _is_summed(x: Tensor) -> bool:
+    while isinstance(x.body, Binary) and x.body.op in ("min", "max") and isinstance(x.body.left, Read):
+        x = x.body.left.tensor
+    match x.body:
+        case Binary("+" | "-") | Binary("*", Cast(Read(Tensor(dtype="int32")))):
+            return True
+    return False
 
 
 def _divided(graph: TensorGraph, x: Tensor, step: np.float32) -> Tensor | None:

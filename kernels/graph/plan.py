@@ -40,6 +40,7 @@ SIMPLIFICATIONS: tuple[Callable[[TensorGraph], None], ...] = (
     simplify.scale_scores,  # after inline_scalars, which shows what is a scale
     narrow.narrow_products,  # again, for a 16-bit cache that a scale hid
     simplify.defer_softmax_scales,
+    simplify.keep_small_logarithms,
     views.hoist_maps,  # after those, whose patterns it would hide
     views.skip_unread,
     simplify.order_windows,  # after fold_batch_norms, which takes weights as they were given

@@ -25,12 +25,13 @@ from tilewright.kernels.graph.structure import (
     is_symbolic,
     kind_of,
     readings,
+    reads_in_place,
     signature,
     varies_by_step,
     window_axes,
 )
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, affine
-from tilewright.kernels.ops import elementwise, layout
+from tilewright.kernels.ops import activations, elementwise, layout, normalization, reductions
 from tilewright.kernels.runtime.arrays import Array
 
 
@@ -107,7 +108,7 @@ def fold_batch_norms(graph: TensorGraph) -> None:
     def rule(tensor: Tensor) -> Tensor | None:
         match tensor.body:
             case Binary("+", Binary("*", Binary("/", Binary("-", Read(x), mean), Unary("sqrt", sum_)), gamma), beta):
-                if not isinstance(sum_, Binary) or sum_.op != "+" or x.extents != tensor.extents or x.ndim < 3:
+                if not isinstance(sum_, Binary) or sum_.op != "+" or not reads_in_place(tensor, x) or x.ndim < 3:
                     return None
                 parts = [_by_channel(graph, tensor, part) for part in (mean, sum_.left, sum_.right, gamma, beta)]
             case _:
@@ -166,7 +167,7 @@ def scale_scores(graph: TensorGraph) -> None:
     def unscaled(x: Tensor) -> tuple[Tensor, float]:
         match len(graph.readers[x]) == 1 and x.body:
             case Binary("*", Read(y), Const(factor)) | Binary("*", Const(factor), Read(y)) if 2**-10 < factor < 1:
-                return (y, factor) if kind_of(x) is Kind.MAP and y.extents == x.extents else (x, 1)
+                return (y, factor) if kind_of(x) is Kind.MAP and reads_in_place(x, y) else (x, 1)
             case Read(y) if kind_of(x) is Kind.VIEW and (found := unscaled(y))[0] is not y:
                 return redirected(x, {y: found[0]}), found[1]
         return x, 1
@@ -206,7 +207,8 @@ def defer_softmax_scales(graph: TensorGraph) -> None:
         weights = _without_nan(graph, given) or given
         match weights.body:
             case Binary("*", Read(powers) as first, Read(scale) as second) if first.indices == weights.axes:
-                if len(graph.readers[given]) > 1 or not _normalizes(scale, powers):
+                uses = [each.source for each in readings(tensor)].count(given)
+                if len(graph.readers[given]) > 1 or uses > 1 or not _normalizes(scale, powers):
                     return None
             case _:
                 return None
@@ -229,10 +231,11 @@ def defer_softmax_scales(graph: TensorGraph) -> None:
 def _without_nan(graph: TensorGraph, tensor: Tensor) -> Tensor | None:
     """The operand, if the tensor only puts 0 in place of its NaN, and nothing else reads it."""
     match tensor.body:
-        case Select(Read(flags), Const(0), Read(x)) if x.extents == flags.extents == tensor.extents:
+        case Select(Read(flags), Const(0), Read(x)) if reads_in_place(tensor, x) and reads_in_place(tensor, flags):
             tests = isinstance(flags.body, Binary) and flags.body.op == "!=" and inputs_of(flags) == [x]
             whole = tests and all(isinstance(each, Read) for each in children(normal_body(flags)))
-            if whole and len(graph.readers[x]) == 2 and kind_of(flags) is kind_of(tensor) is Kind.MAP:
+            maps = whole and kind_of(flags) is kind_of(tensor) is Kind.MAP
+            if maps and reads_in_place(flags, x) and len(graph.readers[x]) == 2:
                 return x
     return None
 
@@ -243,6 +246,34 @@ def _normalizes(scale: Tensor, powers: Tensor) -> bool:
         case Binary("/", Const(1), Read(total)) if total.reducer == "sum" and isinstance(total.body, Read):
             return total.body.tensor is powers and _exponentiates(powers)
     return False
+
+
+def keep_small_logarithms(graph: TensorGraph) -> None:
+    """A log-softmax that is spelt out becomes as exact as the operator, where a probability is close to 1."""
+
+    def rule(tensor: Tensor) -> Tensor | None:
+        match tensor.body:
+            case Unary("log", Read(Tensor(body=Read(Tensor(body=Unary("exp", Read(shifted))) as powers)) as total)):
+                if len(operands := inputs_of(shifted)) != 2 or not total.ndim == operands[0].ndim == powers.ndim:
+                    return None
+            case _:
+                return None
+        (x, largest), axes = operands, [axis for axis, extent in enumerate(total.extents) if extent == ONE]
+        rows = tuple(ONE if axis in axes else extent for axis, extent in enumerate(x.extents))
+        if largest.reducer != "max" or largest.extents != rows or not axes:
+            return None
+        spelling = {
+            largest: reductions.max(x, axes, keepdims=True),
+            shifted: elementwise.subtract(x, largest),
+            powers: activations.exp(shifted),
+            total: reductions.sum(powers, axes, keepdims=True),
+            tensor: activations.log(total),
+        }
+        if all(signature(given) == signature(usual) for given, usual in spelling.items()):
+            return normalization.log_normalizer(shifted, axes)
+        return None
+
+    graph.rewrite(rule)
 
 
 def order_windows(graph: TensorGraph) -> None:

@@ -18,6 +18,7 @@ from tilewright.kernels.expr.nodes import (
     Tensor,
 )
 from tilewright.kernels.expr.normal import normal_body
+from tilewright.kernels.expr.patches import is_own
 from tilewright.kernels.expr.walk import children, free_variables, postorder, reads
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Atom, Var, affine
 
@@ -166,6 +167,12 @@ def window_axes(tensor: Tensor) -> set[Var]:
             if place is not None and place.variables & own and place.variables & reduced:
                 found |= place.variables
     return found & (own | reduced)
+
+
+def reads_in_place(tensor: Tensor, x: Tensor) -> bool:
+    """Whether each element takes only its own from `x`. A map may also spread one row of an operand over all."""
+    own = (is_own(read, tensor.axes) for read in reads(normal_body(tensor)) if read.tensor is x)
+    return x.extents == tensor.extents and all(own)
 
 
 def gathered(tensor: Tensor) -> set[Tensor]:

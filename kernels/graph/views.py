@@ -12,7 +12,7 @@ from tilewright.kernels.expr.walk import replace as substituted
 from tilewright.kernels.graph.graph import CALLER, TensorGraph
 from tilewright.kernels.graph.guards import truth_of
 from tilewright.kernels.graph.indices import dense_order
-from tilewright.kernels.graph.structure import Kind, kind_of, readings
+from tilewright.kernels.graph.structure import Kind, kind_of, readings, reads_in_place
 from tilewright.kernels.index.affine import ONE, ZERO, Affine, Var
 from tilewright.kernels.ops import layout
 
@@ -43,15 +43,15 @@ def hoist_maps(graph: TensorGraph) -> None:
 
     def rule(tensor: Tensor) -> Tensor | None:
         kind, operands = kind_of(tensor), inputs_of(tensor)
-        alike = [x for x in operands if x.extents == tensor.extents]
+        alike = [x for x in operands if kind is Kind.MAP and reads_in_place(tensor, x)]
         if kind is Kind.VIEW and operands and len(graph.readers[x := operands[0]]) == 1:
             order = dense_order(tensor, readings(tensor)[0], range(x.ndim)) if x in tails or x in shuffled else None
             if order is not None:
                 tail, steps = shuffled.get(x, (x, ()))
                 shuffled[tensor] = tail, (*steps, _Shuffle(x.extents, tensor.extents, order))
-        elif kind is Kind.ANCHOR or (kind is Kind.MAP and any(x in tails and only_mapped(x) for x in alike)):
+        elif kind is Kind.ANCHOR or any(x in tails and only_mapped(x) for x in alike):
             tails.add(tensor)
-        elif kind is Kind.MAP and (found := [x for x in alike if x in shuffled and only_mapped(x)]):
+        elif found := [x for x in alike if x in shuffled and only_mapped(x)]:
             steps = shuffled[found[-1]][1]
             known = {x: shuffled[x][0] for x in alike if x in shuffled and shuffled[x][1] == steps}
             if moved := _before(tensor, steps, known):

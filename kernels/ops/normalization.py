@@ -30,12 +30,16 @@ def softmax_parts(x: Tensor, axis: Ints, name: str) -> tuple[Tensor, Callable[[t
 
 
 def log_softmax(x: Tensor, axis: Ints = -1) -> Tensor:
-    """The largest term is kept out of the sum, where it would swallow a probability that is close to 1."""
     shifted = subtract(x, reductions.max(x, axis, keepdims=True))
+    return subtract(shifted, log_normalizer(shifted, axis))
+
+
+def log_normalizer(shifted: Tensor, axis: Ints) -> Tensor:
+    """`log(sum(exp(shifted)))` of rows whose largest is 0. That is kept out of the sum, where it swallows the rest."""
     lesser = elementwise(lambda value: functions.where(value == 0, 0, functions.exp(value)), shifted, name="lesser")
-    ties = elementwise(lambda value: (value == 0).astype(x.dtype), shifted, name="ties")
+    ties = elementwise(lambda value: (value == 0).astype(shifted.dtype), shifted, name="ties")
     sums = (reductions.sum(each, axis, keepdims=True) for each in (lesser, ties))
-    return subtract(shifted, elementwise(lambda rest, count: functions.log1p(count - 1 + rest), *sums, name="log"))
+    return elementwise(lambda rest, count: functions.log1p(count - 1 + rest), *sums, name="log")
 
 
 def hardmax(x: Tensor, axis: int) -> Tensor:

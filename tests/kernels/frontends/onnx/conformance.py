@@ -17,11 +17,8 @@ from onnx import numpy_helper
 import tilewright as tw
 from tilewright import onnx_backend
 
-# These expect what neither the specification nor ONNX Runtime gives.
-DISPUTED = re.compile(
-    "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"  # counts a window's overhang
-    "|test_logsoftmax_small_log_probability_float(32|64)_axis_-?.*_expanded(_ver18)?"  # its nodes round 1 + ε to 1
-)
+# It counts as padding what a last window overhangs. The specification counts only `pads`, as ONNX Runtime does.
+DISPUTED = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 def all_cases():
@@ -77,7 +74,7 @@ def main():
             except tw.InputError as error:
                 refused[cause_of(error)].append(case.name)
             except Exception as error:
-                verdict = "disputed" if isinstance(error, AssertionError) and DISPUTED.fullmatch(case.name) else "WRONG"
+                verdict = "disputed" if isinstance(error, AssertionError) and case.name == DISPUTED else "WRONG"
                 wrong += [case.name] * (verdict == "WRONG")
                 print(f"{verdict} {case.name}: {type(error).__name__} {' '.join(str(error).split())[:200]}", flush=True)
     for cause, names in sorted(refused.items(), key=lambda each: -len(each[1])):

@@ -286,3 +286,22 @@ def test_layers_that_divide_by_nothing_keep_the_keys_that_their_winners_are_stor
 @pytest.mark.parametrize("seed", range(20))
 def test_a_random_graph_is_exact(seed):
     check_case(seed)
+
+
+def test_a_softmax_that_is_both_factors_of_a_product_is_normalised_in_both():
+    g = GraphWriter()
+    steps = g.Softmax(g.input("x", [5, 5]))
+    checked(g.model(g.MatMul(steps, steps)))
+
+
+def test_a_spelt_out_log_softmax_keeps_a_probability_close_to_1():
+    g = GraphWriter()
+    x = g.input("x", ["rows", 3])
+    shifted = g.Sub(x, g.ReduceMax(x, axes=[1]))
+    model = loaded(g.model(g.Sub(shifted, g.Log(g.ReduceSum(g.Exp(shifted), [1])))))
+    x = np.array([[0, -18, -18], [2, 2, -np.inf], [1, np.nan, 0], [1, np.inf, 0], [-np.inf] * 3])
+
+    with np.errstate(invalid="ignore"):
+        shifted = x - x.max(1, keepdims=True)
+    wanted = shifted - np.log(np.exp(shifted).sum(1, keepdims=True))
+    np.testing.assert_allclose(model(np.float32(x)), wanted, rtol=1e-5)

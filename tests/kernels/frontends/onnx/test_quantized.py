@@ -158,3 +158,12 @@ def test_a_cast_to_16_bits_still_rounds():
     half = g.Cast(g.input("x", [1]), to=onnx.TensorProto.FLOAT16)
     model = g.model(g.Cast(g.Add(half, half), to=onnx.TensorProto.FLOAT))
     assert loaded(model)(np.float32([2049])).tolist() == [4096]
+
+
+def test_levels_that_only_change_their_scale_are_divided_as_written():
+    g, old, new = GraphWriter(), np.float32(0.1), np.float32(0.2)
+    wide = g.DequantizeLinear(g.input("x", [256], "uint8"), old)
+    model, levels = loaded(g.model(*(g.QuantizeLinear(x, new) for x in (wide, g.Relu(wide))))), np.arange(256)
+
+    for result in model(np.uint8(levels)):
+        np.testing.assert_array_equal(result, np.rint(np.float32(levels) * old / new))
