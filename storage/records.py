@@ -152,7 +152,8 @@ class Champion(Measured):
     spread: float  # the timing's uncertainty, as a share of `seconds`
     default_seconds: float | None = None  # the default schedule, in the same comparison
     previous_seconds: float | None = None  # the champion that it replaces or continues, in the same comparison
-    # Set by a merge that found another winner here. A challenger, as a pinned trial is too, has yet to win a race.
+    # Set by a merge that found another winner here. A challenger has yet to win a race: so has a pinned trial, and a
+    # layer's winner until its model has been timed whole.
     merged: Literal["leader", "challenger"] | None = None
 
 

@@ -31,14 +31,18 @@ _SECOND_CHANCES = 2  # for programs that an earlier comparison left out, or that
 
 
 class FinalComparison:
-    """Decides one task's winner. A pinned champion wins as long as it works; any other, unless clearly beaten."""
+    """Decides one task's winner. A pinned champion wins as long as it works; any other, unless clearly beaten.
+
+    A new winner that is `provisional`, as a model's layers are, is stored as a challenger. The `former` one stands.
+    """
 
     def __init__(self, context: TuneContext, database: StoreDatabase, measurer: ProgramMeasurer, hurried: bool) -> None:
         self.context, self.database, self.store = context, database, database.store
         self.measurer, self.hurried = measurer, hurried
+        self.former: Champion | None = None
         self._schedules: dict[str, Schedule] = {}
 
-    def decide(self, pinned: bool, most_nominees: int) -> tuple[Champion, Champion | None]:
+    def decide(self, pinned: bool, most_nominees: int, provisional: bool = False) -> tuple[Champion, Champion | None]:
         """Stores and returns the winner. Where that is not from the user's own space, that space's best comes too."""
         context, holder = self.context, self._holder(pinned)
         champion = self._stored("champion", [holder] if holder else [])
@@ -58,9 +62,11 @@ class FinalComparison:
             return list(field).index(entries[0].fingerprint) if entries else None
 
         def as_champion(entry: Retiming) -> Champion:
-            result = results[entry.fingerprint]
+            facts = {each.name: getattr(entry, each.name) for each in fields(Measured)}
+            if holder and entry in champion:  # a pin goes by the stored one, which another release may have made
+                facts["fingerprint"] = holder.fingerprint
             return Champion(
-                **{each.name: getattr(entry, each.name) for each in fields(Measured)} | self._timing(result),
+                **facts | self._timing(results[entry.fingerprint]),
                 default_seconds=results[default[0].fingerprint].seconds if default else None,
                 previous_seconds=results[champion[0].fingerprint].seconds if champion else None,
             )
@@ -69,10 +75,12 @@ class FinalComparison:
         held = pinned and champion and results[champion[0].fingerprint].ok
         entry = champion[0] if held else list(field.values())[chosen]
         winner = as_champion(entry)
-        if holder and entry in champion:  # a pin goes by the stored fingerprint, which another release may have made
-            winner = replace(winner, fingerprint=holder.fingerprint)
         winner = replace(winner, noisy=winner.noisy or is_noisy([r.result for r in context.history() if r.ours]))
-        self.database.add_champion(context, winner)
+        former = next((each for each in (*champion, *default) if results[each.fingerprint].ok), entry)
+        if provisional and former.fingerprint != entry.fingerprint:
+            self.former = as_champion(former)
+            self.database.add_champion(context, self.former)
+        self.database.add_champion(context, replace(winner, merged="challenger") if self.former else winner)
 
         mine = [each for each in (*champion, *others, *own) if each.space == context.space.name]
         mine = [each for each in mine if results[each.fingerprint].ok]

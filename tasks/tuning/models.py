@@ -1,11 +1,9 @@
 """The end of a model's tuning: it runs whole on its old kernels and on the new, and only what helps it is promoted."""
 
 import statistics
-import time
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from ctypes import c_int64, c_void_p
-from dataclasses import fields, replace
 from pathlib import Path
 from typing import TypeAlias
 
@@ -23,7 +21,7 @@ from tilewright.kernels.runtime.kernel import Kernel
 from tilewright.kernels.runtime.native import runtime
 from tilewright.kernels.runtime.signature import shape_at
 from tilewright.kernels.schedule.schedule import Schedule
-from tilewright.storage.records import Champion, Measured
+from tilewright.storage.records import Champion, Task
 from tilewright.storage.replay import replay
 from tilewright.storage.store import example_sizes
 from tilewright.tasks.measure.files import remove_file
@@ -51,11 +49,13 @@ def expected_seconds(layers: Collection[TuneContext]) -> float:
 
 
 class ModelComparison:
-    """`results` are those of one model's layers, for one target and thread count. Those held back are replaced."""
+    """`results` are those of one model's layers, for one target and thread count. Some challenge a `former` one."""
 
-    def __init__(self, results: Iterable[TuneResult], builder: ProgramBuilder) -> None:
+    def __init__(self, results: Iterable[TuneResult], former: Mapping[Task, Champion], builder: ProgramBuilder) -> None:
         self.results = {key_of(result.workload): result for result in results}
-        self._former = {key: former for key, result in self.results.items() if (former := _former_winner(result))}
+        self.held_back: list[Task] = []
+        tasks = {key: result.champion.task for key, result in self.results.items() if result.champion}
+        self._former = {key: former[task] for key, task in tasks.items() if task in former}
         old = {
             key: replay(self.results[key].store, each, self.results[key].workload) for key, each in self._former.items()
         }
@@ -78,15 +78,11 @@ class ModelComparison:
         if after.sum() > SLOWER * before.sum():
             held = changed
         for key in held:
-            self._hold_back(key)
+            self.held_back.append(self._former.pop(key).task)
+            self._new[key] = self._old[key]
         old, new = float(before.sum()), float((before if held == changed else after).sum())
         sizes = {size.name: value for size, value in example.sizes.items()}
         return ModelTiming(name, sizes, threads, old, new, len(changed) - len(held), len(held))
-
-    def _hold_back(self, key: Key) -> None:
-        result, former = self.results[key], self._former.pop(key)
-        result.store.add_champion(champion := replace(former, measured_at=time.time()))
-        self.results[key], self._new[key] = replace(result, champion=champion), self._old[key]
 
     def _built(self, schedules: Mapping[Key, Schedule], builder: ProgramBuilder) -> dict[Key, Kernel]:
         results = [self.results[key] for key in schedules]
@@ -106,18 +102,6 @@ class ModelComparison:
 
 def key_of(workload: Workload) -> Key:
     return workload.key, example_sizes(workload)
-
-
-def _former_winner(result: TuneResult) -> Champion | None:
-    """What a promoted winner replaced, as this run's final comparison timed it."""
-    if not (result.promoted and result.champion) or result.pinned:
-        return None
-    timed = [each for each in result.store.retimings(result.champion.task, result.run) if each.seconds]
-    former = next((each for role in ("champion", "default") for each in timed if each.role == role), None)
-    if former is None or former.fingerprint == result.champion.fingerprint:
-        return None
-    facts = {each.name: getattr(former, each.name) for each in fields(Measured)}
-    return replace(result.champion, **facts, spread=former.spread or 0.0)
 
 
 class _Runner:

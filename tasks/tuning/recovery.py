@@ -33,6 +33,11 @@ _UNCONFIRMED = f"""
 """
 
 
+def task_key(task: Task) -> str:
+    """What a run's settings call it."""
+    return " ".join(map(str, task.identity))
+
+
 def recover(
     store: Store,
     own_run: str,
@@ -80,4 +85,7 @@ def _context(store: Store, row: dict[str, str], task: Task, measurer: ProgramMea
 
 def _confirm(store: Store, run: Run, context: TuneContext, measurer: ProgramMeasurer) -> None:
     context.database = database = StoreDatabase(store, run=run)
-    FinalComparison(context, database, measurer, hurried=True).decide(store.is_pinned(context.task), FINALISTS)
+    is_layer = task_key(context.task) in run.settings.get("layers", ())  # its model's next run decides
+    FinalComparison(context, database, measurer, hurried=True).decide(
+        store.is_pinned(context.task), FINALISTS, is_layer
+    )

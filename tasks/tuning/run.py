@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cache, cached_property, partial
 from typing import Any, TypeAlias
 
@@ -16,7 +17,7 @@ from tilewright.kernels.errors import InputError
 from tilewright.kernels.outcomes import MeasureErrorNo
 from tilewright.kernels.platform.timing_lock import seconds_waited
 from tilewright.kernels.target import resolve_target
-from tilewright.storage.records import AUTOMATIC_SPACE, Failure, Task
+from tilewright.storage.records import AUTOMATIC_SPACE, Champion, Failure, Task
 from tilewright.storage.store import Store
 from tilewright.tasks.measure.device import local_device
 from tilewright.tasks.measure.health import MeasurementError, require_success
@@ -32,7 +33,7 @@ from tilewright.tasks.tuning.events import Listener, Notice
 from tilewright.tasks.tuning.job import Job, WholeModel
 from tilewright.tasks.tuning.parts import Parts
 from tilewright.tasks.tuning.plan import equip, is_cold, plan
-from tilewright.tasks.tuning.recovery import recover
+from tilewright.tasks.tuning.recovery import recover, task_key
 from tilewright.tasks.tuning.result import RunResult, TuneResult
 from tilewright.tasks.tuning.settings import TuneSettings
 from tilewright.tasks.tuning.shared import UNTIDY, TuningRun
@@ -43,6 +44,7 @@ Connect: TypeAlias = Callable[[], ProgramMeasurer]
 _MEASURER = ("scheduler", "build_device", "priority", "insecure", "build_timeout", "run_timeout")
 _CROWDED = 3.0  # seconds of the budget for each workload, below which the final comparisons are hurried
 _MODELS_SHARE = 0.4  # of the time, at most, for timing models whole
+_MODELS_OVERTIME = 4.0  # seconds by which that may overrun a short limit
 _FEW = 8  # final comparisons, which a run makes however late it is
 _RECOVERY_SHARE = 0.25  # of the time, for what dead runs have left
 _PHASES = {"build": "build_seconds", "run": "waiting_seconds", "confirm": "confirmation_seconds"}
@@ -136,6 +138,10 @@ class DeviceRun(MeasureCallback):
         self.whole, self.jobs, self.connect, self.budget, self.run = whole, jobs, connect, whole.budget, whole.run
         self.database = StoreDatabase(whole.store, run=whole.run.record, began=whole.budget.began)
         self.positions: list[int] = []  # in the run, of each of the scheduler's tasks
+        self._whole_models: dict[tuple[str, str, int], tuple[WholeModel, list[int]]] = {}
+        self._layers: set[Task] = set()  # whose new winners wait for their models' comparisons
+        self._unaffordable: set[Task] = set()  # those of them that there is no time for
+        self._former: dict[Task, Champion] = {}  # what stands meanwhile
         self._crowded = (whole.settings.time or math.inf) < _CROWDED * len(jobs)
         self._interrupts, self._confirmed, self._run_seconds = Interrupts(), 0, 0.0
         names = [job.workload.name for job in jobs.values()]
@@ -151,16 +157,17 @@ class DeviceRun(MeasureCallback):
                 return
             try:
                 self.whole.leave_time_to_search()
-                self._whole_models = self._models()
+                self._find_models()
                 self._search()
-                for key, (model, positions) in self._whole_models.items():
-                    stage = TuningStage("confirm", model.path.name)
-                    self._staged(stage, partial(self._compare_model, model, positions))
-                    self.budget.release(key)
+                self._promote_layers()
             except BaseException as interruption:
                 if not isinstance(interruption, Exception):
                     self._keep_the_best()
+                    self._promote_layers()
                 raise
+            finally:
+                for task, former in self._former.items():  # their challengers enter the next run's races
+                    self._amend(task, former)
 
     def _plan(self) -> None:
         """It asks the store the same few questions however many jobs there are."""
@@ -186,7 +193,7 @@ class DeviceRun(MeasureCallback):
         for task in begun:
             task.recall()
         for task in tasks:
-            task.ending = whole.endings.get(_key(task.task))
+            task.ending = whole.endings.get(task_key(task.task))
         self.budget.claim(sum(task.trials for task in begun))
 
     def _search(self) -> None:
@@ -205,41 +212,69 @@ class DeviceRun(MeasureCallback):
         for position in self._unfinished():  # a subclass may stop sooner
             self._finish(position)
 
-    def _models(self) -> dict[tuple[str, str, int], tuple[WholeModel, list[int]]]:
+    def _find_models(self) -> None:
         """Those that will be timed whole, with their layers' positions. They must run here, and there must be time."""
-        found: dict[tuple[str, str, int], tuple[WholeModel, list[int]]] = {}
+        whole, found, remote = self.whole, self._whole_models, set[str]()
         for position, job in self.jobs.items():
-            context = self.whole.contexts.get(position)
-            if context and context.device is local_device() and not (job.device or self.whole.settings.device):
-                for model in job.models:
+            context = whole.contexts.get(position)
+            for model in job.models:
+                if context and context.device is local_device() and not (job.device or whole.settings.device):
                     key = str(model), context.target.key, context.num_threads
                     found.setdefault(key, (model, []))[1].append(position)
-        left = _MODELS_SHARE * self.budget.seconds_left
-        for key, (model, positions) in list(found.items()):
-            from tilewright.tasks.tuning import models
+                    self._layers.add(context.task)
+                elif context:
+                    remote.add(model.path.name)
+        for name in sorted(remote):
+            whole.reporter.send(Notice(f"{name} is not timed on this CPU, so each layer's own race decides its winner"))
+        if not found:
+            return
+        from tilewright.tasks.tuning import models
 
-            if (seconds := models.expected_seconds([self.whole.contexts[position] for position in positions])) <= left:
-                self.budget.reserve(key, seconds)
-                left -= seconds
+        self.run.settings.setdefault("layers", []).extend(map(task_key, self._layers))
+        self.run.save("running")
+        share = _MODELS_SHARE * self.budget.seconds_left
+        for key, (model, positions) in list(found.items()):
+            layers = [whole.contexts[position] for position in positions]
+            if (seconds := models.expected_seconds(layers)) <= share + _MODELS_OVERTIME:
+                self.budget.reserve(key, min(seconds, max(0.0, share)))
+                share -= seconds
             else:
-                self.whole.reporter.send(Notice(f"there is too little time to compare {model.path.name} as a whole"))
+                message = f"timing {model.path.name} as a whole takes about {seconds:.0f} s, which is too much of this"
+                whole.reporter.send(Notice(f"{message} run: its new winners will wait for a longer one"))
+                self._unaffordable.update(layer.task for layer in layers)
                 del found[key]
-        return found
+
+    def _promote_layers(self) -> None:
+        for key, (model, positions) in list(self._whole_models.items()):
+            self._staged(TuningStage("confirm", model.path.name), partial(self._compare_model, model, positions))
+            self.budget.release(key)
+            del self._whole_models[key]
+        for task in [task for task in self._former if task not in self._unaffordable]:
+            if winner := self.whole.results[self.whole.first_of[task]].champion:
+                self.whole.store.add_champion(replace(winner, measured_at=time.time()))
+            del self._former[task]
 
     def _compare_model(self, model: WholeModel, positions: Sequence[int]) -> None:
-        from tilewright.tasks.tuning.models import ModelComparison, key_of
+        from tilewright.tasks.tuning.models import ModelComparison
 
         whole = self.whole
-        results = {first: whole.results[first] for p in positions for first in [whole.first_of[whole.contexts[p].task]]}
-        if self.budget.stopping.is_set() or not any(result.measured for result in results.values()):
+        results = {task: whole.results[whole.first_of[task]] for task in {whole.contexts[p].task for p in positions}}
+        worth_telling = not self.budget.stopping.is_set() and any(result.measured for result in results.values())
+        if self._former.keys().isdisjoint(results) and not worth_telling:
             return
         try:
-            comparison = ModelComparison(results.values(), self.connect().builder)
+            comparison = ModelComparison(results.values(), self._former, self.connect().builder)
             for example in (each for each in model.examples() if each.is_served):
                 whole.models.append(comparison.decide(model.path.name, example))
-                whole.results |= {p: comparison.results[key_of(result.workload)] for p, result in results.items()}
+                for task in self._former.keys() & comparison.held_back:
+                    whole.store.add_champion(former := replace(self._former.pop(task), measured_at=time.time()))
+                    self._amend(task, former)
         except Exception as error:
             whole.reporter.send(Notice(f"could not time {model.path.name} as a whole, so its winners stand: {error!r}"))
+
+    def _amend(self, task: Task, champion: Champion) -> None:
+        if result := self.whole.results.get(position := self.whole.first_of[task]):
+            self.whole.results[position] = replace(result, champion=champion)
 
     def apply(
         self, scheduler: TaskScheduler, task_id: int, candidates: Batch, builder_results: Builds, runner_results: Runs
@@ -311,6 +346,10 @@ class DeviceRun(MeasureCallback):
         held = self.champions.get(context.task)
         if not (self.run.earlier and held and held.is_current and held.measured_at >= self.run.started_at):
             return True
+        if context.task in self._layers:
+            latest = (next(each.unraced()) for each in self.whole.store.histories(context.task.workload_key))
+            if any(each.merged and each.task == context.task for each in latest):
+                return True
         return any(record.row.measured_at > held.measured_at for record in context.history() if record.row)
 
     def _confirm(self, context: TuneContext) -> tuple[Any, Any]:
@@ -319,7 +358,9 @@ class DeviceRun(MeasureCallback):
         shortfall = -self.budget.seconds_to_search - 0.2 * max(5.0, 0.1 * (self.whole.settings.time or 0))
         hurried = self._crowded or self.budget.stopping.is_set()
         comparison = FinalComparison(context, self.database, self.connect(), hurried)
-        outcome = comparison.decide(context.task in self.pinned, affordable_nominees(context, hurried, shortfall))
+        nominees = affordable_nominees(context, hurried, shortfall)
+        outcome = comparison.decide(context.task in self.pinned, nominees, context.task in self._layers)
+        self._former |= {context.task: comparison.former} if comparison.former else {}
         self._confirmed += 1
         if self._confirmed % UNTIDY == 0 and not self.budget.stopping.is_set():  # each look-up opens every file
             self.whole.tidy()
@@ -368,7 +409,7 @@ class DeviceRun(MeasureCallback):
         self.whole.results[position] = result
         if context := self.whole.contexts.get(position):
             if result.ending not in ("failed", "interrupted", "unreached"):  # its trials alone do not tell these
-                self.whole.endings[_key(context.task)] = result.ending
+                self.whole.endings[task_key(context.task)] = result.ending
             self.budget.release(context)
             self.database.forget(context)
             context.release()
@@ -394,7 +435,3 @@ def _timed_only_the_default(context: TuneContext) -> bool:
 
 def _new_results(context: TuneContext) -> Runs:
     return [record.result for record in context.history() if record.ours and not record.resumed]
-
-
-def _key(task: Task) -> str:
-    return " ".join(map(str, task.identity))

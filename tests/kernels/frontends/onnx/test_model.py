@@ -1,9 +1,12 @@
 """Loading, calling, tuning and timing a whole model."""
 
 import json
+import os
 import pickle
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from itertools import combinations
 
 import numpy as np
@@ -49,7 +52,9 @@ def test_inputs_go_in_order_or_by_name_and_each_result_is_new(encoder):
         ([IDS], {}, r"takes the inputs \(ids, mask\), each once"),
         ([IDS], {"ids": IDS}, "each once; got 1 in order and ids by name"),
         ([IDS, MASK[:, :5]], {}, r"input mask must have the shape \(1, 7\), not \(1, 5\)"),
-        ([IDS, np.float32(MASK)], {}, "input mask must have dtype int64"),
+        ([IDS, np.float32(MASK)], {}, "input mask must have dtype int64, not float32: the model declares"),
+        ([IDS, memoryview(np.int32(MASK))], {}, "not int32: the model declares"),
+        ([IDS, MASK], {"out": np.empty((1, 7, 24))}, "not float64: pass an array of that type"),
     ],
 )
 def test_a_wrong_call_is_refused(encoder, arguments, named, message):
@@ -60,7 +65,7 @@ def test_a_wrong_call_is_refused(encoder, arguments, named, message):
 @pytest.mark.parametrize("token", [50, -51])
 def test_a_token_outside_the_vocabulary_raises_and_does_no_harm(encoder, token):
     before = encoder(IDS, MASK)
-    with pytest.raises(IndexError):
+    with pytest.raises(IndexError, match=r"the layer that begins at Gather\d+_0 read an index"):
         encoder(np.full_like(IDS, token), MASK)
     np.testing.assert_array_equal(encoder(IDS, MASK), before)
 
@@ -72,6 +77,19 @@ def test_threads_may_share_a_model_and_it_pickles(encoder):
 
     restored = pickle.loads(pickle.dumps(encoder))
     np.testing.assert_array_equal(results, [restored(ids, MASK) for ids in batches])
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_child_makes_plans_though_another_thread_was_making_one_when_it_forked(perceptron):
+    model = loaded(perceptron)
+    with model._locks[os.getpid()]:
+        if (child := os.fork()) == 0:
+            try:
+                signal.alarm(60)
+                os._exit(model(np.empty((0, 16), "float32")).shape[1])
+            finally:
+                os._exit(1)
+    assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 16
 
 
 def test_buffers_share_memory_only_when_their_lives_do_not_overlap():
@@ -115,18 +133,40 @@ def test_a_model_is_tuned_under_one_budget_then_loaded_and_timed(perceptron, cap
     assert result["error"] is None or result["error"] < 1e-5
 
 
-def test_a_winner_that_slows_the_whole_model_is_not_promoted(tmp_path, monkeypatch):
+@pytest.fixture
+def tune_badly(tmp_path, monkeypatch, hurried):
+    """Tunes a model whose layer's own race goes to the loops as they are written."""
     g = GraphWriter()
     path = g.save(tmp_path / "m.onnx", g.MatMul(g.input("x", [4, 768]), g.weights(768, 768)))
     slowest = lambda results, **_: max(range(len(results)), key=lambda n: results[n].seconds)  # noqa: E731
     monkeypatch.setattr("tilewright.tasks.tuning.confirmation.choose_winner", slowest)
+    return partial(tw.tune, path, space=lambda sch: None, trials=1, threads=1, direct=True, run="one")
 
-    run = tw.tune(path, space=lambda sch: None, trials=1, threads=1, direct=True)  # loops as they are written
+
+def outcomes():
+    return tw.Store().sql("SELECT outcome FROM history ORDER BY revision")["outcome"].to_pylist()
+
+
+def test_a_winner_that_slows_the_whole_model_is_never_promoted(tune_badly):
+    run = tune_badly()
 
     ((result,), (whole,)) = run.results, run.models
     assert (whole.promoted, whole.held_back, whole.after) == (0, 1, whole.before) and not result.promoted
+    assert outcomes() == ["first", "challenger", "kept"]
     assert result.workload.evicted and tw.Store().workload(result.champion.task).evicted
     assert tw.load(result.workload, threads=1).compiled == tw.build(result.workload, threads=1).compiled
+
+
+def test_winners_wait_for_a_run_that_times_the_whole_model(tune_badly, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr("tilewright.tasks.tuning.models.expected_seconds", lambda _: 1e6)
+        (result,) = tune_badly(time="1h").results
+    assert outcomes() == ["first", "challenger"] and not result.promoted
+
+    monkeypatch.setattr("tilewright.tasks.tuning.models.SLOWER", 1e6)
+    run = tune_badly(time="1h")
+
+    assert outcomes()[-1] == "promoted" and run.models[0].promoted == 1 and run.results[0].promoted
 
 
 def test_a_decoder_is_tuned_for_the_steps_of_a_session(tmp_path):
