@@ -41,6 +41,7 @@ class Image(NamedTuple):
     threads: tuple[int, ...]  # of each kernel
     tuned: tuple[bool, ...]
     may_refuse: bool
+    overwrites: bool  # its inputs, perhaps, so that a run cannot be repeated
 
     def takes(self, arrays: Sequence[Array]) -> bool:
         """Whether they have the ranks and any values that it was made for. Its code checks their extents."""
@@ -85,6 +86,21 @@ class Executable(NativeProgram):
         """By workload key, each with whether it is tuned. A refresh brings only winners."""
         each = zip(self.kernels, self.code, self.image.tuned, strict=True)
         return {kernel.workload.key: (kernel, tuned or kernel.loaded is not code) for kernel, code, tuned in each}
+
+    def call(self, buffers: Any, extents: Any, stamps: Any = None) -> None:
+        """A run that fails on an index is made again, to see how far it gets."""
+        try:
+            super().call(buffers, extents, stamps)
+        except IndexError:
+            if self.may_refuse or self.image.overwrites:
+                raise
+            if stamps is None:
+                return self.call(buffers, extents, (c_int64 * (len(self.image.layers) + 1))())
+            name = self.image.layers[sum(map(bool, stamps)) - 2].name
+            raise IndexError(
+                f"the layer that begins at {name} read an index that is out of range: check the inputs that hold "
+                "indices, such as tokens, and that the sequence is not longer than the model allows"
+            ) from None
 
     def time_layers(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[float]:
         """The seconds that each layer takes in one run."""

@@ -70,6 +70,7 @@ def link(
         tuple(kernel.threads for kernel in tuned),
         tuple(tuned.values()),
         plan.may_refuse,
+        plan.overwrites,
     )
     return Executable(image, code, blocks, partial(list, tuned))
 

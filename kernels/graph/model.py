@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from itertools import count, islice
@@ -25,6 +27,7 @@ from tilewright.kernels.graph.source import (
     told_apart,
     unnamed_dimension,
 )
+from tilewright.kernels.platform.forking import no_fork
 from tilewright.kernels.runtime.arrays import Array, aligned_empty
 from tilewright.kernels.runtime.native_program import Session, Shape, extents_of
 from tilewright.kernels.runtime.ports import TensorSpec, dimension_sizes, model_arguments, model_results
@@ -105,7 +108,7 @@ class Model:
         kinds = {appends: tuple(each._replace(appends=appends) for each in pairs) for appends in (True, False)}
         inputs, kept = self._inputs_with(pairs)
         outputs = [spec for spec in self.outputs if all(spec.name != each.output for each in pairs)]
-        numbers = {appends: self._kinds.setdefault(kind, len(self._kinds) + 1) for appends, kind in kinds.items()}
+        numbers = {appends: self._kinds.setdefault(kind, next(self._clock) + 1) for appends, kind in kinds.items()}
 
         def dispatch(arrays: Sequence[Array], extents: Any, appends: bool) -> tuple[Executable, list[Shape]]:
             return self._dispatch(kinds[appends], arrays, extents, numbers[appends])
@@ -141,7 +144,7 @@ class Model:
 
     def __getstate__(self) -> dict[str, Any]:
         """With its kernels, but without its executables, which the first call makes again."""
-        local = ("_lock", "_held", "_kept", "_kinds", "_clock", "_cache")
+        local = ("_locks", "_held", "_kept", "_kinds", "_clock", "_cache")
         return {name: value for name, value in vars(self).items() if name not in local} | {"_brought": self._known()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -149,7 +152,8 @@ class Model:
         vars(self).update(state)
 
     def _reset(self, cache: ProgramCache | None) -> None:
-        self._lock, self._clock, self._cache = threading.Lock(), count(), cache
+        self._clock, self._cache = count(), cache
+        self._locks: dict[int, threading.Lock] = defaultdict(threading.Lock)  # by process: a fork may copy one held
         self._held = WeakValueDictionary()
         self._kept: list[_Kept] = []  # replaced and never changed, so that calls need no lock
         self._kinds: dict[tuple[State, ...], int] = {}  # a number is quicker to compare than dozens of states
@@ -188,7 +192,7 @@ class Model:
         sizes = dimension_sizes([*inputs, *kept], shapes, hint)
         named = {spec.name: array for spec, array in zip(inputs, arrays, strict=True)}
         planning = Planning([*inputs, *kept], sizes, True, state, named)
-        with self._lock:
+        with self._locks[os.getpid()]:
             if found := self._serving(kind, arrays, extents):
                 return found
             try:
@@ -227,21 +231,23 @@ class Model:
     def _link(
         self, planning: Planning, known: Mapping[str, tuple[Kernel, bool]], held: Held
     ) -> tuple[Executable, Planning]:
-        from tilewright.kernels.graph.linking import link
-        from tilewright.kernels.graph.steps import step_plan
-
         inputs, sizes, actual, state, arrays = planning
-        if state:
-            plan, examples, _ = step_plan(self._source, inputs, sizes, state, arrays)
-        else:
-            plan, examples = plan_for(self._source, inputs, sizes, actual, arrays), None
-        check_whole(self._source, plan)
-        if plan.postponed:
-            raise CallNeeded
-        first = {layer.workload.key: layer for layer in reversed(plan.layers) if layer.workload.key not in known}
-        lacking = [layer.workload_at(examples) if examples else layer.workload for layer in first.values()]
+        with no_fork:
+            from tilewright.kernels.graph.linking import link
+            from tilewright.kernels.graph.steps import step_plan
+
+            if state:
+                plan, examples, _ = step_plan(self._source, inputs, sizes, state, arrays)
+            else:
+                plan, examples = plan_for(self._source, inputs, sizes, actual, arrays), None
+            check_whole(self._source, plan)
+            if plan.postponed:
+                raise CallNeeded
+            first = {layer.workload.key: layer for layer in reversed(plan.layers) if layer.workload.key not in known}
+            lacking = [layer.workload_at(examples) if examples else layer.workload for layer in first.values()]
         kernels = {**known, **dict(zip(first, self._supply(lacking), strict=True))}
-        executable = link(plan, [kernels[layer.workload.key] for layer in plan.layers], list(held.values()), state)
+        with no_fork:
+            executable = link(plan, [kernels[layer.workload.key] for layer in plan.layers], list(held.values()), state)
         held.update({block.digest: block for block in executable.blocks})
         return executable, planning._replace(arrays=plan.fixed_inputs)
 

@@ -83,6 +83,7 @@ class ExecutionPlan:
     in_place: frozenset[str] = frozenset()  # the inputs of state whose output must be the same memory, and longer
     tails: dict[Buffer, tuple[Buffer, Affine]] = field(default_factory=dict)  # what goes where in those, in bytes
     may_refuse: bool = False  # as the graph's
+    overwrites: bool = False  # whether a caller may lay outputs on inputs
 
     def workloads(self) -> list[tuple[Workload, int]]:
         """The distinct ones, each with the number of layers that call it."""
@@ -135,7 +136,7 @@ def _overwriting(plan: ExecutionPlan, inputs: Mapping[str, str]) -> ExecutionPla
         if source and computed and (source in saved or not overwrites_safely(plan.layers, source, buffer)):
             outputs[place] = Port(tensor, replace(in_arena(buffer)))
             copies.append((buffer, outputs[place].buffer))
-    return replace(plan, outputs=tuple(outputs), copies=tuple(copies), offsets=offsets, arena=arena)
+    return replace(plan, outputs=tuple(outputs), copies=tuple(copies), offsets=offsets, arena=arena, overwrites=True)
 
 
 def _with_memory(work: Arrangement) -> ExecutionPlan:

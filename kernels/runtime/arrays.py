@@ -17,13 +17,18 @@ from tilewright.kernels.runtime.program import ALIGNMENT
 
 Array: TypeAlias = NDArray[Any]
 
+_REMEDY = "convert it, or define the workload for {given}"
+
 
 class ArgumentError(InputError, TypeError):
     """A kernel was called with the wrong number, type or shape of arguments."""
 
 
-def input_array(given: object, tensor: Tensor) -> Array:
-    """`given` as the kernel can read it: copied only if it is strided, unaligned or byte-swapped."""
+def input_array(given: object, tensor: Tensor, remedy: str = _REMEDY) -> Array:
+    """`given` as the kernel can read it: copied only if it is strided, unaligned or byte-swapped.
+
+    `remedy` is for the wrong type, and may name the `{given}` and the `{wanted}` one.
+    """
     if type(given) is np.ndarray and given.dtype == tensor.dtype and is_plain(given):
         return given
     if not tensor.extents and isinstance(given, int | float):
@@ -31,13 +36,13 @@ def input_array(given: object, tensor: Tensor) -> Array:
     array = _view(given, f"input {tensor.name}")
     if array is None and hasattr(given, "__array__"):  # which may copy, so it does not serve for outputs
         array = np.asarray(given)
-    array = _checked(array, given, f"input {tensor.name}", tensor)
+    array = _checked(array, given, f"input {tensor.name}", tensor, remedy)
     return array if is_plain(array) else np.array(array, tensor.dtype, order="C")
 
 
-def output_array(given: object, tensor: Tensor) -> Array:
+def output_array(given: object, tensor: Tensor, remedy: str = _REMEDY) -> Array:
     role = f"output {tensor.name}"
-    array = _checked(_view(given, role), given, role, tensor)
+    array = _checked(_view(given, role), given, role, tensor, remedy)
     if not array.flags.writeable:
         raise ArgumentError(f"{role} is read-only: pass a writable array")
     if not array.flags.forc and _overlaps_itself(array):
@@ -108,16 +113,14 @@ def _view(given: Any, role: str) -> Array | None:
     return None
 
 
-def _checked(array: Array | None, given: object, role: str, tensor: Tensor) -> Array:
+def _checked(array: Array | None, given: object, role: str, tensor: Tensor, remedy: str) -> Array:
     if array is None:
         raise ArgumentError(
             f"{role} must be an array (NumPy, PyTorch, DLPack or the buffer protocol), not {type(given).__name__}"
         )
     if array.dtype != tensor.dtype and array.dtype.name != tensor.dtype:
-        raise ArgumentError(
-            f"{role} must have dtype {tensor.dtype}, not {array.dtype}: convert it, "
-            f"or define the workload for {array.dtype}"
-        )
+        advice = remedy.format(given=array.dtype, wanted=tensor.dtype)
+        raise ArgumentError(f"{role} must have dtype {tensor.dtype}, not {array.dtype}: {advice}")
     return array
 
 

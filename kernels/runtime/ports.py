@@ -90,19 +90,16 @@ def model_results(
 def _input(given: object, spec: TensorSpec) -> Array:
     if type(given) is np.ndarray and given.dtype == spec.dtype and is_plain(given):
         return given
-    if isinstance(dtype := getattr(given, "dtype", None), np.dtype) and dtype.name != spec.dtype:
-        raise ArgumentError(
-            f"input {spec.name} must have dtype {spec.dtype}, as the model declares, not {dtype}: "
-            f'convert it with .astype("{spec.dtype}")'
-        )
-    return input_array(given, Tensor(spec.name, (ONE,) * len(spec.shape or ()), spec.dtype))
+    remedy = 'the model declares that, so convert it, as with .astype("{wanted}")'
+    return input_array(given, Tensor(spec.name, (ONE,) * len(spec.shape or ()), spec.dtype), remedy)
 
 
 def _outputs(out: object, outputs: Sequence[TensorSpec | Tensor], shapes: Sequence[tuple[int, ...]]) -> list[Any]:
     given, names = out if isinstance(out, tuple | list) else (out,), ", ".join(output.name for output in outputs)
     if len(given) != len(outputs):
         raise ArgumentError(f"out= must hold an array for each output ({names}), and holds {len(given)}")
-    arrays = [output_array(each, Tensor(x.name, (), x.dtype)) for each, x in zip(given, outputs, strict=True)]
+    pairs = zip(given, outputs, strict=True)
+    arrays = [output_array(each, Tensor(x.name, (), x.dtype), "pass an array of that type") for each, x in pairs]
     for array, output, shape in zip(arrays, outputs, shapes, strict=True):
         if array.shape != shape:
             raise ArgumentError(f"output {output.name} must have the shape {shape} for these inputs, not {array.shape}")

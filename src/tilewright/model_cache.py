@@ -33,7 +33,7 @@ from tilewright.kernels.runtime.weights import WeightBlock
 from tilewright.kernels.target import host_target
 from tilewright.storage import cache
 from tilewright.storage.cache import CodeCache, cache_key
-from tilewright.storage.location import winners_stamp
+from tilewright.storage.location import file_stamp, winners_stamp
 
 if TYPE_CHECKING:
     from tilewright.kernels.codegen.compiled import Compiled
@@ -77,26 +77,33 @@ class ShelvedModel:
                 return model
         began = time.time_ns()
         model = cls._holding(source := _parsed(given))
-        # Files that were written meanwhile may not be the ones that were parsed.
-        if disk.digest_of(path) == digest and all(
-            file.stat().st_ctime_ns < began for file in source.data_files.values()
-        ):
-            locations = {location: str(file) for location, file in source.data_files.items()}
-            if (key := _key_of(disk, path, locations)) and disk.write_large(key, _frozen(source)):
-                disk.write(head, pickle.dumps((source.inputs, source.outputs, locations)))
-                model.key, model._path = key, path.absolute()
-                model._keep(disk.open(key))
-                disk.trim(cache.LIMIT)
+        locations = {location: str(file) for location, file in source.data_files.items()}
+
+        def is_as_parsed() -> bool:
+            stamps = map(file_stamp, source.data_files.values())
+            return disk.digest_of(path) == digest and all(stamp and stamp[-1] < began for stamp in stamps)
+
+        if (key := _key_of(disk, path, locations)) and is_as_parsed() and disk.write_large(key, _frozen(source)):
+            if not is_as_parsed():  # external data is mapped, so it has only now been read
+                disk.remove(key)
+                return model
+            disk.write(head, pickle.dumps((source.inputs, source.outputs, locations)))
+            model.key, model._path = key, path.absolute()
+            model._keep(disk.open(key))
+            disk.trim(cache.LIMIT)
         return model
 
     def translate(self, graph: TensorGraph) -> None:
         self._thawed().translate(graph)
 
     def shelve(self) -> None:
-        if self._source and not self._file and sum(map(len, parts := _frozen(self._source))) > _SHELVED_BYTES:
-            with suppress(OSError):  # without room there, it stays
-                cache.write_sealed(file := tempfile.TemporaryFile(), "", parts)  # noqa: SIM115
-                self._keep(file)
+        if self._source and not self._file:
+            if sum(map(len, parts := _frozen(self._source))) > _SHELVED_BYTES:
+                with suppress(OSError):  # without room there, it stays
+                    cache.write_sealed(file := tempfile.TemporaryFile(), self.key or "", parts)  # noqa: SIM115
+                    self._keep(file)
+            if not self._file and self._source.data_files:  # which are mapped, and may be written again
+                self._source = _thawed(memoryview(b"".join(parts)))
         if self._file:
             self._source = None
 

@@ -119,6 +119,15 @@ def test_a_model_outlives_the_cache_and_its_file(tmp_path):
     assert_allclose(model(X), wanted, atol=1e-5)
 
 
+def test_a_model_keeps_its_weights_when_its_external_data_is_written_over(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE", "off")
+    path, wanted = saved(tmp_path, save_as_external_data=True, location="data", size_threshold=0)
+    model = loaded(path)
+    with (tmp_path / "data").open("r+b") as file:
+        file.write(bytes(1000))
+    assert_allclose(pickle.loads(pickle.dumps(model))(X), wanted, atol=1e-5)
+
+
 def test_weights_that_come_as_bytes_stay_out_of_the_cache():
     model, weights = chain(1, 32, "rows")
     loaded(model)
