@@ -7,6 +7,7 @@ from math import isnan
 from tilewright.kernels.codegen.builder import Value, mangled
 from tilewright.kernels.codegen.maths import FUNCTIONS
 from tilewright.kernels.codegen.maths.floats import FORMATS
+from tilewright.kernels.codegen.maths.remainder import fmod
 from tilewright.kernels.expr.dtypes import DTYPES, computed_in, is_float, is_unsigned, same_width_int
 from tilewright.kernels.expr.nodes import COMPARISONS, SHIFTS
 
@@ -47,6 +48,8 @@ def binary(op: str, left: Value, right: Value) -> Value:
         return _extreme(op, left, right)
     if op in ("**", "atan2"):
         return FUNCTIONS["pow" if op == "**" else op](left, right)
+    if op == "fmod":
+        return fmod(left, right)
     if op in SHIFTS:
         return _shift(op, left, right)
     quotient, remainder = _floor_divide(left, right)

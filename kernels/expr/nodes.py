@@ -44,7 +44,7 @@ class Unary:
 
 @dataclass(frozen=True, slots=True, eq=False)
 class Binary:
-    """`op` is `+ - * / // % ** & | ^ << >>`, `min`, `max`, `atan2` or a comparison. Both operands have one type.
+    """`op` is `+ - * / // % ** & | ^ << >>`, `min`, `max`, `atan2`, `fmod` or a comparison, on one type.
 
     `checked` is a gathered index or a bound, `left`, which fails the call unless it lies in `range(right)`.
     """

@@ -47,7 +47,7 @@ from tilewright.kernels.index.affine import OPERATIONS, ZERO, Affine, Atom, affi
 _FLOATS = frozenset(filter(is_float, NUMBERS))
 _OPERAND_TYPES = {
     **dict.fromkeys(("+", "-", "*", "**", "min", "max", "abs", *COMPARISONS), frozenset(NUMBERS)),
-    **dict.fromkeys(("/", "sqrt", "atan2", *ROUNDINGS, *MATH_FUNCTIONS), _FLOATS),
+    **dict.fromkeys(("/", "sqrt", "atan2", "fmod", *ROUNDINGS, *MATH_FUNCTIONS), _FLOATS),
     **dict.fromkeys(("//", "%", *SHIFTS), frozenset(NUMBERS) - _FLOATS),
     **dict.fromkeys(("~", *BITWISE), frozenset(DTYPES) - _FLOATS),
     "within": frozenset({BOOL}),

@@ -44,7 +44,7 @@ from tilewright.kernels.schedule.state import UNROLLED
 
 _CODE_BUDGET = 16_000  # expression nodes in all versions of one tile, which bounds the time to compile
 _SIZES = dict.fromkeys((*MATH_FUNCTIONS, "checked"), 12)  # nodes that are not listed count 1
-_SIZES |= dict.fromkeys(("**", "//", "%", "atan2"), 60)
+_SIZES |= dict.fromkeys(("**", "//", "%", "atan2", "fmod"), 60)
 _MOST_EDGE_POSITIONS = 2
 _MOST_REMAINDERS = 16  # of a symbolic extent, for each of which a reduction's steps get a version
 

@@ -7,7 +7,7 @@ from tilewright.kernels.expr import functions as f
 from tilewright.kernels.expr.define import elementwise
 from tilewright.kernels.expr.dtypes import DTYPES
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.expr.terms import Term
+from tilewright.kernels.expr.terms import Term, as_term
 from tilewright.kernels.ops.arguments import check_float
 from tilewright.kernels.ops.elementwise import pointwise
 
@@ -140,6 +140,20 @@ def cbrt(x: Term) -> Any:
 @pointwise
 def logaddexp(a: Term, b: Term) -> Any:
     return f.where(a == b, a + math.log(2), f.maximum(a, b) + f.log1p(f.exp(-abs(a - b))))
+
+
+@pointwise
+def erfc(x: Term) -> Any:
+    """`1 - erf(x)` cancels as x grows, so a continued fraction takes over. Its recurrence needs no division."""
+    wide = x.astype("float64")
+    far = f.minimum(wide, 30.0)  # where the result has underflowed
+    square = far * far
+    terms = 30 if x.dtype == "float64" else 10
+    above, below = square + (2 * terms + 0.5), as_term(1.0)
+    for n in range(terms, 0, -1):
+        above, below = (square + (2 * n - 1.5)) * above - n * (n - 0.5) * below, above
+    tail = f.exp(-square) * (far * below / (above * math.sqrt(math.pi)))
+    return f.where(wide > 2, tail, 1 - f.erf(wide)).astype(x.dtype)
 
 
 @pointwise

@@ -9,9 +9,9 @@ from typing import Any
 from tilewright.kernels.expr import functions
 from tilewright.kernels.expr.arrays import astype
 from tilewright.kernels.expr.define import compute, elementwise
-from tilewright.kernels.expr.dtypes import DTYPES, computed_in, float_limits, is_float, is_unsigned
+from tilewright.kernels.expr.dtypes import computed_in, float_limits, is_float, is_unsigned
 from tilewright.kernels.expr.nodes import Tensor
-from tilewright.kernels.expr.terms import Term, as_term
+from tilewright.kernels.expr.terms import Term, as_term, binary
 from tilewright.kernels.ops.arguments import axes_of, check_rank, check_same_extent
 
 
@@ -103,38 +103,17 @@ def remainder(a: Term, b: Term) -> Any:
     """Has the sign of `b`, as in Python."""
     if not is_float(a.dtype):
         return a % b
-    rest = _float_remainder(a, b)
-    return functions.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, rest)
+    rest = binary("fmod", a, b)
+    signed = functions.where(b < 0, -abs(rest), abs(rest))
+    return functions.where((rest != 0) & ((rest < 0) != (b < 0)), rest + b, signed)
 
 
 @pointwise
 def fmod(a: Term, b: Term) -> Any:
     """Has the sign of `a`, as in C."""
     if is_float(a.dtype):
-        return _float_remainder(a, b)
+        return binary("fmod", a, b)
     return a % b if is_unsigned(a.dtype) else functions.where(((a < 0) != (b < 0)) & (a % b != 0), a % b - b, a % b)
-
-
-def _float_remainder(a: Term, b: Term) -> Term:
-    """Long division, 24 bits at a time, so that each step is exact in float64. 12 steps span float32's exponents."""
-    rest, size = abs(a).astype("float64"), abs(b).astype("float64")
-    if DTYPES[a.dtype].bits > 32:
-        rest = _double_remainder(rest, size)
-    for step in reversed(range(12 if DTYPES[a.dtype].bits <= 32 else 0)):
-        divisor = size * 2.0 ** (24 * step)
-        rest = functions.where(rest < divisor, rest, rest - functions.floor(rest / divisor) * divisor)
-    return functions.where(a < 0, -rest, rest).astype(a.dtype)
-
-
-def _double_remainder(rest: Term, size: Term) -> Term:
-    """26 bits of the quotient at a time, by each half of `size`, so that no product rounds. NaN from 2 ** 104 on."""
-    given, lifted = rest, size * 2.0**27 + size
-    high = lifted - (lifted - size)
-    for step in reversed(range(4)):
-        digit = functions.round(rest / size * 2.0 ** (-26 * step)) * 2.0 ** (26 * step)
-        rest = rest - digit * high - digit * (size - high)
-    rest = functions.where(rest < 0, rest + size, rest)
-    return functions.where(given < size, given, functions.where(given / size < 2.0**104, rest, math.nan))
 
 
 @pointwise
@@ -142,7 +121,7 @@ def floor_divide(a: Term, b: Term) -> Any:
     """Goes with `remainder`, so that 1 // 0.1 is 9."""
     if not is_float(a.dtype):
         return a // b
-    rest = _float_remainder(a, b)
+    rest = binary("fmod", a, b)
     whole = functions.round((a - rest) / b) - ((rest != 0) & ((rest < 0) != (b < 0))).astype(a.dtype)
     return functions.where(b == 0, a / b, whole)
 

@@ -29,6 +29,7 @@ _UNARY: dict[str, Callable[[Any], Any]] = {"-": np.negative, "~": np.invert, "ab
 _UNARY |= {name: _erf if name == "erf" else getattr(np, name) for name in (*MATH_FUNCTIONS, *ROUNDINGS)}
 _BINARY: dict[str, Callable[[Any, Any], Any]] = {
     **{"+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": _power},
+    "fmod": np.fmod,
     **{"//": np.floor_divide, "%": np.mod, "&": np.bitwise_and, "|": np.bitwise_or, "^": np.bitwise_xor},
     **{"<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal, "==": np.equal, "!=": np.not_equal},
     **{"min": np.minimum, "max": np.maximum, "atan2": np.arctan2, "<<": np.left_shift, ">>": np.right_shift},
@@ -222,6 +223,9 @@ def _arithmetic_error(op: str, a: Estimate, b: Estimate, size: Any, dtype: str) 
         return size * ulp + underflow + (left * b.bound + (right + b.bound) * a.bound)
     if op == "/":
         return size * ulp + underflow + (a.bound + size * b.bound) / np.maximum(right - b.bound, 0)
+    if op == "fmod":
+        moved = a.bound + np.where(b.bound > 0, (left / right + 1) * b.bound, 0.0)
+        return np.where((moved > 0) & (np.minimum(size, right - size) <= moved), np.inf, moved)
     if op == "atan2":
         moved = a.bound + b.bound
         turned = np.where(moved > 0, moved / np.maximum(np.hypot(left, right) - moved, 0), 0.0)

@@ -194,7 +194,7 @@ def _passed_on(node: Expr, use: _Use, workload: Workload) -> Iterator[tuple[Expr
             yield node.right, _Use(extent=DTYPES[node.dtype].bits + 1)
         case Unary(op="log" | "log1p" | "sqrt"):
             use = use._replace(positive=True)
-        case Binary(op="/" | "//" | "%"):
+        case Binary(op="/" | "//" | "%" | "fmod"):
             yield node.right, _Use(positive=True)
         case Binary(op="**") if not (isinstance(node.right, Const) and node.right.value % 1 == 0):
             yield node.left, _Use(positive=True)

@@ -11,7 +11,7 @@ from tilewright.kernels.target import SHORT_STRIDE
 
 LATENCY = 4  # of the addition that each step of a reduction waits for
 
-_OPERATIONS = dict.fromkeys(MATH_FUNCTIONS, 16) | dict.fromkeys(("**", "//", "%", "atan2"), 48)
+_OPERATIONS = dict.fromkeys(MATH_FUNCTIONS, 16) | dict.fromkeys(("**", "//", "%", "atan2", "fmod"), 48)
 _OPERATIONS |= {"/": 8, "sqrt": 8}
 
 

@@ -1,4 +1,4 @@
-"""Elementary functions as straight-line IR, at any vector width and for any target.
+"""Elementary functions as IR, at any vector width and for any target.
 
 LLVM would turn `llvm.exp.v8f32` into eight library calls. These give NumPy's results for zeros, subnormals, infinities
 and NaN, and otherwise stay within 3 ulp of the exact result, with or without fused multiply-add.

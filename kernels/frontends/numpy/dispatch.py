@@ -34,10 +34,13 @@ _REMEDIES = dict.fromkeys(("unique", "argwhere", "flatnonzero", "compress", "ext
 
 
 class StandIn:
-    """Takes the place of `real`, which is what NumPy's own functions are given."""
+    """Takes the place of `real`. NumPy's own functions are given what `as_operand` says."""
 
     __slots__ = ("real",)
     real: Any
+
+    def as_operand(self) -> Any:
+        return self.real
 
 
 def translates(*functions: Any, always: bool = False) -> Callable[[_Function], _Function]:
@@ -75,6 +78,8 @@ def evaluated(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     def traced(value: Any) -> Any:
         if not isinstance(value, np.ndarray):
             return value
+        if type(value) is not np.ndarray:
+            raise TraceError(f"a {type(value).__name__} is not traced: use plain arrays")
         array = fresh(value, "array")
         array.storage.strides = value.strides
         array.writeable = not any(np.may_share_memory(value, operand) for operand in operands)
@@ -104,13 +109,13 @@ def method(x: Symbolic, name: str) -> Any:
         return lambda *args, **kwargs: METHODS[name](x, *mapped(unwrapped, args), **mapped(unwrapped, kwargs))
     if not hasattr(np.ndarray, name):
         return getattr(concrete(x), name) if getattr(x, "kind", "") != "array" else getattr(np.ndarray, name)
-    if callable(getattr(np.ndarray, name)) and hasattr(np, name):
+    if callable(getattr(np.ndarray, name)) and hasattr(np, name) and name not in ("compress", "resize"):  # which differ
         return partial(call, getattr(np, name), x)
     return getattr(concrete(x, f"the .{name} of an array is not traced: use it outside"), name)
 
 
 def unwrapped(value: Any) -> Any:
-    return value.real if issubclass(type(value), StandIn) else value
+    return type(value).as_operand(value) if issubclass(type(value), StandIn) else value
 
 
 def is_selection(value: Any) -> bool:

@@ -8,20 +8,32 @@ from __future__ import annotations
 
 import builtins
 import copy
+import dis
 import enum
+import inspect
 import operator
+import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
 from fractions import Fraction
-from functools import cache, partial
-from pathlib import PurePath
-from types import BuiltinFunctionType, CellType, FunctionType, MethodType, ModuleType
+from functools import cache, partial, partialmethod
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
 
-from tilewright.kernels.frontends.numpy.arrays import PYTHON_TYPES, Counter, Symbolic, Traced, lift, mapped
+from tilewright.kernels.frontends.numpy.arrays import (
+    COMPARISONS,
+    OPERATORS,
+    PYTHON_TYPES,
+    UNARY,
+    Counter,
+    Symbolic,
+    Traced,
+    lift,
+    mapped,
+)
 from tilewright.kernels.frontends.numpy.checks import same
 from tilewright.kernels.frontends.numpy.dispatch import StandIn, call, evaluated, name_of, unwrapped
 from tilewright.kernels.frontends.numpy.functions.builtins import BUILTINS
@@ -32,10 +44,11 @@ from tilewright.kernels.frontends.numpy.trace import TraceError, current
 from tilewright.kernels.frontends.numpy.ufuncs import apply_ufunc
 
 _CONSTANTS: tuple[type, ...] = (str, bytes, bool, np.bool_, type(None), type(...), slice, range, frozenset, np.dtype)
-_CONSTANTS += (enum.Enum, Fraction, Decimal, PurePath, np.finfo, np.iinfo)
+_CONSTANTS += (enum.Enum, Fraction, Decimal, np.finfo, np.iinfo)
 _NUMBERS = (int, float, complex, np.number)
 _MOST_NUMBERS = 64  # of one list that are inputs; a longer one is a constant
 _OUTSIDE = {"random", "_random", "secrets", "time", "datetime", "uuid", "os", "posix", "io", "_io", "logging", "socket"}
+_OUTSIDE |= {"pathlib", "genericpath", "glob", "shutil", "tempfile", "subprocess", "sqlite3", "_sqlite3"}
 _EFFECTS = (
     print,
     input,
@@ -62,6 +75,8 @@ class Environment:
         self._copies: list[tuple[str, Callable[[], list[Any]], list[Any]]] = []  # with how to list what each holds
         self._namespaces: dict[int, Namespace] = {}
         self._names: set[str] = set()
+        self._classes: dict[type, type] = {}
+        self._tests_identity = False
 
     def stand_in(self, value: Any, slot: str, name: str, is_argument: bool = False) -> Any:
         """For a value that `slot` fetches."""
@@ -76,7 +91,11 @@ class Environment:
             return self.inputs.number(value, slot, self._unique(name))
         if _is_constant(value, numbers=not is_argument) or _is_library(value):
             checks.require(slot, value)
-            return library(value)
+            if not isinstance(value, FunctionType) or _is_library(inspect.unwrap(value)):
+                return library(value)
+            if value.__code__ is not np.errstate()(len).__code__:  # a decorator that would run the function itself
+                return _Unseen(name, value)
+            return self.stand_in(vars(value)["__wrapped__"], checks.fetch(f"{slot}.__wrapped__"), name)
         if id(value) in self._seen:
             checks.refuse_if(f"{slot} is not {self._seen[id(value)][1]}")
             return self._seen[id(value)][2]
@@ -93,12 +112,9 @@ class Environment:
         found = next((vars(each)[name] for each in kind.__mro__ if name in vars(each)), None)
         hidden = not isinstance(real, type) and name in getattr(real, "__dict__", ())
         if isinstance(found, property | FunctionType | classmethod) and not hidden and not isinstance(real, ModuleType):
-            part = {property: "fget", classmethod: "__func__"}.get(type(found), "")
-            where = f"getattr({self.checks.hold(kind)}, {self.checks.hold(name)}){'.' * bool(part)}{part}"
-            function = self.stand_in(getattr(found, part) if part else found, self.checks.fetch(where), name)
-            if isinstance(found, classmethod):
-                return MethodType(function, self.stand_in(kind, self.checks.hold(kind), kind.__name__))
-            return function if isinstance(real, type) else function(owner) if part else MethodType(function, owner)
+            if kind is not real:
+                self.checks.refuse_if(f"{self.checks.hold(name)} in getattr({slot}, '__dict__', ())")
+            return self._bound(found, f"getattr({self.checks.hold(kind)}, {self.checks.hold(name)})", name, owner, kind)
         try:
             value = getattr(real, name)
         except AttributeError:
@@ -108,6 +124,49 @@ class Environment:
             value, self.checks.fetch(f"getattr({slot}, {self.checks.hold(name)})"), f"{label}.{name}", is_argument
         )
 
+    def inherited(self, after: type, owner: Any, name: str) -> Any:
+        """`super(after, owner).name`."""
+        kind = owner.real if type(owner) is Watched and isinstance(owner.real, type) else _type_of(owner)
+        bases = kind.__mro__[kind.__mro__.index(after) + 1 :]
+        base = next((each for each in bases if name in vars(each)), object)
+        if _is_library(base):
+            return getattr(super(after, unwrapped(owner)), name)
+        found, where = vars(base)[name], f"getattr({self.checks.hold(base)}, {self.checks.hold(name)})"
+        if isinstance(found, property | FunctionType | classmethod):
+            return self._bound(found, where, name, owner, kind)
+        return self.stand_in(getattr(base, name), self.checks.fetch(where), name)
+
+    def watched_class(self, kind: type) -> Any:
+        return self.stand_in(kind, self.checks.hold(kind), kind.__name__)
+
+    def subclass(self, kind: type) -> Any:
+        """For the instances that are made while tracing. Its members are stand-ins."""
+        if kind not in self._classes:
+            watched, owners = self.watched_class(kind), [each for each in kind.__mro__ if not _is_library(each)]
+            members = {name: each for owner in reversed(owners) for name, each in vars(owner).items()}
+            own = {"__slots__": (), "__module__": kind.__module__, "__stands_for__": kind}
+            for name, member in members.items():
+                if isinstance(function := getattr(member, "__func__", member), FunctionType) and _is_library(function):
+                    continue
+                if isinstance(member, property):
+                    parts = (
+                        each and self.stand_in(each, self.checks.hold(each), name)
+                        for each in (member.fget, member.fset)
+                    )
+                    own[name] = property(*parts)
+                elif isinstance(member, staticmethod | classmethod) and name != "__new__":
+                    own[name] = staticmethod(self.attribute(watched, name))
+                elif isinstance(member, FunctionType) or not (name.startswith("_") or hasattr(member, "__get__")):
+                    own[name] = self.attribute(watched, name)
+            self._classes[kind] = type(kind)(kind.__name__, (kind,), own)  # type: ignore[misc]
+        return self._classes[kind]
+
+    def keep_apart(self) -> None:
+        """What `is` may have told apart has to stay apart."""
+        slots = [slot for thing, slot, _ in self._seen.values() if not isinstance(thing, FunctionType | CellType)]
+        if self._tests_identity and len(slots) > 1:
+            self.checks.refuse_if(f"len({{{', '.join(f'id({slot})' for slot in slots)}}}) != {len(slots)}")
+
     def check_unchanged(self) -> None:
         """A compiled call runs no Python, so it could not repeat such a change."""
         names = [name for namespace in self._namespaces.values() for name in namespace.assigned()]
@@ -116,6 +175,16 @@ class Environment:
             names += [name] if len(now) != len(before) or not all(map(operator.is_, now, before)) else []
         if names:
             _refuse_change(names[0])
+
+    def _bound(self, member: Any, where: str, name: str, owner: Any, kind: type) -> Any:
+        part = {property: "fget", classmethod: "__func__"}.get(type(member), "")
+        slot = self.checks.fetch(f"{where}.{part}" if part else where)
+        function = self.stand_in(getattr(member, part) if part else member, slot, name)
+        if isinstance(member, classmethod):
+            return MethodType(function, self.watched_class(kind))
+        if type(owner) is Watched and owner.real is kind:
+            return function
+        return function(owner) if part else MethodType(function, owner)
 
     def _made_for(self, value: Any, slot: str, name: str, is_argument: bool) -> Any:
         checks = self.checks
@@ -133,7 +202,9 @@ class Environment:
         if isinstance(value, list | tuple):
             checks.refuse_if(f"len({slot}) != {len(value)}")
             items = [part(each, f"{slot}[{n}]", f"_{n}") for n, each in enumerate(value)]
-            return self._copy(name, getattr(value, "_make", list if isinstance(value, list) else tuple)(items))
+            if hasattr(value, "_make"):
+                return self.subclass(type(value))._make(items)
+            return self._copy(name, items if isinstance(value, list) else tuple(items))
         if isinstance(value, dict):
             checks.refuse_if(f"list({slot}) != {checks.hold(list(value))}")
             made = copy.copy(value)
@@ -144,8 +215,11 @@ class Environment:
         if isinstance(value, partial):
             function, args, keywords = (part(getattr(value, x), f"{slot}.{x}") for x in ("func", "args", "keywords"))
             return partial(function, *args, **keywords)
-        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # compiled, or cached
+        only_speeds_up = type(value).__module__.partition(".")[0] in ("tilewright", "functools")  # compiled, or cached
+        if only_speeds_up and "__wrapped__" in getattr(value, "__dict__", ()):
             return part(value.__wrapped__, f"{slot}.__wrapped__")
+        if isinstance(value, np.vectorize):
+            return _Unseen(name, value)
         if isinstance(value, type | ModuleType):
             checks.require(slot, value)
         elif (_is_library(type(value)) and not hasattr(value, "__dict__")) or _reaches_outside(type(value)):
@@ -155,6 +229,7 @@ class Environment:
     def _function(self, function: FunctionType, slot: str, is_argument: bool) -> Any:
         """Functions that are made afresh for each call count as the same."""
         checks, code = self.checks, function.__code__
+        self._tests_identity |= _tests_identity(code)
         checks.refuse_if(f"{slot}.__code__ is not {checks.hold(code)}")
         checks.refuse_if(f"{slot}.__globals__ is not {checks.hold(function.__globals__)}")
         if id(function.__globals__) not in self._namespaces:
@@ -228,6 +303,14 @@ class Namespace(dict[str, Any]):
                 self._found[name] = library(vars(builtins)[name])
         return self._found[name]
 
+    def get(self, name: str, default: Any = None) -> Any:
+        return default if name not in self else self[name]  # noqa: SIM401
+
+    def __contains__(self, name: object) -> bool:
+        checks = self._environment.checks
+        checks.require(checks.fetch(f"{checks.hold(name)} in {checks.hold(self._real)}"), name in self._real)
+        return name in self._real or super().__contains__(name)
+
     def assigned(self) -> list[str]:
         own = ("__builtins__", "__name__", "__warningregistry__")
         return [name for name, value in self.items() if name not in own and value is not self._found.get(name, self)]
@@ -250,8 +333,20 @@ class Watched(StandIn):
         for name, value in (("real", real), ("environment", environment), ("watched_at", watched_at)):
             object.__setattr__(self, name, value)
 
+    def __getattribute__(self, name: str) -> Any:
+        """The user's code sees none of this class's own attributes."""
+        is_users = isinstance(sys._getframe(1).f_globals, Namespace)
+        if name == "__class__":
+            return self.environment.watched_class(type(self.real)) if is_users else type(self.real)
+        return self.__getattr__(name) if is_users else object.__getattribute__(self, name)
+
     def __getattr__(self, name: str) -> Any:
+        if name.startswith("__array") and hasattr(self.real, name):  # NumPy would take its data for a constant
+            raise TraceError(f"{self.watched_at[1]} is a {type(self.real).__name__}: pass np.asarray of it")
         return self.environment.attribute(self, name)
+
+    def as_operand(self) -> Any:
+        return self.real if isinstance(self.real, type | ModuleType) else self
 
     def __setattr__(self, name: str, value: Any) -> None:
         if value is not getattr(self, name, self):  # as `self.u += 1` assigns the same array
@@ -260,35 +355,56 @@ class Watched(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self.real, type):
             return self.environment.attribute(self, "__call__")(*args, **kwargs)
-        owners = [each for each in self.real.__mro__ if not _is_library(each)]
-        members = {name: each for owner in reversed(owners) for name, each in vars(owner).items()}
-        own = {"__slots__": (), "__module__": self.real.__module__, "__stands_for__": self.real}
-        for name, member in members.items():
-            if isinstance(member, property):
-                where = self.environment.checks.hold(member.fget)
-                own[name] = property(self.environment.stand_in(member.fget, where, name), member.fset)
-            elif isinstance(member, staticmethod | classmethod) and name != "__new__":
-                own[name] = staticmethod(getattr(self, name))
-            elif isinstance(member, FunctionType) or not (name.startswith("_") or hasattr(member, "__get__")):
-                own[name] = getattr(self, name)
-        return type(self.real)(self.real.__name__, (self.real,), own)(*args, **kwargs)
+        return self.environment.subclass(self.real)(*args, **kwargs)
 
-    @property  # type: ignore[misc]
-    def __class__(self) -> type:
-        return type(self.real)
+    def __eq__(self, other: object) -> Any:
+        if type(self.real).__eq__ is not object.__eq__:  # type: ignore[comparison-overlap]
+            return self._special("__eq__", other)
+        if not isinstance(other, type(self.real)):
+            return NotImplemented
+        return self._itself() is (other._itself() if type(other) is Watched else other)
 
-    def __getitem__(self, key: Any) -> Any:
-        return self.environment.attribute(self, "__getitem__")(key)
+    def __hash__(self) -> int:
+        return hash(self._itself()) if type(self.real).__hash__ is object.__hash__ else int(self._special("__hash__"))  # type: ignore[comparison-overlap]
 
-    def __len__(self) -> Any:
-        return self.environment.attribute(self, "__len__")()
+    def __contains__(self, item: Any) -> Any:
+        return self._special("__contains__", item) if hasattr(type(self.real), "__contains__") else item in iter(self)
 
-    def __iter__(self) -> Any:
-        return self.environment.attribute(self, "__iter__")()
+    def _itself(self) -> Any:
+        """The program is then made for this very object."""
+        checks = self.environment.checks
+        checks.refuse_if(f"{self.watched_at[0]} is not {checks.hold(self.real)}")
+        return self.real
+
+    def _special(self, name: str, *operands: Any) -> Any:
+        if operands and not hasattr(type(self.real), name) and name not in ("__getitem__", "__setitem__"):
+            return NotImplemented
+        return self.environment.attribute(self, name)(*operands)
 
     def __bool__(self) -> bool:
         names = [name for name in ("__bool__", "__len__") if hasattr(type(self.real), name)]
         return not names or bool(self.environment.attribute(self, names[0])())
+
+
+for _name in (
+    *(prefix + name for name in OPERATORS for prefix in ("", "r", "i")),
+    *COMPARISONS.keys() - {"eq", "ne"},
+    *UNARY,
+    *("getitem", "setitem", "len", "iter", "enter", "exit", "float"),
+):
+    setattr(Watched, f"__{_name}__", partialmethod(Watched._special, f"__{_name}__"))
+
+
+class _Super:
+    """Python's own would find the real methods, whose globals nobody watches."""
+
+    def __init__(self, *given: Any) -> None:
+        frame = sys._getframe(1)
+        self.given = given or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
+
+    def __getattribute__(self, name: str) -> Any:
+        after, owner = object.__getattribute__(self, "given")
+        return current().environment.inherited(unwrapped(after), owner, name)
 
 
 class _Unseen:
@@ -336,7 +452,8 @@ class _Library(StandIn):
         if isinstance(real, np.ufunc) or isinstance(owner, np.ufunc):
             return apply_ufunc(*((real, "__call__") if owner is None else (owner, real.__name__)), *args, **kwargs)
         if real is type and len(args) == 1:
-            return library(_type_of(args[0]))
+            watched = type(args[0]) is Watched or hasattr(type(args[0]), "__stands_for__")
+            return (current().environment.watched_class if watched else library)(_type_of(args[0]))
         return call(real, *args, **kwargs)
 
     def __getitem__(self, key: Any) -> Any:
@@ -367,10 +484,11 @@ def call_while_tracing(function: Callable[..., Any], args: Sequence[Any], kwargs
 
 def library(thing: Any) -> Any:
     """What stands for something that needs no watching."""
-    if isinstance(thing, tuple):
+    if type(thing) is tuple:
         return mapped(library, thing)
     if not (callable(thing) or isinstance(thing, ModuleType) or type(thing).__module__.startswith("numpy.lib")):
-        return thing
+        is_outside = _reaches_outside(type(thing)) and not isinstance(thing, _CONSTANTS)
+        return _Unseen("this", thing) if is_outside else thing
     if replacement := _REPLACEMENTS.get(id(thing)):
         return replacement
     special = isinstance(thing, ModuleType | np.ufunc) or any(thing is x for x in (*_EFFECTS, *_CONVERSIONS, type))
@@ -384,7 +502,8 @@ _stand_in_for = cache(_Library)  # so that `type(x) is float` holds
 
 def _type_of(value: Any) -> type:
     if not isinstance(value, Traced | Counter):
-        return np.ndarray if isinstance(value, Symbolic) else type(unwrapped(value))
+        kind = type(value.real if issubclass(type(value), StandIn) else value)
+        return np.ndarray if isinstance(value, Symbolic) else vars(kind).get("__stands_for__", kind)
     x = lift(value)
     return np.ndarray if x.kind == "array" else x.dtype.type if x.kind == "scalar" else PYTHON_TYPES[x.dtype.kind]
 
@@ -401,6 +520,7 @@ _REPLACEMENTS: Mapping[int, Any] = {
         **BUILTINS,
         isinstance: lambda value, kinds: _subclass(_type_of(value), kinds),
         issubclass: _subclass,
+        super: _Super,
     }.items()
 }
 
@@ -434,16 +554,18 @@ def _is_library(value: Any) -> bool:
         return _reaches_outside(value)
     if isinstance(value, type) and issubclass(value, BaseException | enum.Enum):
         return True
-    name = (
-        value.__name__
-        if isinstance(value, ModuleType)
-        else value.__globals__.get("__name__") or ""
-        if isinstance(value, FunctionType)
-        else _module_of(value)
-    )
-    return name.partition(".")[0] in {*sys.stdlib_module_names, "numpy", "ml_dtypes"} - {"__main__"} or isinstance(
-        value, BuiltinFunctionType
-    )
+    if isinstance(value, BuiltinFunctionType):
+        return True
+    home = sys.modules.get(value.__module__) if isinstance(value, type) else value
+    names = value.__globals__ if isinstance(value, FunctionType) else getattr(home, "__dict__", {})
+    package, file = (names.get("__name__") or "").partition(".")[0], names.get("__file__") or ""
+    is_users = file.endswith(".py") and not file.startswith(os.path.dirname(os.__file__))  # as a `wave.py` may be
+    return package in ("numpy", "ml_dtypes") or (package in sys.stdlib_module_names and not is_users)
+
+
+def _tests_identity(code: CodeType) -> bool:
+    inner = (each for each in code.co_consts if isinstance(each, CodeType))
+    return dis.opmap["IS_OP"] in code.co_code[::2] or any(map(_tests_identity, inner))
 
 
 def _is_constant(value: Any, numbers: bool) -> bool:

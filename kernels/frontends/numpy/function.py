@@ -28,6 +28,10 @@ from tilewright.kernels.runtime.program import KERNEL_USERS
 MOST_PROGRAMS = 32  # that a function keeps; the one that was used longest ago makes room
 _ALIGNED_FROM = 1024  # elements of a result that is worth aligning, which takes a microsecond
 _DECLINED = NotImplemented
+_OTHER_CAUSES = (
+    "A compiled function also raises this for a value beyond bincount's minlength, for the extreme of an empty "
+    "selection, and for a Python integer that outgrows 64 bits or gets a negative power: make that a float."
+)
 
 
 class ExampleCall(NamedTuple):
@@ -77,7 +81,11 @@ class TracedProgram:
         if overlaps(arrays, written) != shared or not all(view.flags.writeable for view in views[self._kept :]):
             return _DECLINED
         inputs, outputs = list(map(_plain, views)), [allocate() for allocate in self._fresh]
-        self.executable.run(inputs, [*inputs[self._kept :], *outputs])
+        try:
+            self.executable.run(inputs, [*inputs[self._kept :], *outputs])
+        except IndexError as error:
+            error.add_note(_OTHER_CAUSES)
+            raise
         for view, copy in zip(views[self._kept :], inputs[self._kept :], strict=True):
             if copy is not view:
                 view[...] = copy
@@ -100,9 +108,13 @@ class CompiledFunction:
         KERNEL_USERS.add(self)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        for program in self._programs:
-            if (result := program.quickly(args, kwargs)) is not _DECLINED:
-                return result if program is self._programs[0] else self._used(program, result)
+        try:
+            for program in (programs := self._programs):
+                if (result := program.quickly(args, kwargs)) is not _DECLINED:
+                    return result if program is programs[0] else self._used(program, result)
+        except IndexError as error:
+            error.add_note(_OTHER_CAUSES)
+            raise
         return self._call_slowly(args, kwargs)
 
     def __get__(self, instance: object, _: object = None) -> Any:

@@ -98,6 +98,7 @@ class Inputs:
         checks, hints = self.trace.checks, self.trace.hints
         if (geometry := Geometry.of(array)) is None:
             raise TraceError(f"{name} is a {type(array).__name__}, which is not traced: pass np.asarray of it")
+        checks.refuse_if(f"type({slot}) is not {checks.hold(type(array))}")
         if name in hints.frozen or not array.size:
             checks.require(checks.fetch(f"{checks.hold(Geometry.of)}({slot})"), geometry)
             checks.require(checks.fetch(f"{slot}.tobytes()"), array.tobytes())

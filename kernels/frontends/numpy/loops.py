@@ -138,7 +138,10 @@ def _steps_of(sequence: range | LoopItems | Traced) -> LoopItems:
     if sequence.is_constant and sequence.dtype == np.int64 and sequence.ndim == 1 and len(sequence) > 1:
         first, step = (array := concrete(sequence))[0], array[1] - array[0]
         if (np.diff(array) == step).all():
-            return LoopItems(sequence.extents[0], lambda n: first + n * step if type(n) is int else n * step + first)
+            content = sequence.storage.content  # which the loop may assign to
+            return LoopItems(
+                sequence.extents[0], lambda n: n * step + first if sequence.storage.content is content else sequence[n]
+            )
     return LoopItems(sequence.extents[0], sequence.__getitem__)
 
 
@@ -156,7 +159,7 @@ def _in_segments(frame: FrameType, loop: ForLoop, steps: LoopItems) -> Iterator[
     trace, site = current(), (frame.f_code, loop.offset)
     began, copies, period = trace.clock + 1, trace.copies, trace.hints.periods.get(site, 1)
     if site in trace.hints.unrolled or (steps.count.terms and period > 1):
-        yield from map(steps.item, range(len(steps)))
+        yield from _written_out(steps, 0, len(steps))
     elif steps.count.terms:
         yield from _Rolling(frame, loop, began, 0, steps.count, 1).passes(steps.item)
     else:
@@ -165,11 +168,16 @@ def _in_segments(frame: FrameType, loop: ForLoop, steps: LoopItems) -> Iterator[
             if (count := (stop - first) // period) > max(1, min(_FEW_STEPS, _MOST_COPIES // copies)):
                 yield from _Rolling(frame, loop, began, first, affine(count), period).passes(steps.item)
                 first += count * period
-            try:
-                trace.copies = copies * max(1, stop - first)
-                yield from map(steps.item, range(first, stop))
-            finally:
-                trace.copies = copies
+            yield from _written_out(steps, first, stop)
+
+
+def _written_out(steps: LoopItems, first: int, stop: int) -> Iterator[Any]:
+    trace = current()
+    copies, trace.copies = trace.copies, trace.copies * max(1, stop - first)
+    try:
+        yield from map(steps.item, range(first, stop))
+    finally:
+        trace.copies = copies
 
 
 class _Type(NamedTuple):
@@ -190,7 +198,7 @@ class _Rolling:
         self.trace, self.frame, self.code, self.began = current(), frame, loop, began
         self.first, self.count, self.period = first, count, period
         self.variables = {name: value for name, value in frame.f_locals.items() if name in loop.live_in}
-        self.earlier = dict(frame.f_locals)
+        self.earlier, self.may_be_empty = dict(frame.f_locals), not self.trace.proves(count - 1)
         self.old = _by_key(self.variables)
         self.strides: dict[_Key, int] = {}  # of the integers that grow by the same in each step
         self.types: dict[_Key, _Type] = {}  # of the other values that change
@@ -284,9 +292,9 @@ class _Rolling:
         wanted = self.types.get(key) or _Type.of(old)
         if (found := _Type.of(new)) != wanted:
             # A Python number that a sum starts from takes the type that the steps give it.
-            if _Type.of(old).kind != "python" or found.kind == "array":
-                self._peel(f"`{key[0]}` changes its shape or type")
             dtype = promoted([lift(given), lift(new)])
+            if _Type.of(old).kind != "python" or found.kind == "array" or dtype != found.dtype:
+                self._peel(f"`{key[0]}` changes its shape or type")
             wanted = _Type((), dtype, "python" if found.kind == wanted.kind == "python" else "scalar")
         self.types[key] = wanted
 
@@ -307,6 +315,7 @@ class _Rolling:
         shared = self._check_aliases(values)
         triples = [(self.contents[x], as_parts(old), as_parts(x.content)) for x, old in self.storages.items()]
         kept: dict[_Key, _Type] = {}
+        lost = set(outputs) & set(self.earlier) if self.may_be_empty else set()  # if the loop takes no step
         for key, value in values.items():
             if key in self.types:
                 init, new = (parts_as(lift(x), self.types[key].dtype) for x in (self.old[key], value))
@@ -314,14 +323,13 @@ class _Rolling:
                 kept[key] = self.types[key]
             elif key[0] in outputs and self._is_made_in_step(value):
                 kept[key] = own = _Type.of(value)
-                old = earlier.get(key)
-                init = (
-                    lift(old).parts
-                    if isinstance(old, _NUMBERS) and _Type.of(old) == own
-                    else lift(np.zeros_like(lift(value))).parts
-                )
+                alike = isinstance(old := earlier.get(key), _NUMBERS) and _Type.of(old) == own
+                init = lift(old if alike else np.zeros_like(lift(value))).parts
+                lost -= {key[0]} if alike and value is outputs[key[0]] else set()
                 triples.append((self._placeholders(key[0], own.extents, own.dtype, ()), init, lift(value).parts))
         self._leave()
+        if lost and not self.trace.decides(self.count - 1, operator.ge):
+            self.trace.unroll(self.loop.site, "it takes no step")
         results = iter(self._results([Carried(*each) for triple in triples for each in zip(*triple, strict=True)]))
         contents = [tuple(next(results) for _ in states) for states, _, _ in triples]
         for storage, content in zip(self.storages, contents, strict=False):
@@ -352,7 +360,7 @@ class _Rolling:
     def _is_made_in_step(self, value: Any) -> bool:
         """Whether the loop has to hand it out. What is left as it is cannot be used, but by writing the loop out."""
         if isinstance(value, Counter):
-            return not self.trace.proves(self.count - 1) and self.count.lo < 1
+            return self.may_be_empty
         if not isinstance(value, Traced) or any(self.loop.counter in extent.variables for extent in value.extents):
             return False
         outer = value.storage.born < self.loop.began and all(step.is_fixed for step in value.steps)

@@ -8,8 +8,9 @@ import numpy as np
 
 from tilewright.kernels.frontends.numpy.arrays import HOOKS, Symbolic, Traced, fresh, lift, refuse_selection
 from tilewright.kernels.frontends.numpy.broadcasting import broadcast, parts_as
-from tilewright.kernels.frontends.numpy.dispatch import FOR_SELECTIONS, call
-from tilewright.kernels.ops import indexing, layout, views
+from tilewright.kernels.frontends.numpy.dispatch import FOR_SELECTIONS, call, written_to
+from tilewright.kernels.frontends.numpy.ufuncs import unless
+from tilewright.kernels.ops import views
 
 
 class Selection(Symbolic):
@@ -60,7 +61,9 @@ class Selection(Symbolic):
     def __getitem__(self, key: Any) -> "Selection":
         if not isinstance(key, tuple) or not isinstance(key[0], slice) or key[0] != slice(None):
             refuse_selection()
-        return self.holding(self.values[(*[slice(None)] * self.mask.ndim, *key[1:])])
+        part = self.holding(self.values[(*[slice(None)] * self.mask.ndim, *key[1:])])
+        part.is_view = self.is_view
+        return part
 
     def __len__(self) -> int:
         refuse_selection()
@@ -101,11 +104,8 @@ def _reduced(function: Any, x: Any, axis: Any = None, dtype: Any = None, **setti
     if function is np.sum and x.bounds and not settings and (x.ndim == 1 or axis is not None):
         parts = parts_as(x.values, np.zeros(1, x.dtype).sum().dtype)
         return fresh(tuple(views.sum_between(part, *(lift(each).tensor for each in x.bounds)) for part in parts))
-    if function in (np.max, np.min):  # of nothing, NumPy raises; so this indexes past the end
-        lacking = (~x.mask.any()).astype(np.int64).tensor
-        always = fresh(indexing.take(layout.full((1,), True, "bool"), lacking))
-        extreme = call(function, x.values, axis=axes, where=x.everywhere, initial=None)
-        return np.where(always, extreme, np.zeros((), x.dtype))[()]
+    if function in (np.max, np.min) and settings.get("initial") is None:  # of nothing, NumPy raises
+        return unless(~x.mask.any(), call(function, x.values, axis=axes, where=x.everywhere, **settings))
     return call(function, x.values, axis=axes, where=x.everywhere, **settings)
 
 
@@ -126,7 +126,7 @@ def _in_place(ufunc: np.ufunc, *operands: Any, out: Any = None, **settings: Any)
     if out.is_view:
         np.copyto(out.values, out.spread(result), where=out.everywhere)
     else:
-        out.values = lift(out.spread(result)).astype(out.dtype, casting="same_kind")
+        written_to(out.values, out.spread(result))
     return out
 
 

@@ -30,12 +30,21 @@ _LONGEST_ENUMERATED = 1 << 24
 ACTIVE: ContextVar[CallTrace | None] = ContextVar("trace", default=None)
 
 
-class TraceError(DefinitionError):
+class _Stop(BaseException):
+    """Ends the attempt, even if the function catches it: its `except` is meant for what NumPy raises."""
+
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        if (trace := ACTIVE.get()) is not None:
+            trace.stopped = trace.stopped or self
+
+
+class TraceError(_Stop, DefinitionError):
     """The function does something that no program can. The message says what to write."""
 
 
-class Restart(BaseException):
-    """The hints have grown, so another attempt gets further. No `except` of the user's is meant for it."""
+class Restart(_Stop):
+    """The hints have grown, so another attempt gets further."""
 
 
 @dataclass
@@ -64,6 +73,7 @@ class CallTrace:
     def __init__(self, hints: Hints) -> None:
         self.hints, self.draft, self.checks = hints, Draft(), Checks()
         self.environment: Any = None
+        self.stopped: BaseException | None = None
         self.constants: dict[Tensor, Array] = {}
         self.freezable: dict[Tensor, str | None] = {}  # each input, with its name unless it is an array argument
         self.loops: list[OpenLoop] = []
@@ -158,6 +168,11 @@ class CallTrace:
     def is_data(self, tensors: Sequence[Tensor]) -> bool:
         """Whether they follow from an array that no attempt would know."""
         return any(self.freezable.get(tensor, "") is None for tensor in self._origins(tensors))
+
+    def loop_that_carries(self, tensors: Sequence[Tensor]) -> OpenLoop | None:
+        """The innermost open one whose earlier steps they follow from."""
+        sites = {self.from_loops[tensor][0] for tensor in self._origins(tensors) if tensor in self.from_loops}
+        return next((loop for loop in reversed(self.loops) if loop.site in sites), None)
 
     def _origins(self, tensors: Sequence[Tensor]) -> list[Tensor]:
         return operands_first(tensors, lambda x: [*inputs_of(x), *self.from_loops.get(x, (None, ()))[1]])

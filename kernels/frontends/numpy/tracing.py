@@ -14,7 +14,15 @@ import numpy as np
 
 from tilewright.kernels.expr.nodes import Tensor
 from tilewright.kernels.frontends.numpy import functions, indexing  # noqa: F401  # which register what they translate
-from tilewright.kernels.frontends.numpy.arrays import Counter, Symbolic, Traced, concrete, lift, refuse_selection
+from tilewright.kernels.frontends.numpy.arrays import (
+    Counter,
+    Symbolic,
+    Traced,
+    concrete,
+    leaves,
+    lift,
+    refuse_selection,
+)
 from tilewright.kernels.frontends.numpy.checks import ARGUMENTS, KEYWORDS
 from tilewright.kernels.frontends.numpy.dispatch import StandIn
 from tilewright.kernels.frontends.numpy.environment import Environment, Namespace
@@ -51,6 +59,7 @@ class TracedCall:
         changed = [each for each in inputs.inputs if each.is_written]
         updates = [packed(Traced(each.storage).parts, each.order) for each in changed]
         self._inputs, self._numbers = inputs, {}
+        self._whole = {x.storage for x in leaves(result) if isinstance(x, Traced) and not x.steps and x.storage.born}
         build = self._builder(result)
         used = set(trace.draft.under([*updates, *self._results]))
         ports = [x for x in inputs.inputs if not x.is_written and (x.tensor in used or not x.is_number)] + changed
@@ -66,7 +75,7 @@ class TracedCall:
             len(changed),
             build,
         )
-        del self._inputs, self._fresh
+        del self._inputs, self._fresh, self._whole
         tensors, self._results = [each.tensor for each in ports], [*updates, *self._results]
         self._placeholders = dict(zip(_symbols([x.name for x in tensors]), tensors, strict=True))
         self.inputs = tuple(map(_spec, self._placeholders, tensors))
@@ -127,6 +136,8 @@ class TracedCall:
                 if traced is x or (traced.storage is x.storage and not traced.steps):
                     steps = () if traced is x else steps
                     return lambda outputs, arrays, member=member: of_array(arrays[numbers[member]], steps)  # type: ignore[misc]
+        if x.steps and x.storage in self._whole and x.storage not in self._fresh:
+            self._array_builder(Traced(x.storage))
         if x.storage not in self._fresh or not all(step.is_fixed for step in steps):
             self._results.append(packed(x.parts, range(x.ndim)))
             place, steps = len(self._results) - 1, ()
@@ -185,10 +196,15 @@ def _attempt(
     named = {
         k: environment.stand_in(v, checks.fetch(f"{KEYWORDS}[{checks.hold(k)}]"), k, True) for k, v in kwargs.items()
     }
-    result = environment.stand_in(function, checks.hold(function), name)(*ordered, **named)
+    try:
+        result = environment.stand_in(function, checks.hold(function), name)(*ordered, **named)
+    finally:
+        if trace.stopped:
+            raise trace.stopped
     if trace.abandoned:
         trace.unroll(trace.abandoned[0], "it may end early")
     environment.check_unchanged()
+    environment.keep_apart()
     environment.inputs.check_overlaps()
     return TracedCall(name, trace, environment.inputs, result)
 

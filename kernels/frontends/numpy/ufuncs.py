@@ -31,7 +31,6 @@ from tilewright.kernels.frontends.numpy.broadcasting import aligned, converted, 
 from tilewright.kernels.frontends.numpy.checks import Known
 from tilewright.kernels.frontends.numpy.dispatch import (
     FOR_SELECTIONS,
-    TRANSLATIONS,
     call,
     evaluated,
     is_selection,
@@ -41,14 +40,14 @@ from tilewright.kernels.frontends.numpy.dispatch import (
 from tilewright.kernels.frontends.numpy.trace import current
 from tilewright.kernels.frontends.numpy.views import Parts
 from tilewright.kernels.index.affine import maximum
-from tilewright.kernels.ops import activations, complex_numbers, elementwise
+from tilewright.kernels.ops import activations, complex_numbers, elementwise, indexing, layout
 
 _SAME_NAMES = {
     elementwise: "add subtract multiply divide floor_divide remainder fmod power negative absolute square maximum "
     "minimum fmax fmin equal not_equal less less_equal greater greater_equal bitwise_and bitwise_or bitwise_xor invert "
     "left_shift right_shift isnan isinf signbit copysign trunc hypot",
     activations: "sqrt cbrt exp exp2 expm1 log log1p logaddexp sin cos tan arcsin arccos arctan arctan2 sinh cosh tanh "
-    "arcsinh arccosh arctanh floor ceil rint sign erf",
+    "arcsinh arccosh arctanh floor ceil rint sign erf erfc",
 }
 # By name, so that SciPy's `erf` and `expit` are among them.
 _REAL: dict[str, Callable[..., Any]] = {
@@ -72,7 +71,6 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "heaviside": lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)),
     "divmod": lambda a, b: (a // b, a % b),
     "modf": lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
-    "erfc": lambda x: 1 - apply_by_name("erf", x),
     "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
@@ -85,7 +83,9 @@ _COMPOSED_COMPLEX: dict[str, Callable[..., Any]] = {
     "isinf": lambda z: np.isinf(z.real) | np.isinf(z.imag),
 }
 _INDEX_ARITHMETIC = ("add", "sub", "mul", "floordiv", "mod", "neg", "pos", "abs")
-_MAY_RAISE = ("truediv", "floordiv", "mod", "pow", "lshift")
+_MAY_RAISE = ("truediv", "floordiv", "mod", "pow", "lshift", "rshift")
+_GROWING = ("add", "sub", "mul", "pow", "lshift")
+_MOST_STEPS = 2048  # that are written out so that Python works out an integer which may outgrow 64 bits
 
 
 def operate(name: str, *operands: Any, out: Any = None) -> Any:
@@ -99,6 +99,7 @@ def operate(name: str, *operands: Any, out: Any = None) -> Any:
             return function(*(concrete(each) for each in operands))
         if not all(isinstance(each, Symbolic | list | tuple | range) for each in operands):
             return NotImplemented
+    operands = _with_long_integers_as_floats(operands)
     if all(map(_is_python, operands)):
         return _of_python_numbers(name, function, ufunc, operands)
     if name == "pow" and type(operands[1]) is float and operands[1] == 0.5 and operands[0].dtype.kind in "fc":
@@ -110,9 +111,12 @@ def apply_ufunc(ufunc: np.ufunc, method: str, /, *operands: Any, **settings: Any
     operands, settings = mapped(unwrapped, (operands, settings))
     if method != "__call__":
         return call(getattr(np.ufunc, method), ufunc, *operands, **settings)
+    operands, out = (
+        _with_long_integers_as_floats(operands[: ufunc.nin]),
+        operands[ufunc.nin :] or settings.pop("out", None),
+    )
     if ufunc.signature:
-        return call(ufunc, *operands, **settings) if ufunc in TRANSLATIONS else evaluated(ufunc, *operands, **settings)
-    operands, out = operands[: ufunc.nin], operands[ufunc.nin :] or settings.pop("out", None)
+        return call(ufunc, *operands, out=out, **settings)
     if any(map(is_selection, operands)):
         return FOR_SELECTIONS[np.ufunc](ufunc, *operands, out=out, **settings)
     where, casting = settings.pop("where", True), settings.pop("casting", "same_kind")
@@ -135,10 +139,21 @@ def known(result: Any, function: Callable[..., Any], operands: Sequence[Any]) ->
     numbers = [each.known or each if isinstance(each, Traced) else each for each in operands]
     if isinstance(result, Traced) and result.kind != "array" and all(map(is_constant, numbers)):
         numbers = list(map(concrete, numbers))
-        with np.errstate(all="ignore"):
-            value = function(*(each.value if isinstance(each, Known) else each for each in numbers))
+        try:
+            with np.errstate(all="ignore"):
+                value = function(*(each.value if isinstance(each, Known) else each for each in numbers))
+        except (ArithmeticError, ValueError):  # the function may catch it, and go a way that suits only these values
+            for number in (each for each in numbers if isinstance(each, Known)):
+                current().checks.freeze(number)
+            raise
         result.known = Known(value, "", function, numbers)
     return result
+
+
+def unless(fault: Any, x: Any) -> Any:
+    """`x`, in a program that raises `IndexError` if the fault is there."""
+    always = fresh(indexing.take(layout.full((1,), True, "bool"), lift(fault).astype(np.int64).tensor))
+    return as_kind(np.where(always, x, np.zeros((), x.dtype)), x.dtype, x.kind)
 
 
 def apply_by_name(name: str, x: Traced) -> Any:
@@ -232,7 +247,7 @@ def _of_python_numbers(name: str, function: Callable[..., Any], ufunc: np.ufunc,
         return function(*map(concrete, operands))
     numbers, keeps_booleans = list(map(lift, operands)), name in ("and", "or", "xor", *COMPARISONS)
     numbers = [x if x.dtype != bool or keeps_booleans else as_kind(x, np.int64, "python") for x in numbers]
-    if name == "pow" and numbers[0].dtype.kind == "i" and _is_integer(numbers[1]) and numbers[1] < 0:
+    if name == "pow" and numbers[0].dtype.kind == "i" and _is_integer(operands[1]) and operands[1] < 0:
         numbers[0] = as_kind(numbers[0], np.float64, "python")
     traced = _of_arrays(ufunc, [as_kind(x, x.dtype, "scalar") if x.is_constant else x for x in numbers])
     result = known(fresh(traced.content, "python"), function, operands)
@@ -240,12 +255,44 @@ def _of_python_numbers(name: str, function: Callable[..., Any], ufunc: np.ufunc,
         checks, whole = current().checks, type(number.value) is int
         if type(number.value) is not PYTHON_TYPES[result.dtype.kind] or (whole and abs(number.value) >= 2**63):
             return checks.freeze(number)
-        if name in _MAY_RAISE or (whole and name == "mul"):
+        if name in _MAY_RAISE or (whole and name in _GROWING):
             slot = checks.slot_of(number)
             checks.refuse_if(
                 f"abs({slot}) >= {2**63}" if whole else f"type({slot}) is not {checks.hold(type(number.value))}"
             )
+    elif name in _GROWING and result.dtype.kind == "i":
+        return _within_64_bits(name, operands, result)
     return result
+
+
+def _within_64_bits(name: str, operands: Sequence[Any], result: Traced) -> Any:
+    """Python's integers do not wrap round. One that may is worked out by Python, or else checked in each run."""
+    trace, unknown = current(), [x for x in operands if not _is_integer(x)]
+    parts = [lift(x).tensor for x in unknown]
+    if name in ("add", "sub") and (len(unknown) < 2 or trace.is_data(parts)):  # it grows by a step at a time
+        return result
+    if name != "lshift" and any(
+        is_constant(x) and abs(concrete(x)) <= 1 for x in operands[: 1 if name == "pow" else 2]
+    ):
+        return result
+    if not unknown:
+        first, second = (int(max(-x.lo, x.hi, 1)) for x in map(as_index, operands))
+        bits = {"mul": math.log2(first * second), "pow": math.log2(first) * second, "lshift": math.log2(first) + second}
+        if bits[name] >= 63:
+            concrete(next(x for x in operands[::-1] if isinstance(x, Counter)))
+        return result
+    loop = None if trace.is_data(parts) else trace.loop_that_carries(parts)
+    if loop and trace.copies * (loop.counter.hi + 1) <= _MOST_STEPS:
+        trace.unroll(loop.site, "an integer that it carries may outgrow 64 bits")
+    a, b = (as_kind(lift(x), np.float64, "scalar") for x in operands)
+    fault = abs(a * np.exp2(b) if name == "lshift" else OPERATORS[name](a, b)) >= 2.0**63
+    return unless(fault | (b < 0) if name in ("pow", "lshift") else fault, result)
+
+
+def _with_long_integers_as_floats(operands: Sequence[Any]) -> tuple[Any, ...]:
+    """Beside an array or a number of floats, as Python and NumPy take them."""
+    inexact = any(isinstance(x, Traced) and x.dtype.kind in "fc" for x in operands)
+    return tuple(float(x) if inexact and type(x) is int and abs(x) >= 2**63 else x for x in operands)
 
 
 def _is_python(value: Any) -> bool:

@@ -99,9 +99,10 @@ def _extreme(builtin: Any, *operands: Any, **settings: Any) -> Any:
 
 
 def _sum(values: Any, /, start: Any = 0) -> Any:
-    if isinstance(values, Traced) and values.ndim and values.dtype != bool:
-        return start + values.sum(axis=0, dtype=values.dtype)
-    return start + values.sum(axis=0) if isinstance(values, Symbolic) else sum(values, start)
+    if not isinstance(values, Symbolic) or not values.ndim:
+        return sum(values, start)
+    dtype = promoted([lift(start), lift(np.zeros((), values.dtype))])
+    return start + (values if values.dtype == dtype else values.astype(dtype)).sum(axis=0).astype(dtype)
 
 
 def _len(x: Any) -> Any:

@@ -49,7 +49,7 @@ def moved(operator: Callable[..., Any], x: Traced, *settings: Any) -> Traced:
     return fresh(tuple(operator(part, *settings) for part in x.parts), "array")
 
 
-def _probed(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> Any:
+def probed(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> Any:
     """The views that NumPy's function gives. It is tried on an array whose strides tell its axes apart."""
     x = array(a, copy=None)
     sizes = [int(extent.hi) for extent in x.extents]
@@ -85,12 +85,12 @@ def _probed(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> 
 
 _VIEWS = "transpose matrix_transpose swapaxes moveaxis rollaxis expand_dims squeeze flip fliplr flipud rot90 diagonal"
 for _name in (*_VIEWS.split(), "split", "array_split", "hsplit", "vsplit", "dsplit", "unstack"):
-    translates(getattr(np, _name), always=True)(partial(_probed, getattr(np, _name)))
-translates(stride_tricks.sliding_window_view, always=True)(partial(_probed, stride_tricks.sliding_window_view))
+    translates(getattr(np, _name), always=True)(partial(probed, getattr(np, _name)))
+translates(stride_tricks.sliding_window_view, always=True)(partial(probed, stride_tricks.sliding_window_view))
 
 
 def _at_least(function: Callable[..., Any], *arrays: Any) -> Any:
-    views = tuple(_probed(function, each) for each in arrays)
+    views = tuple(probed(function, each) for each in arrays)
     return views[0] if len(views) == 1 else views
 
 
@@ -221,7 +221,7 @@ METHODS |= {
 
 
 @translates(np.concatenate)
-def _concatenate(arrays: Any, axis: Any = 0, dtype: Any = None, casting: str = "same_kind") -> Any:
+def _concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: str = "same_kind") -> Any:
     operands = [array(each, copy=None) if axis is not None else np.ravel(lift(each)) for each in arrays]
     if not all(x.ndim == operands[0].ndim > 0 for x in operands):
         raise ValueError("all the input arrays must have the same number of dimensions, and at least one")
@@ -234,16 +234,16 @@ def _concatenate(arrays: Any, axis: Any = 0, dtype: Any = None, casting: str = "
 
 
 @translates(np.stack)
-def _stack(arrays: Any, axis: Any = 0, dtype: Any = None) -> Any:
+def _stack(arrays: Any, axis: Any = 0, *, dtype: Any = None) -> Any:
     operands = list(map(lift, arrays))
     if not all(x.ndim == operands[0].ndim for x in operands):
         raise ValueError("all input arrays must have the same shape")
-    return _concatenate([np.expand_dims(x, axis) for x in operands], axis, dtype)
+    return _concatenate([np.expand_dims(x, axis) for x in operands], axis, dtype=dtype)
 
 
 def _stacked(shaped: Callable[[Traced], Any], axis: int | None, tup: Any, *, dtype: Any = None) -> Any:
     operands = [shaped(lift(each)) for each in tup]
-    return _concatenate(operands, min(1, operands[0].ndim - 1) if axis is None else axis, dtype)
+    return _concatenate(operands, min(1, operands[0].ndim - 1) if axis is None else axis, dtype=dtype)
 
 
 translates(np.vstack)(partial(_stacked, np.atleast_2d, 0))
@@ -377,7 +377,7 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 
 @translates(np.take)
-def _take(a: Any, indices: Any, axis: Any = None, mode: str = "raise") -> Any:
+def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
     x, index = np.ravel(lift(a)) if axis is None else lift(a), lift(indices)
     size = x.shape[axis := normalize_axis_index(operator.index(axis or 0), x.ndim)]
     index = index.astype(np.int64) if mode != "raise" or index.dtype == bool else index

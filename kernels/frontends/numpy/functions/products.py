@@ -11,10 +11,11 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tilewright.kernels.expr.einsum import contract
-from tilewright.kernels.frontends.numpy.arrays import Traced, concrete, fresh, lift, mapped, real_type
+from tilewright.kernels.frontends.numpy.arrays import Traced, concrete, fresh, is_constant, lift, mapped, real_type
 from tilewright.kernels.frontends.numpy.broadcasting import are_equal, broadcast, parts_as
-from tilewright.kernels.frontends.numpy.dispatch import translates
+from tilewright.kernels.frontends.numpy.dispatch import evaluated, translates
 from tilewright.kernels.frontends.numpy.functions.creation import array
+from tilewright.kernels.frontends.numpy.functions.movement import probed
 from tilewright.kernels.frontends.numpy.trace import TraceError
 from tilewright.kernels.index.affine import ZERO
 from tilewright.kernels.ops import complex_numbers, linear
@@ -69,7 +70,7 @@ def _tensordot(a: Any, b: Any, axes: Any = 2) -> Any:
     return array(_einsum(f"{first},{second}->{kept}", a, b), copy=None)
 
 
-@translates(np.einsum)
+@translates(np.einsum, always=True)
 def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = False, order: str = "K") -> Any:
     if not isinstance(subscripts, str):
         listed = (subscripts, *operands)
@@ -79,6 +80,13 @@ def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = 
         ]
         operands = listed[: len(listed) // 2 * 2 : 2]
         subscripts = "->".join([",".join(terms[: len(operands)]), *terms[len(operands) :]])
+    given, arrow, kept = subscripts.partition("->")
+    letters = [letter for letter in given if letter.isalpha()]
+    sums = set(letters) - set(kept) if arrow else len(set(letters)) < len(letters)
+    if len(operands) == 1 and letters and not sums and dtype is None:  # NumPy gives a view, which may be assigned to
+        return probed(partial(np.einsum, subscripts), *operands)
+    if all(map(is_constant, map(lift, operands))):
+        return evaluated(np.einsum, subscripts, *operands, dtype=dtype, optimize=optimize)
     return _product(partial(contract, subscripts), list(map(lift, operands)), dtype)
 
 

@@ -55,15 +55,14 @@ def _total(
     a: Any,
     axis: Any = None,
     dtype: Any = None,
+    *,
     keepdims: bool = False,
     initial: Any = None,
     where: Any = True,
 ) -> Any:
     x = lift(a)
     if (dtype := _summed_type(x, dtype)) == np.bool_:
-        return _extreme(
-            "max" if name == "sum" else "min", x.astype(bool), axis, keepdims=keepdims, initial=name != "sum"
-        )
+        return _truth("max" if name == "sum" else "min", x, axis, keepdims=keepdims, where=where)
     return _reduced(name, as_kind(x, dtype, "array"), axis, keepdims, initial, where)
 
 
@@ -107,7 +106,7 @@ def _divided(total: Any, count: Any, dtype: Any) -> Any:
 def _mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Any:
     x = lift(a)
     dtype = np.ones(1, x.dtype).mean(dtype=dtype).dtype
-    total = _total("sum", x, axis, np.float32 if dtype == np.float16 else dtype, keepdims, None, where)
+    total = _total("sum", x, axis, np.float32 if dtype == np.float16 else dtype, keepdims=keepdims, where=where)
     return _divided(total, _count(x, axis, keepdims, where), dtype)
 
 
@@ -117,7 +116,7 @@ def _var(
 ) -> Any:
     gaps = (x := lift(a)) - _mean(x, axis, dtype, keepdims=True, where=where)
     squares = gaps.real**2 + gaps.imag**2 if gaps.dtype.kind == "c" else gaps * gaps
-    total = _total("sum", squares, axis, dtype, keepdims, None, where)
+    total = _total("sum", squares, axis, dtype, keepdims=keepdims, where=where)
     return _divided(total, np.maximum(_count(x, axis, keepdims, where) - ddof, 0), total.dtype)
 
 
@@ -152,21 +151,24 @@ def _average(a: Any, axis: Any = None, weights: Any = None, *, keepdims: bool = 
     return (x.astype(dtype) * w).sum(axis, keepdims=keepdims) / w.sum(axis, dtype, keepdims=keepdims)
 
 
-@translates(np.linalg.norm, np.linalg.vector_norm)
-def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Any:
+@translates(np.linalg.norm)
+def _norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False, *, of_vector: bool = False) -> Any:
     x = lift(x)
     x, axes, order = x if x.dtype.kind in "fc" else x.astype(np.float64), _axes(x, axis), concrete(ord)
-    if order in (None, "fro") or (order == 2 and len(axes) == 1):
+    if order in (None, "fro") or (order == 2 and (of_vector or len(axes) == 1)):
         return np.sqrt((x.real**2 + x.imag**2 if x.dtype.kind == "c" else x * x).sum(axes, keepdims=keepdims))
     sizes, extreme = abs(x), np.max if isinstance(order, str) or order > 0 else np.min
-    if len(axes) == 2 and order in (1, -1, np.inf, -np.inf):
+    if len(axes) == 2 and not of_vector and order in (1, -1, np.inf, -np.inf):
         return extreme(sizes.sum(axes[abs(order) != 1], keepdims=True), axes, keepdims=keepdims)
-    if len(axes) != 1:
+    if len(axes) != 1 and not of_vector:
         raise TraceError(f"the matrix norm {order!r} is not traced: use the Frobenius norm, or call it outside")
     if abs(order) == np.inf:
         return extreme(sizes, axes, keepdims=keepdims)
     total = ((sizes != 0).astype(sizes.dtype) if order == 0 else sizes**order).sum(axes, keepdims=keepdims)
     return total if order in (0, 1) else total ** (1 / order)
+
+
+translates(np.linalg.vector_norm)(partial(_norm, of_vector=True))
 
 
 def _position(largest: bool, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:

@@ -1,10 +1,13 @@
 """What a compiled function takes from its arguments and its surroundings, and what it refuses."""
 
+import functools
 import gc
+import os
 import pickle
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -86,6 +89,102 @@ def test_changed_closures_and_objects_are_never_stale():
     assert field.u.tolist() == [20.5] * 3
 
 
+class Base:
+    def __init__(self, shift=0):
+        self.shift = shift
+
+    def apply(self, x):
+        return x * SCALE + self.shift
+
+
+class Derived(Base):
+    def __init__(self):
+        super().__init__(1)
+
+    def apply(self, x):
+        return super().apply(x)
+
+
+class Pair(NamedTuple):
+    shift: float
+
+    def apply(self, x):
+        return x * SCALE + self._replace(shift=1).shift
+
+
+@np.errstate(all="ignore")
+def quiet(x):
+    return x * SCALE
+
+
+class Doubled:
+    def __init__(self, function):
+        functools.update_wrapper(self, function)
+
+    def __call__(self, x):
+        return 2 * self.__wrapped__(x)
+
+
+def test_globals_are_watched_by_whatever_way_a_function_is_reached(monkeypatch):
+    module = {"__name__": "wave", "__file__": "wave.py", "SCALE": 2.0}
+    exec("def apply(x): return x * SCALE", module)
+    derived, doubled, shadowing = Derived(), Doubled(helper), module["apply"]
+
+    def total(x, pair):
+        made = type(derived)().apply(x) + (type(derived) is Derived) + (type(pair) is Pair)
+        return derived.apply(x) + made + pair.apply(x) + quiet(x) + doubled(x) + shadowing(x)
+
+    compiled = check(total, X, Pair(0.5))
+    monkeypatch.setitem(globals(), "SCALE", 3.0)
+    module["SCALE"] = 5.0
+    check(compiled, X, Pair(0.5))
+
+
+def test_objects_compare_as_in_python():
+    @dataclass(frozen=True)
+    class Mode:
+        name: str
+
+    first, second, fast = Base(), Base(), Mode("fast")
+    table = {first: 7}
+    same, listed, equal = (
+        tw.jit(function) for function in (lambda x: x is first, lambda x: table.get(x), lambda x: x == fast)
+    )
+    assert [same(second), same(first), listed(second), listed(first)] == [False, True, None, 7]
+    assert [equal(Mode("slow")), equal(Mode("fast"))] == [False, True]
+
+
+def test_a_caught_error_does_not_settle_later_calls():
+    def inverse(value):
+        try:
+            return 1 / value
+        except ZeroDivisionError:
+            return 0.0
+
+    check(check(inverse, 0.0), 4.0)
+
+
+def test_what_only_resembles_an_array_is_refused():
+    class Column:
+        def __array__(self, dtype=None, copy=None):
+            return X
+
+    compiled = check(lambda x: np.asarray(x) * 2, X)
+    for given in (Column(), np.ma.masked_less(X, 2)):
+        with pytest.raises(tw.DefinitionError, match="asarray"):
+            compiled(given)
+
+
+def test_views_are_assigned_to_and_returned_as_views():
+    def views(a, out):
+        np.einsum("ii->i", a)[:] = 1
+        np.matmul(a, a, out)
+        return (b := a * 2)[1:], b
+
+    compiled = check(views, np.full((3, 3), 2.0), np.zeros((3, 3)))
+    assert np.shares_memory(*compiled(np.eye(3), np.eye(3)))
+
+
 def test_arguments_that_share_memory_behave_as_in_numpy():
     def shifted(a, b):
         a += 1
@@ -135,6 +234,17 @@ def transforms(x):
     return np.fft.fft(x)  # refused
 
 
+def falls_back(x):
+    try:
+        return np.fft.fft(x)  # refused
+    except Exception:
+        return x
+
+
+def asks_the_system(x):
+    return x * float(os.environ.get("SCALE", 1))  # refused
+
+
 def counts(x):  # refused
     SETTINGS["calls"] = 1
     return x
@@ -148,6 +258,8 @@ def counts(x):  # refused
         (draws, "call it outside"),
         (prints, "call it outside"),
         (transforms, "outside"),
+        (falls_back, "outside"),
+        (asks_the_system, "outside"),
         (counts, "return the new value"),
     ],
 )

@@ -88,6 +88,8 @@ np.float32(s); a.astype(int); a.astype(bool); f.astype(np.float16) * 2; float(a.
 math.exp(s) * f; math.floor(v[0]); round(v[0])
 max(v[0], v[1]); min(s, 0.5); max(v); sum(a); s * n; n / 2; n ** -1; np.sqrt(s) * f; isinstance(s, float)
 type(a) is np.ndarray; a.dtype == float; np.isscalar(v[0])
+a[a > 9].max(initial=0); a[a > 0].min(initial=-1); np.linalg.vector_norm(a, ord=1); sum(u[0], 0.0); sum(a[0] > 0)
+f / math.factorial(21); s / 10**30; np.einsum('ii->i', a[:, :4]); np.einsum('ji', a); np.arange(300.0)[i]
 z * z; z / (z + 1); z + a; z / f; 1j * f; z ** 2; z ** s; abs(z); np.exp(z); np.sqrt(z); np.log(z); z.conj().T @ z
 z.sum(0); z.mean(); z.var(); z.imag; np.angle(z); z == z.conj()
 """
@@ -131,10 +133,26 @@ def test_values_shapes_and_types_are_numpys(line):
                 raise AssertionError(f"{expression}: {error}") from None
 
 
-def test_the_remainder_of_doubles_is_exact():
-    a, b = RNG.normal(size=50) * 10.0 ** RNG.integers(-3, 25, 50), RNG.normal(size=50)
-    a[:4], b[:4] = [1, 6.0, np.inf, 3], [0.1, 1.5, 2, np.inf]
-    check(lambda a, b: a % b, a, b, exact=True)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_the_remainder_of_floats_is_exact_at_any_quotient(dtype):
+    limits = np.finfo(dtype)
+    special = np.array([0, -0.0, 0.1, 1, -6, 1.5, np.inf, np.nan, limits.max, limits.tiny], dtype)
+    a, b = (np.frombuffer(RNG.bytes(4001 * special.itemsize), dtype).copy() for _ in range(2))
+    a[:100], b[:100] = np.repeat(special, 10), np.tile(special, 10)
+    b[100:400] = limits.smallest_subnormal * RNG.integers(1, 99, 300)
+    a[300:400] = limits.tiny * RNG.random(100) * 4
+    check(lambda a, b: (a % b, np.fmod(a, b), a[2] % b[5]), a, b, exact=True)
+
+
+def test_erfc_keeps_its_digits_in_the_tail():
+    def tails(x):
+        out = np.empty(len(x))
+        for n in range(len(x)):
+            out[n] = math.erfc(x[n])
+        return out
+
+    x = np.linspace(-4, 26, 301)
+    np.testing.assert_allclose(tw.jit(tails, threads=1)(x), tails(x), 2e-13)
 
 
 @pytest.mark.parametrize(

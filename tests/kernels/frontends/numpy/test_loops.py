@@ -94,6 +94,79 @@ def test_loops_of_every_form_give_what_numpy_gives(function):
     check(function, RNG.normal(size=(7, 7)))
 
 
+def after_no_step(a):
+    for i in range(7):
+        j, last, entered = 3, 0.5, 0
+        for j in range(i):
+            last, entered = a[0, j], 1
+        a[i, 1] = j + last + entered
+
+
+def index_after_no_step(a):
+    for i in range(7):
+        j = 3
+        for j in range(i):
+            a[i, j] += 1
+        a[i, 6] = j
+
+
+def long_integers(a):
+    factorial, total, first, second = 1, 0.0, 0, 1
+    for n in range(1, 24):
+        factorial *= n
+        total += factorial * a[0, 0]
+    for _ in range(99):
+        first, second = second, first + second
+    return total, second
+
+
+def powers(a):
+    for n in range(7):
+        a[n, 0] = 2**-n + (-1) ** n * n**2
+        a[n, 1] = 10 ** (4 * n) * 1.0
+
+
+def over_changing_indices(a):
+    rows = np.arange(7)
+    for n in rows:
+        rows[6] = 0
+        a[n] += 1
+
+
+def retyped(a):
+    flag = 0
+    for n in range(7):
+        flag = (a[n, 0] > 0) ^ (flag > 0)
+    return flag
+
+
+def halved_selection(a):
+    chosen = a[a > 0]
+    for _ in range(7):
+        chosen *= 0.5
+    return chosen.sum()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [after_no_step, index_after_no_step, long_integers, powers, over_changing_indices, retyped, halved_selection],
+)
+def test_variables_have_the_values_that_python_gives_them(function):
+    check(function, RNG.normal(size=(7, 7)))
+
+
+def test_an_integer_of_a_long_loop_never_wraps_round():
+    def mixed(x, modulus):
+        state = 1
+        for value in x:
+            state = (state * 1103515245 + int(value)) % modulus
+        return state
+
+    compiled = check(mixed, np.arange(3000), 2**31)
+    with pytest.raises(IndexError, match="64 bits"):
+        compiled(np.arange(3000), 2**61)
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_programs_give_what_numpy_gives(seed):
     fuzzing.check_case(seed)
