@@ -1,6 +1,6 @@
 site_name: Tilewright
 site_dir: build/site
-use_directory_urls: false  # so that the site also opens from a folder
+use_directory_urls: false  # so that the site also opens from a folder, though without search
 hooks: [scripts/manual.py]
 watch: [README.md, CONTRIBUTING.md, CHANGELOG.md]
 
@@ -34,18 +34,15 @@ plugins:
           options:
             show_root_heading: true
             show_root_full_path: false
-            show_if_no_docstring: true
             show_source: false
             show_bases: false
             show_labels: false
-            show_attribute_values: false
-            inherited_members: true
             merge_init_into_class: true
             separate_signature: true
             docstring_section_style: list
 
 nav:
-  - Tilewright: README.md
+  - Home: README.md
   - Start:
       - docs/README.md
       - docs/tutorial.md

@@ -18,6 +18,7 @@ from tilewright.cli import COMMANDS, build_parser
 ROOT = Path(__file__).resolve().parents[1]
 SOURCES = ("*.md", "LICENSE", "docs/**/*", "deploy/**/[!.]*", "examples/*.md", "examples/**/*.py")  # never deploy/.env
 PUBLIC_NAME = re.compile(rf"^(tilewright(?:\.(?:{'|'.join(_SUBMODULES)})\b)?)\.(\w+)(?:\.([a-zA-Z]\w*))?", re.MULTILINE)
+DIRECTIVE = "\n::: {0}.{1}\n    options:\n      members: {2}\n      inherited_members: {2}\n"
 
 
 def reference_pages():
@@ -27,14 +28,14 @@ def reference_pages():
         modules[module][name] += [member] if member else []
     return {
         module: f"# {module}\n"
-        + "".join(f"\n::: {module}.{name}\n    options:\n      members: {members}\n" for name, members in names.items())
+        + "".join(DIRECTIVE.format(module, name, members or False) for name, members in names.items())
         for module, names in modules.items()
     }
 
 
 def help_of(command):
     parser = build_parser(command)
-    parser.formatter_class = partial(argparse.HelpFormatter, width=90)  # whatever the terminal's
+    parser.formatter_class = partial(argparse.HelpFormatter, width=78)  # whatever the terminal's
     return f"\n## {command}\n\n```text\n{parser.format_help()}```\n"
 
 
