@@ -82,7 +82,7 @@ def subscript(x: Tensor, parts: tuple[Any, ...]) -> Any:
 
 
 def _steps(x: Tensor, part: slice, extent: Any) -> tuple[Any, Any, int]:
-    """The start, count and step of a slice. Of a symbolic extent, only a constant stop is cut to fit."""
+    """The start, count and step of a slice. Of a symbolic extent, the ends that are numbers are cut to fit."""
     step = 1 if part.step is None else part.step
     if not isinstance(step, Integral) or step == 0:
         raise DefinitionError(f"the step of a slice of {x.name} must be an integer other than 0, not {step!r}")
@@ -93,9 +93,12 @@ def _steps(x: Tensor, part: slice, extent: Any) -> tuple[Any, Any, int]:
     first, last = (0, extent) if step > 0 else (extent - 1, -1)
     start = first if part.start is None else _position(x, part.start, extent)
     stop = last if part.stop is None else _position(x, part.stop, extent)
-    if step > 0 and isinstance(stop, int):
-        stop = functions.minimum(stop, extent)
-    return start, ((stop - start if step > 0 else start - stop) + abs(step) - 1) // abs(step), step
+    low, high = (start, stop) if step > 0 else (stop, start)
+    if isinstance(given := part.start if step > 0 else part.stop, Integral) and int(given) < 0:
+        low = functions.maximum(low, first if step > 0 else last)
+    if isinstance(high, int):
+        high = functions.minimum(high, last if step > 0 else first)
+    return low if step > 0 else high, (high - low + abs(step) - 1) // abs(step), step
 
 
 def _position(x: Tensor, given: Any, extent: Any) -> Any:

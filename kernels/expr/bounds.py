@@ -179,7 +179,9 @@ def checked_tensor(
             raise DefinitionError(f"stage {name} uses the axis {stray}, which it does not run over: {remedy}")
     extents = tuple(axis.extent for axis in axes if axis.extent is not None)
     dtype = result_type(reducer, body)
-    if any(axis.extent == ZERO for axis in (*axes, *reduce_axes)):
+    if empty := [axis for axis in (*axes, *reduce_axes) if axis.extent == ZERO]:
+        if isinstance(form, Scatter) and set(empty) <= {axes[dimension] for dimension in form.dimensions}:
+            raise DefinitionError(f"stage {name} scatters into an empty dimension, so every index is out of range")
         nothing = scatter_fill(form, dtype) if isinstance(form, Scatter) else starting_value(reducer or "sum", dtype)
         nothing = parts_of(nothing)[reducer.pick] if isinstance(reducer, Monoid) else nothing
         return Tensor(name, extents, dtype, axes, nothing)

@@ -50,6 +50,13 @@ def test_slices_and_transposes_follow_numpy(formula, rows):
     assert_same(formula, (rows, 5), **({"n": 7} if rows is N else {}))
 
 
+def test_slices_are_cut_to_fit_a_symbolic_extent():
+    x, parts = tw.placeholder(N), np.s_[-3:, -4:-1, -3:99:2, :-3:-1, 4::-2, 7:-4:-1]
+    kernel = tw.build(tw.Workload([x], [x[part] for part in parts]), threads=1)
+    for values in (np.arange(n, dtype="float32") for n in (1, 2, 5, 9)):
+        assert [each.tolist() for each in kernel(values)] == [values[part].tolist() for part in parts]
+
+
 def test_a_tensor_of_rank_zero_is_still_a_value_inside_a_stage():
     alpha = tw.placeholder(())
     scaled = tw.compute(6, lambda i: alpha * X[i] + (alpha < X[i]) * np.float32(2) + (np.float32(0) < X[i]))
