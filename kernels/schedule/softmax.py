@@ -203,8 +203,8 @@ def _weighted_sum(
     (axis,), (own_axis,), dtype = maximum.reduce_axes, stage.reduce_axes, maximum.tensor.dtype
     if own_axis.extent != axis.extent or stage.tensor.dtype != dtype:
         return None
-    factors = _factors(_without_unit_axes(graph.expand(stage.body), stage))
-    weights = [factor for factor in factors if later.isdisjoint(read.tensor for read in reads(factor[1]))]
+    factors = _factors(_without_unit_axes(graph.expand(stage.body), stage), later)
+    weights = [factor for factor in factors if _is_weight(factor[1], later)]
     scales = [factor for factor in factors if _normalizes(*factor, totals, own_axis)]
     others = [factor for factor in factors if factor not in weights + scales]
     match plain := [(op, _without_nan_test(value)) for op, value in others]:
@@ -212,7 +212,8 @@ def _weighted_sum(
             rows = tuple(index.value for index in indices if isinstance(index, Index))
         case _:
             return None
-    if len(rows) < len(indices) or any(op != "*" for op, _ in weights):
+    # Two weights may not be multiplied first: their product can overflow where the exponential would have made it 0.
+    if len(rows) < len(indices) or [op for op, _ in weights] not in ([], ["*"]):
         return None
     named = {row.as_var(): var for row, var in zip(rows, maximum.tensor.axes, strict=True) if var.hi > 0}
     renamed = {old: affine(new) for old, new in named.items() if old in stage.tensor.axes and old.extent == new.extent}
@@ -223,8 +224,7 @@ def _weighted_sum(
     if not isinstance(pair, Binary) or pair.left is not pair.right:
         return None
     own = tuple(var for var in stage.tensor.axes if var.hi > 0 and var not in renamed)
-    values = [substitute(value, renamed) for _, value in weights]
-    weight = reduce(lambda left, right: Binary("*", left, right, dtype), values) if values else None
+    weight = substitute(weights[0][1], renamed) if weights else None
     return WeightedSum(stage, rows, own, weight, plain != others, scales[0] if scales else None)
 
 
@@ -232,14 +232,18 @@ def _without_unit_axes(body: Expr, stage: Stage) -> Expr:
     return substitute(body, {var: ZERO for var in stage.all_axes if var.hi == 0})
 
 
-def _factors(term: Expr) -> list[tuple[str, Expr]]:
-    """What is multiplied, and what is divided by."""
+def _factors(term: Expr, later: set[Tensor]) -> list[tuple[str, Expr]]:
+    """What is multiplied, and what is divided by. A weight stays whole."""
     match term:
-        case Binary("*", left, right):
-            return _factors(left) + _factors(right)
-        case Binary("/", left, right) if not isinstance(left, Const):
-            return [*_factors(left), ("/", right)]
+        case Binary("*", left, right) if not _is_weight(term, later):
+            return _factors(left, later) + _factors(right, later)
+        case Binary("/", left, right) if not _is_weight(term, later) and not isinstance(left, Const):
+            return [*_factors(left, later), ("/", right)]
     return [("*", term)]
+
+
+def _is_weight(factor: Expr, later: set[Tensor]) -> bool:
+    return later.isdisjoint(read.tensor for read in reads(factor))
 
 
 def _normalizes(op: str, operand: Expr, totals: set[Tensor], axis: Var) -> bool:

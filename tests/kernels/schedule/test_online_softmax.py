@@ -47,7 +47,14 @@ def test_a_row_beyond_the_cache_is_summed_as_accurately_as_a_short_one():
     np.testing.assert_allclose(tw.build(schedule, threads=2)(x), powers / powers.sum(), rtol=1e-6)
 
 
-@pytest.mark.parametrize("term", [lambda x, top: tw.exp(2 * x - top), lambda x, top: tw.exp(x - top) * top])
+@pytest.mark.parametrize(
+    "term",
+    [
+        lambda x, top: tw.exp(2 * x - top),
+        lambda x, top: tw.exp(x - top) * top,
+        lambda x, top: tw.exp(x - top) * x * x,  # at x = -1e30 this is 0, and `x * x` is infinite
+    ],
+)
 def test_a_sum_that_rescaling_would_change_is_refused(term):
     x = tw.placeholder((3, 50))
     terms = ops.elementwise(term, x, ops.max(x, 1, keepdims=True, name="largest"))
