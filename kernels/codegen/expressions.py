@@ -9,7 +9,7 @@ from tilewright.kernels.codegen.builder import Value
 from tilewright.kernels.codegen.frame import Frame
 from tilewright.kernels.codegen.masks import Mask
 from tilewright.kernels.codegen.maths.floats import FORMATS
-from tilewright.kernels.codegen.maths.roots import sqrt_by_newton, waits_for_divider
+from tilewright.kernels.codegen.maths.roots import may_be_tiny, sqrt_by_newton, waits_for_divider
 from tilewright.kernels.codegen.memory import Memory
 from tilewright.kernels.codegen.words import Words
 from tilewright.kernels.expr.dtypes import BOOL, INDEX
@@ -125,7 +125,7 @@ class Evaluator:
             case Unary() if node.op == LAST_LANE:
                 return self._value(node.operand).lane(self._frame.lanes - 1)
             case Unary(op="sqrt") if self._whole and waits_for_divider(self._whole) and node.dtype in FORMATS:
-                return sqrt_by_newton(self._value(node.operand))
+                return sqrt_by_newton(self._value(node.operand), may_be_tiny(node.operand))
             case Unary() if node.dtype != BOOL:
                 return arithmetic.unary(node.op, self._value(node.operand))
         return self._condition(node).value(self._builder)

@@ -177,6 +177,16 @@ def test_vector_code_calls_no_library(dtype, target):
         assert set(re.findall(r"^\s+(?:callq|bl)\s+(\S+)", assembly, re.MULTILINE)) <= {"tw.fold_angle"}
 
 
+@pytest.mark.parametrize("softening", [2.0**-140, 2.0**-64, -1.0])
+def test_the_root_of_a_softened_square_is_rounded_correctly(softening):
+    values = np.float32([0, np.inf, np.nan, *2.0 ** np.arange(-75, 70)])  # whose squares are exact
+    x = tw.placeholder(values.size)
+    kernel = tw.build(tw.Workload([x], [1 / tw.sqrt(x**2 + softening)]), threads=1)
+
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(kernel(values), 1 / np.sqrt(np.float32(values.astype(float) ** 2 + softening)))
+
+
 def test_a_root_beside_a_division_is_rounded_correctly():
     mantissas = np.arange(1 << 24, dtype=np.uint32) + (127 << 23)  # all of them, under an even and an odd exponent
     anything = np.random.default_rng(0).integers(0, 1 << 32, 1 << 16, np.uint32)
