@@ -44,6 +44,7 @@ _MEANINGS = {
     "stream": ("whether results are written past the caches", ""),
     "lanes": ("whether a scan's lanes run along it, across it on an axis counted from the last, or nowhere", ""),
     "hoist": ("whether a product is computed for all the steps of a time loop before they begin", ""),
+    "pivots": ("whether a step copies the rows and columns that all of it reads, and then overwrites its state", ""),
     "band.parallel": ("whether threads share the bands of a stencil's time loop", ""),
     "band.steps": ("the steps of a stencil that a band of rows takes at a time, or 0 for no bands", "steps"),
     "band.rows": ("the height of a band of a stencil's time loop", "rows"),

@@ -27,6 +27,7 @@ from tilewright.kernels.space.site import Derivation, LoopAxis, Site, present
 
 _WIDEST_OVERLAP = 1 << 10
 _MOST_MEMBERS = 32  # each one's region follows from all the later ones', so a group costs the square of its size
+_MOST_PLANES = 4
 _LEAST_REUSE = 32
 _ROWS_PER_OVERLAP = 8
 _SHARED_BYTES_PER_CYCLE = 6  # between one core and what lies beyond its own caches
@@ -154,6 +155,8 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     scanned = site.stage.tensor.axes[form.axis] if isinstance(form, Scan) else None
     if scanned in variables:  # its steps can be blocks too, unless that leaves no axis for the lanes
         variables = variables[: variables.index(scanned) + (scanned is not variables[-1])]
+    if form is None and variables[1:] and _planes_share_producers(site, variables[0], variables[1], admits):
+        variables = variables[1:]
     groups: dict[int, ProducerGroup] = {}
     for depth in range(1, len(variables) + 1):
         group = group_of(derivation, site.stage, variables[:depth], admits)
@@ -185,15 +188,26 @@ def _fuse(site: Site, name: str, admits: Callable[[Stage], bool], heavy: bool) -
     return group.members
 
 
+def _planes_share_producers(site: Site, planes: Var, rows: Var, admits: Callable[[Stage], bool]) -> bool:
+    """Whether blocks should cross a short first axis, such as a vector's components, which no producer follows."""
+    derivation = site.derivation
+    if planes.hi >= _MOST_PLANES or group_of(derivation, site.stage, [planes], admits).members:
+        return False
+    members = group_of(derivation, site.stage, [rows], admits).members
+    large = sum(derivation.bytes(each.tensor) for each in members) >= derivation.bytes(site.stage.tensor)
+    return large and not any(is_contraction(derivation, each) for each in members)
+
+
 def place_in_blocks(
     site: Site, shared: list[LoopAxis], size: int, threads: int, members: list[Stage], scanned: Var | None = None
 ) -> bool:
     """Computes the `members` for `size` steps of the last `shared` axis at a time. False if that is all there is."""
+    in_order = site.axes[: len(shared)] == shared
     outer, inner = site.split(shared[-1], size)
-    site.axes[: len(shared)] = present(inner)
+    site.axes[:] = present(*(inner if axis == shared[-1] else axis for axis in site.axes if axis not in shared[:-1]))
     if not (taken := present(*shared[:-1], outer)):
         return False
-    site.arrange([axis.loop for axis in (*taken, *site.axes)], only_if_needed=True)
+    site.arrange([axis.loop for axis in (*taken, *site.axes)], only_if_needed=in_order)
     free = [axis for axis in taken if axis.var is not scanned]
     site.outer += parallelize(site, free, threads, whole=True) + [axis.loop for axis in taken[len(free) :]]
     for member in members:

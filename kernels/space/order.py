@@ -15,7 +15,7 @@ from tilewright.kernels.space.scatters import copy_scatter, tile_scatter
 from tilewright.kernels.space.site import Site
 from tilewright.kernels.space.softmax import block_softmax, fuse_softmax_blocks
 from tilewright.kernels.space.tensorize import plan_words, tile_words, use_dot_instructions
-from tilewright.kernels.space.time_loops import batch_time_loop, hoist_product, tile_time_steps
+from tilewright.kernels.space.time_loops import batch_time_loop, copy_pivots, hoist_product, tile_time_steps
 from tilewright.kernels.space.transpose import tile_transpose
 
 Rule: TypeAlias = Callable[[Site], None]
@@ -29,6 +29,7 @@ RULES: tuple[Rule, ...] = (
     copy_scatter,  # likewise
     inline_cheap_stages,
     hoist_product,  # after inlining, which takes the slices into it
+    copy_pivots,  # likewise
     fold_channels,  # after inlining, which shows how the input lies
     lanes_across_rows,  # before fuse_epilogue, which would tie a stage's layout to its reader's
     fuse_epilogue,  # after inlining, which makes one stage of a chain of them

@@ -207,6 +207,7 @@ class Derivation:
         self.analyzer = _analyzer(sch.mod)  # of the workload as written
         self.uses: dict[Tensor, list[Use]] = {}
         self.fused_rows: set[Block] = set()
+        self.pinned: set[Block] = set()  # copies that must be complete before their reader begins
         self.settled_lanes: set[Block] = set()  # the stages of chains that have been offered lanes across their rows
         self.softmax_states: dict[Block, Var] = {}  # each with its axis of blocks
         self._graph = StageGraph(sch.stages)
@@ -258,9 +259,9 @@ class Derivation:
         return self.elements(tensor) * DTYPES[tensor.dtype].bytes
 
     def is_pinned(self, stage: Stage) -> bool:
-        """Whether it stays as written, as moving its reads or itself could keep a patch from working in place."""
-        if not self._has_patches:
-            return False
+        """Whether it stays as written, as moving its reads or itself could keep another from working in place."""
+        if stage.block in self.pinned or not self._has_patches:
+            return stage.block in self.pinned
         graph = self.graph
         feeds = any(isinstance(each.form, Patch) and stage.tensor in each.sources for each in graph.stages)
         return feeds or stage.tensor in graph.overwriters or not graph.overwriters.keys().isdisjoint(stage.sources)

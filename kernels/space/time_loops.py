@@ -10,8 +10,10 @@ for t:                      parallel for block:
 
 from math import inf, prod
 
+from tilewright.kernels.expr.bounds import is_always_inside
 from tilewright.kernels.expr.forms import rings
-from tilewright.kernels.expr.nodes import LoopResult, Scan
+from tilewright.kernels.expr.nodes import LoopResult, LoopUpdate, Read, Scan
+from tilewright.kernels.expr.patches import is_own
 from tilewright.kernels.expr.walk import free_variables, reads
 from tilewright.kernels.index.affine import ceil_div
 from tilewright.kernels.schedule.batches import batch_extents, batch_faults, new_batch
@@ -45,6 +47,34 @@ def hoist_product(site: Site) -> None:
         if site.choose("hoist", (False, True), usual):
             derivation.name(site.sch.get(site.sch.hoist(site.block)).block, site.label and f"{site.label}.steps")
             site.sch.compute_inline(derivation.name(site.identity, None).block)
+
+
+def copy_pivots(site: Site) -> None:
+    """A step that reads a row and a column of its state, as elimination does, can overwrite it if it copies those."""
+    stage, derivation, graph = site.stage, site.derivation, site.derivation.graph
+    if not isinstance(stage.form, LoopUpdate) or derivation.bytes(stage.tensor) <= site.target.l1 / 2:
+        return
+    loops = (each.form for each in graph.stages if isinstance(each.form, LoopResult))
+    state, axes = next(old for form in loops for old, new in form.updates if new is stage.tensor), stage.tensor.axes
+
+    def is_pivot(read: Read) -> bool:
+        along = (var for var in free_variables(read) if var.kind in ("spatial", "reduce"))
+        return is_always_inside(read) and _LEAST_REUSE * derivation.points(along) <= derivation.elements(state)
+
+    pivots = [read for read in reads(graph.body(stage)) if read.tensor is state and not is_own(read, axes)]
+    if not all(map(is_pivot, pivots)) or all(axes[0] in free_variables(read) for read in pivots):
+        return  # if rows keep to themselves, `batch_time_loop` does better
+    if not site.choose("pivots", (False, True), True):
+        return
+    for reader in [each for each in graph.stages if each is stage or each.placement == "inline"]:
+        found = [read for read in reads(reader.body) if read.tensor is state] if reader.body else []
+        if accesses := [number for number, read in enumerate(found) if is_pivot(read)]:
+            block = derivation.site(reader).block
+            site.sch.compute_root(block)
+            for access in reversed(accesses):
+                derivation.pinned.add(site.sch.get(site.sch.cache_read(block, state, pack=True, access=access)).block)
+            if reader is not stage:
+                site.sch.compute_inline(block)
 
 
 def batch_time_loop(site: Site) -> None:

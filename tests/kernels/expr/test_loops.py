@@ -318,6 +318,22 @@ def test_the_code_of_a_time_loop_does_not_grow_with_its_count_and_copies_no_stat
     assert schedule(11).mod.flops == 11 * schedule(1).mod.flops
 
 
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_step_that_reads_a_row_and_a_column_of_its_state_works_in_place(threads):
+    def step(d, t):
+        via = tw.compute(d.shape, lambda i, j: d[i, t[()]] + d[t[()], j] - d[t[()], t[()]])
+        return tw.minimum(d, via), None
+
+    x, values = tw.placeholder((301, 301), "int32"), whole(301, 301, dtype="int32", low=0, high=99)
+    last, _ = tw.iterate(9, step, x, over=tw.compute(9, lambda t: t))
+    schedule, wanted = default_schedule(tw.Workload([x], [last]), host_target(), threads), values
+    for t in range(9):
+        wanted = np.minimum(wanted, wanted[:, t, None] + wanted[t] - wanted[t, t])
+
+    np.testing.assert_array_equal(tw.build(schedule, threads=threads)(values), wanted)
+    assert all(each.buffer.size.offset <= 301 for each in lower(schedule, host_target()).run.scratch)
+
+
 def test_the_tolerance_of_a_stable_loop_stays_tight_over_many_steps():
     u = tw.placeholder(64)
     workload = tw.Workload([u], [tw.iterate(100, lambda a, b: (1.5 * smoothed(a) + 0.45 * a - b, a), (u, u))[0]])
@@ -356,6 +372,7 @@ def leaked():
         (lambda: tw.scatter(4, X, X), "tensor of integers"),
         (lambda: tw.scatter(4, AT, X.T), "must have the shape"),
         (lambda: tw.scatter(4, (AT, AT), X), "cannot take 2 indices"),
+        (lambda: tw.scatter(0, AT, X), "every index is out of range"),
         (lambda: tw.scatter(4, AT, X, "sum"), "'add', 'max', 'min', 'set'"),
         (lambda: tw.iterate(2, lambda u: u[1:], X), "same shapes and types"),
         (lambda: tw.iterate(-1, lambda u: u, X), "whole number"),

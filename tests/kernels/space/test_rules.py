@@ -49,6 +49,17 @@ def test_a_dear_stage_that_is_read_twice_is_stored_a_block_at_a_time():
     assert all(nest.region[0].extent.constant <= 4 for nest in loop_nests(sch.stages) if nest.stage.at)
 
 
+@pytest.mark.parametrize(("threads", "planes"), [(1, 3), (3, 2)])
+def test_a_producer_that_a_few_planes_share_is_stored_a_block_at_a_time(threads, planes):
+    x, j = tw.placeholder((planes, 701)), tw.reduce_axis(701)
+    pull = tw.compute((701, 701), lambda i, j: 1 / tw.sqrt((x[0, j] - x[0, i]) ** 2 + 0.5) ** 3, "pull")
+    sch = default(tw.Workload([x], tw.compute(x.shape, lambda d, i: tw.sum(pull[i, j] * x[d, j], j))), AVX2, threads)
+    reference = Reference(sch.mod)
+
+    assert placements(sch)["pull"] != "root"
+    assert reference.check(tw.build(sch, threads=threads)(*reference.inputs)) is None
+
+
 def test_a_long_chain_is_fused_in_several_groups():
     x = y = tw.placeholder((64, 300))
     for _ in range(12):
