@@ -110,7 +110,7 @@ def _compiled(problem: Problem) -> Call:
             return _formula(problem, inputs)
 
     torch.compiler.reset()  # it gives up on a function after a few shapes
-    options = {"freezing": True, "compile_threads": 1}
+    options: dict[str, Any] = {"freezing": True, "compile_threads": 1}
     compiled = torch.compile(Operator().eval(), fullgraph=True, dynamic=False, options=options)
     return partial(compiled, *(tensor for place, tensor in enumerate(tensors) if place not in problem.constants))
 

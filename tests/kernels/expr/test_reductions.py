@@ -240,3 +240,11 @@ def test_what_lies_beyond_a_diagonal_reaches_no_result():
 
     assert (kernel(ones, np.where(np.tri(70, k=-1), np.nan, ones))[0] == np.arange(1, 71)).all()
     np.testing.assert_array_equal(kernel(ones * np.inf, ones)[1], np.where(np.tri(70), np.inf, 0))
+
+
+def test_constant_bounds_from_zero_make_the_same_workload_as_an_extent():
+    def row_sums(extent):
+        table, k = tw.placeholder((8, 16)), tw.reduce_axis(extent)
+        return tw.Workload([table], [tw.compute(8, lambda i: tw.sum(table[i, k], k))])
+
+    assert row_sums((0, 16)).key == row_sums(16).key
