@@ -67,7 +67,7 @@ def test_a_stage_may_be_tried_again(device, name, monkeypatch):
     stages, retried, store = [], [], type(device.store)
     places = {
         "plan": (store, "best"),
-        "sample": (store, "nearest"),
+        "sample": (store, "alike"),
         "build": (device, "build"),
         "run": (device, "run"),
     }
