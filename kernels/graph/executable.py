@@ -98,8 +98,8 @@ class Executable(NativeProgram):
                 return self.call(buffers, extents, (c_int64 * (len(self.image.layers) + 1))())
             name = self.image.layers[sum(map(bool, stamps)) - 2].name
             raise IndexError(
-                f"the layer that begins at {name} read an index that is out of range: check the inputs that hold "
-                "indices, such as tokens, and that the sequence is not longer than the model allows"
+                f"the layer that begins at {name} read an index that is out of range: "
+                "check the inputs that hold indices, and the lengths that positions follow from"
             ) from None
 
     def time_layers(self, inputs: Sequence[Array], outputs: Sequence[Array]) -> list[float]:
