@@ -33,6 +33,8 @@ from tilewright.kernels.ops import layout
 
 Kind: TypeAlias = Literal["array", "scalar", "python"]  # the last two are NumPy's and Python's numbers
 
+xp: Any = np  # for calls on traced arrays, whose results NumPy's stubs would take for real ones
+
 OPERATORS = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "truediv": np.divide, "floordiv": np.floor_divide},
     **{"mod": np.remainder, "pow": np.power, "matmul": np.matmul, "lshift": np.left_shift, "rshift": np.right_shift},
@@ -65,6 +67,12 @@ class Symbolic:
 
     __slots__ = ()
     __array_priority__ = 100
+    # Those of the operators, set below, that the translations use.
+    __neg__: Callable[..., Any]
+    __sub__: Callable[..., Any]
+    __mul__: Callable[..., Any]
+    __rtruediv__: Callable[..., Any]
+    __lt__: Callable[..., Any]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **settings: Any) -> Any:
         return HOOKS.ufunc(ufunc, method, *operands, **settings)

@@ -9,16 +9,12 @@ from __future__ import annotations
 import builtins
 import copy
 import dis
-import enum
 import inspect
 import operator
-import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from decimal import Decimal
-from fractions import Fraction
-from functools import cache, partial, partialmethod
-from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType
+from functools import partial, partialmethod
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,43 +22,26 @@ import numpy as np
 from tilewright.kernels.frontends.numpy.arrays import (
     COMPARISONS,
     OPERATORS,
-    PYTHON_TYPES,
     UNARY,
-    Counter,
     Symbolic,
-    Traced,
-    lift,
-    mapped,
 )
 from tilewright.kernels.frontends.numpy.checks import same
-from tilewright.kernels.frontends.numpy.dispatch import StandIn, call, evaluated, name_of, unwrapped
-from tilewright.kernels.frontends.numpy.functions.builtins import BUILTINS
-from tilewright.kernels.frontends.numpy.functions.movement import SUBSCRIPTS
+from tilewright.kernels.frontends.numpy.dispatch import StandIn, unwrapped
 from tilewright.kernels.frontends.numpy.inputs import Inputs
-from tilewright.kernels.frontends.numpy.loops import ITERATORS
+from tilewright.kernels.frontends.numpy.libraries import (
+    CONSTANTS,
+    TracedGlobals,
+    Unseen,
+    is_library,
+    is_traced,
+    library,
+    reaches_outside,
+    type_of,
+)
 from tilewright.kernels.frontends.numpy.trace import TraceError, current
-from tilewright.kernels.frontends.numpy.ufuncs import apply_ufunc
 
-_CONSTANTS: tuple[type, ...] = (str, bytes, bool, np.bool_, type(None), type(...), slice, range, frozenset, np.dtype)
-_CONSTANTS += (enum.Enum, Fraction, Decimal, np.finfo, np.iinfo)
 _NUMBERS = (int, float, complex, np.number)
 _MOST_NUMBERS = 64  # of one list that are inputs; a longer one is a constant
-_OUTSIDE = {"random", "_random", "secrets", "time", "datetime", "uuid", "os", "posix", "io", "_io", "logging", "socket"}
-_OUTSIDE |= {"pathlib", "genericpath", "glob", "shutil", "tempfile", "subprocess", "sqlite3", "_sqlite3"}
-_EFFECTS = (
-    print,
-    input,
-    open,
-    np.load,
-    np.save,
-    np.savez,
-    np.loadtxt,
-    np.savetxt,
-    np.fromfile,
-    np.genfromtxt,
-    np.memmap,
-)
-_CONVERSIONS = (float, int, bool, complex)
 
 
 class Environment:
@@ -85,16 +64,16 @@ class Environment:
             raise TraceError(f"{name} holds a traced value of another call: return such values, and keep the results")
         if (
             isinstance(value, _NUMBERS)
-            and not isinstance(value, _CONSTANTS)
+            and not isinstance(value, CONSTANTS)
             and (is_argument or self._varies(name, value))
         ):
             return self.inputs.number(value, slot, self._unique(name))
-        if _is_constant(value, numbers=not is_argument) or _is_library(value):
+        if _is_constant(value, numbers=not is_argument) or is_library(value):
             checks.require(slot, value)
-            if not isinstance(value, FunctionType) or _is_library(inspect.unwrap(value)):
+            if not isinstance(value, FunctionType) or is_library(inspect.unwrap(value)):
                 return library(value)
             if value.__code__ is not np.errstate()(len).__code__:  # a decorator that would run the function itself
-                return _Unseen(name, value)
+                return Unseen(name, value)
             return self.stand_in(vars(value)["__wrapped__"], checks.fetch(f"{slot}.__wrapped__"), name)
         if id(value) in self._seen:
             checks.refuse_if(f"{slot} is not {self._seen[id(value)][1]}")
@@ -126,10 +105,10 @@ class Environment:
 
     def inherited(self, after: type, owner: Any, name: str) -> Any:
         """`super(after, owner).name`."""
-        kind = owner.real if type(owner) is Watched and isinstance(owner.real, type) else _type_of(owner)
+        kind = owner.real if type(owner) is Watched and isinstance(owner.real, type) else type_of(owner)
         bases = kind.__mro__[kind.__mro__.index(after) + 1 :]
         base = next((each for each in bases if name in vars(each)), object)
-        if _is_library(base):
+        if is_library(base):
             return getattr(super(after, unwrapped(owner)), name)
         found, where = vars(base)[name], f"getattr({self.checks.hold(base)}, {self.checks.hold(name)})"
         if isinstance(found, property | FunctionType | classmethod):
@@ -142,11 +121,11 @@ class Environment:
     def subclass(self, kind: type) -> Any:
         """For the instances that are made while tracing. Its members are stand-ins."""
         if kind not in self._classes:
-            watched, owners = self.watched_class(kind), [each for each in kind.__mro__ if not _is_library(each)]
+            watched, owners = self.watched_class(kind), [each for each in kind.__mro__ if not is_library(each)]
             members = {name: each for owner in reversed(owners) for name, each in vars(owner).items()}
             own = {"__slots__": (), "__module__": kind.__module__, "__stands_for__": kind}
             for name, member in members.items():
-                if isinstance(function := getattr(member, "__func__", member), FunctionType) and _is_library(function):
+                if isinstance(function := getattr(member, "__func__", member), FunctionType) and is_library(function):
                     continue
                 if isinstance(member, property):
                     parts = (
@@ -158,7 +137,7 @@ class Environment:
                     own[name] = staticmethod(self.attribute(watched, name))
                 elif isinstance(member, FunctionType) or not (name.startswith("_") or hasattr(member, "__get__")):
                     own[name] = self.attribute(watched, name)
-            self._classes[kind] = type(kind)(kind.__name__, (kind,), own)  # type: ignore[misc]
+            self._classes[kind] = type(kind)(kind.__name__, (kind,), own)
         return self._classes[kind]
 
     def keep_apart(self) -> None:
@@ -219,11 +198,11 @@ class Environment:
         if only_speeds_up and "__wrapped__" in getattr(value, "__dict__", ()):
             return part(value.__wrapped__, f"{slot}.__wrapped__")
         if isinstance(value, np.vectorize):
-            return _Unseen(name, value)
+            return Unseen(name, value)
         if isinstance(value, type | ModuleType):
             checks.require(slot, value)
-        elif (_is_library(type(value)) and not hasattr(value, "__dict__")) or _reaches_outside(type(value)):
-            return _Unseen(name, value)
+        elif (is_library(type(value)) and not hasattr(value, "__dict__")) or reaches_outside(type(value)):
+            return Unseen(name, value)
         return Watched(value, self, (slot, name, is_argument))
 
     def _function(self, function: FunctionType, slot: str, is_argument: bool) -> Any:
@@ -283,7 +262,7 @@ class Environment:
         return unique
 
 
-class Namespace(dict[str, Any]):
+class Namespace(TracedGlobals):
     """A module's globals. It holds none of them itself, so whatever it does hold the function has assigned."""
 
     def __init__(self, environment: Environment, real: dict[str, Any]) -> None:
@@ -317,7 +296,7 @@ class Namespace(dict[str, Any]):
 
     def _import(self, name: str, _: Any = None, __: Any = None, names: Any = (), level: int = 0) -> Any:
         module = builtins.__import__(name, self._real, None, names, level)
-        if not isinstance(sys._getframe(1).f_globals, Namespace) or names == []:  # compiled code asks with a list
+        if not is_traced(sys._getframe(1)) or names == []:  # compiled code asks with a list
             return module
         return self._environment.stand_in(module, self._environment.checks.hold(module), name)
 
@@ -335,7 +314,7 @@ class Watched(StandIn):
 
     def __getattribute__(self, name: str) -> Any:
         """The user's code sees none of this class's own attributes."""
-        is_users = isinstance(sys._getframe(1).f_globals, Namespace)
+        is_users = is_traced(sys._getframe(1))
         if name == "__class__":
             return self.environment.watched_class(type(self.real)) if is_users else type(self.real)
         return self.__getattr__(name) if is_users else object.__getattribute__(self, name)
@@ -395,172 +374,10 @@ for _name in (
     setattr(Watched, f"__{_name}__", partialmethod(Watched._special, f"__{_name}__"))
 
 
-class _Super:
-    """Python's own would find the real methods, whose globals nobody watches."""
-
-    def __init__(self, *given: Any) -> None:
-        frame = sys._getframe(1)
-        self.given = given or (frame.f_locals["__class__"], frame.f_locals[frame.f_code.co_varnames[0]])
-
-    def __getattribute__(self, name: str) -> Any:
-        after, owner = object.__getattribute__(self, "given")
-        return current().environment.inherited(unwrapped(after), owner, name)
-
-
-class _Unseen:
-    """Its state cannot be watched, so it may be passed around but not used."""
-
-    def __init__(self, name: str, value: Any) -> None:
-        self._refusal = (
-            f"{name} is a {type(value).__name__}, whose state a compiled call could neither read nor change: use it "
-            "outside the function, and pass in arrays and numbers"
-        )
-
-    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
-        raise TraceError(self._refusal)
-
-    __getattr__ = __call__ = __getitem__ = __setitem__ = __iter__ = __next__ = __len__ = __bool__ = _refuse
-    __array__ = __eq__ = __add__ = __radd__ = __mul__ = __rmul__ = __matmul__ = __rmatmul__ = _refuse
-
-
-class _Library(StandIn):
-    """A module, function or class of NumPy's or of Python's own. None of them changes."""
-
-    __slots__ = ()
-
-    def __init__(self, real: Any) -> None:
-        self.real = real
-
-    def __getattribute__(self, name: str) -> Any:
-        real = object.__getattribute__(self, "real")
-        if name == "real" and not isinstance(sys._getframe(1).f_globals, Namespace):
-            return real
-        if name == "dtype" and isinstance(real, type):  # by which NumPy takes it for the type itself
-            return np.dtype(real)
-        if name.startswith("__array"):
-            raise AttributeError(name)
-        return library(getattr(real, name))
-
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        real = self.real
-        owner = getattr(real, "__self__", None)
-        if _reaches_outside(real) or _reaches_outside(type(owner)) or any(real is each for each in _EFFECTS):
-            raise TraceError(
-                f"{name_of(real)} would run only while the function is traced, and not in each call: call it outside, "
-                "and pass in what it gives"
-            )
-        if isinstance(real, np.ufunc) or isinstance(owner, np.ufunc):
-            return apply_ufunc(*((real, "__call__") if owner is None else (owner, real.__name__)), *args, **kwargs)
-        if real is type and len(args) == 1:
-            watched = type(args[0]) is Watched or hasattr(type(args[0]), "__stands_for__")
-            return (current().environment.watched_class if watched else library)(_type_of(args[0]))
-        return call(real, *args, **kwargs)
-
-    def __getitem__(self, key: Any) -> Any:
-        if subscript := SUBSCRIPTS.get(type(self.real)):
-            return subscript(key)
-        return evaluated(operator.getitem, self.real, mapped(unwrapped, key))
-
-    def __eq__(self, other: object) -> bool:
-        return bool(self.real == unwrapped(other))
-
-    def __hash__(self) -> int:
-        return hash(self.real)
-
-    def __or__(self, other: Any) -> Any:
-        return self.real | unwrapped(other)
-
-    __ror__ = __or__
-
-    def __repr__(self) -> str:
-        return repr(self.real)
-
-
 def call_while_tracing(function: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     """For a compiled function that the traced one has reached by a way that is not watched."""
     trace = current()
     return trace.environment.stand_in(function, trace.checks.hold(function), "function")(*args, **kwargs)
-
-
-def library(thing: Any) -> Any:
-    """What stands for something that needs no watching."""
-    if type(thing) is tuple:
-        return mapped(library, thing)
-    if not (callable(thing) or isinstance(thing, ModuleType) or type(thing).__module__.startswith("numpy.lib")):
-        is_outside = _reaches_outside(type(thing)) and not isinstance(thing, _CONSTANTS)
-        return _Unseen("this", thing) if is_outside else thing
-    if replacement := _REPLACEMENTS.get(id(thing)):
-        return replacement
-    special = isinstance(thing, ModuleType | np.ufunc) or any(thing is x for x in (*_EFFECTS, *_CONVERSIONS, type))
-    if special or _reaches_outside(thing) or _module_of(thing).partition(".")[0] in ("numpy", "math"):
-        return _stand_in_for(thing) if not isinstance(thing, BuiltinFunctionType | MethodType) else _Library(thing)
-    return thing
-
-
-_stand_in_for = cache(_Library)  # so that `type(x) is float` holds
-
-
-def _type_of(value: Any) -> type:
-    if not isinstance(value, Traced | Counter):
-        kind = type(value.real if issubclass(type(value), StandIn) else value)
-        return np.ndarray if isinstance(value, Symbolic) else vars(kind).get("__stands_for__", kind)
-    x = lift(value)
-    return np.ndarray if x.kind == "array" else x.dtype.type if x.kind == "scalar" else PYTHON_TYPES[x.dtype.kind]
-
-
-def _subclass(kind: Any, kinds: Any) -> bool:
-    real = {id(each): original for original, each in ITERATORS.items()}
-    return issubclass(unwrapped(kind), mapped(lambda each: real.get(id(each)) or unwrapped(each), kinds))
-
-
-_REPLACEMENTS: Mapping[int, Any] = {
-    id(real): replacement
-    for real, replacement in {
-        **ITERATORS,
-        **BUILTINS,
-        isinstance: lambda value, kinds: _subclass(_type_of(value), kinds),
-        issubclass: _subclass,
-        super: _Super,
-    }.items()
-}
-
-
-def _module_of(thing: Any) -> str:
-    owner = getattr(thing, "__self__", None)
-    if isinstance(thing, BuiltinFunctionType | MethodType) and owner is not None and not isinstance(owner, ModuleType):
-        return (
-            "numpy" if isinstance(owner, np.ufunc) else (owner if isinstance(owner, type) else type(owner)).__module__
-        )
-    return getattr(thing, "__module__", None) or type(thing).__module__
-
-
-def _reaches_outside(thing: Any) -> bool:
-    module = _module_of(thing)
-    return module.partition(".")[0] in _OUTSIDE or module.startswith("numpy.random")
-
-
-def _is_library(value: Any) -> bool:
-    """A method of a Python object counts only if it is one that is refused anyway."""
-    if (
-        isinstance(value, np.ufunc)
-        or type(value).__module__.startswith("numpy.lib")
-        or type(value).__name__ == "_ArrayFunctionDispatcher"
-    ):
-        return True
-    if not isinstance(value, ModuleType | type | FunctionType | BuiltinFunctionType):
-        return False
-    owner = getattr(value, "__self__", None)
-    if isinstance(value, BuiltinFunctionType) and not isinstance(owner, ModuleType | np.ufunc | type | None):
-        return _reaches_outside(value)
-    if isinstance(value, type) and issubclass(value, BaseException | enum.Enum):
-        return True
-    if isinstance(value, BuiltinFunctionType):
-        return True
-    home = sys.modules.get(value.__module__) if isinstance(value, type) else value
-    names = value.__globals__ if isinstance(value, FunctionType) else getattr(home, "__dict__", {})
-    package, file = (names.get("__name__") or "").partition(".")[0], names.get("__file__") or ""
-    is_users = file.endswith(".py") and not file.startswith(os.path.dirname(os.__file__))  # as a `wave.py` may be
-    return package in ("numpy", "ml_dtypes") or (package in sys.stdlib_module_names and not is_users)
 
 
 def _tests_identity(code: CodeType) -> bool:
@@ -571,7 +388,7 @@ def _tests_identity(code: CodeType) -> bool:
 def _is_constant(value: Any, numbers: bool) -> bool:
     if type(value) is tuple:
         return all(_is_constant(each, numbers) for each in value)
-    return isinstance(value, _CONSTANTS) or (numbers and isinstance(value, _NUMBERS))
+    return isinstance(value, CONSTANTS) or (numbers and isinstance(value, _NUMBERS))
 
 
 def _contents(cell: CellType) -> list[Any]:

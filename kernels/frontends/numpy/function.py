@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from math import prod
 from types import MethodType
@@ -20,6 +22,7 @@ from tilewright.kernels.graph.linking import link
 from tilewright.kernels.graph.model import KernelSupply
 from tilewright.kernels.graph.plan import ExecutionPlan
 from tilewright.kernels.graph.source import plan_for
+from tilewright.kernels.platform.forking import no_fork
 from tilewright.kernels.runtime.arrays import Array, aligned_empty, is_plain
 from tilewright.kernels.runtime.fastcall import program_entry_point
 from tilewright.kernels.runtime.kernel import Kernel
@@ -104,8 +107,13 @@ class CompiledFunction:
         self.__wrapped__, self._supply = function, supply
         self._programs: tuple[TracedProgram, ...] = ()  # the one that was used last comes first
         self._floats: dict[str, Any] = {}
-        self._lock = threading.RLock()
+        self._locks = defaultdict[int, Any](threading.RLock)
         KERNEL_USERS.add(self)
+
+    @property
+    def _lock(self) -> Any:
+        """This process's own, since a fork may copy one that is held."""
+        return self._locks[os.getpid()]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -156,13 +164,17 @@ class CompiledFunction:
         return result
 
     def _compile(self, args: Sequence[Any], kwargs: dict[str, Any]) -> TracedProgram:
-        traced = traced_call(self.__wrapped__, args, kwargs, self._floats)
-        plan = plan_for(traced, traced.inputs, {})
+        with no_fork:
+            traced = traced_call(self.__wrapped__, args, kwargs, self._floats)
+            plan = plan_for(traced, traced.inputs, {})
         known = {key: each for program in self._programs for key, each in program.kernels.items()}
         workloads = [workload for workload, _ in plan.workloads()]
         lacking = [workload for workload in workloads if workload.key not in known]
         known |= zip((workload.key for workload in lacking), self._supply(lacking), strict=True)
-        program = TracedProgram(traced.interface, plan, {workload.key: known[workload.key] for workload in workloads})
+        with no_fork:
+            program = TracedProgram(
+                traced.interface, plan, {workload.key: known[workload.key] for workload in workloads}
+            )
         self._programs = (program, *self._programs[: MOST_PROGRAMS - 1])
         return program
 

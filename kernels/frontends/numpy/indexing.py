@@ -19,6 +19,7 @@ from tilewright.kernels.frontends.numpy.arrays import (
     is_constant,
     lift,
     refuse_selection,
+    xp,
 )
 from tilewright.kernels.frontends.numpy.broadcasting import (
     aligned,
@@ -57,15 +58,15 @@ def get(x: Traced, key: Any) -> Any:
         return refuse_selection() if isinstance(selection, _Trailing) else selection
     if view.is_constant and all(map(is_constant, arrays.values())):
         picked = evaluated(
-            operator.getitem, np.moveaxis(view, list(arrays), range(len(arrays))), tuple(arrays.values())
+            operator.getitem, xp.moveaxis(view, list(arrays), range(len(arrays))), tuple(arrays.values())
         )
         rank = picked.ndim - view.ndim + len(arrays)
-        return np.moveaxis(picked, range(rank), range(first, first + rank))
+        return xp.moveaxis(picked, range(rank), range(first, first + rank))
     if any(map(is_selection, arrays.values())):
         chosen = next(each for each in arrays.values() if isinstance(each, Selection))
         if first or len(arrays) > 1 or chosen.ndim > 1:
             refuse_selection()
-        return chosen.holding(view[chosen.values if chosen.bounds else np.where(chosen.mask, chosen.values, 0)])
+        return chosen.holding(view[chosen.values if chosen.bounds else xp.where(chosen.mask, chosen.values, 0)])
     indices = dict(zip(arrays, (each.tensor for each in _positions(view, arrays)), strict=True))
     return fresh(tuple(indexing.pick(part, indices, first) for part in view.parts))
 
@@ -79,13 +80,13 @@ def put(x: Traced, key: Any, value: Any, combine: str = "set") -> None:
         return assign(view, COMBINERS[combine](view, value))
     if (selection := _selected(view, arrays)) is not None:
         new, old = lift(selection.spread(value)), selection.values
-        new = new if combine == "set" else COMBINERS[combine](old, new)
-        return assign(view, np.where(selection.everywhere, fresh(parts_as(new, view.dtype), "array"), old))
-    leading = np.moveaxis(view, list(arrays), range(len(arrays)))
+        new = new if combine == "set" else lift(COMBINERS[combine](old, new))
+        return assign(view, xp.where(selection.everywhere, fresh(parts_as(new, view.dtype), "array"), old))
+    leading = xp.moveaxis(view, list(arrays), range(len(arrays)))
     positions = _positions(view, arrays)
     picked, rest = common_extents([each.extents for each in positions]), leading.extents[len(arrays) :]
     values = broadcast(fresh(parts_as(lift(value), view.dtype), "array"), (*rest[:first], *picked, *rest[first:]))
-    values = np.moveaxis(values, range(first, first + len(picked)), range(len(picked)))
+    values = xp.moveaxis(values, range(first, first + len(picked)), range(len(picked)))
     if ZERO in values.extents:
         return None
     if combine != "set" and view.dtype.kind == "b":
@@ -220,7 +221,7 @@ def _positions(view: Traced, arrays: dict[int, Any]) -> list[Traced]:
             array = np.asarray(concrete(index), np.int64)
             if (outside := array[(array < -size) | (array >= size)]).size:
                 raise IndexError(f"index {outside[0]} is out of bounds for axis {axis} with size {size}")
-            found.append(fresh(np.where(array < 0, array + size, array)))
+            found.append(fresh(xp.where(array < 0, array + size, array)))
         else:
             signed = index.dtype.kind == "i"
             found.append(fresh(indexing.from_start(index.tensor, view.parts[0].shape[axis])) if signed else index)
@@ -240,7 +241,7 @@ def _selected(view: Traced, arrays: dict[int, Any]) -> Selection | None:
         if axis or mask.step not in (None, 1):
             refuse_selection()
         ends = (0 if mask.start is None else mask.start, size if mask.stop is None else mask.stop)
-        start, stop = (np.clip(np.where(x < 0, x + size, x), 0, size) for x in (lift(e).astype(np.int64) for e in ends))
+        start, stop = (np.clip(xp.where(x < 0, x + size, x), 0, size) for x in (lift(e).astype(np.int64) for e in ends))
         places = fresh(indexing.arange(0, view.parts[0].shape[0], 1, "int64"))
         selection = Selection(view, (places >= start) & (places < stop), (start, stop))
         selection.is_view = True

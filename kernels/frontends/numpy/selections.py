@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.frontends.numpy.arrays import HOOKS, Symbolic, Traced, fresh, lift, refuse_selection
+from tilewright.kernels.frontends.numpy.arrays import HOOKS, Symbolic, Traced, fresh, lift, refuse_selection, xp
 from tilewright.kernels.frontends.numpy.broadcasting import broadcast, parts_as
 from tilewright.kernels.frontends.numpy.dispatch import FOR_SELECTIONS, call, written_to
 from tilewright.kernels.frontends.numpy.ufuncs import unless
@@ -124,7 +124,7 @@ def _in_place(ufunc: np.ufunc, *operands: Any, out: Any = None, **settings: Any)
     if not isinstance(out, Selection):
         refuse_selection()
     if out.is_view:
-        np.copyto(out.values, out.spread(result), where=out.everywhere)
+        xp.copyto(out.values, out.spread(result), where=out.everywhere)
     else:
         written_to(out.values, out.spread(result))
     return out
@@ -132,6 +132,7 @@ def _in_place(ufunc: np.ufunc, *operands: Any, out: Any = None, **settings: Any)
 
 FOR_SELECTIONS |= {np.ufunc: _in_place, np.dot: _product, np.matmul: _product, len: lambda x: x.shape[0]}
 FOR_SELECTIONS |= {np.size: lambda x: x.size, np.shape: lambda x: x.shape, np.ndim: lambda x: x.ndim}
+_function: Any
 for _function in (np.sum, np.prod, np.mean, np.var, np.std, np.max, np.min, np.any, np.all):
     FOR_SELECTIONS[_function] = partial(_reduced, _function)
 for _function in (np.where, np.clip, np.round, np.real, np.imag, np.copy, np.zeros_like, np.ones_like):

@@ -25,8 +25,9 @@ from tilewright.kernels.frontends.numpy.arrays import (
 )
 from tilewright.kernels.frontends.numpy.checks import ARGUMENTS, KEYWORDS
 from tilewright.kernels.frontends.numpy.dispatch import StandIn
-from tilewright.kernels.frontends.numpy.environment import Environment, Namespace
+from tilewright.kernels.frontends.numpy.environment import Environment
 from tilewright.kernels.frontends.numpy.inputs import Geometry, Inputs, Packing, overlaps, packed
+from tilewright.kernels.frontends.numpy.libraries import is_traced
 from tilewright.kernels.frontends.numpy.trace import ACTIVE, CallTrace, Hints, Restart, TraceError
 from tilewright.kernels.frontends.numpy.views import Storage, of_array
 from tilewright.kernels.graph.graph import TensorGraph
@@ -211,9 +212,7 @@ def _attempt(
 
 def _at_users_line(error: TraceError, function: Any) -> TraceError:
     """The last line of theirs that was running, or else where the function begins."""
-    frames = [
-        (x.f_code, line) for x, line in traceback.walk_tb(error.__traceback__) if isinstance(x.f_globals, Namespace)
-    ]
+    frames = [(x.f_code, line) for x, line in traceback.walk_tb(error.__traceback__) if is_traced(x)]
     if code := getattr(inspect.unwrap(function), "__code__", None):
         frames.insert(0, (code, code.co_firstlineno))
     if not frames:

@@ -26,6 +26,7 @@ from tilewright.kernels.frontends.numpy.arrays import (
     lift,
     mapped,
     real_type,
+    xp,
 )
 from tilewright.kernels.frontends.numpy.broadcasting import aligned, converted, is_weak, parts_as
 from tilewright.kernels.frontends.numpy.checks import Known
@@ -67,10 +68,10 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
     "logical_xor": lambda a, b: a.astype(bool) ^ b.astype(bool),
     "logical_not": lambda x: ~x.astype(bool),
     "isfinite": lambda x: ~(np.isnan(x) | np.isinf(x)),
-    "reciprocal": lambda x: 1 / x if x.dtype.kind in "fc" else np.where(abs(x) == 1, x, x * 0),
-    "heaviside": lambda x, at_zero: np.where(x == 0, at_zero, np.maximum(np.sign(x), 0)),
+    "reciprocal": lambda x: 1 / x if x.dtype.kind in "fc" else xp.where(abs(x) == 1, x, x * 0),
+    "heaviside": lambda x, at_zero: xp.where(x == 0, at_zero, np.maximum(np.sign(x), 0)),
     "divmod": lambda a, b: (a // b, a % b),
-    "modf": lambda x: (np.copysign(np.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
+    "modf": lambda x: (np.copysign(xp.where(np.isinf(x), 0, x - np.trunc(x)), x), np.trunc(x)),
     "clip": lambda x, low, high: np.minimum(np.maximum(x, low), high),
     **dict.fromkeys(("deg2rad", "radians"), lambda x: x * (math.pi / 180)),
     **dict.fromkeys(("rad2deg", "degrees"), lambda x: x * (180 / math.pi)),
@@ -78,7 +79,7 @@ _COMPOSED: dict[str, Callable[..., Any]] = {
 _COMPOSED_COMPLEX: dict[str, Callable[..., Any]] = {
     "square": lambda z: z * z,
     "positive": lambda z: z,
-    "power": lambda z, w: np.where(z == 0, (w == 0).astype(z.dtype), np.exp(w * np.log(z))),
+    "power": lambda z, w: xp.where(z == 0, (w == 0).astype(z.dtype), np.exp(w * np.log(z))),
     "isnan": lambda z: np.isnan(z.real) | np.isnan(z.imag),
     "isinf": lambda z: np.isinf(z.real) | np.isinf(z.imag),
 }
@@ -128,7 +129,7 @@ def apply_ufunc(ufunc: np.ufunc, method: str, /, *operands: Any, **settings: Any
         known(result, partial(ufunc, dtype=dtype, casting=casting), operands)
     if where is not True:  # without `out`, NumPy leaves the others undefined
         old = np.zeros((), result.dtype) if out is None else out[0] if isinstance(out, tuple) else out
-        result = np.where(where, lift(result).astype(old.dtype, casting=casting), old)
+        result = xp.where(where, lift(result).astype(old.dtype, casting=casting), old)
     if ufunc.nout > 1 and out is not None:
         return tuple(written_to(*pair, casting) for pair in zip(out, result, strict=True))
     return written_to(out, result, casting)
@@ -153,7 +154,7 @@ def known(result: Any, function: Callable[..., Any], operands: Sequence[Any]) ->
 def unless(fault: Any, x: Any) -> Any:
     """`x`, in a program that raises `IndexError` if the fault is there."""
     always = fresh(indexing.take(layout.full((1,), True, "bool"), lift(fault).astype(np.int64).tensor))
-    return as_kind(np.where(always, x, np.zeros((), x.dtype)), x.dtype, x.kind)
+    return as_kind(xp.where(always, x, np.zeros((), x.dtype)), x.dtype, x.kind)
 
 
 def apply_by_name(name: str, x: Traced) -> Any:
@@ -170,9 +171,14 @@ def _of_arrays(ufunc: np.ufunc, operands: list[Traced], dtype: Any = None, casti
     given = [PYTHON_TYPES[x.dtype.kind] if is_weak(x) and x.dtype != bool else x.dtype for x in operands]
     if compares and all(x.dtype.kind in "iu" for x in operands) and not all(map(_fits(operands), operands)):
         given = [x.dtype for x in operands]
-    signature = {} if dtype is None else {"signature": (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)}
+    signature: dict[str, Any] = (
+        {} if dtype is None else {"signature": (*[None] * ufunc.nin, *[np.dtype(dtype)] * ufunc.nout)}
+    )
     types = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout), casting=casting, **signature)
-    if name in ("power", "float_power") and (result := _to_fixed_power(*operands, types[-1])) is not None:
+    if (
+        name in ("power", "float_power")
+        and (result := _to_fixed_power(operands[0], operands[1], types[-1])) is not None
+    ):
         return result
     return _applied(name, operands, types[: ufunc.nin], types[-1])
 
@@ -216,7 +222,7 @@ def _to_fixed_power(base: Traced, exponent: Traced, dtype: np.dtype[Any]) -> Any
         return fresh(elementwise.as_type(elementwise.raised(x.tensor, exponent=power), dtype.name), like=[base])
     if power % 1 or not 0 < abs(power) <= 16:
         return None
-    product = reduce(operator.mul, [x] * int(abs(power)))
+    product: Any = reduce(operator.mul, [x] * int(abs(power)))
     return fresh((product if power > 0 else 1 / product).content)
 
 
@@ -251,9 +257,10 @@ def _of_python_numbers(name: str, function: Callable[..., Any], ufunc: np.ufunc,
         numbers[0] = as_kind(numbers[0], np.float64, "python")
     traced = _of_arrays(ufunc, [as_kind(x, x.dtype, "scalar") if x.is_constant else x for x in numbers])
     result = known(fresh(traced.content, "python"), function, operands)
-    if number := result.known:
-        checks, whole = current().checks, type(number.value) is int
-        if type(number.value) is not PYTHON_TYPES[result.dtype.kind] or (whole and abs(number.value) >= 2**63):
+    number: Any = result.known
+    if number:
+        checks, value, whole = current().checks, number.value, type(number.value) is int
+        if (whole and abs(value) >= 2**63) or type(value) is not PYTHON_TYPES[result.dtype.kind]:
             return checks.freeze(number)
         if name in _MAY_RAISE or (whole and name in _GROWING):
             slot = checks.slot_of(number)

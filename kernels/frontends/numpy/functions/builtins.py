@@ -8,7 +8,17 @@ from typing import Any
 
 import numpy as np
 
-from tilewright.kernels.frontends.numpy.arrays import Counter, Symbolic, Traced, as_index, concrete, integer, lift
+from tilewright.kernels.frontends.numpy.arrays import (
+    Counter,
+    Kind,
+    Symbolic,
+    Traced,
+    as_index,
+    concrete,
+    integer,
+    lift,
+    xp,
+)
 from tilewright.kernels.frontends.numpy.broadcasting import is_weak, promoted
 from tilewright.kernels.frontends.numpy.dispatch import METHODS, TRANSLATIONS, translates
 from tilewright.kernels.frontends.numpy.ufuncs import apply_by_name, as_kind, known
@@ -83,7 +93,7 @@ def _extreme(builtin: Any, *operands: Any, **settings: Any) -> Any:
     """As Python's, a later operand wins only if it compares so, which a NaN never does."""
     if len(operands) == 1 and isinstance(x := operands[0], Traced) and x.ndim == 1 and not settings:
         first, others = x[0], (np.nanmax if builtin is max else np.nanmin)(x)
-        return np.where(first != first, first, others)[()]
+        return xp.where(first != first, first, others)[()]
     listed = list(operands[0]) if len(operands) == 1 else operands
     if settings or not any(isinstance(each, Symbolic) for each in listed) or any(map(np.ndim, listed)):
         return builtin(listed, **settings)
@@ -93,8 +103,9 @@ def _extreme(builtin: Any, *operands: Any, **settings: Any) -> Any:
         for a, x in zip(listed, numbers, strict=True)
     ) and any(isinstance(each, Counter) for each in listed):
         return integer(reduce(maximum if builtin is max else minimum, map(as_index, listed)))
-    beats, kind = operator.gt if builtin is max else operator.lt, "python" if all(map(is_weak, numbers)) else "scalar"
-    result = as_kind(reduce(lambda a, b: np.where(beats(b, a), b, a), numbers), promoted(numbers), kind)
+    beats = operator.gt if builtin is max else operator.lt
+    kind: Kind = "python" if all(map(is_weak, numbers)) else "scalar"
+    result = as_kind(reduce(lambda a, b: xp.where(beats(b, a), b, a), numbers), promoted(numbers), kind)
     return known(result, builtin, listed) if len({(x.dtype, x.kind) for x in numbers}) == 1 else result
 
 

@@ -18,6 +18,7 @@ from tilewright.kernels.frontends.numpy.arrays import (
     is_constant,
     lift,
     memory_order,
+    xp,
 )
 from tilewright.kernels.frontends.numpy.broadcasting import broadcast, converted, promoted
 from tilewright.kernels.frontends.numpy.dispatch import METHODS, TRANSLATIONS, evaluated, translates
@@ -167,7 +168,7 @@ def _linspace(
     places = places.reshape(-1, *[1] * max(first.ndim, last.ndim))
     step = (last - first) / steps if steps > 0 else np.nan
     points = places * (step if steps > 0 else last - first) + first
-    points = np.where(places == steps, last, points) if endpoint and num > 1 else points
+    points = xp.where(places == steps, last, points) if endpoint and num > 1 else points
     if dtype is not None:
         points = (np.floor(points) if np.issubdtype(dtype, np.integer) else points).astype(dtype)
     return (points, step) if retstep else points

@@ -22,6 +22,7 @@ from tilewright.kernels.frontends.numpy.arrays import (
     leaves,
     lift,
     mapped,
+    xp,
 )
 from tilewright.kernels.frontends.numpy.broadcasting import (
     aligned,
@@ -75,8 +76,8 @@ def probed(function: Callable[..., Any], a: Any, *args: Any, **kwargs: Any) -> A
             if extent.terms:
                 extents[along[0]], at[axis] = extent, extent - 1 if starts[axis] else ZERO
         axes = new_axes(extents)
-        for axis, step in zip(axes, steps, strict=True):
-            at = [place + index_of(axis) * weight for place, weight in zip(at, step, strict=True)]
+        for own, step in zip(axes, steps, strict=True):
+            at = [place + index_of(own) * weight for place, weight in zip(at, step, strict=True)]
         overlaps = function is stride_tricks.sliding_window_view or function is np.diagonal
         return x.view_by(ViewWindow(axes, tuple(at)), writeable=not overlaps)
 
@@ -94,6 +95,7 @@ def _at_least(function: Callable[..., Any], *arrays: Any) -> Any:
     return views[0] if len(views) == 1 else views
 
 
+_function: Any
 for _function in (np.atleast_1d, np.atleast_2d, np.atleast_3d):
     translates(_function, always=True)(partial(_at_least, _function))
 
@@ -104,7 +106,7 @@ def reshape(a: Any, shape: Any, order: str = "C", *, copy: Any = None) -> Traced
     if order not in ("C", "F") and x.strides != tuple(sorted(x.strides, reverse=True)):
         raise TraceError(f'the order {order!r} is traced only for row-major arrays: write "C" or "F"')
     if order == "F":
-        return np.transpose(reshape(x.T, list(map(integer, extents[::-1])), copy=copy))
+        return xp.transpose(reshape(x.T, list(map(integer, extents[::-1])), copy=copy))
     total, rest = product(x.extents), product(extent for extent in extents if extent.hi >= 0)
     if len(unknown := [n for n, extent in enumerate(extents) if extent.hi < 0]) == 1 and rest != ZERO:
         extents = replaced(extents, unknown[0], exact_quotient(total, rest) or total // rest)
@@ -222,7 +224,7 @@ METHODS |= {
 
 @translates(np.concatenate)
 def _concatenate(arrays: Any, axis: Any = 0, *, dtype: Any = None, casting: str = "same_kind") -> Any:
-    operands = [array(each, copy=None) if axis is not None else np.ravel(lift(each)) for each in arrays]
+    operands = [array(each, copy=None) if axis is not None else xp.ravel(lift(each)) for each in arrays]
     if not all(x.ndim == operands[0].ndim > 0 for x in operands):
         raise ValueError("all the input arrays must have the same number of dimensions, and at least one")
     axis, first = normalize_axis_index(operator.index(axis or 0), operands[0].ndim), operands[0].extents
@@ -262,18 +264,18 @@ def _tile(A: Any, reps: Any) -> Any:
 
 @translates(np.repeat)
 def _repeat(a: Any, repeats: Any, axis: Any = None) -> Any:
-    x = np.ravel(lift(a)) if axis is None else lift(a)
+    x = xp.ravel(lift(a)) if axis is None else lift(a)
     axis, counts = normalize_axis_index(operator.index(axis or 0), x.ndim), concrete(lift(repeats))
     if np.ndim(counts):
         return np.take(x, np.repeat(np.arange(x.shape[axis]), counts), axis)
-    wide = np.broadcast_to(np.expand_dims(x, axis + 1), (*x.shape[: axis + 1], counts, *x.shape[axis + 1 :]))
+    wide = xp.broadcast_to(np.expand_dims(x, axis + 1), (*x.shape[: axis + 1], counts, *x.shape[axis + 1 :]))
     return reshape(wide, replaced(x.shape, axis, x.shape[axis] * counts), copy=True)
 
 
 @translates(np.roll)
 def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
     if axis is None:
-        return _roll(np.ravel(x := lift(a)), shift, 0).reshape(x.shape)
+        return _roll(xp.ravel(x := lift(a)), shift, 0).reshape(x.shape)
     x = lift(a)
     shifts, axes = extents_of(shift), normalize_axis_tuple(mapped(concrete, axis), x.ndim, allow_duplicate=True)
     totals = [ZERO] * x.ndim
@@ -292,7 +294,7 @@ def _roll(a: Any, shift: Any, axis: Any = None) -> Any:
 @translates(np.pad)
 def _pad(array: Any, pad_width: Any, mode: Any = "constant", constant_values: Any = 0) -> Any:
     x = lift(array)
-    widths = np.broadcast_to(mapped(concrete, pad_width), (x.ndim, 2)).tolist()
+    widths = xp.broadcast_to(mapped(concrete, pad_width), (x.ndim, 2)).tolist()
     if mode not in layout.PAD_MODES:
         raise TraceError(f"np.pad is traced in the modes {', '.join(layout.PAD_MODES)}, not in {mode!r}")
     if min(leaves(widths), default=0) < 0:
@@ -300,7 +302,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", constant_values: An
     if not np.ndim(constant_values):
         pairs = zip(x.parts, parts_as(lift(constant_values), x.dtype), strict=True)
         return fresh(tuple(layout.surround(part, widths, value, mode) for part, value in pairs), "array")
-    values = np.broadcast_to(lift(constant_values), (x.ndim, 2))
+    values = xp.broadcast_to(lift(constant_values), (x.ndim, 2))
     for axis, side in np.ndindex(x.ndim, 2):
         x = _pad(
             x, replaced([(0, 0)] * x.ndim, axis, replaced((0, 0), side, widths[axis][side])), mode, values[axis, side]
@@ -310,7 +312,7 @@ def _pad(array: Any, pad_width: Any, mode: Any = "constant", constant_values: An
 
 def _triangle(upper: bool, m: Any, k: Any = 0) -> Any:
     x = lift(m)
-    x = x if x.ndim > 1 else np.broadcast_to(x, x.shape * 2)
+    x = x if x.ndim > 1 else xp.broadcast_to(x, x.shape * 2)
     return moved(indexing.triangle, x, extent_term(as_index(k)), upper)
 
 
@@ -335,21 +337,21 @@ def _fill_diagonal(a: Any, val: Any) -> None:
     (axis,) = new_axes([min(a.shape)])
     value = lift(val)
     value = (
-        np.ravel(value)[np.arange(min(a.shape)) % value.size] if value.ndim and value.size != min(a.shape) else value
+        xp.ravel(value)[np.arange(min(a.shape)) % value.size] if value.ndim and value.size != min(a.shape) else value
     )
-    a.view_by(ViewWindow((axis,), (index_of(axis),) * a.ndim))[...] = np.ravel(value) if value.ndim else value
+    a.view_by(ViewWindow((axis,), (index_of(axis),) * a.ndim))[...] = xp.ravel(value) if value.ndim else value
 
 
 @translates(np.copyto, always=True)
 def _copyto(dst: Any, src: Any, casting: str = "same_kind", where: Any = True) -> None:
     value = lift(src)
     value = lift(np.array(value, dst.dtype)) if promoted([dst, value]) == dst.dtype else value
-    written_to(dst, value if where is True else np.where(where, value.astype(dst.dtype, casting=casting), dst), casting)
+    written_to(dst, value if where is True else xp.where(where, value.astype(dst.dtype, casting=casting), dst), casting)
 
 
 @translates(np.putmask, always=True)
 def _putmask(a: Any, mask: Any, values: Any) -> None:
-    flat = np.ravel(lift(values))
+    flat = xp.ravel(lift(values))
     repeated = flat[0] if flat.size == 1 else np.tile(flat, -(-a.size // flat.size))[: a.size].reshape(a.shape)
     _copyto(a, repeated, "unsafe", np.reshape(lift(mask), a.shape))
 
@@ -378,10 +380,10 @@ def _select(condlist: Any, choicelist: Any, default: Any = 0) -> Any:
 
 @translates(np.take)
 def _take(a: Any, indices: Any, axis: Any = None, *, mode: str = "raise") -> Any:
-    x, index = np.ravel(lift(a)) if axis is None else lift(a), lift(indices)
+    x, index = xp.ravel(lift(a)) if axis is None else lift(a), lift(indices)
     size = x.shape[axis := normalize_axis_index(operator.index(axis or 0), x.ndim)]
     index = index.astype(np.int64) if mode != "raise" or index.dtype == bool else index
-    index = np.clip(index, 0, size - 1) if mode == "clip" else index % size if mode == "wrap" else index
+    index = xp.clip(index, 0, size - 1) if mode == "clip" else index % size if mode == "wrap" else index
     return lift(x[(slice(None),) * axis + (index,)]).copy()
 
 

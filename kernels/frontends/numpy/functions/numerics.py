@@ -8,7 +8,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tilewright.kernels.expr.loops import scatter
-from tilewright.kernels.frontends.numpy.arrays import Traced, concrete, fresh, is_constant, lift, mapped
+from tilewright.kernels.frontends.numpy.arrays import Traced, concrete, fresh, is_constant, lift, mapped, xp
 from tilewright.kernels.frontends.numpy.broadcasting import is_weak, promoted
 from tilewright.kernels.frontends.numpy.dispatch import FOR_SELECTIONS, evaluated, translates
 from tilewright.kernels.frontends.numpy.functions.creation import array
@@ -64,7 +64,7 @@ def _isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool
 @translates(np.sinc)
 def _sinc(x: Any) -> Any:
     angle = math.pi * array(x, copy=None)
-    return np.where(angle == 0, 1, np.sin(angle) / angle)[()]
+    return xp.where(angle == 0, 1, np.sin(angle) / angle)[()]
 
 
 @translates(np.polyval)
@@ -93,7 +93,7 @@ def _diff(a: Any, n: Any = 1, axis: Any = -1, prepend: Any = None, append: Any =
     if prepend is not None or append is not None:
         edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
         pieces = [lift(each) for each in (prepend, x, append) if each is not None]
-        x = np.concatenate([each if each.ndim else np.broadcast_to(each, edge) for each in pieces], axis)
+        x = xp.concatenate([each if each.ndim else xp.broadcast_to(each, edge) for each in pieces], axis)
     for _ in range(n):
         x = (np.not_equal if x.dtype == bool else np.subtract)(_along(x, axis, 1, None), _along(x, axis, None, -1))
     return x
@@ -114,14 +114,14 @@ def _gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
             raise ValueError("Shape of array too small to calculate a numerical gradient")
         inner = (_along(x, along, 2, None) - _along(x, along, None, -2)) / (2.0 * step)
         first, last = (_diff(_along(x, along, *ends), axis=along) / step for ends in ((None, 2), (-2, None)))
-        slopes.append(np.concatenate([first, inner, last], along, dtype=x.dtype))
+        slopes.append(xp.concatenate([first, inner, last], along, dtype=x.dtype))
     return slopes[0] if len(slopes) == 1 else tuple(slopes)
 
 
 @translates(np.trapezoid)
 def _trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: Any = -1) -> Any:
-    heights = np.moveaxis(lift(y), axis, -1)
-    widths = dx if x is None else _diff(x if np.ndim(x) == 1 else np.moveaxis(lift(x), axis, -1))
+    heights = xp.moveaxis(lift(y), axis, -1)
+    widths = dx if x is None else _diff(x if np.ndim(x) == 1 else xp.moveaxis(lift(x), axis, -1))
     return (widths * (heights[..., 1:] + heights[..., :-1]) / 2.0).sum(-1)
 
 
@@ -136,8 +136,8 @@ def _searchsorted(a: Any, v: Any, side: str = "left") -> Any:
 def _digitize(x: Any, bins: Any, right: bool = False) -> Any:
     edges, side = lift(bins), "left" if right else "right"
     rises = edges[0] <= edges[-1]
-    count = _searchsorted(np.where(rises, edges, edges[::-1]), x, side)
-    return np.where(rises, count, len(edges) - count)[()]
+    count = _searchsorted(xp.where(rises, edges, edges[::-1]), x, side)
+    return xp.where(rises, count, len(edges) - count)[()]
 
 
 @translates(np.interp)
@@ -158,8 +158,8 @@ def _unravel_index(indices: Any, shape: Any) -> Any:
 
 
 def _counted(index: Any, weights: Any, length: int) -> Any:
-    values = 1 if weights is None else np.ravel(lift(weights)).astype(np.float64).tensor
-    return fresh(scatter((length,), np.ravel(index).tensor, values, name="bincount"))
+    values = 1 if weights is None else xp.ravel(lift(weights)).astype(np.float64).tensor
+    return fresh(scatter((length,), xp.ravel(index).tensor, values, name="bincount"))
 
 
 @translates(np.bincount)
@@ -194,7 +194,7 @@ def _length_of_counts(index: Traced) -> int:
 
 @translates(np.histogram)
 def _histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> Any:
-    x = np.ravel(lift(a))
+    x = xp.ravel(lift(a))
     if isinstance(bins, str):
         raise TraceError(f"the number of {bins!r} bins depends on data: give a number, or the edges")
     if np.ndim(bins):
@@ -204,9 +204,9 @@ def _histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, w
         count, edges = operator.index(bins), _even_edges(x, operator.index(bins), range)
         x = x.astype(edges.dtype)
         guess = (x - edges[0]) / (edges[-1] - edges[0]) * count
-        index = np.where(guess > 0, np.minimum(guess, count - 1), 0).astype(np.int32)
+        index = xp.where(guess > 0, np.minimum(guess, count - 1), 0).astype(np.int32)
         index = index - (x < edges[index]) + ((x >= edges[1:][index]) & (index != count - 1))
-    totals = _counted(np.where((x >= edges[0]) & (x <= edges[-1]), index, count), weights, count + 1)[:count]
+    totals = _counted(xp.where((x >= edges[0]) & (x <= edges[-1]), index, count), weights, count + 1)[:count]
     totals = totals.astype(np.int64 if weights is None else lift(weights).dtype)
     return totals / _diff(edges).astype(np.float64) / totals.sum() if density else totals, edges
 
@@ -218,15 +218,15 @@ def _even_edges(x: Traced, count: int, ends: Any) -> Any:
     dtype = promoted([first, last, x])
     dtype = dtype if dtype.kind == "f" else np.dtype(np.float64)
     wide = np.float64 if is_weak(first) and is_weak(last) else dtype
-    margin = np.where(first == last, 0.5, 0).astype(wide)
+    margin = xp.where(first == last, 0.5, 0).astype(wide)
     return np.linspace(first.astype(wide) - margin, last.astype(wide) + margin, count + 1).astype(dtype)
 
 
 def _of_selection(x: Any, weights: Any = None, minlength: Any = 0) -> Any:
     if not isinstance(x, Selection) or not minlength or x.ndim != 1:
         raise TraceError("the length of np.bincount's result depends on data: give minlength, above the largest value")
-    counts = x.mask if weights is None else np.where(x.mask, x.spread(weights), 0)
-    totals = _counted(np.where(x.mask, x.values, 0), counts, operator.index(minlength))
+    counts = x.mask if weights is None else xp.where(x.mask, x.spread(weights), 0)
+    totals = _counted(xp.where(x.mask, x.values, 0), counts, operator.index(minlength))
     return totals.astype(np.int64) if weights is None else totals
 
 

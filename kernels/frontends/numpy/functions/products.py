@@ -11,7 +11,7 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from numpy.lib.stride_tricks import sliding_window_view
 
 from tilewright.kernels.expr.einsum import contract
-from tilewright.kernels.frontends.numpy.arrays import Traced, concrete, fresh, is_constant, lift, mapped, real_type
+from tilewright.kernels.frontends.numpy.arrays import Traced, concrete, fresh, is_constant, lift, mapped, real_type, xp
 from tilewright.kernels.frontends.numpy.broadcasting import are_equal, broadcast, parts_as
 from tilewright.kernels.frontends.numpy.dispatch import evaluated, translates
 from tilewright.kernels.frontends.numpy.functions.creation import array
@@ -91,8 +91,8 @@ def _einsum(subscripts: Any, *operands: Any, dtype: Any = None, optimize: Any = 
 
 
 translates(np.inner)(lambda a, b: _tensordot(a, b, (-1, -1))[()] if np.ndim(a) and np.ndim(b) else np.multiply(a, b))
-translates(np.vdot)(lambda a, b: _matmul(np.conjugate(np.ravel(lift(a))), np.ravel(lift(b))))
-translates(np.outer, np.linalg.outer)(lambda a, b: np.ravel(lift(a))[:, None] * np.ravel(lift(b)))
+translates(np.vdot)(lambda a, b: _matmul(np.conjugate(xp.ravel(lift(a))), xp.ravel(lift(b))))
+translates(np.outer, np.linalg.outer)(lambda a, b: xp.ravel(lift(a))[:, None] * xp.ravel(lift(b)))
 translates(np.vecdot)(lambda a, b: _einsum("...i,...i->...", np.conjugate(a), b))
 translates(np.matvec)(lambda a, b: _einsum("...ij,...j->...i", a, b))
 translates(np.linalg.multi_dot)(lambda arrays: reduce(_dot, arrays))
@@ -117,7 +117,7 @@ def _kron(a: Any, b: Any) -> Any:
 
 @translates(np.cross)
 def _cross(a: Any, b: Any, *, axis: int = -1) -> Any:
-    a, b = (np.moveaxis(lift(x), axis, 0) for x in (a, b))
+    a, b = (xp.moveaxis(lift(x), axis, 0) for x in (a, b))
     if a.shape[0] != 3 or b.shape[0] != 3:
         raise TraceError("np.cross is traced for vectors of three elements")
     return np.stack([a[n - 2] * b[n - 1] - a[n - 1] * b[n - 2] for n in range(3)], axis)
@@ -142,7 +142,7 @@ def _convolve(a: Any, v: Any, mode: str = "full") -> Any:
 @translates(np.cov)
 def _cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, *, dtype: Any = None) -> Any:
     rows = [np.atleast_2d(x) if rowvar or x.ndim < 2 else x.T for x in map(lift, [m] if y is None else [m, y])]
-    data = np.concatenate(rows, dtype=dtype or np.result_type(*(x.dtype for x in rows), np.float64))
+    data = xp.concatenate(rows, dtype=dtype or np.result_type(*(x.dtype for x in rows), np.float64))
     data = data - data.mean(axis=1, keepdims=True)
     return np.squeeze(data @ data.T.conj() / (data.shape[1] - (int(not bias) if ddof is None else ddof)))
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 
 from tilewright.kernels.expr.dtypes import identity
-from tilewright.kernels.frontends.numpy.arrays import HOOKS, Traced, concrete, fresh, lift, mapped
+from tilewright.kernels.frontends.numpy.arrays import HOOKS, Traced, concrete, fresh, lift, mapped, xp
 from tilewright.kernels.frontends.numpy.broadcasting import broadcast, parts_as
 from tilewright.kernels.frontends.numpy.dispatch import METHODS, evaluated, translates
 from tilewright.kernels.frontends.numpy.trace import TraceError, current
@@ -18,7 +18,7 @@ from tilewright.kernels.frontends.numpy.ufuncs import as_kind
 from tilewright.kernels.ops import elementwise, reductions, sorting
 
 _LONGEST_SORTED = 64
-_COMBINERS = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
+_COMBINERS: dict[str, np.ufunc] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
 def _axes(x: Traced, axis: Any) -> tuple[int, ...]:
@@ -41,7 +41,7 @@ def _reduced(name: str, x: Traced, axis: Any, keepdims: bool, initial: Any, wher
             if x.dtype == np.bool_
             else identity(name, "float64" if x.dtype.kind == "c" else x.dtype.name)
         )
-        x = np.where(broadcast(lift(where), x.extents), x, np.array(nothing, x.dtype))
+        x = xp.where(broadcast(lift(where), x.extents), x, np.array(nothing, x.dtype))
     parts = x.parts if name == "sum" else (x.tensor,)
     if axes:
         parts = tuple(
@@ -132,7 +132,7 @@ def _without_nan(function: Callable[..., Any], a: Any, axis: Any = None, **setti
         return function(x, axis, **settings)
     result = function(x, axis, where=(numbers := ~np.isnan(x)), **settings)
     if function in (np.max, np.min):
-        return np.where(numbers.any(axis, keepdims=settings.get("keepdims", False)), result, np.nan)[()]
+        return xp.where(numbers.any(axis, keepdims=settings.get("keepdims", False)), result, np.nan)[()]
     return result
 
 
@@ -172,7 +172,7 @@ translates(np.linalg.vector_norm)(partial(_norm, of_vector=True))
 
 
 def _position(largest: bool, a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
-    x = np.ravel(lift(a)) if axis is None else lift(a)
+    x = xp.ravel(lift(a)) if axis is None else lift(a)
     (along,) = _axes(x, 0 if axis is None else axis)
     if not current().decides(x.extents[along], operator.gt):
         raise ValueError("attempt to get the position of an extreme of an empty sequence")
@@ -187,7 +187,7 @@ translates(np.argmin)(partial(_position, False))
 
 
 def _running(name: str, a: Any, axis: Any = None, dtype: Any = None) -> Any:
-    x = np.ravel(lift(a)) if axis is None else lift(a)
+    x = xp.ravel(lift(a)) if axis is None else lift(a)
     (along,), dtype = _axes(x, axis or 0), _summed_type(x, dtype) if name in ("sum", "prod") else dtype or x.dtype
     x = as_kind(x, dtype, "array")
     if name in ("max", "min") or dtype == np.bool_:
@@ -211,7 +211,8 @@ def _reducer_of(ufunc: np.ufunc, method: str) -> str:
 
 @translates(np.ufunc.reduce)
 def _reduce(ufunc: np.ufunc, array: Any, axis: Any = 0, **settings: Any) -> Any:
-    function = {np.logical_or: np.any, np.logical_and: np.all}.get(ufunc) or getattr(np, _reducer_of(ufunc, "reduce"))
+    logical: dict[np.ufunc, Any] = {np.logical_or: np.any, np.logical_and: np.all}
+    function = logical.get(ufunc) or getattr(np, _reducer_of(ufunc, "reduce"))
     return function(lift(array), axis, **settings)
 
 
@@ -228,7 +229,7 @@ def _outer(ufunc: np.ufunc, first: Any, second: Any, **settings: Any) -> Any:
 
 @translates(np.ufunc.at, always=True)
 def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any) -> None:
-    combine = {np.add: "add", np.subtract: "add", np.maximum: "max", np.minimum: "min"}.get(ufunc)
+    combine = {"add": "add", "subtract": "add", "maximum": "max", "minimum": "min"}.get(ufunc.__name__)
     if combine is None or (a.dtype.kind in "biu" and lift(b).dtype.kind in "fc"):
         raise TraceError(
             f"np.{ufunc.__name__}.at is traced for add, subtract, maximum and minimum, in the array's type"
@@ -237,7 +238,7 @@ def _at(ufunc: np.ufunc, a: Any, indices: Any, b: Any) -> None:
 
 
 def _short_axis(function: Any, a: Any, axis: Any) -> tuple[Traced, int]:
-    x = np.ravel(lift(a)) if axis is None else lift(a)
+    x = xp.ravel(lift(a)) if axis is None else lift(a)
     if x.shape[axis := normalize_axis_index(operator.index(axis or 0), x.ndim)] > _LONGEST_SORTED:
         refusal = f"np.{function} is traced along axes of up to {_LONGEST_SORTED} elements: sort longer ones outside"
         x = lift(concrete(x, refusal))
@@ -247,8 +248,8 @@ def _short_axis(function: Any, a: Any, axis: Any) -> tuple[Traced, int]:
 def _sorted_slices(function: str, a: Any, axis: Any) -> tuple[list[Any], int]:
     x, axis = _short_axis(function, a, axis)
     if x.is_constant:
-        return list(np.moveaxis(evaluated(np.sort, x, axis), axis, 0)), axis
-    return list(map(fresh, sorting.in_order([lift(each).tensor for each in np.moveaxis(x, axis, 0)]))), axis
+        return list(xp.moveaxis(evaluated(np.sort, x, axis), axis, 0)), axis
+    return list(map(fresh, sorting.in_order([lift(each).tensor for each in xp.moveaxis(x, axis, 0)]))), axis
 
 
 @translates(np.sort)
@@ -259,17 +260,17 @@ def _sort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> An
 @translates(np.argsort)
 def _argsort(a: Any, axis: Any = -1, kind: Any = None, *, stable: Any = None) -> Any:
     x, axis = _short_axis("argsort", a, axis)
-    ranks = np.moveaxis(fresh(sorting.ranks(x.tensor, axis)), axis, -1)
-    return np.moveaxis(np.argmax(ranks[..., None, :] == np.arange(x.shape[axis])[:, None], -1), -1, axis)
+    ranks = xp.moveaxis(fresh(sorting.ranks(x.tensor, axis)), axis, -1)
+    return xp.moveaxis(np.argmax(ranks[..., None, :] == np.arange(x.shape[axis])[:, None], -1), -1, axis)
 
 
 @translates(np.median)
 def _median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Any:
     axes = _axes(x := lift(a), axis)
-    rows = np.moveaxis(x, axes, range(len(axes)))
+    rows = xp.moveaxis(x, axes, range(len(axes)))
     slices, _ = _sorted_slices("median", rows.reshape(-1, *rows.shape[len(axes) :]), 0)
     middle = _mean(np.stack(slices[(len(slices) - 1) // 2 : len(slices) // 2 + 1]), 0)
-    result = np.where(np.isnan(slices[-1]), slices[-1], middle)[()] if x.dtype.kind == "f" else middle
+    result = xp.where(np.isnan(slices[-1]), slices[-1], middle)[()] if x.dtype.kind == "f" else middle
     return np.expand_dims(result, axes) if keepdims else result
 
 
