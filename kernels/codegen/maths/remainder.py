@@ -3,6 +3,7 @@
 import math
 
 from tilewright.kernels.codegen.builder import Builder, Value, mangled
+from tilewright.kernels.codegen.llvm import function_attributes
 from tilewright.kernels.codegen.maths.floats import FORMATS, bits, exact_fma
 
 
@@ -13,7 +14,9 @@ def fmod(x: Value, y: Value) -> Value:
         inner = Builder(builder.target, builder.declarations)
         given = [Value(inner, ref, x.dtype, x.lanes) for ref in ("%x", "%y")]
         inner.line(f"  ret {_long_division(*given)}")
-        builder.declarations[name] = f"define internal {x.type} @{name}({given[0]}, {given[1]}) {{\n{inner.text()}\n}}"
+        attributes = function_attributes(builder.target)  # the caller's, as they decide how vectors are passed
+        header = f"define internal {x.type} @{name}({given[0]}, {given[1]}) {attributes}"
+        builder.declarations[name] = f"{header} {{\n{inner.text()}\n}}"
     return builder.call(name, x.dtype, x.lanes, x, y)
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import copy
 import dis
+import enum
 import inspect
 import operator
 import sys
@@ -32,6 +33,7 @@ from tilewright.kernels.frontends.numpy.libraries import (
     CONSTANTS,
     TracedGlobals,
     Unseen,
+    has_methods,
     is_library,
     is_traced,
     library,
@@ -334,6 +336,8 @@ class Watched(StandIn):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not isinstance(self.real, type):
             return self.environment.attribute(self, "__call__")(*args, **kwargs)
+        if issubclass(self.real, enum.Enum):
+            return self.__getattr__(self.real(*args, **kwargs).name)
         return self.environment.subclass(self.real)(*args, **kwargs)
 
     def __eq__(self, other: object) -> Any:
@@ -388,7 +392,7 @@ def _tests_identity(code: CodeType) -> bool:
 def _is_constant(value: Any, numbers: bool) -> bool:
     if type(value) is tuple:
         return all(_is_constant(each, numbers) for each in value)
-    return isinstance(value, CONSTANTS) or (numbers and isinstance(value, _NUMBERS))
+    return (isinstance(value, CONSTANTS) and not has_methods(type(value))) or (numbers and isinstance(value, _NUMBERS))
 
 
 def _contents(cell: CellType) -> list[Any]:

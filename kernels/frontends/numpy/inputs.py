@@ -112,6 +112,7 @@ class Inputs:
             traced = Traced(made.storage, writeable=array.flags.writeable)
         else:
             span = _span(group)
+            checks.require(checks.fetch(f"{slot}.flags.writeable"), array.flags.writeable)
             made = self._spans[id(group)] = self._spans.get(id(group)) or self._input(span, name)
             axes, start = new_axes(array.shape), affine(address_of(array) - address_of(span))
             place = sum((index_of(axis) * step for axis, step in zip(axes, array.strides, strict=True)), start)
@@ -176,8 +177,9 @@ def overlaps(arrays: Sequence[Array], written: Sequence[int]) -> list[tuple[int,
 
 
 def _span(arrays: Sequence[Array]) -> Array:
-    """All the memory from the first of their elements to the last."""
-    lowest, end = min(arrays, key=lambda x: byte_bounds(x)[0]), max(byte_bounds(x)[1] for x in arrays)
-    forwards: Any = (*(slice(None, None, -1 if step < 0 else 1) for step in lowest.strides), ...)
-    corner = lowest[forwards]
-    return as_strided(corner, [(end - address_of(corner)) // corner.itemsize], [corner.itemsize])
+    """All the memory from the first of their elements to the last. It is writeable if any of them is."""
+    starts, ends = zip(*map(byte_bounds, arrays), strict=True)
+    known = max(arrays, key=lambda x: x.flags.writeable)
+    size = known.itemsize
+    first = as_strided(known, [2], [min(starts) - address_of(known)])[1:]
+    return as_strided(first, [(max(ends) - min(starts)) // size], [size])

@@ -198,6 +198,14 @@ def reaches_outside(thing: Any) -> bool:
     return module.partition(".")[0] in _OUTSIDE or module.startswith("numpy.random")
 
 
+def has_methods(kind: type) -> bool:
+    """Whether it is an enumeration with functions of the user's, which have to be watched."""
+    if not issubclass(kind, enum.Enum) or issubclass(kind, int | float | str):
+        return False
+    functions = (getattr(x, "fget", None) or getattr(x, "__func__", x) for x in vars(kind).values())
+    return any(isinstance(each, FunctionType) and not is_library(each) for each in functions)
+
+
 def is_library(value: Any) -> bool:
     """A method of a Python object counts only if it is one that is refused anyway."""
     if (
@@ -211,7 +219,7 @@ def is_library(value: Any) -> bool:
     owner = getattr(value, "__self__", None)
     if isinstance(value, BuiltinFunctionType) and not isinstance(owner, ModuleType | np.ufunc | type | None):
         return reaches_outside(value)
-    if isinstance(value, type) and issubclass(value, BaseException | enum.Enum):
+    if isinstance(value, type) and issubclass(value, BaseException | enum.Enum) and not has_methods(value):
         return True
     if isinstance(value, BuiltinFunctionType):
         return True

@@ -151,6 +151,19 @@ def known(result: Any, function: Callable[..., Any], operands: Sequence[Any]) ->
     return result
 
 
+def as_in_python(result: Traced, may_change: bool = True) -> Any:
+    """For a Python number that may be `known`. A call in which that raises, or does not fit, is traced again."""
+    if not (number := result.known):
+        return result
+    checks, value, kind = current().checks, number.value, PYTHON_TYPES[result.dtype.kind]
+    if (kind is int and abs(value) >= 2**63) or type(value) is not kind:
+        return checks.freeze(number)
+    if may_change:
+        slot = checks.slot_of(number)
+        checks.refuse_if(f"abs({slot}) >= {2**63}" if kind is int else f"type({slot}) is not {checks.hold(kind)}")
+    return result
+
+
 def unless(fault: Any, x: Any) -> Any:
     """`x`, in a program that raises `IndexError` if the fault is there."""
     always = fresh(indexing.take(layout.full((1,), True, "bool"), lift(fault).astype(np.int64).tensor))
@@ -257,17 +270,9 @@ def _of_python_numbers(name: str, function: Callable[..., Any], ufunc: np.ufunc,
         numbers[0] = as_kind(numbers[0], np.float64, "python")
     traced = _of_arrays(ufunc, [as_kind(x, x.dtype, "scalar") if x.is_constant else x for x in numbers])
     result = known(fresh(traced.content, "python"), function, operands)
-    number: Any = result.known
-    if number:
-        checks, value, whole = current().checks, number.value, type(number.value) is int
-        if (whole and abs(value) >= 2**63) or type(value) is not PYTHON_TYPES[result.dtype.kind]:
-            return checks.freeze(number)
-        if name in _MAY_RAISE or (whole and name in _GROWING):
-            slot = checks.slot_of(number)
-            checks.refuse_if(
-                f"abs({slot}) >= {2**63}" if whole else f"type({slot}) is not {checks.hold(type(number.value))}"
-            )
-    elif name in _GROWING and result.dtype.kind == "i":
+    if result.known:
+        return as_in_python(result, name in _MAY_RAISE or (name in _GROWING and result.dtype.kind == "i"))
+    if name in _GROWING and result.dtype.kind == "i":
         return _within_64_bits(name, operands, result)
     return result
 

@@ -21,7 +21,8 @@ from tilewright.kernels.frontends.numpy.arrays import (
 )
 from tilewright.kernels.frontends.numpy.broadcasting import is_weak, promoted
 from tilewright.kernels.frontends.numpy.dispatch import METHODS, TRANSLATIONS, translates
-from tilewright.kernels.frontends.numpy.ufuncs import apply_by_name, as_kind, known
+from tilewright.kernels.frontends.numpy.trace import current
+from tilewright.kernels.frontends.numpy.ufuncs import apply_by_name, as_in_python, as_kind, known
 from tilewright.kernels.index.affine import maximum, minimum
 
 _OF_MATH = (
@@ -41,7 +42,8 @@ def _number(x: Any, dtype: Any = None) -> Traced:
 
 
 def _of_math(function: Callable[..., Any], translation: Callable[..., Any], dtype: Any, *operands: Any) -> Any:
-    return known(_number(translation(*(_number(x, np.float64) for x in operands)), dtype), function, operands)
+    result = _number(translation(*(_number(x, np.float64) for x in operands)), dtype)
+    return as_in_python(known(result, function, operands))
 
 
 for _name, _translation in _MATH.items():
@@ -58,7 +60,7 @@ def _float(x: Any) -> Any:
 
 @translates(int)
 def _int(x: Any) -> Any:
-    return Counter(x.value) if isinstance(x, Counter) else known(_number(x, np.int64), int, [x])
+    return Counter(x.value) if isinstance(x, Counter) else as_in_python(known(_number(x, np.int64), int, [x]))
 
 
 @translates(bool)
@@ -74,7 +76,10 @@ def _complex(real: Any = 0, imag: Any = 0) -> Any:
 @translates(round)
 def _round(x: Any, digits: Any = None) -> Any:
     if digits is None:
-        return known(_number(np.rint(x) if lift(x).dtype.kind == "f" else x, np.int64), round, [x])
+        return as_in_python(known(_number(np.rint(x) if lift(x).dtype.kind == "f" else x, np.int64), round, [x]))
+    differs = known(_number(x, bool), lambda a, n: round(a, n) != np.round(a, n), [x, digits])
+    if differs.known and is_weak(lift(x)) and differs:  # as near a tie
+        return round(concrete(x), concrete(digits))
     rounded = np.round(x, digits)
     return known(as_kind(rounded, rounded.dtype, lift(x).kind), round, [x, digits])
 
@@ -106,7 +111,11 @@ def _extreme(builtin: Any, *operands: Any, **settings: Any) -> Any:
     beats = operator.gt if builtin is max else operator.lt
     kind: Kind = "python" if all(map(is_weak, numbers)) else "scalar"
     result = as_kind(reduce(lambda a, b: xp.where(beats(b, a), b, a), numbers), promoted(numbers), kind)
-    return known(result, builtin, listed) if len({(x.dtype, x.kind) for x in numbers}) == 1 else result
+    if (number := known(result, builtin, listed).known) and len({(x.dtype, x.kind) for x in numbers}) > 1:
+        checks, winner = current().checks, lift(number.value)
+        checks.refuse_if(f"type({checks.slot_of(number)}) is not {checks.hold(type(number.value))}")
+        return known(as_kind(result, winner.dtype, winner.kind), builtin, listed)
+    return result
 
 
 def _sum(values: Any, /, start: Any = 0) -> Any:

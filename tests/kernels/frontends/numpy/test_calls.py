@@ -1,7 +1,9 @@
 """What a compiled function takes from its arguments and its surroundings, and what it refuses."""
 
+import enum
 import functools
 import gc
+import math
 import os
 import pickle
 import weakref
@@ -112,6 +114,13 @@ class Pair(NamedTuple):
         return x * SCALE + self._replace(shift=1).shift
 
 
+class Rule(enum.Enum):
+    LINEAR = 1
+
+    def apply(self, x):
+        return x * SCALE * (self is Rule(1)) * (self == Rule.LINEAR) * len([each.value for each in Rule])
+
+
 @np.errstate(all="ignore")
 def quiet(x):
     return x * SCALE
@@ -132,7 +141,7 @@ def test_globals_are_watched_by_whatever_way_a_function_is_reached(monkeypatch):
 
     def total(x, pair):
         made = type(derived)().apply(x) + (type(derived) is Derived) + (type(pair) is Pair)
-        return derived.apply(x) + made + pair.apply(x) + quiet(x) + doubled(x) + shadowing(x)
+        return derived.apply(x) + made + pair.apply(x) + quiet(x) + doubled(x) + shadowing(x) + Rule.LINEAR.apply(x)
 
     compiled = check(total, X, Pair(0.5))
     monkeypatch.setitem(globals(), "SCALE", 3.0)
@@ -152,6 +161,20 @@ def test_objects_compare_as_in_python():
     )
     assert [same(second), same(first), listed(second), listed(first)] == [False, True, None, 7]
     assert [equal(Mode("slow")), equal(Mode("fast"))] == [False, True]
+
+
+def test_python_numbers_give_what_python_gives_in_every_call():
+    compiled = tw.jit(lambda s: (round(s, 2), int(s), max(s, 1), math.sqrt(s)), threads=1)
+    for value in (2.5, 2.675, 0.25, 1e30):
+        check(compiled, value)
+    with pytest.raises(ValueError, match=r"domain|nonnegative"):
+        compiled(-0.25)
+
+
+def test_a_read_only_view_may_overlap_what_is_assigned_to():
+    x = X.copy()
+    tw.jit(lambda a, b: np.add(a, b, out=a), threads=1)(x[1:], np.broadcast_to(x[:-1], 5))
+    assert x.tolist() == [0, 1, 3, 5, 7, 9]
 
 
 def test_a_caught_error_does_not_settle_later_calls():
