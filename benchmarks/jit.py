@@ -40,6 +40,7 @@ def main():
     parser.add_argument("--cpu-time", action="store_true", help="in place of wall time: one thread on a busy machine")
     parser.add_argument("--small", action="store_true", help="tiny sizes, to see that it runs")
     parser.add_argument("--costs", action="store_true", help="only what a warm call and a cached first call cost")
+    parser.add_argument("--chart", type=Path, help="draws the speedups there; the rows then go to standard error")
     args = parser.parse_args()
     if hasattr(os, "sched_setaffinity"):  # by which JAX sizes its pool
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[: args.threads])
@@ -52,25 +53,32 @@ def main():
 def race_all(args):
     from numpy_programs import PROGRAMS
 
-    print(markdown(HEADINGS, []), flush=True)
-    rows = []
-    for name in args.only or PROGRAMS:
+    names, rows, table = args.only or list(PROGRAMS), [], sys.stderr if args.chart else sys.stdout
+    print(markdown(HEADINGS, []), file=table, flush=True)
+    for name in names:
         rows.append(race(name, args))
         cells = [
             None if x is None else float(f"{x * scale:.3g}")
             for x, scale in zip(rows[-1], [1e3] * 5 + [1] * 2, strict=True)
         ]
-        print(markdown(HEADINGS, [[name, *cells]]).splitlines()[-1], flush=True)
-    summary = []
+        print(markdown(HEADINGS, [[name, *cells]]).splitlines()[-1], file=table, flush=True)
+    summary, series = [], {}
     for label, ours in (("Untuned", 3), ("Tuned", 4)):
         for rival, columns in (("NumPy", [0]), ("the faster of Numba and JAX", [1, 2])):
             pairs = ((row[ours], [row[n] for n in columns if row[n]]) for row in rows)
-            if ratios := [min(theirs) / own for own, theirs in pairs if own and theirs]:
+            named = zip(names, pairs, strict=True)
+            speedups = {name: min(theirs) / own for name, (own, theirs) in named if own and theirs}
+            if ratios := list(speedups.values()):
+                series[label] = speedups  # the last rival, which is the strongest, is drawn
                 figures = (statistics.geometric_mean(ratios), statistics.median(ratios), min(ratios))
                 summary.append([f"{label} over {rival}", *(round(each, 2) for each in figures)])
     print(f"\n{markdown(['Speed', 'Geometric mean', 'Median', 'Worst'], summary)}")
     if "numba" not in args.without:
         print(f"\nThe first call is sooner than Numba's for {sum(row[5] < row[6] for row in rows)} of {len(rows)}.")
+    if args.chart:
+        from charts import draw_speedups
+
+        draw_speedups(series, "NumPy" if len(set(args.without)) == 2 else "the faster compiler", args.chart)
 
 
 def race(name, args):

@@ -59,7 +59,6 @@ WORKLOADS = {  # each kind's spec, with its own extents and those of the neighbo
 STRATEGIES = ("auto", "evolutionary", "replay-func")
 MILLISECOND = "matmul:m=480,n=480,k=480"  # at about 200 GFLOP/s
 CLOSE = 1.02  # a time within this of another has reached it
-CHART = Path(__file__).parent.parent / "docs" / "images" / "search.svg"
 
 
 @dataclass
@@ -330,8 +329,7 @@ def plot(plan, outcomes):
         chart.spines[["top", "right"]].set_visible(False)
     figure.axes[0].set_ylabel("best time, % of the long search's")
     figure.axes[1].legend(frameon=False)
-    path = CHART if len(plan.kinds) == len(WORKLOADS) and len(plan.seeds) > 1 else plan.work / CHART.name
-    path.parent.mkdir(exist_ok=True)
+    path = plan.work / "search.svg"
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "search"}):
         figure.savefig(path, metadata={"Date": None})
     print(f"The curves are in {path}.")
