@@ -31,7 +31,7 @@ class Reduction:
 
     def __init__(self, share: Share) -> None:
         stage, levels = share.nest.stage, share.levels
-        assert stage.reducer is not None
+        assert isinstance(stage.reducer, str)  # a user's own reducer is refused before
         self._share, self._dtype, self._combiner = share, stage.tensor.dtype, COMBINER[stage.reducer]
         self._identity = Const(identity(stage.reducer, self._dtype), self._dtype)
         self.start = next(
