@@ -14,7 +14,7 @@ _OTHER_WORK = {"add", "bias", "relu", "gelu", "sparse", "transpose", "transposed
 
 
 def spec(operator: str, **parameters: object) -> str | None:
-    """The canonical spec, or None if the parameters are outside what we offer, as float16 is."""
+    """The canonical spec, or None if the parameters are outside what we offer, as int4 is."""
     try:
         made = make_spec(operator, parameters.items())
         made.workload()

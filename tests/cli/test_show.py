@@ -35,7 +35,11 @@ def test_a_tuned_workload_shows_its_winner(tmp_path, capsys):
     def in_threes(sch):
         sch.split(sch.get_loops(sch.get_block(sch.mod.outputs[0]))[0], [None, 3])
 
-    tw.tune(tw.workload(SPEC), space=in_threes, trials=1, threads=1, store=tmp_path, direct=True)
+    tw.tune(tw.workload(SPEC), space=in_threes, trials=1, threads=1, store=tmp_path, direct=True, run="threes")
+    assert (
+        main(["best", SPEC, "--threads", "1", "--pin", "--run", "threes", "--trial", "0", "--store", str(tmp_path)])
+        == 0
+    )
     capsys.readouterr()
 
     status, out, err = show(capsys, "--as", "trace", "--store", tmp_path)

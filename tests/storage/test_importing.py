@@ -112,7 +112,8 @@ def test_mangled_records_are_read_or_reported_and_never_crash(store, log):
         ("batch_matmul.x86", [tensor(2, 8, 8), tensor(2, 8, 8)], None),  # its second operand is transposed
         ("batch_matmul.x86", [tensor(2, 4, 8), tensor(2, 8, 6), False, False], "batch_matmul:b=2,m=4,n=6,k=8"),
         ("tutorial/matmul", [4, 8, 6, "float64"], "matmul:m=4,n=6,k=8,dtype=float64"),
-        ("tutorial/matmul", [4, 8, 6, "float16"], None),
+        ("tutorial/matmul", [4, 8, 6, "float16"], "matmul:m=4,n=6,k=8,dtype=float16"),
+        ("tutorial/matmul", [4, 8, 6, "int4"], None),
         ("matmul_add", [4, 8, 6, "float32"], None),
         ("0f3a9c", [[4, 8], [8, 6], [4, 6]], None),
         ("conv2d_nchw.cuda", [*CONV[:2], 2, 1, 1, "float32"], CONV_SPEC),

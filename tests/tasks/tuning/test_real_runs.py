@@ -89,7 +89,8 @@ async def cell():  # a notebook runs its cells in an event loop
 
 timings, Worker.call = [], call
 trials = asyncio.run(cell()).trials
-print(json.dumps([trials, timings, sorted({"optuna", "lightgbm", "prefect", "distributed"} & set(sys.modules))]))
+heavy = {"optuna", "lightgbm", "prefect.flow_engine", "distributed"}  # Prefect is only asked for its settings
+print(json.dumps([trials, timings, sorted(heavy & set(sys.modules))]))
 """
 
 
