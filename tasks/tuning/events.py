@@ -69,6 +69,7 @@ class Reporter:
         self.listener, self.budget = listener, budget
         self._trials_left = [math.inf if limit is None else limit for limit in limits]
         self._measured, self._began = 0, budget.elapsed
+        self._noisy: set[str] = set()  # the bands of one workload share its name, and one warning
         self._lock = threading.RLock()
 
     def send(self, event: Event) -> None:
@@ -89,8 +90,10 @@ class Reporter:
 
     def finished(self, task: int, result: TuneResult) -> None:
         self._trials_left[task] = 0
-        if result.noisy and result.champion and result.champion.run == result.run:
-            self.send(Notice(f"{result.workload.name} was timed on a noisy machine: `tilewright doctor` may say why"))
+        name = result.workload.name
+        if result.noisy and result.champion and result.champion.run == result.run and name not in self._noisy:
+            self._noisy.add(name)
+            self.send(Notice(f"{name} was timed on a noisy machine: `tilewright doctor` may say why"))
         if result.ending != "unreached":
             self.send(JobFinished(task, result))
 
