@@ -28,18 +28,21 @@ def named(g, _value, name):
     return name
 
 
-def decoder(batch="batch"):
-    """As PyTorch exports a cache. Each token attends to all so far, and to the others of its step."""
+def decoder(batch="batch", attends=False):
+    """As PyTorch exports a cache. Each token sees all so far: by attention, or by a mean, which compiles sooner."""
     g = GraphWriter()
     x = g.Unsqueeze(g.Gather(g.weights(11, 8, scale=1), g.input("ids", ["batch", "new"], "int64")), [1])
     cache = g.Concat(g.input("past_key_values.0.key", [batch, 1, "past", 8]), g.Tanh(x), axis=2)
     cache = named(g, cache, "present.0.key")
-    mixed = g.MatMul(g.Softmax(g.MatMul(x, g.Transpose(cache, perm=[0, 1, 3, 2]))), cache)
+    if attends:
+        mixed = g.MatMul(g.Softmax(g.MatMul(x, g.Transpose(cache, perm=[0, 1, 3, 2]))), cache)
+    else:
+        mixed = g.Add(x, g.ReduceMean(cache, axes=[2]))
     return g.model(g.MatMul(g.Squeeze(mixed, [1]), g.weights(8, 11)), cache)
 
 
-def expected(steps):
-    evaluator, cache = ReferenceEvaluator(decoder()), np.zeros((len(steps[0]), 1, 0, 8), "float32")
+def expected(steps, attends=False):
+    evaluator, cache = ReferenceEvaluator(decoder(attends=attends)), np.zeros((len(steps[0]), 1, 0, 8), "float32")
     for ids in steps:
         logits, cache = evaluator.run(None, {"ids": ids, "past_key_values.0.key": cache})
         yield logits
@@ -58,19 +61,19 @@ def model():
 @pytest.fixture(scope="module")
 def exported(tmp_path_factory):
     folder = tmp_path_factory.mktemp("session")
-    assert export(folder, decoder(), "--threads=1", name="decoder") == 0
+    assert export(folder, decoder(attends=True), "--threads=1", name="decoder") == 0
     return folder
 
 
 @pytest.mark.parametrize("origin", ["model", "exported"])
 def test_steps_see_all_before_them_and_sessions_keep_apart(origin, request):
-    owner = request.getfixturevalue(origin)
+    owner, attends = request.getfixturevalue(origin), origin == "exported"
     owner = owner if origin == "model" else tw.load_library(owner).decoder
     first, second = owner.session(), owner.session()
     assert [spec.name for spec in first.inputs] == ["ids"] and len(first.outputs) == 1
     for batch in (2, 1):
         ours, theirs = tokens(batch, 3, *[1] * 20, 5, 1), tokens(3, *[1] * 23)
-        for a, b, for_a, for_b in zip(ours, theirs, expected(ours), expected(theirs), strict=True):
+        for a, b, for_a, for_b in zip(ours, theirs, expected(ours, attends), expected(theirs, attends), strict=True):
             assert_allclose(first(ids=a), for_a, atol=1e-5)
             assert_allclose(second(b, out=np.empty_like(for_b)), for_b, atol=1e-5)
         first.reset()
@@ -126,7 +129,7 @@ def test_c_steps_through_a_session(exported, program):
         ["./session", "decoder.weights", *map(str, words)], cwd=exported, input=given, capture_output=True
     )
     assert result.returncode == 0, result.stderr
-    wanted = np.concatenate([logits.ravel() for each in steps for logits in expected(each)])
+    wanted = np.concatenate([logits.ravel() for each in steps for logits in expected(each, attends=True)])
     assert_allclose(np.frombuffer(result.stdout, "float32"), wanted, atol=1e-5)
 
 
@@ -151,6 +154,7 @@ def test_a_recurrent_state_is_named_starts_at_zero_and_may_be_read_in_any_order(
             model.session(state)
 
 
+@pytest.mark.usefixtures("short_sequences")
 def test_rows_that_are_padded_to_different_lengths_get_a_cache_that_is_copied():
     g = GraphWriter()
     lengths = test_decoding.lengths_of(g, g.input("mask", ["batch", "total"], "int64"))

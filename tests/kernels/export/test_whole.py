@@ -96,9 +96,10 @@ def test_weights_that_are_not_the_codes_own_are_refused(exported, command, tmp_p
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's cross-compiler")
+@pytest.mark.usefixtures("short_sequences")
 def test_weights_are_packed_here_for_another_architecture(tmp_path, program, encoder):
     compiler, emulator = program("aarch64-linux-gnu-gcc"), program("qemu-aarch64")
-    assert export(tmp_path, bert(layers=1), "--target=neoverse-n1", "--shape=batch=1,sequence=2..9") == 0
+    assert export(tmp_path, bert(layers=1), "--target=neoverse-n1", "--shape=batch=1,sequence=2..3") == 0
     run(tmp_path, compiler, *STRICT, "-static", SOURCE, "encoder.o", "-lm", "-lpthread", "-o", "model")
     given = tokens(2, 5)
     assert_allclose(

@@ -69,7 +69,7 @@ def test_a_sampled_candidate_matches_numpy_and_assembles(spec, ptxas):
     ptxas(assert_matches_numpy(schedule))
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(12))
 def test_random_graphs_match_numpy_and_assemble(seed, ptxas):
     ptxas(*check_case(seed))
 

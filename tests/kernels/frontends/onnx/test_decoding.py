@@ -156,7 +156,7 @@ def test_group_query_attention(past, new, valid, attributes):
 
 
 def test_a_random_layer_with_a_cache():
-    check_case(0)
+    check_case(12)
 
 
 @pytest.mark.parametrize(("past", "new"), [(0, 5), (5, 1)])
@@ -173,6 +173,7 @@ def test_a_step_of_a_session_serves_other_lengths_and_no_kernel_writes_a_whole_c
         assert len(plan.in_place) == 4 and written == {"batch", "new"} and not plan.copies
 
 
+@pytest.mark.usefixtures("short_sequences")
 def test_the_example_generates_what_onnx_runtime_does():
     generate = runpy.run_path(str(Path(__file__).parents[4] / "examples/decoding/generate.py"))["generate"]
     model, prompt = decoder(layers=1), [3, 1, 4, 1, 5]

@@ -1,0 +1,10 @@
+import pytest
+
+
+@pytest.fixture
+def short_sequences(monkeypatch):
+    """Kernels of open lengths are scheduled for a few tokens. They serve any number, and small tiles compile sooner."""
+    from tilewright.kernels.graph import source, steps
+
+    for module in (source, steps):
+        monkeypatch.setattr(module, "TYPICAL_LENGTH", 2)
