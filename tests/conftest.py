@@ -50,8 +50,12 @@ def hurried():
     """For tests that tune, and do not mind who wins: a full comparison is half the cost of a small run."""
     from tilewright.tasks.measure.runner import LocalRunner
 
+    def compare(self, *rivals, really=LocalRunner.compare):
+        self.hurry(True)
+        return really(self, *rivals)
+
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(LocalRunner, "hurry", lambda self, _, hurry=LocalRunner.hurry: hurry(self, True))
+        patch.setattr(LocalRunner, "compare", compare)
         yield
 
 

@@ -10,6 +10,7 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
+from tests.flows.processes import HURRIED, THRIFT
 from tilewright.cli import build_parser
 
 ROOT = Path(__file__).parent.parent
@@ -49,7 +50,9 @@ def named(pages):
 @pytest.mark.parametrize("page", named(filter(script_of, PAGES)))
 def test_the_examples_run(page, tmp_path):
     script = tmp_path / f"{page.stem}_page.py"
-    script.write_text(script_of(page))
+    source = script_of(page)
+    prelude = THRIFT + (HURRIED if "tune(" in source else "")
+    script.write_text(f"exec({prelude!r}, {{}}){source}")  # on the first line, which no block can have
     environment = {name: value for name, value in os.environ.items() if name != "PREFECT_API_URL"}
     environment["PREFECT_HOME"] = str(tmp_path / "prefect")
 

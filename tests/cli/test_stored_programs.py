@@ -14,6 +14,8 @@ from tilewright.kernels.target import host_target
 from tilewright.loading import choose_schedule
 from tilewright.tasks.measure.records import MeasureTask
 
+pytestmark = pytest.mark.usefixtures("hurried")
+
 WORKLOAD = tw.workload("matmul:m=48,n=48,k=48").with_constants("B")
 NAME = WORKLOAD.name
 

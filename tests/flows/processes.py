@@ -37,22 +37,22 @@ def tiles(sch):
     _, j, _ = sch.get_loops(sch.get_block(sch.mod.outputs[0].name))
     sch.split(j, [None, sch.choose("width", widths)])
 """
-_THRIFT = """
+THRIFT = """
 import atexit, gc
 
 gc.set_threshold(100_000)  # collecting is a third of what importing Prefect costs
 atexit.register(gc.freeze)
 """
-_HURRIED = """
+HURRIED = """
 from tilewright.tasks.measure.runner import LocalRunner
 
-LocalRunner.hurry = lambda self, _, hurry=LocalRunner.hurry: hurry(self, True)  # as the fixture `hurried` does
+LocalRunner.hurry = lambda self, _, hurry=LocalRunner.hurry: hurry(self, True)  # in tuning, as the fixture does
 """
-_SITE = f"""{_THRIFT}
+_SITE = f"""{THRIFT}
 import pathlib, socket, sys
 
 if "prefect.engine" in sys.orig_argv:
-    exec({_HURRIED!r})
+    exec({HURRIED!r})
 
 
 def look_up(host, *arguments, really=socket.getaddrinfo, **options):
@@ -65,7 +65,7 @@ def look_up(host, *arguments, really=socket.getaddrinfo, **options):
 socket.getaddrinfo = look_up
 """
 
-_COMMAND = f"""{_THRIFT}{_HURRIED}
+_COMMAND = f"""{THRIFT}{HURRIED}
 import signal, sys
 from tilewright.cli import main
 from tilewright.flows import progress, server

@@ -383,6 +383,7 @@ def test_a_night_outlasts_its_server_keeps_the_next_one_out_and_ends_calmly_on_c
     assert "CRASHED" not in [task["state_type"] for task in served.api.task_runs(run)]
 
 
+@pytest.mark.skipif("not config.option.long", reason="it needs --long")
 def test_a_night_that_is_cancelled_while_it_retimes_is_on_record(served, first_night):
     served.write_suite(MATMUL, HEAVY)
     with timing_alone():  # for which the re-timing waits

@@ -44,7 +44,7 @@ def test_the_traces_of_its_other_trials_replay_too(tuned):
     assert len(trials) == 31 and all(replay(tuned, trial).trace.as_json() for trial in trials)
 
 
-def test_tuning_goes_on_in_it(tuned):
+def test_tuning_goes_on_in_it(tuned, hurried):
     result = tw.tune(MATMUL, trials=2, threads=1, store=tuned, direct=True)
 
     assert result.trials == 2 and tuned.sql("FROM trials").num_rows == 34

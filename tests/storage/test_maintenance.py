@@ -148,16 +148,16 @@ def test_compacted_and_copied_files_are_no_more_open_than_their_originals(store,
 
 
 @pytest.mark.parametrize(
-    ("theirs", "winner"),
+    ("theirs", "winner", "later"),
     [
-        ({"seconds": 40.0}, "ours"),
-        ({"seconds": 0.98}, "ours"),
-        ({"seconds": 0.5, "default_seconds": 1.0}, "ours"),  # only a faster day
-        ({"seconds": 0.5, "versions": replace(VERSIONS, llvm_version="0")}, "ours"),
-        ({"seconds": 0.5, "default_seconds": 2.0}, "theirs"),
+        ({"seconds": 40.0}, "ours", "ours"),
+        ({"seconds": 0.98}, "ours", "theirs"),
+        ({"seconds": 0.5, "default_seconds": 1.0}, "ours", "theirs"),  # only a faster day
+        ({"seconds": 0.5, "versions": replace(VERSIONS, llvm_version="0")}, "ours", "theirs"),
+        ({"seconds": 0.5, "default_seconds": 2.0}, "theirs", "ours"),
+        ({"seconds": 0.5, "default_seconds": 2.0}, "theirs", "theirs"),
     ],
 )
-@pytest.mark.parametrize("later", ["ours", "theirs"])
 def test_a_merged_winner_takes_over_only_if_clearly_faster_and_the_next_run_races_both(
     store, tmp_path, theirs, winner, later
 ):

@@ -110,6 +110,7 @@ def test_mistakes_with_ranges_are_named(word, tmp_path):
         resolve_jobs([str(tmp_path / "shapes.csv")])
 
 
+@pytest.mark.usefixtures("hurried")
 def test_tuning_a_stepped_range_stores_a_winner_for_each_size(store, word):
     workload = resolve_jobs([word])[0].workload
     result = tw.tune(workload, shapes={"rows": range(2, 33, 30)}, trials=1, threads=1, store=store.path, direct=True)

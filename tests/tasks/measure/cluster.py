@@ -35,7 +35,8 @@ class Cluster:
         """One worker for each of `hosts`, which is its machine's name. Each such machine has its own timing lock."""
         workers = []
         for host in hosts:
-            script = f"import socket, sys\nsocket.gethostname = lambda: {host!r}\n{prelude}\n"
+            script = "import gc\ngc.set_threshold(100_000)\n"  # collecting is much of what the imports cost
+            script += f"import socket, sys\nsocket.gethostname = lambda: {host!r}\n{prelude}\n"
             script += "from tilewright.cli import main\nsys.exit(main())"
             command = ["-c", script, "worker", self.address, "--key", key, "--wait", str(PATIENCE), *self.flags]
             command += map(str, flags)

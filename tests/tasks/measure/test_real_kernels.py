@@ -52,6 +52,7 @@ def test_a_dropped_term_does_not(measurer):
     assert codes(measurer.runner.run(whole, measurer.builder.build(short))) == [E.WRONG_ANSWER] * 2
 
 
+@pytest.mark.usefixtures("hurried")
 def test_a_run_limit_that_is_too_tight_is_named_and_raising_it_works(capsys):
     command = ["tune", "matmul:m=1024,n=1024,k=1024", "--trials", "1", "--threads", "1", "--direct", "--run-timeout"]
 

@@ -136,6 +136,17 @@ def test_a_slowdown_on_a_noisy_night_stays_a_doubt_until_a_quiet_timing_settles_
     assert not store.doubts()
 
 
+def test_a_night_that_is_stopped_while_it_retimes_is_on_record(store, monkeypatch):
+    monkeypatch.setattr(checkup, "_retimed", mock.Mock(side_effect=KeyboardInterrupt))
+
+    with pytest.raises(KeyboardInterrupt):
+        night_of(store, repr(FIRST))
+
+    run = store.run("team-2")
+    assert run.status == "interrupted" and "before tuning began" in run.message
+    assert not store.rows("FROM trials WHERE run = 'team-2'")
+
+
 def test_one_fast_timing_clears_a_doubt(store):
     restate(store, FIRST, seconds=AGES, noisy=False)
     slow = champion_of(store, FIRST)

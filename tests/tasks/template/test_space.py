@@ -12,6 +12,8 @@ from tilewright.kernels.schedule.choice import following
 from tilewright.search import ReplayFunc, TuneContext
 from tilewright.template import InstantiationError, TemplateSpace, config_space, instantiate
 
+pytestmark = pytest.mark.usefixtures("hurried")
+
 EXAMPLE = Path(__file__).parents[3] / "examples/templates/matmul.py"
 WORKLOAD = tw.workload("matmul:m=6,n=12,k=5")
 
