@@ -98,7 +98,7 @@ def _compiled(problem: Problem) -> Call:
     tensors = [_channels_last(torch.as_tensor(array)) for array in problem.inputs]
     fixed = [torch.nn.Parameter(tensors[place], requires_grad=False) for place in problem.constants]
 
-    class Operator(torch.nn.Module):
+    class Operator(torch.nn.Module):  # type: ignore[misc, unused-ignore]  # only where PyTorch is not installed
         def __init__(self) -> None:
             super().__init__()
             self.fixed = torch.nn.ParameterList(fixed)
