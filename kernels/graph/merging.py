@@ -145,20 +145,18 @@ class _Merger:
         return new
 
     def _decide(self) -> bool:
-        """False if it has found that a patch's value must be stored, and so has to start again."""
+        """False if it has found that patches' values must be stored, and so has to start again. One pass finds all."""
         self.inlined, self.orders = set[Tensor](), dict[Tensor, list[int]]()
         self.titles = defaultdict[Tensor, dict[str, None]](dict)
         uses = defaultdict[Tensor, dict[tuple[object, ...], _Site]](dict)
-        sizes, gathered = dict[Tensor, int](), set[Tensor]()
+        sizes, gathered, stored_before = dict[Tensor, int](), set[Tensor](), len(self.stored)
         for tensor in reversed(self.tensors):
             body, sites = normal_body(tensor), list(uses.pop(tensor, {}).values())
             size = len(postorder(body))
             fits = all(sizes[site.host] + size < _MOST_NODES for site in sites)
             if tensor not in gathered and (tensor in self.through or self._suits(tensor, sites, fits)):
                 hosts = {site.host for site in sites if not self._can_overwrite(tensor, site)}
-                if unstored := {x for host in hosts for x in inputs_of(host)} - self.stored - self.through:
-                    self.stored |= unstored
-                    return False
+                self.stored |= {x for host in hosts for x in inputs_of(host)} - self.through
                 self.inlined.add(tensor)
                 for site in sites:
                     sizes[site.host] += size
@@ -180,7 +178,7 @@ class _Merger:
                     else:
                         uses[node.tensor][host, *moved] = _Site(host, moved, tested)
         self.titles = defaultdict(dict, {host: dict.fromkeys(reversed(names)) for host, names in self.titles.items()})
-        return True
+        return len(self.stored) == stored_before
 
     def _suits(self, tensor: Tensor, sites: Sequence[_Site], fits: bool) -> bool:
         if tensor.reducer or tensor.form or tensor in self.stored:
